@@ -1,0 +1,1 @@
+"""A self-hosted server for post-training language models through the Tinker SDK."""

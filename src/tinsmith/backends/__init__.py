@@ -1,0 +1,1 @@
+"""Trainers, one package for each engine. Each is imported only when selected."""

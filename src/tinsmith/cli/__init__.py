@@ -1,0 +1,27 @@
+"""The command line. Each module here defines `command`, and imports what is heavy only when that runs."""
+
+import importlib
+import pkgutil
+import sys
+
+import typer
+
+from tinsmith.errors import UserError
+
+
+def _tinsmith() -> None:
+    """A self-hosted server for post-training language models through the Tinker SDK."""
+
+
+def main() -> None:
+    app = typer.Typer(callback=_tinsmith, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    for module in pkgutil.iter_modules(__path__):
+        command = importlib.import_module(f"{__name__}.{module.name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=module.name)
+        else:
+            app.command(module.name)(command)
+    try:
+        app(prog_name="tinsmith")
+    except UserError as error:
+        sys.exit(f"tinsmith: {error}")

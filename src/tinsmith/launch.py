@@ -1,0 +1,91 @@
+"""Running a server as a child process, for the commands that bring their own."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import httpx
+
+from tinsmith.errors import UserError
+
+if TYPE_CHECKING:
+    import tinker
+
+LOCAL_KEY = "tml-local"
+"""The SDK insists on a key of this form, even for a server that has none."""
+STOP_SECONDS = 60
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def connect(url: str, api_key: str = LOCAL_KEY) -> "tinker.ServiceClient":
+    """A client of the official SDK, with its telemetry off."""
+    os.environ["TINKER_TELEMETRY"] = "0"
+    import tinker
+
+    return tinker.ServiceClient(base_url=url, api_key=api_key)
+
+
+class LocalServer:
+    """`tinsmith serve` on a free loopback port. Without a `state_dir`, its state lasts until the `with` block ends."""
+
+    def __init__(
+        self, base_model: str, *flags: str, state_dir: Path | None = None, env: Mapping[str, str] | None = None
+    ) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="tinsmith-")
+        self._env = {**os.environ, **(env or {})}
+        port = free_port()
+        self.base_model = base_model
+        self.state_dir = state_dir or Path(self._scratch.name, "state")
+        self.log = Path(self._scratch.name, "server.log")
+        self.url = f"http://127.0.0.1:{port}"
+        self._command = [sys.executable, "-m", "tinsmith", "serve", "--base-model", base_model, "--port", str(port)]
+        self._command += ["--state-dir", str(self.state_dir), *flags]
+
+    def start(self) -> None:
+        """Start, or start again on the same port and state, without waiting."""
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self._env)
+
+    def wait_until_ready(self) -> None:
+        with httpx.Client(trust_env=False) as http:
+            while self.process.poll() is None:
+                try:
+                    if http.get(f"{self.url}/api/v1/healthz").status_code == 200:
+                        return
+                except httpx.TransportError:
+                    pass
+                time.sleep(0.05)
+        ending = "\n".join(self.log.read_text(errors="replace").splitlines()[-40:])
+        raise UserError(f"The server did not start. Its log ends:\n{ending}")
+
+    def stop(self) -> None:
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            self.process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def __enter__(self) -> Self:
+        self.start()
+        try:
+            self.wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._scratch.cleanup()

@@ -1,0 +1,144 @@
+"""Every loss, defined once for all backends.
+
+A loss maps a model's scores (the logprobs of the targets, or values) to a loss for each token and to its gradient with
+respect to those scores. Both are worked out here, on the host and in float64; a backend only carries the gradient back
+through the model. Losses are summed, never averaged, so the way a batch is split cannot change the update.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tinsmith.protocol.training import Examples
+
+Terms = tuple[np.ndarray, np.ndarray]
+"""The terms of the loss and their gradient with respect to the scores."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    formula: Callable[..., Terms]
+    """Takes the scores [T, K], then each input and each config key by name."""
+    inputs: tuple[str, ...]
+    """What each datum must bring, besides its targets."""
+    optional_inputs: Mapping[str, float] = field(default_factory=dict)
+    """What it may bring, and the value that stands in otherwise."""
+    config: Mapping[str, float] = field(default_factory=dict)
+    """Its keys and their defaults."""
+    head: str = "logits"
+    wide: bool = False
+    """Whether clients may send several targets for each token."""
+    whole_datums: bool = False
+    """Whether a token's gradient depends on the rest of its datum. The formula then also takes `lengths`."""
+
+
+def cross_entropy(scores: np.ndarray, weights: np.ndarray) -> Terms:
+    return -weights * scores, -weights
+
+
+def importance_sampling(scores: np.ndarray, logprobs: np.ndarray, advantages: np.ndarray) -> Terms:
+    terms = -np.exp(scores - logprobs) * advantages
+    return terms, terms
+
+
+def _clipped(ratio: np.ndarray, advantages: np.ndarray, low: float, high: float) -> Terms:
+    free, clipped = -ratio * advantages, -ratio.clip(low, high) * advantages
+    return np.maximum(free, clipped), np.where(clipped > free, 0.0, free)
+
+
+def ppo(
+    scores: np.ndarray,
+    logprobs: np.ndarray,
+    advantages: np.ndarray,
+    clip_low_threshold: float,
+    clip_high_threshold: float,
+) -> Terms:
+    return _clipped(np.exp(scores - logprobs), advantages, clip_low_threshold, clip_high_threshold)
+
+
+def cispo(
+    scores: np.ndarray,
+    logprobs: np.ndarray,
+    advantages: np.ndarray,
+    clip_low_threshold: float,
+    clip_high_threshold: float,
+) -> Terms:
+    return cross_entropy(scores, np.exp(scores - logprobs).clip(clip_low_threshold, clip_high_threshold) * advantages)
+
+
+def dro(scores: np.ndarray, logprobs: np.ndarray, advantages: np.ndarray, beta: float) -> Terms:
+    drift = scores - logprobs
+    return -scores * advantages + beta / 2 * drift**2, beta * drift - advantages
+
+
+def gspo(
+    scores: np.ndarray,
+    logprobs: np.ndarray,
+    advantages: np.ndarray,
+    sequence_ratio_mask: np.ndarray,
+    clip_low_threshold: float,
+    clip_high_threshold: float,
+    lengths: np.ndarray,
+) -> Terms:
+    starts = np.cumsum(lengths) - lengths
+    counts = np.add.reduceat(sequence_ratio_mask, starts)
+    means = np.add.reduceat((scores - logprobs) * sequence_ratio_mask, starts) / np.where(counts == 0, 1, counts)
+    return _clipped(np.exp(means).repeat(lengths, axis=0), advantages, clip_low_threshold, clip_high_threshold)
+
+
+def stable_reinforce(
+    scores: np.ndarray, logprobs: np.ndarray, advantages: np.ndarray, sampler_probs: np.ndarray
+) -> Terms:
+    """REINFORCE with score centering. The sampled token's `logprobs` come with every datum but do not enter it.
+
+    The engine widens the targets: column 0 is the sampled token and the others are the sampler's top k, with their
+    probabilities in `sampler_probs`. A column with probability 0 is padding.
+    """
+    q = sampler_probs[:, 1:]
+    p = np.where(q > 0, np.exp(scores[:, 1:]), 0.0)
+    tails = [np.maximum(1 - head.sum(axis=1, keepdims=True), SMALLEST_TAIL) for head in (q, p)]
+    centering = q - tails[0] / tails[1] * p
+    return cross_entropy(scores, advantages * np.concatenate([np.ones_like(advantages), -centering], axis=1))
+
+
+def value(scores: np.ndarray, returns: np.ndarray, weights: np.ndarray, values: np.ndarray, clip_range: float) -> Terms:
+    """Half the squared error; where the old `values` are given, the worse of that and PPO's clipped one."""
+    error = scores - returns
+    clipped = np.where(np.isnan(values), scores, scores.clip(values - clip_range, values + clip_range)) - returns
+    return weights * np.maximum(error**2, clipped**2) / 2, np.where(clipped**2 > error**2, 0.0, weights * error)
+
+
+SMALLEST_TAIL = 1e-6
+"""The mass outside a top k is lost in float32 rounding below this."""
+POLICY = ("logprobs", "advantages")
+
+
+def _clip(low: float, high: float) -> dict[str, float]:
+    return {"clip_low_threshold": low, "clip_high_threshold": high}
+
+
+LOSSES = {
+    "cross_entropy": Loss(cross_entropy, ("weights",), wide=True),
+    "importance_sampling": Loss(importance_sampling, POLICY),
+    "ppo": Loss(ppo, POLICY, config=_clip(0.8, 1.2)),
+    "cispo": Loss(cispo, POLICY, config=_clip(0.0, 4.0)),
+    "dro": Loss(dro, POLICY, config={"beta": 0.05}),
+    "gspo": Loss(gspo, (*POLICY, "sequence_ratio_mask"), config=_clip(1 - 3e-4, 1 + 4e-4), whole_datums=True),
+    "stable_reinforce": Loss(stable_reinforce, POLICY),
+    "value": Loss(value, ("returns", "weights"), {"values": np.nan}, {"clip_range": 0.5}, head="value"),
+}
+
+
+def evaluate(examples: Examples, scores: np.ndarray, start: int = 0) -> tuple[float, np.ndarray]:
+    """The summed loss and its float32 gradient, for the scores of the tokens from `start` on.
+
+    A loss over `whole_datums` needs the scores of all the tokens.
+    """
+    loss = LOSSES[examples.loss]
+    arguments = {name: rows[start : start + len(scores)].astype(np.float64) for name, rows in examples.inputs.items()}
+    if loss.whole_datums:
+        arguments["lengths"] = examples.lengths
+    with np.errstate(all="ignore"):  # What is not finite is reported to its tenant, by the pass or by the step.
+        terms, gradient = loss.formula(scores.astype(np.float64), **arguments, **examples.config)
+        return float(terms.sum()), np.broadcast_to(gradient, scores.shape).astype(np.float32)

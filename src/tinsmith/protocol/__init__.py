@@ -1,0 +1,1 @@
+"""What crosses a process boundary: the Tinker wire, and the messages between engine and worker."""

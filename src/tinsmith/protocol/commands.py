@@ -1,0 +1,151 @@
+"""The messages between the engine and its worker.
+
+The engine starts `python -m tinsmith.worker FD` with one end of a socket pair and sends `WorkerSettings`.
+The worker answers `Ready`, or `Failed` and exits. Then each `Call` gets exactly one `Done` or `Failed`. Commands take
+effect in the order sent; only `Save` and `Sample` answer out of that order. The worker exits when the socket closes.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tinsmith.protocol.sampling import SampleJob, SampleProgress
+from tinsmith.protocol.training import Adam, Segment
+from tinsmith.weights.parameters import ModelSpec, Part
+
+
+@dataclass(frozen=True)
+class Create:
+    """Make a model, or replace the one with this id. A failure leaves the old one as it was."""
+
+    model_id: str
+    spec: ModelSpec
+    checkpoint: Path | None = None
+    parts: tuple[Part, ...] = ()
+    """What to take from the checkpoint. Other parts start at zero; the step count comes with the moments."""
+
+
+@dataclass(frozen=True)
+class Delete:
+    model_id: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """One pass. The answer is a float32 [T, K] array for each segment: logprobs, or a value model's values."""
+
+    segments: list[Segment]
+    backward: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    """Update and clear the gradients. The answer is their norm; if that is not finite, nothing was updated."""
+
+    model_id: str
+    adam: Adam
+
+
+@dataclass(frozen=True)
+class Save:
+    """Write the model as it is now into a new local folder, in the background. Answered once that is on disk."""
+
+    model_id: str
+    folder: Path
+    parts: tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class Publish:
+    """Give the sampler the model's weights as they are now, in memory."""
+
+    snapshot: str
+    model_id: str
+
+
+@dataclass(frozen=True)
+class LoadSnapshot:
+    """Give the sampler a checkpoint's weights."""
+
+    snapshot: str
+    checkpoint: Path
+
+
+@dataclass(frozen=True)
+class DropSnapshot:
+    """Forget a snapshot. Jobs already sent still finish on it."""
+
+    snapshot: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The answer is a `SampleResult`; a streamed job gets `Progress` before it."""
+
+    job: SampleJob
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """End a `Sample` call, which then fails, unless it has been answered."""
+
+    call_id: int
+
+
+Command = Create | Delete | Run | Step | Save | Publish | LoadSnapshot | DropSnapshot | Sample | Cancel
+
+
+@dataclass(frozen=True)
+class Call:
+    call_id: int
+    command: Command
+
+
+@dataclass(frozen=True)
+class Done:
+    call_id: int
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The command changed nothing. After an error that may have changed something, the worker exits instead."""
+
+    call_id: int
+    """0 for a failure to start."""
+    message: str
+    by_user: bool
+
+
+@dataclass(frozen=True)
+class Progress:
+    call_id: int
+    progress: SampleProgress
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    device: str
+    """In words, such as "1 x NVIDIA H100, bfloat16"."""
+    tokens_per_pass: int
+    """What the engine should pack into one `Run`. A longer datum goes by itself."""
+    max_sample_tokens: int
+    """The longest prompt plus reply that the sampler can hold."""
+    full_fine_tuning: bool
+    value_heads: bool
+
+
+@dataclass(frozen=True)
+class Ready:
+    capabilities: Capabilities
+
+
+@dataclass(frozen=True)
+class Alive:
+    """Sent about once a second by the loop that computes, so that silence means a hang or one long command."""
+
+    gauges: dict[str, float] = field(default_factory=dict)
+    """Such as `device_memory_bytes` and `kv_cache_used_fraction`."""
+
+
+Reply = Ready | Done | Failed | Progress | Alive

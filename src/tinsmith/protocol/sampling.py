@@ -1,0 +1,87 @@
+"""Sampling work after validation, and what comes of it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class PromptScoring:
+    """What to report about a prompt of P tokens. Position i is scored from the tokens before it."""
+
+    first: int = 1
+    """The first position to score, at least 1. Every result has a row for each of the P - first positions."""
+    top_k: int = 0
+    targets: np.ndarray | None = None
+    """int32 [P - first, K]: further tokens to score. A cell of -1 yields 0."""
+    alternatives: int = 0
+    """Independent draws for each position, at the job's temperature."""
+
+
+@dataclass(frozen=True)
+class SampleJob:
+    snapshot: str | None
+    """The id of published weights, or `None` for the base model."""
+    prompt: np.ndarray
+    """int32 [P], at least one token."""
+    max_tokens: int
+    """At least 1, and within the context together with the prompt."""
+    seed: int
+    """From 0 to 2**63 - 1. Draws depend only on it, the sample's index and the position."""
+    num_samples: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
+    stop_tokens: tuple[int, ...] = ()
+    """Complete: the sampler adds no end tokens of its own. A stop stays in the output."""
+    stop_strings: tuple[str, ...] = ()
+    top_k_logprobs: int = 0
+    scoring: PromptScoring | None = None
+    stream: bool = False
+    """Report tokens as they come, besides the result."""
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """Token ids (int32) and their logprobs (float32), both [positions, k]. A top-k has the likeliest first."""
+
+    ids: np.ndarray
+    logprobs: np.ndarray
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Logprobs are those after temperature and before top-k and top-p; at temperature 0, the raw model's."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    stop_reason: Literal["stop", "length"] | None
+    """`None` only in a piece of a stream that goes on."""
+    top_k: TokenScores | None = None
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    """The answer to a `PromptScoring`. All are the raw model's logprobs, but for those of `alternatives`."""
+
+    logprobs: np.ndarray
+    top_k: TokenScores | None = None
+    targets: np.ndarray | None = None
+    alternatives: TokenScores | None = None
+
+
+@dataclass(frozen=True)
+class SampleResult:
+    completions: list[Completion]
+    prompt: PromptScores | None = None
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class SampleProgress:
+    """The tokens that one sample of a streamed job has gained since its last report."""
+
+    index: int
+    piece: Completion

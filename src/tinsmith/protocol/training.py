@@ -1,0 +1,57 @@
+"""Training work after validation, as packed arrays."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Datums laid end to end, T tokens in all, with the loss that applies to them."""
+
+    lengths: np.ndarray
+    """int32 [datums], each at least 1."""
+    tokens: np.ndarray
+    """int32 [T]."""
+    targets: np.ndarray
+    """int32 [T, K]. Narrower datums are padded with token 0 at weight 0. A value model has zeros [T, 1]."""
+    loss: str
+    config: Mapping[str, float]
+    """Every key of the loss, defaults filled in."""
+    inputs: Mapping[str, np.ndarray]
+    """float32 [T, 1] or [T, K] for every input of the loss, defaults filled in."""
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """Where each datum starts, and last T."""
+        return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    def datums(self, start: int, stop: int) -> "Examples":
+        rows = slice(self.offsets[start], self.offsets[stop])
+        inputs = {name: values[rows] for name, values in self.inputs.items()}
+        return Examples(self.lengths[start:stop], self.tokens[rows], self.targets[rows], self.loss, self.config, inputs)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One model's whole datums within a pass."""
+
+    model_id: str
+    examples: Examples
+
+
+@dataclass(frozen=True)
+class Adam:
+    """One step of `torch.optim.AdamW`, after `clip_grad_norm_` if `grad_clip_norm` is above 0."""
+
+    learning_rate: float = 1e-4
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-12
+    weight_decay: float = 0.0
+    grad_clip_norm: float = 0.0
+
+    def clip_factor(self, norm: float) -> float:
+        return min(1.0, self.grad_clip_norm / (norm + 1e-6)) if self.grad_clip_norm > 0 else 1.0

@@ -1,0 +1,1 @@
+"""Samplers, which generate from immutable snapshots of weights."""

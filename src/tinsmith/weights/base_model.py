@@ -1,0 +1,67 @@
+"""Finding a base model, on disk or on the Hugging Face hub, and reading its tensors one at a time."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from tinsmith.errors import UserError
+from tinsmith.weights.architecture import read_architecture
+from tinsmith.weights.parameters import Shape
+
+DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+def fetch_model(name: str, *, weights: bool = True) -> Path:
+    """The folder of a model. Its architecture is checked before any weights are downloaded."""
+    if Path(name).expanduser().is_dir():
+        folder = Path(name).expanduser().resolve()
+        read_architecture(folder)
+        return folder
+    read_architecture(_download(name, ["config.json"]))
+    return _download(name, [*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES)
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    import httpx
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError:
+        raise UserError(f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(f"{name} is neither a folder nor a model on the Hugging Face hub.") from None
+    except (OSError, httpx.HTTPError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{name} is not a folder, and fetching it from the Hugging Face hub failed: {reason}") from None
+
+
+def map_safetensors(path: Path) -> dict[str, np.ndarray]:
+    """The floating-point tensors of a file as memory maps, so that slicing one reads only that slice."""
+    try:
+        content = np.memmap(path, mode="c").view(np.ndarray)
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        return {
+            name: content[start:][slice(*entry["data_offsets"])].view(DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            for name, entry in json.loads(content[8:start].tobytes()).items()
+            if name != "__metadata__" and entry["dtype"] in DTYPES
+        }
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is not a readable safetensors file: {error}") from None
+
+
+def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+    """The named tensors of a Hugging Face folder, sharded or not, as memory maps in their stored type."""
+    index = folder / "model.safetensors.index.json"
+    files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    stored = {name: tensor for file in sorted(files) for name, tensor in map_safetensors(folder / file).items()}
+    for name, shape in shapes.items():
+        if name not in stored:
+            raise UserError(f"The weights in {folder} lack the tensor {name}.")
+        if stored[name].shape != shape:
+            raise UserError(f"{name} in {folder} has the shape {stored[name].shape}, but config.json implies {shape}.")
+    return {name: stored[name] for name in shapes}
