@@ -1,0 +1,75 @@
+"""Causal attention over sequences packed end to end, with grouped key and value heads."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tinsmith.kernels import refill, upload, uses_triton
+
+BLOCK = 128
+"""Tokens for one entry of the Triton kernels' table."""
+HEAD_DIMS = (16, 32, 64, 128)
+"""What the Triton kernels take."""
+
+
+class Packing:
+    """Where the sequences of a batch lie, worked out once for all layers."""
+
+    def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
+        if uses_triton(device):
+            self.blocks = upload(_blocks(lengths), device)
+        else:
+            groups, order = _groups(lengths)
+            self.groups, self.order = [upload(rows, device) for rows in groups], upload(order, device)
+
+
+class FixedPacking(Packing):
+    """A packing for CUDA graphs: its table keeps its address and size, and `update` refills it."""
+
+    def __init__(self, rows: int, max_sequences: int, device: torch.device) -> None:
+        self.blocks = torch.zeros(rows // BLOCK + max_sequences, 3, dtype=torch.int32, device=device)
+
+    def update(self, lengths: np.ndarray) -> None:
+        refill(self.blocks, _blocks(lengths))
+
+
+def positions_in(lengths: np.ndarray) -> np.ndarray:
+    """Each token's position in its own sequence."""
+    return np.arange(lengths.sum()) - (np.cumsum(lengths) - lengths).repeat(lengths)
+
+
+def _blocks(lengths: np.ndarray) -> np.ndarray:
+    """For each block: its sequence's first row and length, and its index there. The costliest come first."""
+    counts = -(-lengths // BLOCK)
+    table = np.stack([(np.cumsum(lengths) - lengths).repeat(counts), lengths.repeat(counts), positions_in(counts)], 1)
+    return table[np.argsort(-table[:, 2], kind="stable")].astype(np.int32)
+
+
+def _groups(lengths: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    """Sequences of like length as [sequences, width] row numbers, and where each row then lies among all of those.
+
+    A shorter sequence repeats its own last row, which causality hides and which is never another tenant's.
+    """
+    starts, kinds = np.cumsum(lengths) - lengths, np.ceil(2 * np.log2(lengths))
+    groups, order, done = [], np.empty(lengths.sum(), np.int64), 0
+    for kind in np.unique(kinds):
+        first, length = starts[kinds == kind, None], lengths[kinds == kind, None]
+        steps = np.arange(length.max())
+        groups.append(first + np.minimum(steps, length - 1))
+        order[groups[-1][steps < length]] = done + np.flatnonzero(steps < length)
+        done += groups[-1].size
+    return groups, order
+
+
+def packed_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing) -> torch.Tensor:
+    """`q` and the result are [T, heads, dim]; `k` and `v` are [T, kv_heads, dim]."""
+    if uses_triton(q.device):
+        from tinsmith.kernels.attention_triton import Attention
+
+        return Attention.apply(q, k, v, packing.blocks)
+    outputs = []
+    for rows in packing.groups:
+        batch = [x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2) for x in (q, k, v)]
+        output = F.scaled_dot_product_attention(batch[0], batch[1], batch[2], is_causal=True, enable_gqa=True)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, packing.order)

@@ -1,0 +1,167 @@
+"""LoRA for many adapters in one launch. A program takes one tile of rows, and finds its adapter in the routing's table.
+
+Each product joins a `wide` tensor (a module's input or output, or a gradient of one), a `low` one [rows, slices, rank]
+and a band of the adapter's matrix. A slice's A spans all of the input's columns (`SHARED`); its B spans only its own.
+"""
+
+from itertools import accumulate
+
+import torch
+import triton
+import triton.language as tl
+
+from tinsmith.kernels import routing as tables
+from tinsmith.kernels.routing import Routing, Site
+
+RANK_BLOCK = tl.constexpr(tables.RANK_BLOCK)
+FIELDS = tl.constexpr(tables.FIELDS)
+SHRINK = {
+    tables.SMALL_TILE: dict(COLUMNS=256, num_warps=4, num_stages=4),
+    tables.LARGE_TILE: dict(COLUMNS=64, num_warps=4, num_stages=4),
+}
+EXPAND = {
+    tables.SMALL_TILE: dict(COLUMNS=128, num_warps=4, num_stages=1),
+    tables.LARGE_TILE: dict(COLUMNS=128, num_warps=8, num_stages=1),
+}
+OUTER = dict(ROWS=64, COLUMNS=128, num_warps=4, num_stages=3)
+
+
+def forward(x: torch.Tensor, weight: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
+    """The adapters' part is written first: the base product then adds it while it is busy with arithmetic anyway."""
+    output = x.new_empty(len(x), len(weight))
+    _shrink(x, low, site, routing, shared=True)
+    _expand(output, low, site, routing, shared=False)
+    return output.addmm_(x, weight.T)
+
+
+def backward(
+    grad: torch.Tensor, x: torch.Tensor, low: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing
+) -> torch.Tensor:
+    grad_low, grad_x = torch.empty_like(low), torch.empty_like(x)
+    _shrink(grad, grad_low, site, routing, shared=False)
+    _outer(grad, low, site, routing, shared=False)
+    _outer(x, grad_low, site, routing, shared=True)
+    _expand(grad_x, grad_low, site, routing, shared=True)
+    return grad_x.addmm_(grad, weight)
+
+
+def _arguments(wide: torch.Tensor, low: torch.Tensor, site: Site, shared: bool) -> tuple[torch.Tensor | int, ...]:
+    """The tensors, their widths, the band's first row, and where in the band each of up to three slices ends."""
+    ends = list(accumulate([site.inputs] * len(site.outputs) if shared else site.outputs))
+    first_row = site.first_row if shared else site.first_up_row
+    return wide, low, wide.shape[1], low.shape[1], low.shape[2], first_row, *(ends + ends[-1:] * 2)[:3]
+
+
+def _shrink(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
+    _shrink_kernel[len(site.outputs), len(routing.tiles)](
+        routing.tiles, *_arguments(wide, low, site, shared), shared, routing.tile_rows, **SHRINK[routing.tile_rows]
+    )
+
+
+def _expand(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
+    settings = EXPAND[routing.tile_rows]
+    width, slices = (site.inputs, 1) if shared else (max(site.outputs), len(site.outputs))
+    _expand_kernel[-(-width // settings["COLUMNS"]), slices, len(routing.tiles)](
+        routing.tiles, *_arguments(wide, low, site, shared), shared, routing.tile_rows, **settings
+    )
+
+
+def _outer(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
+    width = site.inputs if shared else max(site.outputs)
+    _outer_kernel[len(site.outputs), -(-width // OUTER["COLUMNS"]), len(routing.spans)](
+        routing.spans, *_arguments(wide, low, site, shared), shared, **OUTER
+    )
+
+
+@triton.jit
+def _read_entry(entry: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return tl.load(entry).to(tl.int32), tl.load(entry + 1).to(tl.int32), tl.load(entry + 2).to(tl.int32) * RANK_BLOCK
+
+
+@triton.jit
+def _band(field: tl.tensor, dtype: tl.constexpr, first_row: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    return tl.multiple_of(tl.load(field).to(tl.pointer_type(dtype)), 16) + first_row.to(tl.int64) * rank
+
+
+@triton.jit
+def _slice(index: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    start = tl.where(index == 0, 0, tl.where(index == 1, end0, end1))
+    return start, tl.where(index == 0, end0, tl.where(index == 1, end1, end2)) - start
+
+
+@triton.jit(do_not_specialize=["slices", "first_row"])
+def _shrink_kernel(
+    table: tl.tensor, wide: tl.tensor, low: tl.tensor, width: tl.tensor, slices: tl.tensor, low_rank: tl.tensor,
+    first_row: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor,
+    SHARED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """low = scale * wide @ band"""
+    index, entry = tl.program_id(0), table + tl.program_id(1) * FIELDS
+    first, end, rank = _read_entry(entry)
+    band = _band(entry + 3, wide.dtype.element_ty, first_row, rank)
+    scale = tl.load(entry + 5).to(tl.int32).to(tl.float32, bitcast=True)
+    start, size = _slice(index, end0, end1, end2)
+    rows = (first + tl.arange(0, ROWS))[:, None]
+    wide += rows.to(tl.int64) * width
+    if not SHARED:
+        wide += start
+    for block in range(0, rank, RANK_BLOCK):
+        ranks = (block + tl.arange(0, RANK_BLOCK))[None, :]
+        total = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
+        for column in range(0, size, COLUMNS):
+            columns = column + tl.arange(0, COLUMNS)
+            left = tl.load(wide + columns[None, :], (rows < end) & (columns[None, :] < size), 0.0)
+            right = tl.load(band + (start + columns[:, None]) * rank + ranks, columns[:, None] < size, 0.0)
+            total = tl.dot(left, right, total, input_precision="ieee")
+        tl.store(low + (rows * slices + index) * low_rank + ranks, total * scale, rows < end)
+
+
+@triton.jit(do_not_specialize=["slices", "first_row"])
+def _expand_kernel(
+    table: tl.tensor, wide: tl.tensor, low: tl.tensor, width: tl.tensor, slices: tl.tensor, low_rank: tl.tensor,
+    first_row: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor,
+    SHARED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """wide = low @ band.T, summed over the slices if they share their columns. Rows without an adapter get zeros."""
+    index, entry = tl.program_id(1), table + tl.program_id(2) * FIELDS
+    start, size = _slice(index, end0, end1, end2)
+    if tl.program_id(0) * COLUMNS < size:
+        first, end, rank = _read_entry(entry)
+        band = _band(entry + 3, wide.dtype.element_ty, first_row, rank)
+        rows = (first + tl.arange(0, ROWS))[:, None]
+        columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(slices if SHARED else 1):
+            for block in range(0, rank, RANK_BLOCK):
+                ranks = block + tl.arange(0, RANK_BLOCK)
+                left = tl.load(low + (rows * slices + index + step) * low_rank + ranks[None, :], rows < end, 0.0)
+                right = tl.load(band + (start + step * size + columns) * rank + ranks[:, None], columns < size, 0.0)
+                total = tl.dot(left, right, total, input_precision="ieee")
+        tl.store(wide + rows.to(tl.int64) * width + start + columns, total, (rows < end) & (columns < size))
+
+
+@triton.jit(do_not_specialize=["slices", "first_row"])
+def _outer_kernel(
+    table: tl.tensor, wide: tl.tensor, low: tl.tensor, width: tl.tensor, slices: tl.tensor, low_rank: tl.tensor,
+    first_row: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor,
+    SHARED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """the band's gradient += wide.T @ low"""
+    index, entry = tl.program_id(0), table + tl.program_id(2) * FIELDS
+    start, size = _slice(index, end0, end1, end2)
+    if tl.program_id(1) * COLUMNS < size:
+        first, end, rank = _read_entry(entry)
+        gradient = _band(entry + 4, tl.float32, first_row, rank)
+        columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
+        if not SHARED:
+            wide += start
+        for block in range(0, rank, RANK_BLOCK):
+            ranks = (block + tl.arange(0, RANK_BLOCK))[None, :]
+            total = tl.zeros((COLUMNS, RANK_BLOCK), tl.float32)
+            for row in range(first, end, ROWS):
+                rows = row + tl.arange(0, ROWS)
+                inside = (rows[None, :] < end) & (columns < size)
+                left = tl.load(wide + rows[None, :].to(tl.int64) * width + columns, inside, 0.0)
+                right = tl.load(low + (rows[:, None] * slices + index) * low_rank + ranks, rows[:, None] < end, 0.0)
+                total = tl.dot(left, right, total, input_precision="ieee")
+            tl.atomic_add(gradient + (start + columns) * rank + ranks, total, columns < size, sem="relaxed")
