@@ -1,4 +1,4 @@
-"""The operations of a decoder. Each `x.py` is the plain-torch reference and the CPU path; `x_triton.py` is the GPU's."""
+"""A decoder's operations. Each `x.py` is the plain-torch reference and the CPU path; `x_triton.py` is the GPU's."""
 
 import numpy as np
 import torch

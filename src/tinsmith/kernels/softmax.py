@@ -26,7 +26,7 @@ def logit_gradients(
 
     # At a likely target the two terms nearly cancel, so those cells are worked out in float32 and rounded once.
     result = softmax_triton.scaled_softmax(logits, normalizers, rows, -totals)
-    cells = -totals * (logits[rows[:, None], targets].float() - normalizers).exp()
-    for column in range(targets.shape[1]):  # A target may stand twice in a row.
-        cells += grad[:, column, None] * (targets == targets[:, column, None])
+    first = torch.searchsorted(targets.sort(dim=1).values, targets)  # A target may stand twice in a row.
+    cells = torch.zeros_like(grad).scatter_add_(1, first, grad).gather(1, first)
+    cells -= totals * (logits[rows[:, None], targets].float() - normalizers).exp()
     return result.scatter_(1, targets, cells.to(result.dtype))

@@ -35,3 +35,33 @@ class Sampler(Protocol):
         """Give up the KV cache's memory. Running jobs go on after the next `step`, with the same results."""
 
     def gauges(self) -> dict[str, float]: ...
+
+
+class NoSampler:
+    """Stands where nothing can be sampled, and tells each job why."""
+
+    busy = False
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def publish(self, snapshot: str, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> None:
+        raise UserError(self._reason)
+
+    def submit(self, job_id: int, job: SampleJob) -> None:
+        raise UserError(self._reason)
+
+    def drop(self, snapshot: str) -> None:
+        pass
+
+    def cancel(self, job_id: int) -> None:
+        pass
+
+    def step(self) -> list[Event]:
+        return []
+
+    def sleep(self) -> None:
+        pass
+
+    def gauges(self) -> dict[str, float]:
+        return {}

@@ -108,11 +108,11 @@ def trainable_shapes(arch: Architecture, spec: ModelSpec) -> dict[str, Shape]:
 
 
 def random_weights(arch: Architecture, spec: ModelSpec) -> Iterator[tuple[str, np.ndarray]]:
-    """The tensors that start at random: each LoRA A, and a value head that the base model lacks.
+    """The tensors that start at random, which are the LoRA A matrices. A new value head starts at zero.
 
     They are uniform within 1/sqrt(inputs), as in PEFT, and depend only on the seed, the name and the shape.
     """
     for name, shape in trainable_shapes(arch, spec).items():
-        if name.endswith("lora_A.weight") or (name == VALUE_HEAD and not arch.classifier):
+        if name.endswith("lora_A.weight"):
             generator = np.random.default_rng([spec.seed % 2**64, zlib.crc32(name.encode())])
             yield name, (generator.random(shape, np.float32) * 2 - 1) * np.float32(shape[1] ** -0.5)

@@ -1,0 +1,42 @@
+"""Choosing the device and the number type that a torch worker computes with."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+from tinsmith.errors import UserError
+from tinsmith.kernels.attention import HEAD_DIMS
+from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.weights.architecture import Architecture
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def open_device(settings: WorkerSettings, arch: Architecture, local_rank: int) -> tuple[torch.device, torch.dtype]:
+    """This rank's GPU if there is one, or else the CPU. Call it before anything is allocated."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # Batches of ever new sizes would fragment fixed segments.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if not torch.cuda.is_available():
+        _keep_freed_memory()
+        return torch.device("cpu"), getattr(torch, settings.dtype or "float32")
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise UserError(f"The layout needs at least {local_rank + 1} GPUs on this machine, which has {count}.")
+    if arch.head_dim not in HEAD_DIMS:
+        raise UserError(f"On a GPU the attention heads must be {HEAD_DIMS} wide; this model's are {arch.head_dim}.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank), getattr(torch, settings.dtype or "bfloat16")
+
+
+def describe(device: torch.device, dtype: torch.dtype, count: int) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return f"{count} x {name}, {str(dtype).removeprefix('torch.')}"
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel at once, and each pass would then fault its activations in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 256 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,112 @@
+"""The output layer and the loss, a chunk of tokens at a time, so that a batch's logits never exist at once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tinsmith.kernels import upload
+from tinsmith.kernels.lora import lora_backward, lora_forward
+from tinsmith.kernels.routing import LowRank, Routing, Site
+from tinsmith.kernels.softmax import log_normalizers, logit_gradients
+from tinsmith.losses import LOSSES, evaluate
+from tinsmith.protocol.training import Examples
+
+Scored = tuple[LowRank | None, Examples]
+"""Consecutive rows of a batch, and their adapter."""
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """The part of one segment that lies in a chunk."""
+
+    segment: int
+    own_rows: slice
+    chunk_rows: slice
+
+
+@dataclass(frozen=True)
+class OutputLayer:
+    weight: torch.Tensor
+    site: Site
+    chunk_rows: int
+
+    def score(self, hidden: torch.Tensor, segments: Sequence[Scored], grad: torch.Tensor | None) -> list[np.ndarray]:
+        """Each segment's logprobs. Given `grad`, zeros like `hidden`, fill that in and train the adapters."""
+        known: list[np.ndarray | None] = [None] * len(segments)
+        if grad is not None and any(LOSSES[examples.loss].whole_datums for _, examples in segments):
+            scores = self.score(hidden, segments, None)
+            known = [evaluate(examples, own)[1] for (_, examples), own in zip(segments, scores, strict=True)]
+        scores = [np.empty(examples.targets.shape, np.float32) for _, examples in segments]
+        for rows, pieces in self._chunks(segments):
+            self._score_chunk(hidden[rows], segments, pieces, scores, known, None if grad is None else grad[rows])
+        return scores
+
+    def _chunks(self, segments: Sequence[Scored]) -> Iterator[tuple[slice, list[_Piece]]]:
+        bounds = np.cumsum([0, *(len(examples.tokens) for _, examples in segments)]).tolist()
+        size = -(-bounds[-1] // -(-bounds[-1] // self.chunk_rows))
+        for start in range(0, bounds[-1], size):
+            stop, pieces = min(start + size, bounds[-1]), []
+            for index, first in enumerate(bounds[:-1]):
+                low, high = max(start, first), min(stop, bounds[index + 1])
+                if low < high:
+                    pieces.append(_Piece(index, slice(low - first, high - first), slice(low - start, high - start)))
+            yield slice(start, stop), pieces
+
+    def _score_chunk(
+        self,
+        hidden: torch.Tensor,
+        segments: Sequence[Scored],
+        pieces: list[_Piece],
+        scores: list[np.ndarray],
+        known: list[np.ndarray | None],
+        grad: torch.Tensor | None,
+    ) -> None:
+        device, adapters = hidden.device, [segments[piece.segment][0] for piece in pieces]
+        parts = [segments[piece.segment][1].targets[piece.own_rows] for piece in pieces]
+        targets = upload(_stack(parts).astype(np.int64), device)
+        routing = Routing([(adapter, len(part)) for adapter, part in zip(adapters, parts, strict=True)], device)
+        logits, low = lora_forward(hidden, self.weight, self.site, routing)
+        normalizers = log_normalizers(logits)
+        logprobs = (logits.gather(1, targets) - normalizers[:, None]).cpu().numpy()
+        for piece, part in zip(pieces, parts, strict=True):
+            scores[piece.segment][piece.own_rows] = logprobs[piece.chunk_rows, : part.shape[1]]
+        if grad is None:
+            return
+
+        gradients = _stack(
+            [
+                evaluate(segments[piece.segment][1], scores[piece.segment][piece.own_rows], piece.own_rows.start)[1]
+                if (whole := known[piece.segment]) is None
+                else whole[piece.own_rows]
+                for piece in pieces
+            ]
+        )
+        active = gradients.any(axis=1)  # Prompts and other tokens without a gradient skip the backward pass here.
+        if active.any():
+            rows, weights = upload(np.flatnonzero(active), device), upload(gradients[active], device)
+            grad_logits = logit_gradients(logits, normalizers, rows, targets[rows], weights)
+            counts = [int(active[piece.chunk_rows].sum()) for piece in pieces]
+            routing = Routing(list(zip(adapters, counts, strict=True)), device)
+            low = low[rows, :, : routing.rank].contiguous()
+            grad[rows] = lora_backward(grad_logits, hidden[rows], low, self.weight, self.site, routing)
+
+
+def _stack(parts: list[np.ndarray]) -> np.ndarray:
+    """One below the other, the narrower ones padded with zeros."""
+    width = max(part.shape[1] for part in parts)
+    return np.concatenate([p if p.shape[1] == width else np.pad(p, [(0, 0), (0, width - p.shape[1])]) for p in parts])
+
+
+def score_values(
+    hidden: torch.Tensor, head: torch.Tensor, examples: Examples, grads: tuple[torch.Tensor, torch.Tensor] | None
+) -> np.ndarray:
+    """The values under a float32 `head` [1, hidden]. The loss's gradient is added to `grads`, those of both."""
+    states = hidden.float()
+    values = (states @ head.T).cpu().numpy()
+    if grads:
+        gradient = upload(evaluate(examples, values)[1], hidden.device)
+        grads[0].add_(gradient @ head)
+        grads[1].add_(gradient.T @ states)
+    return values

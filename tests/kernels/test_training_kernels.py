@@ -1,0 +1,138 @@
+"""Each training kernel against its plain-torch reference, forward and backward."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tinsmith import kernels
+from tinsmith.kernels.attention import FixedPacking, Packing, packed_attention
+from tinsmith.kernels.lora import lora_linear
+from tinsmith.kernels.pointwise import add_norm, split_rotate, swiglu
+from tinsmith.kernels.routing import FixedRouting, Routing, Site
+from tinsmith.kernels.softmax import log_normalizers, logit_gradients
+
+
+@pytest.fixture
+def check(device, monkeypatch):
+    """Compare `function(*inputs)` and its gradients with the float64 reference path, in each type the device has."""
+
+    def outcome(function, inputs, dtype):
+        leaves = [x.to(device, dtype).requires_grad_() for x in inputs]
+        outputs = function(*leaves)
+        outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
+        traced = [output for output in outputs if output.requires_grad]
+        torch.manual_seed(1)
+        seeds = [torch.randn(output.shape).bfloat16().to(output) for output in traced]
+        grads = torch.autograd.grad(traced, leaves, seeds, allow_unused=True) if traced else ()
+        return [x.detach().double() for x in (*outputs, *grads) if x is not None]
+
+    def compare(function, *inputs):
+        inputs = [x.bfloat16() for x in inputs]
+        with monkeypatch.context() as plain:
+            plain.setattr(kernels, "TRITON_DEVICES", set())
+            expected = outcome(function, inputs, torch.float64)
+        for dtype, tolerance in [(torch.float32, 1e-5), (torch.bfloat16, 8e-3)][: 2 if device.type == "cuda" else 1]:
+            for got, wanted in zip(outcome(function, inputs, dtype), expected, strict=True):
+                assert (got - wanted).norm() / wanted.norm() < tolerance, dtype
+
+    torch.manual_seed(0)
+    return compare
+
+
+@pytest.mark.parametrize("width", [64, 576])
+def test_add_norm(check, width):
+    check(lambda x, r, w: add_norm(x, r, w.detach(), 1e-2), *torch.randn(2, 5, width), torch.randn(width))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(16, 8, 128, True), (9, 3, 64, False)])
+def test_split_rotate(check, device, heads, kv_heads, dim, normed):
+    angles = torch.rand(5, dim // 2, device=device) * 6
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def function(qkv, norms):
+        return split_rotate(qkv, kv_heads, rotation, tuple(norms.detach()) if normed else (), 1e-2)
+
+    check(function, torch.randn(5, (heads + 2 * kv_heads) * dim), torch.randn(2, dim))
+
+
+def test_swiglu(check):
+    check(swiglu, torch.randn(3, 2 * 1536) * 3)
+
+
+def heads_for(lengths, heads, kv_heads, dim):
+    return torch.randn(sum(lengths), heads + 2 * kv_heads, dim), [heads, kv_heads, kv_heads]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 1, 128), (3, 3, 32)])
+def test_attention(check, device, heads, kv_heads, dim):
+    lengths = np.array([1, 131, 7] + [128, 700, 257] * (device.type == "cuda"))
+    qkv, split = heads_for(lengths, heads, kv_heads, dim)
+    check(lambda x: packed_attention(*x.split(split, dim=1), Packing(lengths, device)), qkv)
+
+
+def test_reference_attention_treats_each_sequence_by_itself():
+    lengths = [5, 1, 6, 40, 7, 33]
+    qkv, split = heads_for(lengths, 4, 2, 16)
+    packed = packed_attention(*qkv.split(split, dim=1), Packing(np.array(lengths), qkv.device))
+    for got, own in zip(packed.split(lengths), qkv.split(lengths), strict=True):
+        wanted = F.scaled_dot_product_attention(*own.transpose(0, 1).split(split), is_causal=True, enable_gqa=True)
+        torch.testing.assert_close(got, wanted.transpose(0, 1))
+
+
+def test_attention_keeps_nan_inside_its_sequence(device):
+    lengths = np.array([9, 5, 9])
+    qkv, split = heads_for(lengths, 2, 1, 16)
+    qkv[9:14] = torch.nan
+    qkv = qkv.to(device).requires_grad_()
+    packing = FixedPacking(256, 8, device)
+    packing.update(lengths)
+    output = packed_attention(*qkv.split(split, dim=1), packing)
+    (grad,) = torch.autograd.grad(output, qkv, output.detach())
+    for result in (output, grad):
+        assert result.isnan().flatten(1).any(dim=1).tolist() == [False] * 9 + [True] * 5 + [False] * 9
+
+
+@dataclass(eq=False)
+class Matrices:
+    matrix: torch.Tensor
+    gradient: torch.Tensor
+    scale: float
+
+
+@pytest.mark.parametrize("outputs", [(160, 32, 32), (509,)])
+@pytest.mark.parametrize(("counts", "fixed"), [((19, 3, 1, 5), False), ((19, 3, 1, 5), True), ((9, 3, 1030, 5), False)])
+def test_lora(check, device, outputs, counts, fixed):
+    site = Site(7, 80, outputs)
+
+    def function(x, weight, narrow, wide):
+        first, second = (
+            Matrices(matrix.detach(), torch.ones_like(matrix, dtype=torch.float32), scale)
+            for matrix, scale in [(narrow, 0.5), (wide, 2.0)]
+        )
+        runs = list(zip([first, None, second, first], counts, strict=True))
+        routing = FixedRouting(len(x), 4, 100, device) if fixed else Routing(runs, device)
+        if fixed:
+            routing.update([(second, 2)])
+            routing.update(runs)
+        output = lora_linear(x, weight.detach(), site, routing)
+        (grad,) = torch.autograd.grad(output, x, output.detach())
+        return output.detach(), grad, first.gradient, second.gradient
+
+    matrices = [torch.randn(site.end_row + 3, rank) / 8 for rank in (32, 64)]
+    check(function, torch.randn(sum(counts), 80), torch.randn(sum(outputs), 80) / 8, *matrices)
+
+
+@pytest.mark.parametrize("vocab", [509, 9000])
+def test_softmax(check, device, vocab):
+    rows = torch.tensor([0, 2, 3], device=device)
+    targets = torch.tensor([[5, 1, 5], [0, 0, 0], [vocab - 1, 7, 8]], device=device)
+    grad = torch.randn(3, 3, device=device)
+
+    def function(logits):
+        normalizers = log_normalizers(logits.detach())
+        return normalizers, logit_gradients(logits.detach(), normalizers, rows, targets, grad)
+
+    check(function, torch.randn(4, vocab) * 4)
