@@ -1,0 +1,22 @@
+"""`python -m tinsmith.worker FD`: one rank. The first message on the socket says which."""
+
+import signal
+import socket
+import sys
+
+from tinsmith.protocol.channel import receive
+from tinsmith.worker.follower import Assignment, follow
+from tinsmith.worker.leader import lead
+
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the server needs this one to drain.
+connection = socket.socket(fileno=int(sys.argv[1]))
+connection.setblocking(True)
+connection.set_inheritable(False)
+try:
+    first = receive(connection)
+except (EOFError, OSError):
+    sys.exit()
+if isinstance(first, Assignment):
+    follow(connection, first)
+else:
+    lead(connection, first)

@@ -1,0 +1,34 @@
+"""Rank 0: the one that the engine talks to."""
+
+import socket
+import traceback
+from typing import NoReturn
+
+from tinsmith.protocol.commands import Ready
+from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.weights.architecture import read_architecture
+from tinsmith.weights.base_model import fetch_model
+from tinsmith.worker.group import Group
+from tinsmith.worker.link import Link
+from tinsmith.worker.loop import Loop
+from tinsmith.worker.process import build_backend, explain_start
+from tinsmith.worker.relay import relayed
+
+
+def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
+    link = Link(connection)
+    try:
+        folder = fetch_model(settings.base_model)
+        group = Group(settings, link)
+        backend = build_backend(settings, folder, group.ranks)
+        group.wait_until_ready()
+    except Exception as error:
+        link.abort(explain_start(error, settings))
+    link.send(Ready(backend.capabilities))
+    try:
+        if group.ranks.size > 1:
+            backend = relayed(backend, group.broadcast)
+        Loop(link, backend, settings.base_model, read_architecture(folder)).run()
+    except BaseException:
+        traceback.print_exc()
+        link.abort()

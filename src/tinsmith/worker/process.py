@@ -1,0 +1,69 @@
+"""What every rank does to start and to end."""
+
+import contextlib
+import gc
+import importlib
+import os
+import socket
+import subprocess
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from tinsmith.backends.base import Backend, Ranks
+from tinsmith.errors import UserError
+from tinsmith.protocol.commands import Failed
+from tinsmith.protocol.settings import WorkerSettings
+
+OUT_OF_MEMORY = ("MemoryError", "out of memory", "RESOURCE_EXHAUSTED", "can't allocate memory")
+"""How Python, torch and JAX say it."""
+
+
+def start_rank(connection: socket.socket, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
+    """Hand a connection over to a new process."""
+    with connection:
+        command = [sys.executable, "-m", "tinsmith.worker", str(connection.fileno())]
+        return subprocess.Popen(command, pass_fds=[connection.fileno()], env=env)
+
+
+def build_backend(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
+    package = f"tinsmith.backends.{settings.backend}"
+    try:
+        backend: Backend = importlib.import_module(package).build(settings, folder, ranks)
+    except ModuleNotFoundError as error:
+        if error.name == package:
+            raise UserError(f"There is no backend named {settings.backend}.") from None
+        extra = "" if settings.backend == "fsdp" else f"[{settings.backend}]"
+        raise UserError(
+            f"The {settings.backend} backend needs the package {error.name}: pip install 'tinsmith{extra}'."
+        ) from None
+    gc.collect()
+    gc.freeze()  # Or each full collection walks the libraries' million objects, in the middle of some step.
+    return backend
+
+
+def explain_start(error: Exception, settings: WorkerSettings) -> Failed:
+    """One sentence on why a rank could not start. Only what nobody foresaw also gets a traceback."""
+    if isinstance(error, UserError):
+        return Failed(0, str(error), by_user=True)
+    summary = f"{type(error).__name__}: {error}".partition("\n")[0]
+    if any(sign in summary for sign in OUT_OF_MEMORY):
+        advice = "free some, choose a smaller model, or spread it over more devices with --backend-config"
+        return Failed(0, f"There is too little memory for {settings.base_model}: {advice}.", by_user=True)
+    traceback.print_exception(error)
+    return Failed(0, f"The {settings.backend} backend could not start: {summary}", by_user=False)
+
+
+def exit_now(status: int) -> NoReturn:
+    """End this process and its descendants, from any thread, without waiting for a computation or a collective."""
+    try:
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
