@@ -35,6 +35,8 @@ class Admission:
         """By snapshot, the one that was served longest ago first."""
         self._started: list[Group] = []
         """The groups that hold pages."""
+        self._served: Counter[int] = Counter()
+        """How many samples each snapshot has started since it came into use."""
 
     @property
     def waiting(self) -> int:
@@ -108,26 +110,35 @@ class Admission:
         return Piece(handle, group.tokens[start:end], start, pages, group.job.scoring_through(end))
 
     def _start(self) -> Group | None:
-        """Give pages to the next group of the snapshot that has the fewest samples under way, if it fits.
-
-        Nobody overtakes a group that does not fit, so neither a long prompt nor a further snapshot can starve.
-        """
+        """Give pages to the next group. Nobody overtakes one that does not fit, so a long prompt cannot starve."""
         promised = sum(len(group.samples) for group in self._started)
         if not self._queues or promised > self._seats.vacant + self._limits.seats // 4:
             return None
         load = Counter(self._seats.snapshot[self._seats.ticket > 0].tolist())
         for group in self._started:
             load[group.job.snapshot.handle] += len(group.samples)
-        handle = min(self._queues, key=load.__getitem__)
-        if len({*load, handle} - {BASE}) > self._limits.snapshots:
-            return None
-        if not self._reserve(self._queues[handle][0], others=load.total()):
+        handle = self._next_snapshot(load)
+        if handle is None or not self._reserve(self._queues[handle][0], others=load.total()):
             return None
         queue = self._queues.pop(handle)
-        self._started.append(queue.popleft())
+        group = queue.popleft()
         if queue:
             self._queues[handle] = queue
-        return self._started[-1]
+        self._started.append(group)
+        self._served = Counter({snapshot: self._served[snapshot] for snapshot in load})
+        self._served[handle] += len(group.samples)
+        return group
+
+    def _next_snapshot(self, load: Counter[int]) -> int | None:
+        """The waiting snapshot with the fewest samples under way.
+
+        If that would be one snapshot too many, those in use may each start a full house, and then must make way.
+        """
+        handle = min(self._queues, key=load.__getitem__)
+        if len({*load, handle} - {BASE}) <= self._limits.snapshots:
+            return handle
+        allowed = (h for h in self._queues if h in load and self._served[h] < self._limits.seats)
+        return min(allowed, key=load.__getitem__, default=None)
 
     def _reserve(self, group: Group, others: int) -> bool:
         job, pool = group.job, self._pool

@@ -6,8 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+from tinsmith.protocol.randomness import mix
 from tinsmith.protocol.sampling import Completion, PromptScores, SampleJob, SampleResult, TokenScores
-from tinsmith.samplers.builtin.runner import Scoring, mix
+from tinsmith.samplers.builtin.runner import Scoring
 from tinsmith.samplers.builtin.stops import StopStrings, Vocabulary
 
 StopReason = Literal["stop", "length"]

@@ -88,7 +88,7 @@ class Scheduler:
 
     def step(self) -> list[Event]:
         for job, scores in self._admission.prefill():
-            if np.isnan(scores.logprobs).any():
+            if not np.isfinite(scores.logprobs).all():
                 self._fail(job)
             else:
                 job.add_scores(scores)

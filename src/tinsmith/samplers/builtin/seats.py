@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from tinsmith.protocol.randomness import mix
 from tinsmith.samplers.builtin.jobs import Sample
 from tinsmith.samplers.builtin.pages import PagePool
-from tinsmith.samplers.builtin.runner import Batch, Limits, mix
+from tinsmith.samplers.builtin.runner import Batch, Limits
 
 STOP_COLUMNS = 8
 

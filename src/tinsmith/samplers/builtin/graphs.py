@@ -1,0 +1,31 @@
+"""CUDA graphs that share one pool of memory."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+
+
+class Graphs:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+
+    def run(self, key: Hashable, work: Callable[[], object]) -> None:
+        """Do `work` once. It must read and write only tensors that outlive it, and be the same for the same key."""
+        if key in self._graphs:
+            self._graphs[key].replay()
+            return
+        main, graph = torch.cuda.current_stream(self._device), torch.cuda.CUDAGraph()
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            work()  # This also compiles and loads its kernels, which a capture cannot.
+            self._stream.synchronize()
+            # Not `torch.cuda.graph`, which empties the allocator's cache each time.
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        self._graphs[key] = graph
