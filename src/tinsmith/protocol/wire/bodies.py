@@ -1,0 +1,50 @@
+"""From the bytes of a body to a message. Whatever cannot be read is a `UserError`."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import zstandard
+from google.protobuf.message import DecodeError
+from pydantic import BaseModel, ValidationError
+
+from tinsmith.errors import UserError
+from tinsmith.protocol.wire import messages
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class TooLargeError(UserError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"The request's body, uncompressed, exceeds the limit of {limit:,} bytes; send less at once.")
+
+
+def decompress(body: bytes, limit: int) -> bytes:
+    """Inflate one whole zstd frame, and never more than the limit."""
+    try:
+        if zstandard.frame_content_size(body) > limit:
+            raise TooLargeError(limit)
+        return zstandard.ZstdDecompressor().decompress(body, limit, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise UserError(f"The body is not one zstd frame of at most {limit:,} bytes: {error}.") from None
+
+
+def parse(model: type[Model], content: bytes | Mapping[str, object]) -> Model:
+    """Read a JSON body, or the parameters of a query."""
+    try:
+        return model.model_validate_json(content) if isinstance(content, bytes) else model.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        where = ".".join(str(part) for part in problem["loc"]) or "The request"
+        raise UserError(f"{brief(where)}: {problem['msg'].removeprefix('Value error, ')}.") from None
+
+
+def parse_pass(body: bytes) -> messages.Message:
+    try:
+        return messages.PassRequest.FromString(body)
+    except DecodeError:
+        raise UserError("The body is not a protobuf forward_backward request.") from None
+
+
+def brief(text: str) -> str:
+    """A client's text, made fit to stand in a message that is stored and logged."""
+    return repr(text[:100])[1:-1]

@@ -1,0 +1,89 @@
+"""The types that the JSON requests are made of."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from tinsmith.errors import UserError
+from tinsmith.protocol.wire import limits, messages, tensors
+from tinsmith.protocol.wire.bodies import brief
+
+TEXT_ONLY = "holds an image or audio, and Tinsmith serves text models only"
+
+
+def _as_strings(metadata: dict[str, Any]) -> dict[str, str]:
+    """Requests may hold any JSON, but the SDK reads back only strings."""
+    strings = {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
+    text = "".join([*strings, *strings.values()])
+    if len(text) > limits.METADATA_CHARACTERS or "\0" in text:
+        raise ValueError(f"Metadata may hold {limits.METADATA_CHARACTERS:,} characters, none of them NUL")
+    return strings
+
+
+Text = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
+"""Short, and without the character that PostgreSQL cannot store."""
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Metadata = Annotated[dict[str, Any], BeforeValidator(lambda given: given or {}), AfterValidator(_as_strings)]
+Numbers = Annotated[list[float], Field(fail_fast=True)]
+Indices = Annotated[list[Annotated[int, Field(ge=-(2**63), lt=2**63)]], Field(fail_fast=True)]
+Tokens = Annotated[list[Annotated[int, Field(ge=-(2**31), lt=2**31)]], Field(fail_fast=True)]
+
+
+class Request(BaseModel):
+    """Unknown fields are ignored, so that a newer SDK's bookkeeping does not break it."""
+
+    model_config = ConfigDict(protected_namespaces=(), defer_build=True)
+
+
+class Options(Request):
+    """Decides what is computed, so an unknown field is refused, unless it is switched off."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _refuse_unknown(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value and name != "type":
+                raise ValueError(f"Tinsmith does not support the option {brief(name)}")
+        return self
+
+
+class Chunk(Request):
+    type: str = "encoded_text"
+    tokens: Tokens | None = None
+
+
+class ModelInput(Request):
+    chunks: Annotated[list[Chunk], Field(fail_fast=True)]
+
+    def tokens(self) -> np.ndarray:
+        if any(chunk.type != "encoded_text" or chunk.tokens is None for chunk in self.chunks):
+            raise UserError(TEXT_ONLY)
+        return np.concatenate([np.empty(0, np.int32), *(np.array(chunk.tokens, np.int32) for chunk in self.chunks)])
+
+
+class TensorData(Request):
+    data: Numbers
+    dtype: Literal["int64", "float32"]
+    shape: Indices | None = None
+    sparse_crow_indices: Indices | None = None
+    sparse_col_indices: Indices | None = None
+
+    def message(self) -> messages.Message:
+        """The same tensor as protobuf, so that both encodings are checked by one piece of code."""
+        dtype = tensors.INT64 if self.dtype == "int64" else tensors.FLOAT32
+        given = np.array(self.data)
+        with np.errstate(all="ignore"):
+            values = given.astype(tensors.DTYPES[dtype])
+        if dtype == tensors.INT64 and (values != given).any():
+            raise UserError("has the dtype int64, but holds other numbers")
+        if self.sparse_crow_indices is None:
+            return messages.Tensor(dense=values.tobytes(), dtype=dtype, shape=self.shape)
+        sparse = {
+            "values": values.tobytes(),
+            "row_offsets": np.array(self.sparse_crow_indices, np.int64).tobytes(),
+            "columns": np.array(self.sparse_col_indices or [], np.int64).tobytes(),
+        }
+        return messages.Tensor(sparse=sparse, dtype=dtype, shape=self.shape)

@@ -1,0 +1,175 @@
+"""A forward or forward_backward request, checked and packed into `Examples`. The work is by datum, never by token."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from pydantic import AliasChoices, Field
+
+from tinsmith.errors import UserError
+from tinsmith.losses import LOSSES
+from tinsmith.protocol.training import Examples
+from tinsmith.protocol.wire import limits, messages
+from tinsmith.protocol.wire.bodies import brief
+from tinsmith.protocol.wire.fields import TEXT_ONLY, ModelInput, Request, TensorData
+from tinsmith.protocol.wire.tensors import check_tokens, naming, read_tensor, read_vector
+from tinsmith.weights.architecture import Architecture
+
+TARGETS = "target_tokens"
+TOKEN = np.dtype("<i4")
+
+
+@dataclass(frozen=True)
+class Pass:
+    examples: Examples
+    widths: np.ndarray
+    """int32 [datums]: the K of targets that came as [N, K], or 0 for a vector. Results take the same shape."""
+    spans: list[tuple[int, int, int, str, int]]
+    """The runs of targets that were sampled: datum, position, length, sequence id, and offset in that sequence."""
+
+
+class JsonDatum(Request):
+    model_input: ModelInput
+    loss_fn_inputs: dict[str, TensorData]
+
+
+class JsonInput(Request):
+    data: Annotated[list[JsonDatum], Field(fail_fast=True)]
+    loss_fn: str
+    loss_fn_config: dict[str, float] | None = None
+
+
+class JsonPassRequest(Request):
+    """The form that SDK 0.22 sends."""
+
+    input: JsonInput = Field(validation_alias=AliasChoices("forward_backward_input", "forward_input"))
+
+    def message(self) -> messages.Message:
+        config = [{"name": name, "number": number} for name, number in (self.input.loss_fn_config or {}).items()]
+        request = messages.PassRequest(loss_fn=self.input.loss_fn, config=config)
+        for index, datum in enumerate(self.input.data):
+            with naming(f"Datum {index}: model_input"):
+                added = request.data.add(chunks=[{"text": {"tokens": datum.model_input.tokens().tobytes()}}])
+            for name, tensor in datum.loss_fn_inputs.items():
+                with naming(f"Datum {index}: {brief(name)}"):
+                    added.inputs.add(name=name, tensor=tensor.message())
+        return request
+
+
+def read_pass(request: messages.Message, arch: Architecture) -> Pass:
+    """Raises a `UserError` that names the first datum and field at fault."""
+    if request.loss_fn not in LOSSES:
+        raise UserError(f"The loss '{brief(request.loss_fn)}' is unknown; Tinsmith has {', '.join(LOSSES)}.")
+    if request.head_losses:
+        raise UserError("Losses on extra heads (head_losses) are not supported.")
+    if not 0 < len(request.data) <= limits.DATUMS:
+        raise UserError(f"A request needs from 1 to {limits.DATUMS:,} datums, and this has {len(request.data):,}.")
+    loss, config = LOSSES[request.loss_fn], _read_config(request)
+    datums = list(request.data)
+    tokens = [_read_tokens(index, datum, arch) for index, datum in enumerate(datums)]
+    lengths = [len(row) for row in tokens]
+    max_width = limits.CELLS // sum(lengths) if loss.wide else 1
+    inputs, spans = [], []
+    for index, (datum, length) in enumerate(zip(datums, lengths, strict=True)):
+        with naming(f"Datum {index}:"):
+            inputs.append(_read_inputs(datum, request.loss_fn, length, max_width, arch.vocab_size))
+            if request.loss_fn == "stable_reinforce":
+                spans += [(index, *span) for span in _read_spans(datum, length)]
+    widths = np.array([sum(arrays[TARGETS].shape[1:]) for arrays in inputs], np.int32)
+    packed = {name: _pack([arrays[name] for arrays in inputs], max(1, widths.max())) for name in inputs[0]}
+    targets = packed.pop(TARGETS)
+    examples = Examples(np.array(lengths, np.int32), np.concatenate(tokens), targets, request.loss_fn, config, packed)
+    return Pass(examples, widths, spans)
+
+
+def _read_config(request: messages.Message) -> dict[str, float]:
+    config = dict(LOSSES[request.loss_fn].config)
+    given = {entry.name: math.nan if entry.setting.text else entry.setting.number for entry in request.config_v2}
+    for name, number in (given or {entry.name: entry.number for entry in request.config}).items():
+        if name not in config:
+            known = f"it has {', '.join(config)}" if config else "it has none"
+            raise UserError(f"The loss {request.loss_fn} has no loss_fn_config key '{brief(name)}'; {known}.")
+        if not math.isfinite(number):
+            raise UserError(f"The loss_fn_config key {name} must be a finite number.")
+        config[name] = number
+    if config.get("clip_low_threshold", 0) > config.get("clip_high_threshold", 0):
+        raise UserError("clip_low_threshold is above clip_high_threshold; they bound the ratio, as in 0.8 and 1.2.")
+    if config.get("clip_range", 0) < 0:
+        raise UserError("The loss_fn_config key clip_range cannot be negative.")
+    return config
+
+
+def _read_tokens(index: int, datum: messages.Message, arch: Architecture) -> np.ndarray:
+    with naming(f"Datum {index}: model_input"):
+        if not all(chunk.HasField("text") for chunk in datum.chunks):
+            raise UserError(TEXT_ONLY)
+        tokens = read_vector(b"".join(chunk.text.tokens for chunk in datum.chunks), TOKEN)
+        if not 0 < len(tokens) <= arch.context_length:
+            raise UserError(f"has {len(tokens)} tokens, but the model takes from 1 to {arch.context_length}")
+        check_tokens(tokens, arch.vocab_size)
+    return tokens
+
+
+def _read_inputs(
+    datum: messages.Message, loss_name: str, length: int, max_width: int, vocab_size: int
+) -> dict[str, np.ndarray]:
+    """The targets as int32 and every input of the loss as float32, all of one shape."""
+    loss = LOSSES[loss_name]
+    given = {entry.name: entry.tensor for entry in datum.inputs}
+    _check_names(given, loss_name)
+    if datum.head_inputs:
+        raise UserError("inputs for extra heads (head_loss_fn_inputs) are not supported")
+    targets = np.zeros(length, np.int32)
+    if TARGETS in given:
+        with naming(TARGETS):
+            sent = read_tensor(given.pop(TARGETS), length, max_width)
+            check_tokens(sent, vocab_size)
+        targets = sent.astype(np.int32) if loss.head == "logits" else np.zeros(sent.shape, np.int32)
+    arrays = {name: np.full(targets.shape, default, np.float32) for name, default in loss.optional_inputs.items()}
+    for name, tensor in given.items():
+        with naming(name):
+            values = arrays[name] = read_tensor(tensor, length, max_width).astype(np.float32, copy=False)
+            if values.shape != targets.shape:
+                raise UserError(f"has the shape {list(values.shape)}, but {TARGETS} has {list(targets.shape)}")
+            if not np.isfinite(values).all():
+                where = np.argwhere(~np.isfinite(values))[0]
+                raise UserError(f"has {values[tuple(where)]} at position {where[0]}; every value must be finite")
+    return {TARGETS: targets, **arrays}
+
+
+def _check_names(given: Collection[str], loss_name: str) -> None:
+    loss = LOSSES[loss_name]
+    known = (TARGETS, *loss.inputs, *loss.optional_inputs)
+    for name in loss.inputs if loss.head == "value" else (TARGETS, *loss.inputs):
+        if name not in given:
+            raise UserError(f"the loss {loss_name} needs the input {name}")
+    for name in given:
+        if name not in known:
+            raise UserError(f"the loss {loss_name} has no input '{brief(name)}'; it takes {', '.join(known)}")
+
+
+def _read_spans(datum: messages.Message, length: int) -> list[tuple[int, int, str, int]]:
+    sampled, position = [], 0
+    for span in datum.target_spans:
+        run = span.sampled if span.HasField("sampled") else span.prompt
+        if min(run.length, run.offset) < 0 or len(run.sequence_id) > 1024 or "\0" in run.sequence_id:
+            raise UserError("loss_fn_input_spans holds a span that is not valid")
+        if span.HasField("sampled") and run.length:
+            sampled.append((position, run.length, run.sequence_id, run.offset))
+        position += run.length
+    if position != length:
+        raise UserError(
+            f"loss_fn_input_spans covers {position} of {length} targets, but stable_reinforce needs to know where "
+            "each came from; use Datum.with_provenance"
+        )
+    return sampled
+
+
+def _pack(arrays: Sequence[np.ndarray], width: int) -> np.ndarray:
+    """Rows laid end to end, the narrower ones padded with zeros."""
+    matrices = [array.reshape(len(array), -1) for array in arrays]
+    return np.concatenate(
+        [m if m.shape[1] == width else np.pad(m, [(0, 0), (0, width - m.shape[1])]) for m in matrices]
+    )

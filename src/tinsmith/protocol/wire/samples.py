@@ -1,0 +1,137 @@
+"""A sampling request, checked and turned into a `SampleJob`."""
+
+import secrets
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from tinsmith.errors import UserError
+from tinsmith.protocol.sampling import PromptScoring, SampleJob
+from tinsmith.protocol.wire import limits
+from tinsmith.protocol.wire.fields import Count, ModelInput, Options, Request, TensorData, Text
+from tinsmith.protocol.wire.tensors import check_tokens, check_width, naming, read_sparse, read_tensor
+from tinsmith.weights.architecture import Architecture
+
+NEGLIGIBLE = 1e-6
+"""A smaller temperature or top-p is taken as 0, since float32 cannot work with it."""
+Layout = dict[str, Any]
+"""What the reply's shape depends on besides the result. It is journalled, so it holds only arrays and scalars."""
+TopK = Annotated[int, Field(ge=0, le=limits.TOP_K)]
+Samples = Annotated[int, Field(ge=1, le=limits.SAMPLES)]
+StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
+StopStrings = Annotated[list[StopString], Field(max_length=limits.STOPS)]
+
+
+class SamplingParams(Options):
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    seed: int | None = None
+    stop: StopString | StopStrings | Annotated[list[Count], Field(max_length=limits.STOPS)] | None = None
+    temperature: float = Field(1.0, ge=0, le=1e6)
+    top_k: int = Field(-1, ge=-1)
+    top_p: float = Field(1.0, ge=0, le=1)
+
+
+class SampleTurn(Request):
+    """Enough of a request to acknowledge it."""
+
+    sampling_session_id: Text
+    seq_id: Count
+    record_stability_info: bool | None = None
+
+
+class SampleRequest(SampleTurn, Options):
+    prompt: ModelInput
+    sampling_params: SamplingParams
+    num_samples: Samples = 1
+    prompt_logprobs: bool | None = None
+    prompt_logprobs_last_n: Annotated[int, Field(ge=1)] | None = None
+    topk_prompt_logprobs: TopK = 0
+    topk_sample_logprobs: TopK = 0
+    target_prompt_logprobs: TensorData | None = None
+    prompt_alt_tokens_k: TopK = 0
+
+
+def plain_job(
+    prompt: np.ndarray, params: SamplingParams, samples: int, top_k_logprobs: int, arch: Architecture, context: int
+) -> SampleJob:
+    """A job that scores no prompt token. `context` is the longest prompt plus reply."""
+    with naming("The prompt"):
+        if not len(prompt):
+            raise UserError("is empty")
+        check_tokens(prompt, arch.vocab_size)
+    max_tokens = params.max_tokens or max(1, context - len(prompt))
+    if len(prompt) + max_tokens > context:
+        raise UserError(
+            f"The prompt's {len(prompt)} tokens and max_tokens of {max_tokens} exceed the context length of {context}."
+        )
+    if samples * max_tokens * max(1, top_k_logprobs) > limits.SAMPLED_CELLS:
+        raise UserError(f"Samples times max_tokens times top-k logprobs must stay within {limits.SAMPLED_CELLS:,}.")
+    check_top_k(top_k_logprobs, arch)
+    stops = [params.stop] if isinstance(params.stop, str) else arch.end_tokens if params.stop is None else params.stop
+    stop_tokens = tuple(stop for stop in stops if isinstance(stop, int))
+    if params.stop is not None:
+        with naming("stop"):
+            check_tokens(np.array(stop_tokens, np.int64), arch.vocab_size)
+    top_k, top_p = (1, 1.0) if params.top_p < NEGLIGIBLE else (params.top_k, params.top_p)
+    return SampleJob(
+        snapshot=None,
+        prompt=prompt.astype(np.int32, copy=False),
+        max_tokens=max_tokens,
+        seed=secrets.randbits(63) if params.seed is None else params.seed % 2**63,
+        num_samples=samples,
+        temperature=params.temperature if params.temperature >= NEGLIGIBLE else 0.0,
+        top_k=top_k if 0 < top_k < arch.vocab_size else 0,
+        top_p=top_p,
+        stop_tokens=stop_tokens,
+        stop_strings=tuple(stop for stop in stops if isinstance(stop, str)),
+        top_k_logprobs=top_k_logprobs,
+    )
+
+
+def check_top_k(top_k: int, arch: Architecture) -> None:
+    if top_k > arch.vocab_size:
+        raise UserError(f"There are no top {top_k} logprobs in a vocabulary of {arch.vocab_size}.")
+
+
+def read_sample(request: SampleRequest, arch: Architecture, context: int) -> tuple[SampleJob, Layout]:
+    with naming("The prompt"):
+        prompt = request.prompt.tokens()
+    job = plain_job(prompt, request.sampling_params, request.num_samples, request.topk_sample_logprobs, arch, context)
+    positions, top_k, alternatives = len(prompt) - 1, request.topk_prompt_logprobs, request.prompt_alt_tokens_k
+    shown = request.prompt_logprobs_last_n or positions
+    if request.prompt_logprobs_last_n and (shown > positions or not request.prompt_logprobs):
+        raise UserError(f"prompt_logprobs_last_n needs prompt logprobs, and at most {positions} for this prompt.")
+    check_top_k(top_k, arch)
+    layout: Layout = {"logprobs": bool(request.prompt_logprobs), "top_k": top_k, "shown": shown}
+    whole = bool(alternatives) or request.target_prompt_logprobs is not None
+    if whole and not positions:
+        raise UserError("Target logprobs and alternative tokens need a prompt of at least two tokens.")
+    max_width = limits.CELLS // len(prompt)
+    with naming("topk_prompt_logprobs with prompt_alt_tokens_k"):
+        check_width(top_k + alternatives, max_width)
+    targets = None
+    if request.target_prompt_logprobs is not None:
+        with naming("target_prompt_logprobs"):
+            targets, pattern = _read_targets(request.target_prompt_logprobs, positions, max_width, arch.vocab_size)
+        layout |= pattern
+    if positions and (whole or top_k or request.prompt_logprobs):
+        job = replace(job, scoring=PromptScoring(1 if whole else len(prompt) - shown, top_k, targets, alternatives))
+    return job, layout
+
+
+def _read_targets(given: TensorData, rows: int, max_width: int, vocab_size: int) -> tuple[np.ndarray, Layout]:
+    """The cells of a sparse row are moved to its left, so that a wide matrix costs only what it holds."""
+    tensor, layout = given.message(), {}
+    if tensor.HasField("sparse"):
+        values, pattern = read_sparse(tensor, rows)
+        width = max(1, np.diff(pattern.row_offsets).max())
+        check_width(width, max_width)
+        targets = np.full((rows, width), -1, values.dtype)
+        targets[pattern.rows, pattern.places] = values
+        layout = vars(pattern)
+    else:
+        targets = read_tensor(tensor, rows, max_width).reshape(rows, -1)
+    check_tokens(targets, vocab_size, lowest=-1)
+    return targets.astype(np.int32), layout
