@@ -29,6 +29,8 @@ HONOURED = (
     "max_lora_adapters",
     "max_lora_rank",
     "enforce_eager",
+    "num_processes",
+    "coordinator_address",
 )
 GRAPH_SHARE = 8
 """Graphs keep their activations for good, so they get at most one part in this many."""
