@@ -26,7 +26,7 @@ def random_adapter(arch, rank):
 def make_sampler(decoder, graphs=None, **limits):
     """A sampler with the snapshots "a" to "d", and their adapters."""
     runner = TorchRunner(decoder, Limits(**LIMITS | limits), 64, graphs)
-    if graphs:
+    if decoder.device.type == "cuda":
         runner.warm_up()
     sampler, adapters = Scheduler(runner, tiny_model("qwen3")), {}
     for name, rank in zip("abcd", (2, 5, 8, 40), strict=True):

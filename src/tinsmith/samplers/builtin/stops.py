@@ -10,6 +10,8 @@ from tokenizers import Tokenizer
 from tinsmith.errors import UserError
 
 BROKEN_CHARACTER = "\ufffd"
+LONGEST_CHARACTER = 4
+"""In bytes."""
 
 
 class Vocabulary:
@@ -43,7 +45,8 @@ class StopStrings:
         self._vocabulary, self._stops = vocabulary, stops
         self._endings = {BROKEN_CHARACTER, *(stop[-1] for stop in stops)}
         # A token has at least one byte. The margin keeps a character that the window cuts away from any stop.
-        self._recent: deque[int] = deque(maxlen=max(len(stop.encode(errors="replace")) for stop in stops) + 4)
+        longest = max(len(stop.encode(errors="replace")) for stop in stops)
+        self._recent: deque[int] = deque(maxlen=longest + LONGEST_CHARACTER)
 
     def ends_with(self, token: int) -> bool:
         """Take the sample's next token, and say whether its text now holds a stop."""
@@ -52,5 +55,14 @@ class StopStrings:
             self._recent.append(token)
         if self._endings.isdisjoint(characters):
             return False
-        text = self._vocabulary.text(list(self._recent))
+        text = self._recent_text()
         return any(stop in text for stop in self._stops)
+
+    def _recent_text(self) -> str:
+        """Some decoders give up on a whole run of byte tokens if it begins within a character, so skip its bytes."""
+        tokens = list(self._recent)
+        for skipped in range(LONGEST_CHARACTER if len(tokens) == self._recent.maxlen else 1):
+            text = self._vocabulary.text(tokens[skipped:])
+            if not text.startswith(BROKEN_CHARACTER):
+                break
+        return text

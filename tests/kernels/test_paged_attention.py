@@ -1,0 +1,75 @@
+"""Paged attention, on scattered pages in a cache full of NaN, against attention over each whole sequence."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tinsmith.kernels import paged_attention, upload
+from tinsmith.kernels.paged_attention import KVCache, ReferenceAttention, Spans, prefill_attention
+
+PAGE, LAYER = 16, 1
+SHAPES = [(4, 2, 128), (3, 1, 24)]
+
+
+class Case:
+    """Sequence i has `starts[i]` tokens in the cache, and `counts[i]` new ones."""
+
+    def __init__(self, starts, counts, shape, device):
+        heads, kv_heads, dim = shape
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        self.tolerance = dict(atol=2e-2 if device.type == "cuda" else 1e-5, rtol=0)
+        lengths = np.add(starts, counts)
+        page_counts = -(-lengths // PAGE)
+        pages = np.random.default_rng(0).permutation(page_counts.sum()).astype(np.int32)
+        self.spans = Spans(np.array(starts), np.array(counts), pages, np.cumsum(page_counts) - page_counts)
+        arch = SimpleNamespace(num_layers=2, num_kv_heads=kv_heads, head_dim=dim)
+        self.cache = KVCache(arch, len(pages), PAGE, device, dtype)
+        self.cache.allocate().fill_(torch.nan)
+
+        generator, new, expected = torch.Generator().manual_seed(0), [], []
+        for sequence, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+            states = torch.randn(length, heads + 2 * kv_heads, dim, generator=generator).to(device, dtype)
+            q, k, v = states.split([heads, kv_heads, kv_heads], dim=1)
+            slots = self.spans.slots(sequence, np.arange(start), PAGE)
+            self.cache.store(LAYER, upload(slots, device), k[:start], v[:start])
+            heads_first = (x.transpose(0, 1).float() for x in (q, k, v))
+            whole = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+            new.append(states[start:])
+            expected.append(whole.transpose(0, 1)[start:])
+        self.new, self.expected = torch.cat(new).split([heads, kv_heads, kv_heads], dim=1), torch.cat(expected)
+
+    def check(self, attend):
+        memory = self.cache.allocate()
+        before = memory.clone()
+        torch.testing.assert_close(attend(LAYER, *self.new).float(), self.expected, **self.tolerance)
+        slots = upload(self.spans.new_slots(PAGE), memory.device)
+        before[LAYER].flatten(2, 3)[:, :, slots] = torch.stack(self.new[1:]).transpose(1, 2)
+        torch.testing.assert_close(memory, before, equal_nan=True, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_reference(shape, monkeypatch):
+    monkeypatch.setattr(paged_attention, "GATHER_BYTES", 100 * shape[1] * shape[2] * 4)
+    case = Case([0, 3, 40, 17, 0, 33, 130, 5], [1, 1, 1, 1, 9, 9, 70, 9], shape, torch.device("cpu"))
+    case.check(ReferenceAttention(case.cache, case.spans))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_prefill(device, shape):
+    case = Case([0, 70, 16], [67, 5, 1], shape, device)
+    case.check(prefill_attention(case.cache, case.spans))
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_decode(device, shape, splits, monkeypatch):
+    from tinsmith.kernels import paged_attention_triton
+
+    case = Case([0, 16, 63, 200], [1] * 4, shape, device)
+    monkeypatch.setattr(paged_attention_triton, "DECODE_PROGRAMS", 4 * shape[1] * splits)
+    indices = (
+        upload(x.astype(np.int32), device) for x in (case.spans.starts, case.spans.pages, case.spans.page_starts)
+    )
+    case.check(paged_attention_triton.DecodeAttention(case.cache, *indices))

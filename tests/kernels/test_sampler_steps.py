@@ -1,0 +1,48 @@
+"""The sampler as it runs on a GPU: Triton kernels, padded batches, overlapped steps and, on a real one, graphs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.models import tiny_model
+from tests.support.sampling import assert_matches_one_pass, finish, make_sampler, mixed_jobs
+from tinsmith import kernels
+from tinsmith.models.loading import load_decoder
+from tinsmith.samplers.builtin.graphs import Graphs
+from tinsmith.weights.architecture import read_architecture
+
+
+class Replays:
+    """Stands in for graphs on a CPU. As they do, it repeats the work that it first got under a key."""
+
+    def __init__(self):
+        self.work = {}
+
+    def run(self, key, work):
+        self.work.setdefault(key, work)()
+
+
+@pytest.mark.slow
+def test_padded_and_replayed_steps_match_one_pass(device, monkeypatch):
+    on_gpu = device.type == "cuda"
+    folder = tiny_model("qwen3") if on_gpu else tiny_model("qwen3", num_hidden_layers=1)
+    decoder = load_decoder(folder, read_architecture(folder), device, torch.float32)
+    sampler, adapters = make_sampler(
+        decoder, Graphs(device) if on_gpu else Replays(), seats=12 if on_gpu else 7, overlap=True
+    )
+    jobs = mixed_jobs()
+    if not on_gpu:  # The interpreter is slow.
+        jobs = [replace(job, max_tokens=2 + number % 3) for number, job in enumerate(jobs[:5])]
+
+    def move_the_cache(step):
+        if step == 1:
+            sampler.sleep()
+            squatters.append(torch.full((201 * 2048,), torch.nan, device=device))
+
+    squatters = []
+    results = finish(sampler, jobs, between=move_the_cache)
+
+    monkeypatch.setattr(kernels, "TRITON_DEVICES", set())
+    for job, result in zip(jobs, results, strict=True):
+        assert_matches_one_pass(decoder, adapters.get(job.snapshot), job, result)

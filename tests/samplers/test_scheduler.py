@@ -1,0 +1,227 @@
+"""The scheduler over a toy model whose every draw depends on all that its pages hold, so that any mix-up shows."""
+
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.models import tiny_model
+from tests.support.sampling import LIMITS, finish
+from tinsmith.errors import NotFoundError, UserError
+from tinsmith.protocol.sampling import PromptScores, PromptScoring, SampleJob, SampleProgress
+from tinsmith.samplers.builtin.runner import BASE, Drawn, Limits
+from tinsmith.samplers.builtin.scheduler import Scheduler
+from tinsmith.weights.parameters import ModelSpec
+
+ADAPTER, FULL = ModelSpec(rank=1), ModelSpec(rank=0)
+
+
+class ToyRunner:
+    def __init__(self, **limits):
+        self.limits = Limits(**LIMITS | limits)
+        self.bases, self.prefilled, self.batches, self.last = {BASE: BASE}, 0, [], {}
+        self.sleep()
+
+    def publish(self, snapshot, spec, tensors):
+        self.bases[snapshot] = BASE if spec.is_lora else snapshot
+        return self.bases[snapshot]
+
+    def drop(self, snapshot):
+        del self.bases[snapshot]
+
+    def sleep(self):
+        self.cache = np.full((self.limits.pages, self.limits.page_size), -1)
+
+    def copy_pages(self, sources, targets):
+        self.cache[list(targets)] = self.cache[list(sources)]
+
+    def prefill(self, pieces):
+        self._check({piece.snapshot for piece in pieces})
+        assert sum(len(piece.tokens) for piece in pieces) <= self.limits.prefill_tokens
+        for piece in pieces:
+            self.prefilled += len(piece.tokens)
+            for position, token in enumerate(piece.tokens, piece.start):
+                self._write(piece.snapshot, piece.pages, position, token)
+        return [self._score(piece) if piece.scoring else None for piece in pieces]
+
+    def decode(self, batch):
+        self._check({snapshot for snapshot, _ in batch.runs})
+        self.batches.append(batch.runs)
+        for row, snapshot in enumerate(np.repeat(*zip(*batch.runs, strict=True))):
+            token = self.last[batch.seats[row]] if batch.tokens[row] < 0 else batch.tokens[row]
+            self._write(snapshot, batch.pages[row], batch.positions[row], token)
+        states = np.array([self._read(*row) for row in zip(batch.pages, batch.positions, strict=True)])
+        tokens = ((states + (batch.keys >> 40).astype(int)) % 12).astype(np.int32)
+        self.last |= dict(zip(batch.seats, tokens, strict=True))
+        return lambda: Drawn(tokens, -states.astype(np.float32))
+
+    def _check(self, snapshots):
+        assert len({self.bases[snapshot] for snapshot in snapshots}) == 1
+        assert len(snapshots - {BASE}) <= self.limits.snapshots
+
+    def _write(self, snapshot, pages, position, token):
+        page, offset = divmod(position, self.limits.page_size)
+        self.cache[pages[page], offset] = 100 * snapshot + token
+
+    def _read(self, pages, position):
+        return zlib.crc32(self.cache[pages].ravel()[: position + 1]) % 2**20
+
+    def _score(self, piece):
+        end, tokens = piece.start + len(piece.tokens), piece.scoring.next_tokens
+        assert len(tokens) <= len(piece.tokens)
+        states = [self._read(piece.pages, position) for position in range(end - len(tokens), end)]
+        return PromptScores(-(states + tokens).astype(np.float32))
+
+
+def toy(**limits):
+    runner = ToyRunner(**limits)
+    sampler = Scheduler(runner, tiny_model("qwen3"))
+    for name, spec in [("a", ADAPTER), ("b", ADAPTER), ("full", FULL)]:
+        sampler.publish(name, spec, [])
+    return sampler, runner
+
+
+def job(snapshot=None, length=9, max_tokens=5, seed=0, **options):
+    return SampleJob(snapshot, np.arange(length, dtype=np.int32), max_tokens, seed, **options)
+
+
+def plain(result):
+    completions = [(c.tokens.tolist(), c.logprobs.tolist(), c.stop_reason) for c in result.completions]
+    return completions, result.prompt and result.prompt.logprobs.tolist()
+
+
+@st.composite
+def random_jobs(draw):
+    prompt = np.arange(draw(st.integers(1, 14)), dtype=np.int32)
+    prompt[draw(st.integers(0, 14)) :] += 1
+    return SampleJob(
+        draw(st.sampled_from([None, "a", "a", "b", "full"])),
+        prompt,
+        max_tokens=draw(st.integers(1, 10)),
+        seed=draw(st.sampled_from([0, 1, 2**63 - 1])),
+        num_samples=draw(st.integers(1, 5)),
+        stop_tokens=draw(st.sampled_from([(), (3,), (*range(20, 30), 3)])),
+        scoring=draw(st.none() | st.builds(PromptScoring, st.integers(1, len(prompt)))),
+        stream=draw(st.booleans()),
+    )
+
+
+@st.composite
+def tight_limits(draw):
+    page_size = draw(st.sampled_from([1, 2, 4]))
+    sizes = {name: draw(st.integers(1, most)) for name, most in dict(seats=9, snapshots=3, prefill_tokens=20).items()}
+    pages = 24 // page_size + draw(st.integers(1, 12))
+    return dict(pages=pages, page_size=page_size, overlap=draw(st.booleans()), **sizes)
+
+
+@settings(max_examples=200)
+@given(tight_limits(), st.lists(random_jobs() | st.integers(1, 6) | st.sampled_from(["sleep", "cancel"]), min_size=4))
+def test_no_schedule_changes_a_result_or_loses_a_page(limits, actions):
+    sampler, runner = toy(**limits)
+    jobs, results, streamed = {}, {}, {}
+
+    def run(steps):
+        for _ in range(steps):
+            for number, news in sampler.step() if sampler.busy else ():
+                assert number in jobs and number not in results
+                if isinstance(news, SampleProgress):
+                    streamed.setdefault((number, news.index), []).append(news.piece)
+                else:
+                    results[number] = news
+
+    for number, action in enumerate(actions):
+        if isinstance(action, SampleJob):
+            jobs[number] = action
+            sampler.submit(number, action)
+        elif action == "sleep":
+            sampler.sleep()
+        elif action != "cancel":
+            run(action)
+        elif unfinished := sorted(jobs.keys() - results):
+            sampler.cancel(unfinished[0])
+            del jobs[unfinished[0]]
+    for name in ("a", "b", "full"):
+        sampler.drop(name)
+    run(100 * len(jobs))
+
+    assert not sampler.busy and list(runner.bases) == [BASE]
+    assert sampler.gauges()["kv_cache_used_fraction"] == sampler.gauges()["sequences_waiting"] == 0
+    for number, request in jobs.items():
+        assert plain(results[number]) == plain(finish(toy()[0], [request])[0])
+        for index, completion in enumerate(results[number].completions):
+            *body, last = tokens = completion.tokens.tolist()
+            assert not set(body) & set(request.stop_tokens)
+            assert completion.stop_reason == ("stop" if last in request.stop_tokens else "length")
+            assert completion.stop_reason == "stop" or len(tokens) == request.max_tokens
+            if request.stream:
+                pieces = streamed[number, index]
+                assert np.concatenate([piece.tokens for piece in pieces]).tolist() == tokens
+                assert [piece.stop_reason for piece in pieces] == [None] * len(body) + [completion.stop_reason]
+
+
+def test_a_prompt_is_computed_once_for_a_group_and_for_jobs_that_arrive_together():
+    sampler, runner = toy()
+    results = finish(sampler, [job("a", 17, num_samples=6), job("a", 17, seed=1), job("b", 17)])
+    assert runner.prefilled == 2 * 16
+    assert [result.cached_tokens for result in results] == [0, 16, 0]
+
+
+def test_the_next_turn_of_a_conversation_finds_the_reply_cached():
+    sampler, _ = toy()
+    [first] = finish(sampler, [job(max_tokens=12)])
+    prompt = np.concatenate([job().prompt, first.completions[0].tokens, job().prompt])
+    assert finish(sampler, [SampleJob(None, prompt, 1, 0)])[0].cached_tokens == 20
+
+
+def test_a_name_that_is_published_again_finds_nothing_cached():
+    sampler, runner = toy()
+    finish(sampler, [job("a")])
+    sampler.publish("a", ADAPTER, [])
+    assert finish(sampler, [job("a")])[0].cached_tokens == 0
+    assert len(runner.bases) == 4
+
+
+@pytest.mark.parametrize("snapshots", [1, 2])
+def test_a_backlog_does_not_starve_another_snapshot(snapshots):
+    sampler, runner = toy(seats=4, snapshots=snapshots)
+    for number in range(100):
+        sampler.submit(number, job("a", seed=number))
+    sampler.step()
+    sampler.submit(100, job("b"))
+    while 100 not in dict(sampler.step()):
+        assert len(runner.batches) < 25
+
+
+def test_snapshots_that_take_turns_still_fill_their_batches():
+    sampler, runner = toy(seats=4, snapshots=1)
+    finish(sampler, [job("ab"[number % 2]) for number in range(16)])
+    assert len(runner.batches) == 4 * 5
+
+
+def test_a_stop_string_ends_a_sample_at_the_token_that_completes_it():
+    tokens = finish(toy()[0], [job(max_tokens=30)])[0].completions[0].tokens.tolist()
+    stop = "{} t{} t{} t".format(*tokens[10:13])
+    [result] = finish(toy(overlap=True)[0], [job(max_tokens=30, stop_strings=("never", stop))])
+    assert (result.completions[0].tokens.tolist(), result.completions[0].stop_reason) == (tokens[:14], "stop")
+
+
+def test_refusals_leave_nothing_behind(tmp_path):
+    sampler = Scheduler(ToyRunner(), tmp_path)
+    with pytest.raises(NotFoundError, match="no snapshot gone"):
+        sampler.submit(0, job("gone"))
+    with pytest.raises(UserError, match=r"tokenizer\.json"):
+        sampler.submit(0, job(stop_strings=("x",)))
+    with pytest.raises(UserError, match="empty"):
+        sampler.submit(0, job(stop_strings=("",)))
+    sampler.cancel(0)
+    sampler.drop("gone")
+    assert not sampler.busy
+
+
+def test_the_scheduler_needs_no_torch():
+    code = "import sys, tinsmith.samplers.builtin.scheduler; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
