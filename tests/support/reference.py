@@ -1,0 +1,104 @@
+"""What every backend must compute: transformers, PEFT and `torch.optim.AdamW` in float32, one datum at a time."""
+
+import copy
+import functools
+import warnings
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+from tests.support.reference_losses import total_loss
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+MLP = ["gate_proj", "up_proj", "down_proj"]
+MOMENTS = {"first_moments": "exp_avg", "second_moments": "exp_avg_sq"}
+
+
+@functools.cache
+def _pretrained(folder, head):
+    if head == "logits":
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    kind = transformers.AutoModelForSequenceClassification
+    model, loaded = kind.from_pretrained(folder, dtype=torch.float32, num_labels=1, output_loading_info=True)
+    if "score.weight" in loaded["missing_keys"]:
+        torch.nn.init.zeros_(model.score.weight)
+    return model
+
+
+def load_model(folder, head="logits"):
+    return copy.deepcopy(_pretrained(str(folder), head))
+
+
+def add_lora(model, **config):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings.*")
+        return peft.get_peft_model(model, peft.LoraConfig(**config))
+
+
+def sequence_logits(model, tokens):
+    """[T, vocabulary]; for a classifier, the value at each token as [T, 1]."""
+    tokens = torch.tensor(np.asarray(tokens)[None], dtype=torch.long)
+    if hasattr(model, "score"):
+        return model.score(model.get_decoder()(tokens).last_hidden_state)[0]
+    return model(tokens).logits[0]
+
+
+class Reference:
+    """The model of a `ModelSpec`, or without one the base model. Tensors go by their names in a checkpoint."""
+
+    def __init__(self, folder, spec=None, weights=None):
+        self.head = spec.head if spec else "logits"
+        self.model = trained = load_model(folder, self.head)
+        if spec and spec.rank:
+            unembed = ["lm_head"] * (spec.train_unembed and self.head == "logits")
+            targets = ATTENTION * spec.train_attn + MLP * spec.train_mlp + unembed
+            trained = add_lora(self.model, r=spec.rank, lora_alpha=spec.alpha, target_modules=targets)
+        self.parameters = {
+            name.replace(".default", ""): tensor for name, tensor in trained.named_parameters() if tensor.requires_grad
+        }
+        if self.head == "value":
+            self.parameters["score.weight"] = self.model.score.weight.requires_grad_()
+        for name, tensor in (weights or {}).items():
+            self.parameters[name].data.copy_(torch.tensor(tensor))
+        self._optimizer = torch.optim.AdamW(self.parameters.values())
+
+    def read(self, part="weights"):
+        def select(tensor):
+            if part in MOMENTS:
+                return self._optimizer.state[tensor][MOMENTS[part]]
+            return tensor if part == "weights" else tensor.grad
+
+        return {name: select(tensor).detach().numpy().copy() for name, tensor in self.parameters.items()}
+
+    @torch.no_grad()
+    def logprobs(self, tokens, temperature=1.0):
+        """[T, vocabulary]: what follows each token."""
+        return (sequence_logits(self.model, tokens) / temperature).log_softmax(-1).numpy()
+
+    def run(self, examples, backward=False):
+        with torch.set_grad_enabled(backward):
+            datums = np.split(examples.tokens, np.cumsum(examples.lengths)[:-1])
+            scores = torch.cat([sequence_logits(self.model, tokens) for tokens in datums])
+            if self.head == "logits":
+                scores = scores.log_softmax(-1).gather(1, torch.tensor(examples.targets, dtype=torch.long))
+            if backward:
+                total_loss(examples, scores).backward()
+        return scores.detach().numpy()
+
+    def step(self, adam):
+        """Returns the gradient's norm before clipping."""
+        self._optimizer.param_groups[0].update(
+            lr=adam.learning_rate, betas=(adam.beta1, adam.beta2), eps=adam.eps, weight_decay=adam.weight_decay
+        )
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), adam.grad_clip_norm or float("inf"))
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm.item()
+
+    def greedy(self, prompt, count):
+        """Exactly `count` tokens; no token ends the text."""
+        tokens = torch.tensor(np.asarray(prompt)[None], dtype=torch.long)
+        self.model.generation_config = transformers.GenerationConfig(do_sample=False, max_new_tokens=count)
+        return self.model.generate(tokens, attention_mask=torch.ones_like(tokens))[0, len(prompt) :].tolist()
