@@ -1,0 +1,94 @@
+"""The whole GPU path (Triton kernels, CUDA graphs, bfloat16) against transformers + PEFT on the same device."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.models import tiny_model
+from tests.support.reference import Reference
+from tests.support.tenants import add_tenant, backend_for, distance, flat
+from tinsmith.protocol.sampling import SampleJob
+from tinsmith.protocol.training import Adam
+
+pytestmark = pytest.mark.gpu
+
+WIDE = dict(
+    vocab_size=32000,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_hidden_layers=6,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+    initializer_range=0.02,
+)
+BATCHES = {"graph": [31, 1, 200], "eager": [700, 129, 1500, 64]}
+
+
+@pytest.fixture(autouse=True)
+def empty_device():
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def reference(folder, spec, weights, examples, dtype):
+    """Logprobs and flat gradients. As PEFT does by default, the adapter stays in float32."""
+    peft = Reference(folder, spec, weights)
+    for parameter in peft.model.cuda().parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    tokens, targets = (torch.tensor(ids, device="cuda").long() for ids in (examples.tokens, examples.targets))
+    logits = torch.cat([peft.model(own[None]).logits[0] for own in tokens.split(examples.lengths.tolist())])
+    scores = logits.float().log_softmax(-1).gather(1, targets)
+    scores.backward(-torch.tensor(examples.inputs["weights"], device="cuda"))
+    return scores.detach().cpu().numpy(), flat({name: p.grad.cpu().numpy() for name, p in peft.parameters.items()})
+
+
+def trained_together(folder, trainer, lengths):
+    """For each of two tenants in one pass: what the reference needs, then its own logprobs and gradients."""
+    tenants = [add_tenant(trainer, folder, rank, lengths) for rank in (8, 48)]
+    scores = trainer.run([segment for *_, segment in tenants], backward=True)
+    for (spec, weights, segment), own in zip(tenants, scores, strict=True):
+        yield (folder, spec, weights, segment.examples), (own, flat(trainer.read(segment.model_id, "gradients")))
+        trainer.delete(segment.model_id)
+
+
+@pytest.mark.parametrize(("variant", "sizes"), [("qwen3", WIDE), ("qwen2", {}), ("llama", {})])
+def test_bfloat16_is_within_twice_transformers_error(variant, sizes):
+    folder = tiny_model(variant, **sizes)
+    trainer = backend_for(folder).trainer
+    for path, lengths in BATCHES.items():
+        for case, own in trained_together(folder, trainer, lengths):
+            exact, theirs = reference(*case, torch.float32), reference(*case, torch.bfloat16)
+            ratios = [distance(own[i], exact[i]) / distance(theirs[i], exact[i]) for i in range(2)]
+            print(
+                f"{variant} {path}: error over transformers' own: logprobs {ratios[0]:.2f}, gradients {ratios[1]:.2f}"
+            )
+            assert max(ratios) <= 2
+
+
+def test_float32_matches_also_after_a_stay_in_host_memory():
+    folder = tiny_model("qwen3")
+    backend = backend_for(folder, "float32", max_lora_adapters=1, offload=True)
+    trainer, sampler = backend.trainer, backend.sampler
+    for lengths in BATCHES.values():
+        for case, (scores, gradients) in trained_together(folder, trainer, lengths):
+            exact = reference(*case, torch.float32)
+            np.testing.assert_allclose(scores, exact[0], atol=1e-4)
+            assert distance(gradients, exact[1]) < 1e-4
+
+    spec, weights, segment = add_tenant(trainer, folder, 4, [40])
+    peft, adam = Reference(folder, spec, weights), Adam(1e-2, eps=1e-3, grad_clip_norm=1.0)
+    for number in (1, 2):
+        np.testing.assert_allclose(trainer.run([segment], True)[0], peft.run(segment.examples, True), atol=1e-4)
+        if number == 1:
+            trainer.idle()
+        assert trainer.step("4", adam, number) == pytest.approx(peft.step(adam), rel=1e-4)
+    sampler.publish("snapshot", spec, trainer.weights("4"))
+    sampler.submit(1, SampleJob("snapshot", segment.examples.tokens, 30, seed=0, temperature=0))
+    while not (events := sampler.step()):
+        pass
+    assert events[0][1].completions[0].tokens.tolist() == peft.greedy(segment.examples.tokens, 30)

@@ -1,0 +1,60 @@
+"""What the trainer does when the device is full."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.models import tiny_model
+from tests.support.tenants import add_tenant, backend_for, distance, flat
+from tinsmith.kernels import lora
+
+
+def two_passes(lengths, **config):
+    """The second pass's scores and the summed gradients, for three tenants."""
+    folder = tiny_model("qwen3")
+    trainer = backend_for(folder, **config).trainer
+    segments = [add_tenant(trainer, folder, rank, lengths)[2] for rank in (2, 4, 8)]
+    trainer.run(segments[:1], backward=True)
+    scores = np.concatenate(trainer.run(segments, backward=True))
+    return scores, np.concatenate([flat(trainer.read(each.model_id, "gradients")) for each in segments]), trainer
+
+
+def run_out_of_memory(monkeypatch, when):
+    """Fail in the backward pass of the first layer, when all later ones have added their gradients."""
+    backward, failures = lora.lora_backward, []
+
+    def failing(grad, x, low, weight, site, routing):
+        if site.first_row == 0 and when(len(x), len(failures)):
+            failures.append(len(x))
+            raise torch.OutOfMemoryError
+        return backward(grad, x, low, weight, site, routing)
+
+    monkeypatch.setattr(lora, "lora_backward", failing)
+    return failures
+
+
+@pytest.mark.parametrize(
+    ("lengths", "when"),
+    [([9, 14, 5], lambda rows, failed: rows > 30), ([20], lambda rows, failed: rows > 20 or failed == 0)],
+    ids=["split", "single datum"],
+)
+def test_a_retried_micro_batch_counts_once(monkeypatch, lengths, when):
+    scores, gradients, _ = two_passes(lengths)
+    failures = run_out_of_memory(monkeypatch, when)
+    retried_scores, retried_gradients, _ = two_passes(lengths)
+    assert len(failures) >= 2
+    np.testing.assert_allclose(retried_scores, scores, atol=1e-4)
+    assert distance(retried_gradients, gradients) < 1e-4
+
+
+def test_a_datum_that_never_fits_is_named(monkeypatch):
+    run_out_of_memory(monkeypatch, lambda rows, failed: True)
+    with pytest.raises(MemoryError, match="20 tokens"):
+        two_passes([20])
+
+
+def test_tenants_beyond_the_resident_limit_take_turns():
+    _, gradients, _ = two_passes([9, 5])
+    _, limited, trainer = two_passes([9, 5], max_lora_adapters=2)
+    assert trainer.gauges()["adapters_on_device"] == 2
+    assert distance(limited, gradients) < 1e-4
