@@ -1,0 +1,134 @@
+"""Starting JAX, and fitting a layout to the model and to the devices that it finds."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import mesh_utils, multihost_utils
+from jax.sharding import Mesh
+
+from tinsmith.backends.base import Ranks
+from tinsmith.backends.jax.layout import FSDP, TP, Layout, Sizes, power_of_two, round_up
+from tinsmith.errors import UserError
+from tinsmith.protocol.settings import BackendConfig, WorkerSettings
+from tinsmith.weights.architecture import Architecture
+from tinsmith.weights.parameters import base_shapes
+
+CPU_SIZES = Sizes(
+    block=32,
+    tile=32,
+    row_lengths=(128, 512),
+    slots=4,
+    page=16,
+    decode_sizes=(8, 64),
+    prefill_tiles=4,
+    compile_ahead=False,
+)
+ACCELERATOR_SIZES = Sizes(
+    block=256,
+    tile=64,
+    row_lengths=(1024, 8192),
+    slots=8,
+    page=64,
+    decode_sizes=(256,),
+    prefill_tiles=32,
+    compile_ahead=True,
+)
+XLA_TILE = 256
+"""A loop in plain XLA needs larger steps than a kernel to keep an accelerator busy."""
+CPU_SPARE_BYTES = 3 << 30
+MEBIBYTE = 1 << 20
+
+
+def start_jax(config: BackendConfig, ranks: Ranks) -> None:
+    """Set up the compilation cache and join the other processes. This must come before any use of a device."""
+    if not jax.config.jax_compilation_cache_dir:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "tinsmith" / "jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    local_devices = config.fully_sharded_data_parallel_size * config.tensor_parallel_size // ranks.size
+    if local_devices > max(1, jax.config.jax_num_cpu_devices):
+        jax.config.update("jax_num_cpu_devices", local_devices)
+    if ranks.size > 1:
+        jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+        jax.distributed.initialize(
+            ranks.rendezvous,
+            ranks.size,
+            ranks.rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=ranks.rendezvous,
+        )
+
+
+def choose_layout(settings: WorkerSettings, arch: Architecture) -> tuple[Layout, int]:
+    """The layout, and the bytes that each device has to spare beside the base model."""
+    config = settings.config
+    mesh = _mesh(config, arch)
+    device = mesh.local_devices[0]
+    dtype = jnp.dtype(settings.dtype or ("float32" if device.platform == "cpu" else "bfloat16"))
+    kernels = not config.enforce_eager and _suits_kernels(device, arch, dtype)
+    if device.platform == "cpu":
+        sizes, spare = CPU_SIZES, CPU_SPARE_BYTES
+    else:
+        sizes = ACCELERATOR_SIZES if kernels else replace(ACCELERATOR_SIZES, tile=XLA_TILE, prefill_tiles=8)
+        spare = _spare_bytes(mesh, arch, dtype)
+    tokens = config.max_tokens_per_micro_batch or min(sizes.row_lengths[-1], _row_tokens(arch, dtype, spare // 3))
+    sizes = replace(
+        sizes,
+        row_lengths=_up_to(sizes.row_lengths[:-1], round_up(tokens, sizes.block)),
+        decode_sizes=_up_to(sizes.decode_sizes, config.sample_max_num_sequences or sizes.decode_sizes[-1]),
+    )
+    return Layout(arch, mesh, dtype, sizes, kernels), spare
+
+
+def _mesh(config: BackendConfig, arch: Architecture) -> Mesh:
+    shards, tensor = config.fully_sharded_data_parallel_size, config.tensor_parallel_size
+    devices, processes = jax.devices(), jax.process_count()
+    # A process with no device in the mesh could not take part in any call.
+    if shards * tensor > len(devices) or (processes > 1 and shards * tensor != len(devices)):
+        raise UserError(
+            f"fully_sharded_data_parallel_size {shards} x tensor_parallel_size {tensor} needs {shards * tensor} "
+            f"devices, but JAX finds {len(devices)} in {processes} process{'es' * (processes > 1)}."
+        )
+    for key, size, name, count in (
+        ("tensor_parallel_size", tensor, "attention heads", arch.num_heads),
+        ("tensor_parallel_size", tensor, "MLP channels", arch.intermediate_size),
+        ("tensor_parallel_size", tensor, "key channels", arch.num_kv_heads * arch.head_dim),
+        ("fully_sharded_data_parallel_size", shards, "hidden channels", arch.hidden_size),
+    ):
+        if count % size:
+            raise UserError(f"{key} {size} does not divide the model's {count} {name}.")
+    return Mesh(mesh_utils.create_device_mesh((shards, tensor), devices[: shards * tensor]), (FSDP, TP))
+
+
+def _suits_kernels(device: jax.Device, arch: Architecture, dtype: np.dtype) -> bool:
+    ampere_or_later = device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
+    return ampere_or_later and dtype == jnp.bfloat16 and arch.head_dim in (16, 32, 64, 128)
+
+
+def _spare_bytes(mesh: Mesh, arch: Architecture, dtype: np.dtype) -> int:
+    # Every process must arrive at the same shapes, so all take the smallest limit.
+    own = mesh.local_devices[0].memory_stats()["bytes_limit"] // MEBIBYTE
+    limit = int(multihost_utils.process_allgather(np.int32(own)).min()) * MEBIBYTE
+    weights = sum(map(math.prod, base_shapes(arch).values())) * dtype.itemsize // mesh.size
+    if weights > 0.9 * limit:
+        raise UserError(
+            f"The model needs {weights / 1e9:.1f} GB on each of {mesh.size} devices, and JAX may use "
+            f"{limit / 1e9:.1f} GB; raise fully_sharded_data_parallel_size or tensor_parallel_size."
+        )
+    return limit - weights
+
+
+def _row_tokens(arch: Architecture, dtype: np.dtype, budget: int) -> int:
+    """The longest row, as a power of two, whose activations fit in `budget` bytes."""
+    kept = arch.num_layers * (arch.hidden_size + arch.num_heads * arch.head_dim)
+    one_layer = 12 * arch.intermediate_size + 32 * arch.hidden_size
+    return max(1, power_of_two(budget // ((kept + one_layer) * dtype.itemsize) + 1) // 2)
+
+
+def _up_to(sizes: tuple[int, ...], largest: int) -> tuple[int, ...]:
+    return (*(size for size in sizes if size < largest), largest)

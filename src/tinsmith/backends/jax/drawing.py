@@ -1,0 +1,89 @@
+"""From logits of [rows, vocabulary] to tokens and logprobs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tinsmith.backends.jax.layout import Layout, compiled
+
+BLOCK = 512
+"""A draw picks a block of the vocabulary by its mass, then a token in it. That is exact, and needs little noise."""
+COLDEST = 1e-30
+"""Lower temperatures are raised to this, whose inverse is still finite."""
+
+
+class Draws(NamedTuple):
+    """How to draw from each row. Top-p applies to what top-k leaves; tokens that tie with the last one kept stay."""
+
+    keys: np.ndarray
+    """uint32 [rows, 2]."""
+    temperature: np.ndarray
+    top_k: np.ndarray
+    top_p: np.ndarray
+
+
+@compiled(static=("truncate",))
+def draw(layout: Layout, logits: jax.Array, draws: Draws, truncate: bool) -> tuple[jax.Array, jax.Array]:
+    """A token for each row, and its logprob before truncation. Top-k and top-p apply only with `truncate`."""
+    scaled = _scaled(logits, draws.temperature)
+    mass = jnp.exp(scaled)
+    log_total = jnp.log(mass.sum(axis=1))
+    if truncate:
+        mass = _truncated(logits, mass, draws)
+    blocks = jnp.pad(mass, ((0, 0), (0, -mass.shape[1] % BLOCK))).reshape(len(mass), -1, BLOCK)
+    tokens = jnp.where(draws.temperature == 0, logits.argmax(axis=1), jax.vmap(_draw_row)(draws.keys, blocks))
+    tokens = jnp.minimum(tokens, layout.arch.vocab_size - 1)
+    return layout.pin((tokens, jnp.take_along_axis(scaled, tokens[:, None], axis=1)[:, 0] - log_total))
+
+
+@compiled()
+def remember(layout: Layout, last_drawn: jax.Array, seats: jax.Array, tokens: jax.Array) -> jax.Array:
+    return layout.pin(last_drawn.at[seats].set(tokens, mode="drop"))
+
+
+@compiled(static=("count",))
+def likeliest(layout: Layout, logits: jax.Array, temperature: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The ids and logprobs of each row's `count` likeliest tokens."""
+    ids = jax.lax.top_k(logits, count)[1]
+    return layout.pin((ids, jnp.take_along_axis(jax.nn.log_softmax(_scaled(logits, temperature)), ids, axis=1)))
+
+
+@compiled()
+def look_up(layout: Layout, logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """The logprobs of `targets`, and 0 for a target of -1."""
+    logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), jnp.maximum(targets, 0), axis=1)
+    return layout.pin(jnp.where(targets < 0, 0.0, logprobs))
+
+
+def _scaled(logits: jax.Array, temperature: np.ndarray | jax.Array) -> jax.Array:
+    """With the largest at 0. Temperature 0 reports the raw model's logprobs."""
+    inverse = jnp.where(temperature == 0, 1.0, 1 / jnp.maximum(temperature, COLDEST))
+    return (logits - logits.max(axis=1, keepdims=True)) * inverse[:, None]
+
+
+def _draw_row(key: jax.Array, blocks: jax.Array) -> jax.Array:
+    outer, inner = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"))
+    block = jax.random.categorical(outer, jnp.log(blocks.sum(axis=1)))
+    return block * BLOCK + jax.random.categorical(inner, jnp.log(blocks[block]))
+
+
+def _truncated(logits: jax.Array, mass: jax.Array, draws: Draws) -> jax.Array:
+    bits = jax.lax.bitcast_convert_type(logits, jnp.uint32)
+    order = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))  # Whole numbers in the order of the logits.
+    top_k = jnp.where(draws.top_k > 0, draws.top_k, logits.shape[1])
+    mass = jnp.where(_fewest(order, lambda kept: kept.sum(axis=1) >= top_k), mass, 0.0)
+    wanted = jnp.where(draws.top_p < 1, jnp.maximum(draws.top_p * mass.sum(axis=1), 1.0), jnp.inf)
+    return jnp.where(_fewest(order, lambda kept: jnp.where(kept, mass, 0.0).sum(axis=1) >= wanted), mass, 0.0)
+
+
+def _fewest(order: jax.Array, enough: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Marks the fewest top tokens that are `enough`, or else all. The cut is found bit by bit, without a sort."""
+
+    def try_bit(cut: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+        return jnp.where(enough(order >= (cut | bit)[:, None]), cut | bit, cut), None
+
+    bits = 1 << np.arange(32, dtype=np.uint32)[::-1]
+    return order >= jax.lax.scan(try_bit, jnp.zeros(len(order), jnp.uint32), bits)[0][:, None]
