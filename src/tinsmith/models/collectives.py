@@ -1,0 +1,73 @@
+"""What the ranks of a worker compute together. A `group` of `None` is all of them, or one process that has no group."""
+
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from tinsmith.models.optimizer import squared_norm
+from tinsmith.models.sharding import Region
+from tinsmith.weights.parameters import Shape
+
+COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+"""A rank that waits longer for the others fails, and the worker starts again. Every new group must be given this."""
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@cache
+def neighbours(size: int) -> ProcessGroup:
+    """This rank's group, when all are cut into groups of `size` consecutive ranks. All make the first call together."""
+    return dist.new_subgroups(size, timeout=COLLECTIVE_TIMEOUT)[0]
+
+
+def smallest(*values: int) -> list[int]:
+    """The least of each value over all ranks, so that all decide alike from what each has measured."""
+    agreed = torch.tensor(values, dtype=torch.int64)
+    if world_size() > 1:
+        dist.all_reduce(agreed, dist.ReduceOp.MIN)
+    return agreed.tolist()
+
+
+def from_every_rank(value: Any) -> list[Any]:
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def sum_together(tensors: Sequence[torch.Tensor], group: ProcessGroup | None = None) -> None:
+    """Replace small tensors or views by their sums over the group, in one collective."""
+    if tensors and world_size() > 1:
+        bucket = torch.cat([tensor.flatten() for tensor in tensors])
+        dist.all_reduce(bucket, group=group)
+        for tensor, total in zip(tensors, bucket.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(total.view(tensor.shape))
+
+
+def assemble(shape: Shape, region: Region, piece: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    """A whole float32 tensor on every rank: the sum of the pieces that the ranks bring, each in its region.
+
+    That one rule gathers the shards of any layout, and adds up partial gradients. A rank that holds nothing of the
+    tensor, or only a copy of another's piece, brings `None`.
+    """
+    whole = torch.zeros(shape, dtype=torch.float32, device=device)
+    if piece is not None:
+        whole[region].copy_(piece)
+    if world_size() > 1:
+        dist.all_reduce(whole)
+    return whole
+
+
+def global_norm(owned: Iterable[torch.Tensor], device: torch.device) -> float:
+    """The norm of a whole gradient, to which each rank brings the pieces that no other one does."""
+    total = sum(map(squared_norm, owned), torch.zeros((), dtype=torch.float64, device=device))
+    if world_size() > 1:
+        dist.all_reduce(total)
+    return total.sqrt().item()
