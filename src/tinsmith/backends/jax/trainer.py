@@ -162,7 +162,7 @@ class JaxTrainer:
 
     def _compile_ahead(self, kind: Kind, backward: bool) -> None:
         """Run every row length once, empty: which of them later passes need depends on how requests arrive."""
-        shapes = tuple(array.shape for array in self._parameters(kind)[1].values())
+        shapes = frozenset(array.shape for array in self._parameters(kind)[1].values())
         variant = shapes, kind.head, kind.width, backward
         if self._layout.sizes.compile_ahead and variant not in self._compiled:
             for length in self._layout.sizes.row_lengths:
