@@ -64,7 +64,7 @@ class Architecture:
 
 def read_architecture(folder: Path) -> Architecture:
     """Read `config.json`, and refuse by name whatever Tinsmith would not compute exactly."""
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     family = config.get("model_type", "unknown")
     name = (config.get("architectures") or [f"{FAMILIES.get(family, family)}ForCausalLM"])[0]
     if family not in FAMILIES or name not in (FAMILIES[family] + head for head in HEADS):
@@ -124,13 +124,13 @@ def _read_rope(config: dict[str, Any]) -> Rope:
 
 def _read_end_tokens(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
     generation = folder / "generation_config.json"
-    tokens = _read_json(generation).get("eos_token_id") if generation.exists() else None
+    tokens = read_json(generation).get("eos_token_id") if generation.exists() else None
     if tokens is None:
         tokens = config.get("eos_token_id")
     return (tokens,) if isinstance(tokens, int) else tuple(tokens or ())
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -38,3 +39,8 @@ def encode_safetensors(tensors: Mapping[str, np.ndarray]) -> list[bytes | memory
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return [len(text).to_bytes(8, "little") + text, *pieces]
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    with path.open("xb") as file:
+        file.writelines(encode_safetensors(tensors))

@@ -1,0 +1,41 @@
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tinsmith.errors import UserError
+
+SHOWN_DIFFERENCES = 20
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+def command(
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint folder or a PEFT adapter folder.")],
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder for the model.")],
+    verify: Annotated[
+        str | None, typer.Option(help="A Hugging Face model that the result must equal, in names and values.")
+    ] = None,
+    base_model: Annotated[
+        str | None, typer.Option(help="Where the base model is, if not where the checkpoint says.")
+    ] = None,
+    dtype: Annotated[
+        Precision, typer.Option(help="bfloat16 halves the size, and rounds away small updates.")
+    ] = Precision.float32,
+) -> None:
+    """Write a checkpoint as a whole Hugging Face model, on the CPU."""
+    from tinsmith.weights.base_model import fetch_model
+    from tinsmith.weights.merge import differences, merge
+
+    expected = fetch_model(verify) if verify else None
+    merge(Path(checkpoint).expanduser(), folder, base_model, dtype.value)
+    typer.echo(f"Wrote {folder}.")
+    if expected:
+        if found := differences(folder, expected):
+            listed = "\n  ".join(found[:SHOWN_DIFFERENCES])
+            raise UserError(f"{folder} differs from {verify} in {len(found)} of the tensors:\n  {listed}")
+        typer.echo(f"It equals {verify}.")

@@ -1,0 +1,115 @@
+"""Turning a checkpoint or an adapter into a whole Hugging Face model, one tensor at a time, and comparing two such."""
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tinsmith.errors import UserError
+from tinsmith.weights import peft
+from tinsmith.weights.architecture import FAMILIES, Architecture, read_architecture, read_json
+from tinsmith.weights.base_model import SMALL_FILES, fetch_model, map_safetensors, map_weights
+from tinsmith.weights.checkpoint import MANIFEST, map_part, new_folder, read_manifest
+from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, ModelSpec, base_shapes, lora_names
+from tinsmith.weights.shards import Tensors, group_by_size, write_safetensors
+
+SHARD_BYTES = 1 << 30
+INDEX = "model.safetensors.index.json"
+NOT_COPIED = ("config.json", INDEX)
+TOLERANCE = 1e-6
+"""Absolute and relative: enough for float32 sums in another order, and less than a step of training."""
+
+
+def merge(source: Path, folder: Path, base_model: str | Path | None = None, dtype: str = "float32") -> None:
+    """Write a checkpoint or a PEFT adapter into a new folder. `base_model` replaces the one that the source names.
+
+    The default is float32, because bfloat16 would round away much of what an adapter has learnt.
+    """
+    if (source / MANIFEST).exists():
+        manifest = read_manifest(source)
+        base = fetch_model(str(base_model or manifest.base_model), weights=manifest.spec.is_lora)
+        manifest.require(arch := read_architecture(base))
+        spec, trained = manifest.spec, map_part(source, "weights")
+    elif (source / peft.CONFIG).exists():
+        if not (name := base_model or read_json(source / peft.CONFIG).get("base_model_name_or_path")):
+            raise UserError(f"{source / peft.CONFIG} names no base model; give --base-model.")
+        base = fetch_model(str(name))
+        adapter = peft.read_adapter(source, str(name), arch := read_architecture(base))
+        spec, trained = adapter.spec, adapter.tensors
+    else:
+        raise UserError(f"{source} holds neither a checkpoint ({MANIFEST}) nor a PEFT adapter ({peft.CONFIG}).")
+
+    # An adapter on the output layer leaves the embedding alone, so the two can no longer be one tensor.
+    tied = arch.tied_embeddings and lora_names("lm_head")[0] not in trained
+    config = _merged_config(base, arch, spec) | {"dtype": dtype, "tie_word_embeddings": tied}
+    tensors = _add_adapter(base, arch, tied, spec, trained) if spec.is_lora else trained.items()
+    write_model(folder, base, config, ((name, tensor.astype(dtype, copy=False)) for name, tensor in tensors))
+
+
+def write_model(folder: Path, base: Path, config: Mapping[str, Any], tensors: Tensors) -> None:
+    """Make a new Hugging Face folder, with the tokenizer and generation settings of `base`."""
+    with new_folder(folder):
+        files, size = {}, 0
+        for number, group in enumerate(group_by_size(tensors, SHARD_BYTES), 1):
+            write_safetensors(path := folder / f"model-{number:05}.safetensors", group)
+            files |= dict.fromkeys(group, path.name)
+            size += sum(tensor.nbytes for tensor in group.values())
+        if number == 1:
+            path.rename(folder / "model.safetensors")
+        else:
+            (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
+        for path in (path for pattern in SMALL_FILES for path in base.glob(pattern) if path.name not in NOT_COPIED):
+            shutil.copyfile(path, folder / path.name)
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def differences(folder: Path, other: Path) -> list[str]:
+    """A line for each tensor that only one of two Hugging Face models has, or in which they differ."""
+    ours, theirs = _map_model(folder), _map_model(other)
+    found = [f"{name} is only in {folder if name in ours else other}" for name in sorted(ours.keys() ^ theirs.keys())]
+    for name in sorted(ours.keys() & theirs.keys()):
+        left, right = (tensors[name].astype(np.float32, copy=False) for tensors in (ours, theirs))
+        if left.shape != right.shape:
+            found.append(f"{name} has the shapes {left.shape} and {right.shape}")
+        elif not np.allclose(left, right, TOLERANCE, TOLERANCE):
+            found.append(f"{name} differs by up to {np.abs(left - right).max():.3g}")
+    return found
+
+
+def _merged_config(base: Path, arch: Architecture, spec: ModelSpec) -> dict[str, Any]:
+    config = read_json(base / "config.json")
+    config.pop("torch_dtype", None)
+    if spec.head == "value" and not arch.classifier:
+        config["architectures"] = [f"{FAMILIES[arch.family]}ForSequenceClassification"]
+        config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    return config
+
+
+def _add_adapter(
+    base: Path, arch: Architecture, tied: bool, spec: ModelSpec, adapter: Mapping[str, np.ndarray]
+) -> Tensors:
+    shapes = base_shapes(dataclasses.replace(arch, tied_embeddings=tied), spec.head)
+    stored = {name: EMBEDDING if name == UNEMBEDDING and arch.tied_embeddings else name for name in shapes}
+    frozen = map_weights(base, {stored[name]: shape for name, shape in shapes.items() if name not in adapter})
+    for name in shapes:
+        tensor = adapter[name] if name in adapter else frozen[stored[name]]
+        down, up = lora_names(name.removesuffix(".weight"))
+        if down in adapter:
+            update = (spec.scale * adapter[up].astype(np.float32)) @ adapter[down].astype(np.float32)
+            tensor = np.add(update, tensor, out=update)
+        yield name, tensor
+
+
+def _map_model(folder: Path) -> dict[str, np.ndarray]:
+    """A tied output layer counts as present, whether or not the files repeat it."""
+    arch = read_architecture(folder)
+    tensors = {
+        name: tensor for path in folder.glob("model*.safetensors") for name, tensor in map_safetensors(path).items()
+    }
+    if arch.tied_embeddings and not arch.classifier and EMBEDDING in tensors:
+        tensors.setdefault(UNEMBEDDING, tensors[EMBEDDING])
+    return tensors

@@ -1,0 +1,72 @@
+import json
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+from tests.contract.tools import FULL, FULL_VALUE, LORA, VALUE
+from tests.support.models import VARIANTS, tiny_model
+from tests.support.reference import Reference, load_model
+from tinsmith.errors import UserError
+from tinsmith.weights.architecture import read_architecture
+from tinsmith.weights.base_model import fetch_model, map_weights
+from tinsmith.weights.parameters import EMBEDDING, ModelSpec, base_shapes, random_weights, trainable_shapes
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_names_shapes_and_rope_are_those_of_transformers_and_peft(variant):
+    arch = read_architecture(folder := tiny_model(variant))
+    for spec in (LORA, FULL, VALUE, FULL_VALUE):
+        expected = Reference(folder, spec).read()
+        assert trainable_shapes(arch, spec) == {name: tensor.shape for name, tensor in expected.items()}
+    np.testing.assert_equal(map_weights(folder, base_shapes(arch)), Reference(folder).read())
+    expected = load_model(folder).model.rotary_emb.inv_freq
+    np.testing.assert_allclose(arch.rope.frequencies(arch.head_dim), expected, rtol=3e-7)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma3", "architectures": ["Gemma3ForCausalLM"]}, "Gemma3ForCausalLM"),
+        ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM"),
+        ({"architectures": ["Qwen3ForTokenClassification"]}, "Qwen3ForTokenClassification"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "more than one label"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"use_sliding_window": True}, "sliding-window"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"attention_dropout": 0.1}, "dropout"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name_before_any_download(tmp_path, monkeypatch, change, message):
+    config = json.loads((tiny_model("qwen3") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    asked = []
+
+    def download(name, allow_patterns, **_):
+        asked.extend(allow_patterns)
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(UserError, match=message):
+        fetch_model("someone/model")
+    assert asked == ["config.json"]
+
+
+def test_a_missing_or_misshapen_tensor_is_named():
+    with pytest.raises(UserError, match=r"lack the tensor score\.weight"):
+        map_weights(tiny_model("qwen3"), {"score.weight": (1, 64)})
+    with pytest.raises(UserError, match=r"embed_tokens.*\(509, 64\).*\(512, 64\)"):
+        map_weights(tiny_model("qwen3"), {EMBEDDING: (512, 64)})
+
+
+def test_first_weights_depend_only_on_seed_and_name_and_have_pefts_spread():
+    arch = read_architecture(tiny_model("qwen3"))
+    first, fewer, other = (
+        dict(random_weights(arch, spec))
+        for spec in (ModelSpec(32, seed=-1), ModelSpec(32, seed=-1, train_attn=False), ModelSpec(32, seed=1))
+    )
+    np.testing.assert_equal({name: first[name] for name in fewer}, fewer)
+    assert len({tensor[0, 0] for tensor in (*first.values(), *other.values())}) == 2 * len(first)
+    for name, tensor in Reference(tiny_model("qwen3"), ModelSpec(32)).read().items():
+        assert first.get(name, np.zeros(1)).std() == pytest.approx(tensor.std(), rel=0.1)

@@ -1,0 +1,136 @@
+import json
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from tests.contract.tools import FULL, LORA, OTHER_LORA, VALUE, trained_weights
+from tests.support.models import tiny_model
+from tests.support.reference import ATTENTION, MLP, Reference, add_lora, load_model
+from tests.weights.helpers import assert_is_trained, assert_same_function, trained_checkpoint
+from tinsmith.errors import UserError
+from tinsmith.weights.architecture import read_architecture
+from tinsmith.weights.checkpoint import map_part
+from tinsmith.weights.merge import merge
+from tinsmith.weights.parameters import ModelSpec
+from tinsmith.weights.peft import ADAPTER_FILES, CONFIG, TENSORS, export_adapter, import_adapter
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+def take_in(adapter, base):
+    manifest = import_adapter(adapter, adapter.with_name("imported"), str(base), read_architecture(base))
+    return manifest.spec, map_part(adapter.with_name("imported"), "weights")
+
+
+def saved_by_peft(folder, base, **config):
+    torch.manual_seed(0)
+    model = add_lora(load_model(base), init_lora_weights=False, r=4, lora_alpha=3, **config)
+    model.save_pretrained(folder)
+    return model.get_base_model()
+
+
+@pytest.mark.parametrize(
+    ("variant", "spec"),
+    [("qwen3", LORA), ("llama", OTHER_LORA), ("qwen2", ModelSpec(4, train_attn=False, alpha=1.5)), ("qwen3", VALUE)],
+)
+def test_an_export_loads_in_peft_unchanged_and_comes_back(tmp_path, variant, spec):
+    base, adapter = tiny_model(variant), tmp_path / "adapter"
+    export_adapter(trained_checkpoint(tmp_path / "checkpoint", base, spec), adapter)
+    assert {path.name for path in adapter.iterdir()} == set(ADAPTER_FILES)
+    assert_is_trained(peft.PeftModel.from_pretrained(load_model(base, spec.head), adapter).get_base_model(), base, spec)
+    back, weights = take_in(adapter, base)
+    np.testing.assert_equal(weights, trained_weights(base, spec))
+    assert (back.rank, back.alpha, back.head, back.train_attn) == (spec.rank, spec.alpha, spec.head, spec.train_attn)
+
+
+def test_a_whole_model_is_no_adapter(tmp_path):
+    with pytest.raises(UserError, match="tinsmith merge"):
+        export_adapter(trained_checkpoint(tmp_path / "checkpoint", tiny_model("qwen3"), FULL), tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (dict(target_modules="all-linear", lora_dropout=0.1, task_type="CAUSAL_LM"), (True, True, False)),
+        (dict(target_modules=ATTENTION, use_rslora=True), (True, False, False)),
+        (dict(target_modules=[*MLP, "lm_head"]), (False, True, True)),
+    ],
+)
+def test_an_adapter_made_by_peft_keeps_its_function(tmp_path, config, flags):
+    base = tiny_model("qwen3")
+    original = saved_by_peft(tmp_path / "adapter", base, **config)
+    spec, weights = take_in(tmp_path / "adapter", base)
+    assert (spec.train_attn, spec.train_mlp, spec.train_unembed) == flags
+    assert_same_function(Reference(base, spec, weights).model, original)
+
+
+def test_an_adapter_on_some_projections_merges_but_does_not_train(tmp_path):
+    base = tiny_model("qwen2")
+    original = saved_by_peft(tmp_path / "adapter", base, target_modules=["q_proj", "v_proj"])
+    with pytest.raises(UserError, match=r"leaves out model\.layers\.0\.self_attn\.k_proj"):
+        take_in(tmp_path / "adapter", base)
+    merge(tmp_path / "adapter", tmp_path / "merged")
+    assert_same_function(load_model(tmp_path / "merged"), original)
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    export_adapter(trained_checkpoint(folder / "checkpoint", tiny_model("llama"), LORA), folder / "adapter")
+    return folder / "adapter"
+
+
+@pytest.fixture
+def adapter(exported, tmp_path):
+    return shutil.copytree(exported, tmp_path / "adapter")
+
+
+def edit(adapter, config=None, tensors=None):
+    (adapter / CONFIG).write_text(json.dumps(json.loads((adapter / CONFIG).read_text()) | (config or {})))
+    changed = load_file(adapter / TENSORS) | (tensors or {})
+    save_file({name: tensor for name, tensor in changed.items() if tensor is not None}, adapter / TENSORS)
+
+
+def test_the_hosted_services_name_for_the_output_layer_is_understood(adapter):
+    weights = load_file(adapter / TENSORS)
+    save_file({name.replace("lm_head", "model.unembed_tokens"): weights[name] for name in weights}, adapter / TENSORS)
+    edit(adapter, {"target_modules": "all-linear"})
+    np.testing.assert_equal(take_in(adapter, tiny_model("llama"))[1], weights)
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "message"),
+    [
+        ({"use_dora": True}, None, "use_dora"),
+        ({"peft_type": "IA3"}, None, "peft_type"),
+        ({"init_lora_weights": "pissa"}, None, "pissa"),
+        ({"alpha_pattern": {"q_proj": 2}}, None, "alpha_pattern"),
+        ({"not_invented_yet": 1}, None, "not_invented_yet"),
+        ({"lora_alpha": None}, None, "lora_alpha"),
+        ({"r": "8"}, None, "positive integer"),
+        ({"r": 4}, None, "has the shape"),
+        ({"target_modules": ATTENTION + MLP}, None, "lm_head, which target_modules"),
+        (None, {f"{QUERY}.lora_B.weight": None}, "lacks .*q_proj.lora_B"),
+        (None, {f"{QUERY}.lora_A.weight": np.full((8, 64), np.nan, np.float32)}, "NaN"),
+        (None, {"base_model.model.model.norm.weight": np.ones(64, np.float32)}, "model.norm.weight is no LoRA"),
+        (None, {"base_model.model.lm_head.base_layer.weight": np.ones((509, 64), np.float32)}, "differs from that"),
+    ],
+)
+def test_what_is_not_plain_lora_on_this_model_is_refused_by_name(adapter, config, tensors, message):
+    edit(adapter, config, tensors)
+    with pytest.raises(UserError, match=message):
+        take_in(adapter, tiny_model("llama"))
+    assert not adapter.with_name("imported").exists()
+
+
+@pytest.mark.parametrize("name", ADAPTER_FILES)
+@pytest.mark.parametrize("size", [0, 5, -3])
+def test_a_cut_file_is_named(adapter, name, size):
+    (adapter / name).write_bytes((adapter / name).read_bytes()[:size])
+    with pytest.raises(UserError, match=name):
+        take_in(adapter, tiny_model("llama"))
