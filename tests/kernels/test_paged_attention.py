@@ -22,10 +22,10 @@ class Case:
         self.tolerance = dict(atol=2e-2 if device.type == "cuda" else 1e-5, rtol=0)
         lengths = np.add(starts, counts)
         page_counts = -(-lengths // PAGE)
-        pages = np.random.default_rng(0).permutation(page_counts.sum()).astype(np.int32)
+        pages = 1 + np.random.default_rng(0).permutation(page_counts.sum()).astype(np.int32)  # Page 0 stays NaN.
         self.spans = Spans(np.array(starts), np.array(counts), pages, np.cumsum(page_counts) - page_counts)
         arch = SimpleNamespace(num_layers=2, num_kv_heads=kv_heads, head_dim=dim)
-        self.cache = KVCache(arch, len(pages), PAGE, device, dtype)
+        self.cache = KVCache(arch, 1 + len(pages), PAGE, device, dtype)
         self.cache.allocate().fill_(torch.nan)
 
         generator, new, expected = torch.Generator().manual_seed(0), [], []

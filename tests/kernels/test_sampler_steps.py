@@ -1,5 +1,6 @@
 """The sampler as it runs on a GPU: Triton kernels, padded batches, overlapped steps and, on a real one, graphs."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from tests.support.models import tiny_model
 from tests.support.sampling import assert_matches_one_pass, finish, make_sampler, mixed_jobs
 from tinsmith import kernels
+from tinsmith.models.adapter import Adapter
 from tinsmith.models.loading import load_decoder
 from tinsmith.samplers.builtin.graphs import Graphs
 from tinsmith.weights.architecture import read_architecture
@@ -21,6 +23,11 @@ class Replays:
 
     def run(self, key, work):
         self.work.setdefault(key, work)()
+
+
+def count_adapters():
+    gc.collect()
+    return sum(type(thing) is Adapter for thing in gc.get_objects())
 
 
 @pytest.mark.slow
@@ -43,6 +50,10 @@ def test_padded_and_replayed_steps_match_one_pass(device, monkeypatch):
     squatters = []
     results = finish(sampler, jobs, between=move_the_cache)
 
+    kept = count_adapters()
+    for name in adapters:
+        sampler.drop(name)
+    assert count_adapters() == kept - len(adapters)
     monkeypatch.setattr(kernels, "TRITON_DEVICES", set())
     for job, result in zip(jobs, results, strict=True):
         assert_matches_one_pass(decoder, adapters.get(job.snapshot), job, result)

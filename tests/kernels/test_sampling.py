@@ -9,6 +9,7 @@ from tinsmith.kernels.sampling import Draws, draw, reference_draw, top_logits
 from tinsmith.protocol.randomness import mix
 
 VOCAB = 1201
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy dislikes log(0).
 
 
 def draws_of(settings):
@@ -39,7 +40,7 @@ def test_draws_follow_the_distribution_of_transformers(setting):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_triton_draws_the_tokens_of_the_reference(device, dtype):
-    settings = [(0, 3, 0.5), (1e-40, 0, 1), (1, 0, 0), (1, VOCAB + 1, 1), *[(1, 0, 1), (0.5, 0, 1)] * 3]
+    settings = [(0, 3, 0.5), (1e-40, 0, 1), (1, 0, 0), (1, 10**6, 1), (np.inf, 0, 1), *[(1, 0, 1), (0.5, 0, 1)] * 3]
     settings += [(3, 4, 1), (3, 0, 0.1), (3, 20, 0.4)] * (30 if device.type == "cuda" else 1)
     logits = random_logits(len(settings), 151936 if device.type == "cuda" else 5003).to(dtype)
     logits[1::2] -= 20

@@ -17,7 +17,7 @@ from tinsmith.protocol.randomness import mix
 BLOCK = 512
 """Changing it changes what every seed draws."""
 COLDEST = 1e-30
-"""Lower temperatures are raised to this, whose inverse is still finite."""
+"""Temperatures are kept between this and its inverse, so that what multiplies the logits is finite and above 0."""
 CHUNK_CELLS = 2**20
 """How many logits the reference takes at a time, so that its passes stay in the CPU's cache."""
 TOP_BLOCK = 128
@@ -37,7 +37,7 @@ class Draws(NamedTuple):
 
 def inverse_temperature(temperature: Tensor) -> Tensor:
     """What multiplies the logits for reported logprobs, which at temperature 0 are the raw model's."""
-    return torch.where(temperature == 0, 1.0, 1 / temperature.clamp(min=COLDEST))
+    return torch.where(temperature == 0, 1.0, 1 / temperature.clamp(COLDEST, 1 / COLDEST))
 
 
 def draw(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:

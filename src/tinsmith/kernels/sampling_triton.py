@@ -40,7 +40,7 @@ def _load(logits: tl.tensor, columns: tl.tensor, VOCAB: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _inverse(temperature: tl.tensor) -> tl.tensor:
-    return tl.where(temperature == 0, 1.0, 1 / tl.maximum(temperature, COLDEST))
+    return tl.where(temperature == 0, 1.0, 1 / tl.minimum(tl.maximum(temperature, COLDEST), 1 / COLDEST))
 
 
 @triton.jit

@@ -104,6 +104,11 @@ class DecodeSteps:
             results += self._top_logprobs(logits[:rows], batch.top_k_logprobs)
         return _download(results)
 
+    def release_adapters(self) -> None:
+        """Empty the routing tables, or a batch size that is rarely used would keep a dropped adapter in memory."""
+        for routing in self._routings.values():
+            routing.update([])
+
     def _routing(self, rows: int, runs: Sequence[Run]) -> Routing:
         if not any(adapter for adapter, _ in runs):
             return Routing([(None, rows)], self._decoder.device)

@@ -53,6 +53,7 @@ class TorchRunner:
     def drop(self, snapshot: int) -> None:
         del self._adapters[snapshot]
         self._resident.pop(snapshot, None)
+        self._steps.release_adapters()
 
     def prefill(self, pieces: Sequence[Piece]) -> list[PromptScores | None]:
         runs = self._route([(piece.snapshot, len(piece.tokens)) for piece in pieces])
