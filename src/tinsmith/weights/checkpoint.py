@@ -122,7 +122,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 def map_part(folder: Path, part: Part) -> dict[str, np.ndarray]:
     """The tensors of a part as memory maps, once each of its files has been checked against the manifest."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for shard in read_manifest(folder).shards:
         if shard.part == part:
             _verify(folder / shard.name, shard)

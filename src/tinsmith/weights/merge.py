@@ -53,7 +53,8 @@ def merge(source: Path, folder: Path, base_model: str | Path | None = None, dtyp
 def write_model(folder: Path, base: Path, config: Mapping[str, Any], tensors: Tensors) -> None:
     """Make a new Hugging Face folder, with the tokenizer and generation settings of `base`."""
     with new_folder(folder):
-        files, size = {}, 0
+        files: dict[str, str] = {}
+        size = 0
         for number, group in enumerate(group_by_size(tensors, SHARD_BYTES), 1):
             write_safetensors(path := folder / f"model-{number:05}.safetensors", group)
             files |= dict.fromkeys(group, path.name)
