@@ -15,9 +15,9 @@ from tinsmith.kernels import attention
 BLOCK = tl.constexpr(attention.BLOCK)
 LOG2_E = tl.constexpr(math.log2(math.e))
 # A program keeps OWN tokens in registers and walks over the others STEP at a time.
-FORWARD = dict(OWN=128, STEP=64, num_warps=8, num_stages=3)
-QUERY_BACKWARD = dict(OWN=128, STEP=64, num_warps=8, num_stages=3)
-KEY_BACKWARD = dict(OWN=64, STEP=64, num_warps=4, num_stages=2)
+FORWARD = dict(OWN=64, STEP=64, num_warps=4, num_stages=3)
+QUERY_BACKWARD = dict(OWN=64, STEP=32, num_warps=4, num_stages=4)
+KEY_BACKWARD = dict(OWN=64, STEP=32, num_warps=4, num_stages=3)
 FLOAT32 = dict(OWN=32, STEP=32, num_warps=4, num_stages=1)
 
 

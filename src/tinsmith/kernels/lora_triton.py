@@ -4,6 +4,7 @@ Each product joins a `wide` tensor (a module's input or output, or a gradient of
 and a band of the adapter's matrix. A slice's A spans all of the input's columns (`SHARED`); its B spans only its own.
 """
 
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -11,27 +12,46 @@ import triton
 import triton.language as tl
 
 from tinsmith.kernels import routing as tables
-from tinsmith.kernels.routing import Routing, Site
+from tinsmith.kernels.routing import FixedRouting, Routing, Site
 
 RANK_BLOCK = tl.constexpr(tables.RANK_BLOCK)
 FIELDS = tl.constexpr(tables.FIELDS)
 SHRINK = {
-    tables.SMALL_TILE: dict(COLUMNS=256, num_warps=4, num_stages=4),
-    tables.LARGE_TILE: dict(COLUMNS=64, num_warps=4, num_stages=4),
+    tables.SMALL_TILE: dict(BYTES=512, num_warps=4, num_stages=4),
+    tables.LARGE_TILE: dict(BYTES=256, num_warps=4, num_stages=3),
 }
-EXPAND = {
-    tables.SMALL_TILE: dict(COLUMNS=128, num_warps=4, num_stages=1),
-    tables.LARGE_TILE: dict(COLUMNS=128, num_warps=8, num_stages=1),
-}
+EXPAND = dict(COLUMNS=128, num_warps=4, num_stages=1)
+FORK = True
 OUTER = dict(ROWS=64, COLUMNS=128, num_warps=4, num_stages=3)
 
 
 def forward(x: torch.Tensor, weight: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
-    """The adapters' part is written first: the base product then adds it while it is busy with arithmetic anyway."""
+    if FORK and x.is_cuda and isinstance(routing, FixedRouting) and routing.tile_rows == tables.SMALL_TILE:
+        return _forked_forward(x, weight, low, site, routing)
+    # The adapters' part is written first: the base product then adds it while it is busy with arithmetic anyway.
     output = x.new_empty(len(x), len(weight))
     _shrink(x, low, site, routing, shared=True)
     _expand(output, low, site, routing, shared=False)
     return output.addmm_(x, weight.T)
+
+
+def _forked_forward(
+    x: torch.Tensor, weight: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing
+) -> torch.Tensor:
+    """A small batch leaves much of the GPU idle, so in a graph the product with A runs beside the base product."""
+    main, side = torch.cuda.current_stream(), _side_stream(x.device)
+    side.wait_stream(main)
+    output = x @ weight.T
+    with torch.cuda.stream(side):
+        _shrink(x, low, site, routing, shared=True)
+    main.wait_stream(side)
+    _expand(output, low, site, routing, shared=False, add=True)
+    return output
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def backward(
@@ -58,11 +78,12 @@ def _shrink(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing,
     )
 
 
-def _expand(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
-    settings = EXPAND[routing.tile_rows]
+def _expand(
+    wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool, add: bool = False
+) -> None:
     width, slices = (site.inputs, 1) if shared else (max(site.outputs), len(site.outputs))
-    _expand_kernel[-(-width // settings["COLUMNS"]), slices, len(routing.tiles)](
-        routing.tiles, *_arguments(wide, low, site, shared), shared, routing.tile_rows, **settings
+    _expand_kernel[-(-width // EXPAND["COLUMNS"]), slices, len(routing.tiles)](
+        routing.tiles, *_arguments(wide, low, site, shared), shared, routing.tile_rows, add, **EXPAND
     )
 
 
@@ -93,9 +114,10 @@ def _slice(index: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor) 
 def _shrink_kernel(
     table: tl.tensor, wide: tl.tensor, low: tl.tensor, width: tl.tensor, slices: tl.tensor, low_rank: tl.tensor,
     first_row: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor,
-    SHARED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SHARED: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     """low = scale * wide @ band"""
+    COLUMNS: tl.constexpr = BYTES * 8 // wide.dtype.element_ty.primitive_bitwidth
     index, entry = tl.program_id(0), table + tl.program_id(1) * FIELDS
     first, end, rank = _read_entry(entry)
     band = _band(entry + 3, wide.dtype.element_ty, first_row, rank)
@@ -120,9 +142,9 @@ def _shrink_kernel(
 def _expand_kernel(
     table: tl.tensor, wide: tl.tensor, low: tl.tensor, width: tl.tensor, slices: tl.tensor, low_rank: tl.tensor,
     first_row: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor,
-    SHARED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SHARED: tl.constexpr, ROWS: tl.constexpr, ADD: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """wide = low @ band.T, summed over the slices if they share their columns. Rows without an adapter get zeros."""
+    """wide = (or +=) low @ band.T, summed over slices that share their columns. Without an adapter that is zero."""
     index, entry = tl.program_id(1), table + tl.program_id(2) * FIELDS
     start, size = _slice(index, end0, end1, end2)
     if tl.program_id(0) * COLUMNS < size:
@@ -130,14 +152,15 @@ def _expand_kernel(
         band = _band(entry + 3, wide.dtype.element_ty, first_row, rank)
         rows = (first + tl.arange(0, ROWS))[:, None]
         columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        cells, inside = wide + rows.to(tl.int64) * width + start + columns, (rows < end) & (columns < size)
+        total = tl.load(cells, inside, 0.0).to(tl.float32) if ADD else tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(slices if SHARED else 1):
             for block in range(0, rank, RANK_BLOCK):
                 ranks = block + tl.arange(0, RANK_BLOCK)
                 left = tl.load(low + (rows * slices + index + step) * low_rank + ranks[None, :], rows < end, 0.0)
                 right = tl.load(band + (start + step * size + columns) * rank + ranks[:, None], columns < size, 0.0)
                 total = tl.dot(left, right, total, input_precision="ieee")
-        tl.store(wide + rows.to(tl.int64) * width + start + columns, total, (rows < end) & (columns < size))
+        tl.store(cells, total, inside)
 
 
 @triton.jit(do_not_specialize=["slices", "first_row"])

@@ -11,7 +11,7 @@ from torch import Tensor
 from tinsmith.kernels import upload
 from tinsmith.kernels.paged_attention import KVCache, Spans
 
-DECODE = {"KEYS": 64, "num_warps": 4, "num_stages": 3}
+DECODE = {"KEYS": 32, "num_warps": 1, "num_stages": 5}
 DECODE_PROGRAMS = 512
 """A small batch splits each context until about this many programs run."""
 MAX_SPLITS = 16

@@ -12,7 +12,7 @@ from tinsmith.kernels import refill, upload, uses_triton
 RANK_BLOCK = 32
 """The Triton kernels work on ranks padded with zeros to a multiple of this."""
 SMALL_BATCH = 1024
-SMALL_TILE, LARGE_TILE = 16, 128
+SMALL_TILE, LARGE_TILE = 16, 64
 """Rows for one program. A small batch needs small tiles to occupy the GPU."""
 SMALL_SPAN, LARGE_SPAN = 256, 1024
 """Rows that one program sums over for a weight gradient."""

@@ -11,7 +11,7 @@ from tinsmith.kernels.attention import FixedPacking, Packing, packed_attention, 
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
 from tinsmith.models.decoder import Decoder
 
-GRAPH_TOKENS = (2048, 1024, 512, 128)
+GRAPH_TOKENS = (4096, 3072, 2048, 1024, 512, 128)
 """Up to about here, launching a pass takes longer than computing it."""
 GRAPH_SEQUENCES, GRAPH_RUNS = 64, 16
 
