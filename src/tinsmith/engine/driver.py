@@ -1,0 +1,330 @@
+"""Taking one model's jobs through the worker, for the first time or in a replay.
+
+Passes and steps are sent without waiting for answers, and their outcomes are told in order. So when a pass fails, or
+the worker dies, no client has seen anything that came after it, and the model is simply built again from its origin.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tinsmith.engine import requests
+from tinsmith.engine.checkpoints import Checkpoints, Source
+from tinsmith.engine.errors import WorkerError
+from tinsmith.engine.lane import Job, Lane
+from tinsmith.engine.outcomes import Created, Failure, Loaded, SamplerMade, Scored, Stepped
+from tinsmith.engine.passes import Passes, Work
+from tinsmith.engine.replay import Debt, ReplayBudget
+from tinsmith.engine.runs import Activity, Runs
+from tinsmith.engine.samplers import Samplers, sampler_id
+from tinsmith.engine.scoring import score
+from tinsmith.engine.sessions import session_of
+from tinsmith.engine.snapshots import Snapshot, Snapshots
+from tinsmith.engine.tasks import Tasks
+from tinsmith.engine.worker import GUILTY, Call, Suspicion, Worker
+from tinsmith.errors import UserError
+from tinsmith.protocol.commands import Create, Delete, Save, Step
+from tinsmith.store.folder import StateFolder, digest
+from tinsmith.weights.parameters import Part
+
+log = logging.getLogger(__name__)
+WEIGHTS: tuple[Part, ...] = ("weights",)
+WITH_OPTIMIZER: tuple[Part, ...] = (*WEIGHTS, "first_moments", "second_moments")
+WRITES = 2
+"""How many saves of one model may be under way before its next one waits for the disk."""
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the drivers of all models work with."""
+
+    state: StateFolder
+    worker: Worker
+    passes: Passes
+    checkpoints: Checkpoints
+    snapshots: Snapshots
+    samplers: Samplers
+    runs: Runs
+    budget: ReplayBudget
+    tasks: Tasks
+
+
+class Driver:
+    def __init__(
+        self, lane: Lane, owner: str, activity: Activity, shared: Shared, unload: Callable[[Job], None]
+    ) -> None:
+        self.lane = lane
+        self.activity = activity
+        self._owner = owner
+        self._shared = shared
+        self._worker = shared.worker
+        self._unload = unload
+        self._tasks = Tasks()
+        self._restoring = Suspicion()
+        self._snapshotting = Suspicion()
+        self._snapshot_seconds = 0.0
+        self.restart()
+
+    def stop(self) -> None:
+        self._tasks.cancel()
+        self._shared.passes.withdraw(self.lane.id)
+
+    def restart(self) -> None:
+        """Forget how far the model had come, and start again from its origin."""
+        self.stop()
+        self._next_seq = self.lane.origin.seq + 1
+        self._last_work: Work | None = None
+        self._last_computation: asyncio.Task[None] | None = None
+        self._writes: set[asyncio.Task[None]] = set()
+        self._debt = Debt()
+        self._has_gradients = "gradients" in self.lane.origin.parts
+        self._loss, self._tokens = 0.0, 0
+        self._tasks.spawn(self._drive())
+
+    async def _drive(self) -> None:
+        lane = self.lane
+        while not lane.runnable:  # A model that nobody comes back to is never replayed.
+            await self._grown()
+        await self._worker.wait_until_started()
+        await self._guard(None, self._restore)
+        while True:
+            while self._next_seq == lane.next_seq:
+                await self._grown()
+            job = lane.jobs[self._next_seq - lane.origin.seq - 1]
+            self._next_seq += 1
+            await self._guard(job, partial(self._start, job))
+            self._debt.requests += 1
+            self._debt.bytes += job.size
+            if not lane.broken and self._shared.budget.is_spent(self._debt, self._snapshot_seconds):
+                await self._take_snapshot()
+
+    async def _grown(self) -> None:
+        self.lane.grew.clear()
+        await self.lane.grew.wait()
+
+    async def _guard(self, job: Job | None, action: Callable[[], Awaitable[None]]) -> None:
+        """A failed job fails alone, unless the model cannot be what its client was told without it."""
+        try:
+            await action()
+        except Exception as error:
+            failure, expected = Failure.of(error), isinstance(error, UserError | WorkerError)
+            if not expected:
+                log.exception("A request of %s failed unexpectedly.", self.lane.id)
+            if job is None or job.concluding or not expected:
+                self._break(Failure(f"The model could not be recovered. {failure.message}", by_user=False))
+            elif job.seq == 0:
+                self._break(failure)
+            if job:
+                self.lane.fail(job, failure)
+
+    def _break(self, failure: Failure) -> None:
+        if not self.lane.broken:
+            log.warning("%s is unusable. %s", self.lane.id, failure.message)
+            self.lane.broken, self.activity.corrupted = failure, True
+            self._shared.runs.changed.add(self.activity)
+            self._worker.call(Delete(self.lane.id))
+            self.restart()
+
+    def _follow(self, job: Job, action: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        return self._tasks.spawn(self._guard(job, action))
+
+    def _follow_in_order(self, job: Job, action: Callable[[], Awaitable[None]]) -> None:
+        async def after(previous: asyncio.Task[None] | None) -> None:
+            if previous:
+                await previous
+            await action()
+
+        self._last_computation = self._follow(job, partial(after, self._last_computation))
+
+    async def _computed(self) -> None:
+        """Wait until all that has been sent is known to have worked."""
+        if self._last_computation:
+            await self._last_computation
+
+    async def _restore(self) -> None:
+        lane, origin = self.lane, self.lane.origin
+        if lane.broken:
+            return
+        self._worker.call(Delete(lane.id))
+        if origin.seq >= 0:
+            create = Create(lane.id, origin.spec, lane.folder_of(origin.seq), origin.parts)
+            await self._worker.call(create, self._restoring).value()
+            self._restoring = Suspicion()
+        elif lane.jobs[0].request is None:
+            self._break(Failure("The model could not be created.", by_user=True))
+
+    async def _start(self, job: Job) -> None:
+        if job.concluding and not requests.changes_model(job.request):
+            return
+        if self.lane.broken and not isinstance(job.request, requests.Unload):
+            self.lane.fail(job, self.lane.broken)
+            return
+        match job.request:
+            case requests.Forward() as forward:
+                self._start_forward(job, forward)
+            case requests.Optimize() as optimize:
+                await self._start_step(job, optimize)
+            case requests.Begin():
+                await self._worker.call(Create(self.lane.id, self.lane.origin.spec), job.suspicion).value()
+                self.lane.tell(job, Created(self.lane.id))
+                self.lane.finish(job)
+            case requests.Load() as load:
+                await self._load(job, load)
+            case requests.SaveCheckpoint() as save:
+                await self._ready_to_write()
+                parts = WITH_OPTIMIZER if save.kind == "weights" else WEIGHTS
+                self._write(job, parts, job.suspicion, partial(self._keep_checkpoint, job, save))
+            case requests.MakeSampler() as make:
+                await self._make_sampler(job, make)
+            case requests.Unload():
+                await self._all_finished_before(job, object)
+                self._unload(job)
+
+    def _start_forward(self, job: Job, request: requests.Forward) -> None:
+        if job.suspicion.guilty:
+            raise WorkerError(GUILTY)
+        self._last_work = work = Work(self.lane.id, request.examples, request.backward, job.suspicion, job.shareable)
+        self._has_gradients |= request.backward
+        self._shared.passes.add(work)
+        self._follow_in_order(job, partial(self._finish_forward, job, request, work))
+
+    async def _finish_forward(self, job: Job, request: requests.Forward, work: Work) -> None:
+        await work.ended.wait()
+        if work.failure and work.failed_in_company:
+            job.shareable = False
+            self.restart()
+        elif work.failure:
+            if request.backward and work.passes > 1:  # Its other passes have added gradients.
+                self.restart()
+            raise (UserError if work.failure.by_user else WorkerError)(work.failure.message)
+        else:
+            outcome = await score(request, work.scores)
+            if request.backward:
+                self._debt.seconds += work.seconds
+                self._loss += outcome.metrics["loss:sum"] if isinstance(outcome, Scored) else math.nan
+                self._tokens += len(request.examples.tokens)
+            self.lane.tell(job, outcome)
+            self.lane.finish(job)
+
+    async def _start_step(self, job: Job, request: requests.Optimize) -> None:
+        if self._last_work:
+            await self._last_work.dispatched.wait()
+        call = self._worker.call(Step(self.lane.id, request.adam), job.suspicion)
+        self._last_work, self._has_gradients = None, False
+        self._follow_in_order(job, partial(self._finish_step, job, request, call))
+
+    async def _finish_step(self, job: Job, request: requests.Optimize, call: Call) -> None:
+        try:
+            norm = await call.value()
+        except (UserError, WorkerError):
+            self._has_gradients = True
+            raise
+        self._debt.seconds += call.seconds
+        self.activity.history.add(job.seq, self._loss, self._tokens, norm, request.adam.learning_rate)
+        self._shared.runs.changed.add(self.activity)
+        self._loss, self._tokens = 0.0, 0
+        if math.isfinite(norm):
+            self.lane.tell(job, Stepped({"grad_norm": norm}))
+        else:
+            skipped = f"The gradient norm is not finite ({norm}), so this step was skipped and its gradients dropped."
+            self.lane.tell(job, Failure(skipped, by_user=True))
+        self.lane.finish(job)
+
+    async def _all_finished_before(self, job: Job, kind: type) -> None:
+        for earlier in [other for other in self.lane.unfinished if other.seq < job.seq]:
+            if isinstance(earlier.request, kind):
+                await earlier.finished.wait()
+
+    async def _load(self, job: Job, request: requests.Load) -> None:
+        """The model keeps its own copy of the checkpoint, so a replay does not depend on what became of that."""
+        lane, checkpoints = self.lane, self._shared.checkpoints
+        await self._computed()
+        await self._all_finished_before(job, requests.SaveCheckpoint)
+        folder, spec = lane.folder_of(job.seq, loaded=True), lane.origin.spec
+        try:
+            if not job.concluding and not folder.exists():
+                checkpoint = await checkpoints.loadable(self._owner, request.path, request.optimizer)
+                await checkpoints.fetch(Source.of(checkpoint), folder)
+            parts = WITH_OPTIMIZER if request.optimizer else WEIGHTS
+            await self._worker.call(Create(lane.id, spec, folder, parts), job.suspicion).value()
+        except UserError as error:
+            raise type(error)(f"{request.path} cannot be loaded. {error}") from None
+        self._has_gradients, self._loss, self._tokens = False, 0.0, 0
+        lane.tell(job, Loaded(lane.id, request.path))
+        lane.finish(job)
+
+    async def _ready_to_write(self) -> None:
+        await self._computed()
+        while len(self._writes) >= WRITES:
+            _, self._writes = await asyncio.wait(self._writes, return_when=asyncio.FIRST_COMPLETED)
+
+    def _write(
+        self,
+        job: Job | None,
+        parts: tuple[Part, ...],
+        suspicion: Suspicion,
+        keep: Callable[[Call, Path], Awaitable[None]],
+    ) -> asyncio.Task[None]:
+        """Have the model saved as it is now into a draft, which `keep` deals with in the background."""
+        state, draft = self._shared.state, self._shared.state.draft()
+        call = self._worker.call(Save(self.lane.id, draft, parts), suspicion)
+        task = self._tasks.spawn(self._guard(job, partial(keep, call, draft)))
+        task.add_done_callback(lambda _: call.answer.add_done_callback(lambda _: state.discard(draft)))
+        self._writes.add(task)
+        return task
+
+    async def _keep_checkpoint(self, job: Job, request: requests.SaveCheckpoint, call: Call, draft: Path) -> None:
+        await call.value()
+        await self._all_finished_before(job, requests.SaveCheckpoint)
+        job.concluding = True
+        self._tasks.hand_over(self._shared.tasks)
+        blob = digest(f"{self.lane.origin.key}:{job.seq}")
+        try:
+            saved = await self._shared.checkpoints.commit(self._owner, self.lane.id, request, blob, draft)
+        except Exception as error:
+            await self.lane.conclude(job, Failure.of(error))
+        else:
+            await self.lane.conclude(job, saved)
+
+    async def _make_sampler(self, job: Job, request: requests.MakeSampler) -> None:
+        """The client is told once the weights are in the sampler's memory. The job lasts until they are on disk."""
+        samplers, name = self._shared.samplers, sampler_id(session_of(job.id), request.number)
+        await self._ready_to_write()
+        if name not in samplers:
+            raise UserError(f"The sampler {name} no longer exists.")
+        sampler, snapshot = samplers[name], samplers.own_snapshot(samplers[name])
+        await self._shared.snapshots.publish(snapshot, job.suspicion)
+        samplers.published(sampler)
+        self.lane.tell(job, SamplerMade(name))
+        self._write(job, WEIGHTS, job.suspicion, partial(self._keep_snapshot, job, snapshot))
+
+    async def _keep_snapshot(self, job: Job, snapshot: Snapshot, call: Call, draft: Path) -> None:
+        try:
+            await call.value()
+            await self._shared.snapshots.keep(snapshot, draft)
+        except (UserError, WorkerError) as error:
+            log.warning("A sampler's weights from %s are in memory only. %s", self.lane.id, error)
+        self.lane.finish(job)
+
+    async def _take_snapshot(self) -> None:
+        """Save all of the model's state, so that the journal before this point can go."""
+        await self._ready_to_write()
+        if self._shared.budget.snapshot_under_way or self._snapshotting.guilty:
+            return
+        parts: tuple[Part, ...] = (*WITH_OPTIMIZER, "gradients") if self._has_gradients else WITH_OPTIMIZER
+        covered = [job for job in self.lane.jobs if job.seq < self._next_seq]
+        self._debt = Debt()
+        self._shared.budget.watch(self._write(None, parts, self._snapshotting, partial(self._trim, covered, parts)))
+
+    async def _trim(self, covered: list[Job], parts: tuple[Part, ...], call: Call, draft: Path) -> None:
+        try:
+            await call.value()
+            self._snapshotting, self._snapshot_seconds = Suspicion(), time.perf_counter() - call.sent
+            await self.lane.trim(covered, draft, parts)
+        except (UserError, WorkerError) as error:
+            log.warning("The recovery snapshot of %s failed, so its journal keeps growing. %s", self.lane.id, error)

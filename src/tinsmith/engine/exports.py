@@ -1,0 +1,63 @@
+"""Turning checkpoints into files that other tools read, and streaming those. All but `stream` block."""
+
+import asyncio
+import tarfile
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyrage
+
+from tinsmith.errors import UserError
+from tinsmith.store.errors import storing
+from tinsmith.weights.architecture import Architecture
+from tinsmith.weights.checkpoint import read_manifest
+from tinsmith.weights.merge import merge
+from tinsmith.weights.parameters import ModelSpec
+from tinsmith.weights.peft import CONFIG, export_adapter, import_adapter
+
+BLOCK_BYTES = 1 << 20
+
+
+def export(checkpoint: Path, folder: Path, base_model: str, recipients: Sequence[str] = ()) -> None:
+    """Write a PEFT adapter, or a whole Hugging Face model if all weights were trained."""
+    if read_manifest(checkpoint).spec.is_lora:
+        export_adapter(checkpoint, folder)
+    else:
+        merge(checkpoint, folder, base_model)
+    with storing("The exported files could not be encrypted", pyrage.EncryptError):
+        for file in list(folder.iterdir()) if recipients else ():
+            pyrage.encrypt_file(str(file), f"{file}.age", [age_recipient(key) for key in recipients])
+            file.unlink()
+
+
+def import_files(files: Path, checkpoint: Path, base_model: str, arch: Architecture) -> ModelSpec:
+    """The way back, for an adapter that is not encrypted."""
+    if not (files / CONFIG).exists():
+        raise UserError("Of external weights, only unencrypted LoRA adapters can be loaded.")
+    return import_adapter(files, checkpoint, base_model, arch).spec
+
+
+def age_recipient(key: str) -> Any:
+    try:
+        return (pyrage.ssh if key.startswith("ssh-") else pyrage.x25519).Recipient.from_str(key)
+    except pyrage.RecipientError:
+        raise UserError(
+            f"age_encryption_recipients: {key[:80]!r} is neither an age1 key nor an SSH public key."
+        ) from None
+
+
+def open_as_tar(folder: Path) -> BinaryIO:
+    """The open file outlasts the folder."""
+    files, archive = sorted(folder.iterdir()), folder / "archive.tar"
+    with storing("The archive could not be written"):
+        with tarfile.open(archive, "w") as tar:
+            for file in files:
+                tar.add(file, file.name)
+        return archive.open("rb")
+
+
+async def stream(file: BinaryIO) -> AsyncIterator[bytes]:
+    with file:
+        while block := await asyncio.to_thread(file.read, BLOCK_BYTES):
+            yield block

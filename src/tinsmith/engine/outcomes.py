@@ -1,0 +1,75 @@
+"""What futures resolve to. These are journalled by their class and field names."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from tinsmith.engine.requests import Layout
+from tinsmith.errors import UserError
+from tinsmith.protocol.sampling import SampleResult
+from tinsmith.store.errors import StoreError
+from tinsmith.store.records import Kind
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    by_user: bool
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        return cls(str(error) or repr(error), isinstance(error, UserError) and not isinstance(error, StoreError))
+
+
+@dataclass(frozen=True)
+class Created:
+    model_id: str
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model_id: str
+    path: str
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    model_id: str
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: np.ndarray
+    """float32 [T, K]."""
+    lengths: np.ndarray
+    loss: str
+    metrics: dict[str, float]
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Stepped:
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: str
+    kind: Kind
+    size: int
+
+
+@dataclass(frozen=True)
+class SamplerMade:
+    sampler_id: str
+
+
+@dataclass(frozen=True)
+class Sampled:
+    result: SampleResult
+    prompt_length: int
+    layout: Layout
+
+
+Outcome = Failure | Created | Loaded | Unloaded | Scored | Stepped | Saved | SamplerMade | Sampled

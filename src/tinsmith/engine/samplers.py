@@ -1,0 +1,168 @@
+"""Sampling sessions, and the weights that each of them stands for."""
+
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass
+
+from tinsmith.engine.checkpoints import Checkpoints, Source
+from tinsmith.engine.sessions import Sessions, session_of
+from tinsmith.engine.snapshots import KEEP_THEM, Snapshot, Snapshots
+from tinsmith.engine.stability import StabilityRecords
+from tinsmith.errors import NotFoundError, UserError
+from tinsmith.store.journal import Damaged, Journal
+
+SAMPLER = "sampler"
+"""The kind of their journal entries."""
+UNNAMED_KEPT = 256
+"""For each model. RL makes a sampler with every step, and never deletes one."""
+
+
+@dataclass
+class Sampler:
+    id: str
+    snapshot: str | None = None
+    """`None` is the base model."""
+    full: bool = False
+    source: Source | None = None
+    model_id: str | None = None
+    seq: int = 0
+    """The request of `model_id` that made it."""
+    inflight: bool = False
+    joined: int = 0
+
+    @property
+    def path(self) -> str | None:
+        return self.source.path if self.source else None
+
+
+def sampler_id(session_id: str, number: int) -> str:
+    return f"{session_id}:sample:{number}"
+
+
+class Samplers:
+    def __init__(
+        self,
+        sessions: Sessions,
+        snapshots: Snapshots,
+        checkpoints: Checkpoints,
+        records: StabilityRecords,
+        journal: Journal,
+    ) -> None:
+        self._sessions = sessions
+        self._snapshots = snapshots
+        self._checkpoints = checkpoints
+        self._records = records
+        self._journal = journal
+        self._all: dict[str, Sampler] = {}
+        self._unnamed: defaultdict[str, OrderedDict[str, Sampler]] = defaultdict(OrderedDict)
+        """By model, the least recently used first."""
+        self._inflight: dict[str, Sampler] = {}
+        """By model, the one whose weights all its in-flight samplers use."""
+
+    async def recover(self) -> None:
+        stored = (await self._journal.read(self._sessions.live, SAMPLER)).values()
+        for sampler in sorted((one for one in stored if not isinstance(one, Damaged)), key=lambda one: one.seq):
+            self.add(sampler)
+            if sampler.inflight:
+                self._follow(sampler)
+        self._snapshots.recover()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._all
+
+    def __getitem__(self, name: str) -> Sampler:
+        return self._all[name]
+
+    def of_session(self, session_id: str) -> list[str]:
+        return [name for name in self._all if session_of(name) == session_id]
+
+    def add(self, sampler: Sampler) -> None:
+        self._all[sampler.id] = sampler
+        if sampler.snapshot:
+            snapshot = Snapshot(sampler.snapshot, sampler.full, sampler.model_id, sampler.source)
+            self._snapshots.add(snapshot).holders.add(sampler.id)
+        if sampler.model_id:
+            self._unnamed[sampler.model_id][sampler.id] = sampler
+
+    def own_snapshot(self, sampler: Sampler) -> Snapshot:
+        return self._snapshots.all[sampler.snapshot or ""]
+
+    def published(self, sampler: Sampler) -> None:
+        """An unnamed sampler's weights have become usable."""
+        if sampler.inflight:
+            self._follow(sampler)
+        kept = self._unnamed[sampler.model_id or ""]
+        followed = self._inflight.get(sampler.model_id or "")
+        earlier = [other for other in kept.values() if other.seq < sampler.seq and other is not followed]
+        for other in earlier[: 1 - UNNAMED_KEPT]:
+            self._remove(other)
+
+    def _follow(self, sampler: Sampler) -> None:
+        assert sampler.model_id
+        previous = self._inflight.setdefault(sampler.model_id, sampler)
+        if previous.seq < sampler.seq:
+            self._inflight[sampler.model_id] = sampler
+            self._let_go(previous)
+
+    def _let_go(self, sampler: Sampler) -> None:
+        if snapshot := self._snapshots.all.get(sampler.snapshot or ""):
+            snapshot.holders.discard(sampler.id)
+
+    def _remove(self, sampler: Sampler) -> None:
+        del self._all[sampler.id]
+        if sampler.model_id:
+            del self._unnamed[sampler.model_id][sampler.id]
+        self._let_go(sampler)
+        self._records.release(sampler.id)
+        self._journal.write_later({(sampler.id, SAMPLER): None})
+
+    async def create(self, owner: str, session_id: str, number: int, path: str | None) -> str:
+        """A sampler on a checkpoint takes a copy of it, and is not affected by what becomes of the checkpoint."""
+        name = sampler_id(self._sessions.admit(owner, session_id).id, number)
+        if name not in self._all:
+            snapshot = await self.named_snapshot(owner, path) if path else None
+            sampler = Sampler(name, snapshot.id, snapshot.full, snapshot.source) if snapshot else Sampler(name)
+            await self._journal.write({(name, SAMPLER): sampler})
+            self._sessions.admit(owner, session_id)
+            self.add(sampler)
+            if snapshot and not self._snapshots.is_resident(self.own_snapshot(sampler)):
+                self._snapshots.load(self.own_snapshot(sampler))
+        return name
+
+    async def named_snapshot(self, owner: str, path: str) -> Snapshot:
+        checkpoint = await self._checkpoints.loadable(owner, path)
+        if checkpoint.spec.head != "logits":
+            raise UserError(f"{path} is a value model, which cannot be sampled.")
+        return Snapshot(checkpoint.blob, not checkpoint.spec.is_lora, source=Source.of(checkpoint))
+
+    def get(self, owner: str, name: str) -> Sampler:
+        session = self._sessions.touch(owner, name)
+        if session.status != "active":
+            raise NotFoundError(self._sessions.why_ended(session.id, session.status))
+        if name not in self._all:
+            raise NotFoundError(
+                f"The sampler {name} does not exist, or was evicted as its model keeps {UNNAMED_KEPT}; {KEEP_THEM}."
+            )
+        return self._all[name]
+
+    def weights(self, sampler: Sampler) -> str | None:
+        """The snapshot to sample on now."""
+        if not sampler.model_id:
+            return sampler.snapshot
+        self._unnamed[sampler.model_id].move_to_end(sampler.id)
+        followed = self._inflight.get(sampler.model_id, sampler) if sampler.inflight else sampler
+        return max(sampler, followed, key=lambda one: one.seq).snapshot
+
+    async def join(self, owner: str, name: str) -> int:
+        """A number that no other client of the sampler has."""
+        sampler = self.get(owner, name)
+        sampler.joined = number = sampler.joined + 1
+        await self._journal.write({(name, SAMPLER): sampler})
+        return number
+
+    def release(self, session_id: str) -> None:
+        for name in self.of_session(session_id):
+            self._remove(self._all[name])
+        for by_model in (self._unnamed, self._inflight):
+            for model_id in [name for name in by_model if session_of(name) == session_id]:
+                del by_model[model_id]
+        self._snapshots.trim()

@@ -1,0 +1,300 @@
+"""Sample requests, from their admission to their outcome, across restarts of the worker and of the server."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from tinsmith.engine.errors import BusyError
+from tinsmith.engine.futures import Futures
+from tinsmith.engine.outcomes import Failure, Outcome, Sampled
+from tinsmith.engine.requests import Layout, Rejected
+from tinsmith.engine.samplers import Samplers
+from tinsmith.engine.sessions import Sessions, session_of
+from tinsmith.engine.snapshots import KEEP_THEM, Snapshot, Snapshots
+from tinsmith.engine.stability import TOP_K, StabilityRecords
+from tinsmith.engine.tasks import Tasks
+from tinsmith.engine.window import Windows
+from tinsmith.engine.worker import Suspicion, Worker, WorkerLostError
+from tinsmith.errors import UserError
+from tinsmith.protocol.commands import Sample
+from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult, TokenScores
+from tinsmith.store.errors import StoreError
+from tinsmith.store.journal import Damaged, Journal
+from tinsmith.weights.architecture import Architecture
+
+SAMPLE = "sample"
+"""The kind of their journal entries, which stay until the outcome has been delivered."""
+TENANT_REQUESTS = 20_000
+SERVER_REQUESTS = 100_000
+SERVER_BYTES = 2 << 30
+CLONE_NUMBERS = 10**9
+"""Each unpickled or joined copy of a sampler numbers its requests from its own multiple of this."""
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    job: SampleJob | Rejected
+    record: bool
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Ticket:
+    request_id: str
+    sequence_ids: list[str]
+
+
+@dataclass
+class _Feed:
+    """The ended requests of one client whose outcomes it has not fetched, each with its cursor and its success."""
+
+    ended: dict[str, tuple[int, bool]] = field(default_factory=dict)
+    grew: asyncio.Event = field(default_factory=asyncio.Event)
+    polls: int = 0
+
+
+class Sampling:
+    def __init__(
+        self,
+        arch: Architecture,
+        sessions: Sessions,
+        samplers: Samplers,
+        snapshots: Snapshots,
+        records: StabilityRecords,
+        futures: Futures,
+        journal: Journal,
+        worker: Worker,
+        windows: Windows,
+        tasks: Tasks,
+    ) -> None:
+        self._arch = arch
+        self._sessions = sessions
+        self._samplers = samplers
+        self._snapshots = snapshots
+        self._records = records
+        self._futures = futures
+        self._journal = journal
+        self._worker = worker
+        self._windows = windows
+        self._tasks = tasks
+        self._running: dict[str, asyncio.Task[SampleResult]] = {}
+        self._feeds: defaultdict[tuple[str, int], _Feed] = defaultdict(_Feed)
+        self._first_cursor = self._cursor = time.time_ns()
+        self._queued_bytes = 0
+        self.queued: Counter[str] = Counter()
+        """Requests by tenant: a session, or the owner of those without one."""
+        self.sampled_tokens = 0
+
+    @property
+    def max_tokens(self) -> int:
+        """The longest prompt plus reply."""
+        capabilities = self._worker.capabilities
+        return min(self._arch.context_length, capabilities.max_sample_tokens if capabilities else 1 << 62)
+
+    async def recover(self) -> None:
+        for request_id, request in (await self._journal.read(self._sessions.live, SAMPLE)).items():
+            if isinstance(request, Damaged):
+                request = SampleRequest(Rejected(request.message), False, {})
+            elif isinstance(request.job, SampleJob) and (name := _client_of(request_id)[0]) in self._samplers:
+                weights = self._samplers.weights(self._samplers[name])  # In-flight ones may have moved on.
+                request = replace(request, job=replace(request.job, snapshot=weights))
+            self._begin(request_id, request)
+
+    async def submit(
+        self,
+        owner: str,
+        sampler_id: str,
+        seq_id: int,
+        job: SampleJob | Rejected,
+        *,
+        record: bool = False,
+        layout: Layout | None = None,
+    ) -> Ticket:
+        session = self._sessions.admit(owner, sampler_id)
+        request_id = f"{sampler_id}:{seq_id}"
+        changes = {}
+        if request_id not in self._futures:
+            sampler = self._samplers.get(owner, sampler_id)
+            self._require_room(session.id)
+            if isinstance(job, SampleJob):
+                job = replace(job, snapshot=self._samplers.weights(sampler))
+            changes[request_id, SAMPLE] = request = SampleRequest(job, record, layout or {})
+            self._begin(request_id, request)
+        with contextlib.suppress(StoreError):  # Sampling goes on without a disk: the SDK resubmits what a restart lost.
+            await self._journal.write(changes)
+        count = job.num_samples if isinstance(job, SampleJob) else 1
+        return Ticket(request_id, [f"{request_id}:{index}" for index in range(count)])
+
+    def _require_room(self, tenant: str) -> None:
+        full = self.queued.total() >= SERVER_REQUESTS or self._queued_bytes >= SERVER_BYTES
+        if self.queued[tenant] >= (1 if full else TENANT_REQUESTS):
+            raise BusyError("Too many sample requests are waiting; send this one again when some have ended.")
+
+    def _begin(self, request_id: str, request: SampleRequest) -> None:
+        self._futures.open(request_id, lambda: self._claimed(request_id))
+        if isinstance(job := request.job, Rejected):
+            self._end(request_id, Failure(job.message, by_user=True))
+            return
+        task = self._launch(session_of(request_id), job, request_id if request.record else None)
+        task.add_done_callback(partial(self._answered, request_id, len(job.prompt), request.layout))
+        self._running[request_id] = task
+
+    def _launch(
+        self,
+        tenant: str,
+        job: SampleJob,
+        record_as: str | None = None,
+        on_progress: Callable[[SampleProgress], None] | None = None,
+    ) -> asyncio.Task[SampleResult]:
+        """Start a job, which counts as queued and keeps its snapshot from now until it ends."""
+        snapshot = self._snapshots.all.get(job.snapshot or "")
+        size = job.prompt.nbytes + (0 if not job.scoring or job.scoring.targets is None else job.scoring.targets.nbytes)
+
+        def account(change: int) -> None:
+            self.queued[tenant] += change
+            if not self.queued[tenant]:
+                del self.queued[tenant]
+            self._queued_bytes += change * size
+            if snapshot:
+                (self._snapshots.acquire if change > 0 else self._snapshots.release)(snapshot)
+
+        work = (
+            self._sample_and_record(tenant, job, snapshot, record_as)
+            if record_as
+            else self._sample(tenant, job, snapshot, on_progress)
+        )
+        account(1)
+        task = self._tasks.spawn(work)
+        task.add_done_callback(lambda _: account(-1))
+        return task
+
+    async def _sample_and_record(
+        self, tenant: str, job: SampleJob, snapshot: Snapshot | None, request_id: str
+    ) -> SampleResult:
+        # After a restart the record is the result, for a rerun might not round exactly as the first run did.
+        result = (await self._records.find({request_id})).get(request_id)
+        if result is None:
+            wide = replace(job, top_k_logprobs=max(job.top_k_logprobs, min(TOP_K, self._arch.vocab_size)))
+            result = await self._sample(tenant, wide, snapshot, None)
+            await self._records.keep(request_id, result)
+        k = job.top_k_logprobs
+        completions = [replace(one, top_k=_narrowed(one.top_k, k)) for one in result.completions]
+        return replace(result, completions=completions)
+
+    async def _sample(
+        self,
+        tenant: str,
+        job: SampleJob,
+        snapshot: Snapshot | None,
+        on_progress: Callable[[SampleProgress], None] | None,
+    ) -> SampleResult:
+        if job.snapshot and not snapshot:
+            raise UserError(f"This sampler's weights were evicted; {KEEP_THEM}.")
+        suspicion = Suspicion()
+        async with self._windows.enter(tenant, job.num_samples):
+            while True:
+                if snapshot:
+                    await self._snapshots.make_resident(snapshot)
+                call = self._worker.call(Sample(job), suspicion, on_progress=on_progress)
+                try:
+                    result: SampleResult = await call.value()
+                except WorkerLostError:
+                    if call.progressed:  # A stream cannot be taken back.
+                        raise
+                except asyncio.CancelledError:
+                    self._worker.cancel(call)
+                    raise
+                else:
+                    self.sampled_tokens += sum(len(completion.tokens) for completion in result.completions)
+                    return result
+
+    def _answered(self, request_id: str, prompt_length: int, layout: Layout, task: asyncio.Task[SampleResult]) -> None:
+        if not task.cancelled():
+            error = task.exception()
+            self._end(request_id, Failure.of(error) if error else Sampled(task.result(), prompt_length, layout))
+
+    def _end(self, request_id: str, outcome: Outcome) -> None:
+        self._running.pop(request_id, None)
+        if self._futures.is_pending(request_id):
+            self._futures.resolve(request_id, outcome)
+            self._cursor += 1
+            feed = self._feeds[_client_of(request_id)]
+            feed.ended[request_id] = (self._cursor, isinstance(outcome, Sampled))
+            feed.grew.set()
+
+    def _claimed(self, request_id: str) -> None:
+        self._journal.write_later({(request_id, SAMPLE): None})
+        self._feeds[_client_of(request_id)].ended.pop(request_id, None)
+        self._prune(_client_of(request_id))
+
+    def _prune(self, client: tuple[str, int]) -> None:
+        if not self._feeds[client].ended and not self._feeds[client].polls:
+            del self._feeds[client]
+
+    async def completions(
+        self,
+        owner: str,
+        sampler_id: str,
+        clone: int,
+        cursor: int,
+        timeout: float,  # noqa: ASYNC109
+    ) -> tuple[list[tuple[str, bool]], int]:
+        """The requests that ended after the cursor, with their success, and the next cursor."""
+        self._sessions.touch(owner, sampler_id)
+        if not self._first_cursor <= cursor <= self._cursor:  # From before a restart.
+            cursor = 0
+        feed = self._feeds[sampler_id, clone]
+        feed.polls += 1
+        try:
+            if not feed.ended or next(reversed(feed.ended.values()))[0] <= cursor:
+                feed.grew.clear()
+                await self._futures.long_poll(feed.grew, timeout)
+        finally:
+            feed.polls -= 1
+            self._prune((sampler_id, clone))
+        return [(name, succeeded) for name, (at, succeeded) in feed.ended.items() if at > cursor], self._cursor
+
+    def cancel(self, owner: str, request_id: str) -> None:
+        self._sessions.touch(owner, request_id)
+        self._stop(request_id, "The sample was cancelled.")
+
+    def _stop(self, request_id: str, reason: str) -> None:
+        if task := self._running.get(request_id):
+            self._end(request_id, Failure(reason, by_user=True))
+            self._journal.write_later({(request_id, SAMPLE): SampleRequest(Rejected(reason), False, {})})
+            task.cancel()
+
+    def release(self, session_id: str) -> None:
+        for request_id in [name for name in self._running if session_of(name) == session_id]:
+            self._stop(request_id, "The sample's session has ended.")
+
+    async def generate(
+        self, owner: str, path: str | None, job: SampleJob
+    ) -> AsyncIterator[SampleProgress | SampleResult]:
+        """Sample without a session, and without the journal. The result comes last; closing early cancels the job."""
+        self._sessions.refuse_while_draining()
+        named = await self._samplers.named_snapshot(owner, path) if path else None
+        self._require_room(owner)
+        news: asyncio.Queue[SampleProgress | None] = asyncio.Queue()
+        job = replace(job, snapshot=self._snapshots.add(named).id if named else None)
+        task = self._launch(owner, job, on_progress=news.put_nowait)
+        task.add_done_callback(lambda _: news.put_nowait(None))
+        try:
+            while progress := await news.get():
+                yield progress
+            yield task.result()
+        finally:
+            task.cancel()
+
+
+def _client_of(request_id: str) -> tuple[str, int]:
+    sampler_id, _, number = request_id.rpartition(":")
+    return sampler_id, int(number) // CLONE_NUMBERS
+
+
+def _narrowed(top_k: TokenScores | None, k: int) -> TokenScores | None:
+    return TokenScores(top_k.ids[:, :k].copy(), top_k.logprobs[:, :k].copy()) if top_k and k else None

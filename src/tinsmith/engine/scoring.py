@@ -1,0 +1,37 @@
+"""From the scores of a request's passes to its outcome."""
+
+import asyncio
+import math
+
+import numpy as np
+
+from tinsmith import losses
+from tinsmith.engine.outcomes import Failure, Scored
+from tinsmith.engine.requests import Forward
+
+INLINE_SCORES = 1 << 15
+"""More scores than this are evaluated off the event loop."""
+
+
+async def score(request: Forward, pieces: list[np.ndarray]) -> Scored | Failure:
+    if request.examples.targets.size <= INLINE_SCORES:
+        return _score(request, pieces)
+    return await asyncio.to_thread(_score, request, pieces)
+
+
+def _score(request: Forward, pieces: list[np.ndarray]) -> Scored | Failure:
+    examples, scores = request.examples, np.concatenate(pieces)
+    loss, _ = losses.evaluate(examples, scores)
+    consequence = " The next optim_step will be skipped if its gradient is not finite." if request.backward else ""
+    if not (finite := np.isfinite(scores).all(axis=1)).all():
+        datum = examples.offsets.searchsorted(finite.argmin(), "right") - 1
+        return Failure(
+            f"Datum {datum}: the model's outputs are not finite (NaN or infinite), so its weights have diverged; "
+            f"resume from a checkpoint with a lower learning rate.{consequence}",
+            by_user=True,
+        )
+    if not math.isfinite(loss):
+        return Failure(f"The {examples.loss} loss is not finite ({loss}); check its inputs.{consequence}", by_user=True)
+    if "sampler_probs" in examples.inputs:  # The further columns are the engine's own.
+        scores = scores[:, :1].copy()
+    return Scored(scores, examples.lengths, examples.loss, {"loss:sum": loss}, request.layout)

@@ -1,0 +1,26 @@
+"""How the engine is set up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tinsmith.protocol.settings import WorkerSettings
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """Times are in seconds."""
+
+    worker: WorkerSettings
+    state_dir: Path
+    database_url: str | None = None
+    checkpoints_base: str | None = None
+    session_timeout: float = 600
+    """The silence after which a session expires."""
+    worker_timeout: float = 600
+    """The silence after which a worker counts as hung."""
+    gap_timeout: float = 60
+    """How long requests wait for an earlier one that has not arrived."""
+    replay_seconds: float = 60
+    """How much training, over all models, a recovery should have to repeat."""
+    snapshot_budget_gb: float = 20
+    """The disk space for the weights of samplers."""

@@ -1,0 +1,202 @@
+"""The weights that samplers use: which are in the worker's memory, which on disk, and which go when space runs out."""
+
+import asyncio
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tinsmith.engine.checkpoints import Checkpoints, Source
+from tinsmith.engine.errors import WorkerError
+from tinsmith.engine.tasks import Tasks
+from tinsmith.engine.worker import Suspicion, Worker, WorkerLostError
+from tinsmith.errors import UserError
+from tinsmith.protocol.commands import DropSnapshot, LoadSnapshot, Publish
+from tinsmith.store.folder import StateFolder
+
+SPARE_ADAPTERS, SPARE_FULL = 4, 1
+"""How many idle snapshots stay in the worker, besides the newest of each model."""
+FULL_KEPT = 3
+"""How many snapshots of all the weights one model may have."""
+KEEP_THEM = "name weights that must last, with save_weights_for_sampler(name)"
+
+
+@dataclass(eq=False)
+class Snapshot:
+    id: str
+    full: bool
+    model_id: str | None = None
+    """The model that published it, if it has no name."""
+    source: Source | None = None
+    """The checkpoint that it is a copy of, if it has one."""
+    holders: set[str] = field(default_factory=set)
+    """The samplers on it."""
+    users: int = 0
+    """The samples on it."""
+    promised: bool = False
+    """Whether a journalled request has yet to publish it or to save it."""
+    size: int = 0
+    """On disk."""
+    worker_life: int = -1
+    """The `restarts` of the worker that was given it."""
+    loss: str = "could not be written to the server's disk"
+    loading: asyncio.Task[Exception | None] | None = None
+    suspicion: Suspicion = field(default_factory=Suspicion)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Snapshots:
+    def __init__(
+        self, worker: Worker, state: StateFolder, checkpoints: Checkpoints, tasks: Tasks, budget: float
+    ) -> None:
+        self._worker = worker
+        self._state = state
+        self._checkpoints = checkpoints
+        self._tasks = tasks
+        self._budget = budget
+        self._newest: dict[str, Snapshot] = {}
+        self.all: OrderedDict[str, Snapshot] = OrderedDict()
+        """The least recently used first."""
+
+    def add(self, snapshot: Snapshot) -> Snapshot:
+        """Returns the one already known under its id, if any."""
+        return self.all.setdefault(snapshot.id, snapshot)
+
+    def recover(self) -> None:
+        """Match the snapshots that have been added with what is on disk."""
+        self._state.discard_all_but(self._state.snapshots, set(self.all))
+        for snapshot in self.all.values():
+            snapshot.size = _size_of(self._folder(snapshot))
+            snapshot.loss = "were evicted or lost before the server's restart"
+            if snapshot.model_id:
+                self._newest[snapshot.model_id] = snapshot
+
+    def _folder(self, snapshot: Snapshot) -> Path:
+        return self._state.snapshots / snapshot.id
+
+    def is_resident(self, snapshot: Snapshot) -> bool:
+        return snapshot.worker_life == self._worker.restarts
+
+    async def publish(self, snapshot: Snapshot, suspicion: Suspicion) -> None:
+        """Give the sampler its model's present weights, unless a replay finds that they are there."""
+        assert snapshot.model_id
+        if not self.is_resident(snapshot) and not snapshot.size:
+            for other in self._idle() if snapshot.full else ():
+                if other.model_id == snapshot.model_id and other.size:
+                    self._unload(other)
+            life = self._worker.restarts
+            await self._worker.call(Publish(snapshot.id, snapshot.model_id), suspicion).value()
+            snapshot.worker_life = life
+        self._newest[snapshot.model_id] = snapshot
+        snapshot.changed.set()
+
+    async def keep(self, snapshot: Snapshot, draft: Path) -> None:
+        await self._state.keep(draft, self._folder(snapshot))
+        snapshot.size = _size_of(self._folder(snapshot))
+
+    def promise(self, snapshot: Snapshot, finished: asyncio.Event) -> None:
+        """Have samples wait for it, until the request that makes it has finished, one way or the other."""
+
+        async def settle() -> None:
+            await finished.wait()
+            snapshot.promised = False
+            snapshot.changed.set()
+            self.trim()
+
+        snapshot.promised = True
+        self._tasks.spawn(settle())
+
+    def acquire(self, snapshot: Snapshot) -> None:
+        snapshot.users += 1
+        self.all.move_to_end(snapshot.id)
+
+    def release(self, snapshot: Snapshot) -> None:
+        snapshot.users -= 1
+        if not snapshot.users:
+            self.trim()
+
+    async def make_resident(self, snapshot: Snapshot) -> None:
+        """For one that has been acquired. It stays resident until the next `await`."""
+        while not self.is_resident(snapshot):
+            if snapshot.size or snapshot.source:
+                if error := await asyncio.shield(self.load(snapshot)):
+                    raise error.with_traceback(None)
+            elif snapshot.promised:
+                snapshot.changed.clear()
+                await snapshot.changed.wait()
+            else:
+                raise UserError(f"This sampler's weights, from {snapshot.model_id}, {snapshot.loss}; {KEEP_THEM}.")
+
+    def load(self, snapshot: Snapshot) -> asyncio.Task[Exception | None]:
+        """Start to bring it into the worker, once for all who wait."""
+        if snapshot.loading is None:
+            self.acquire(snapshot)
+            snapshot.loading = self._tasks.spawn(self._load(snapshot))
+        return snapshot.loading
+
+    async def _load(self, snapshot: Snapshot) -> Exception | None:
+        try:
+            if snapshot.source and not snapshot.size:
+                await self._checkpoints.fetch(snapshot.source, self._folder(snapshot))
+                snapshot.size = _size_of(self._folder(snapshot))
+            life = self._worker.restarts
+            await self._worker.call(LoadSnapshot(snapshot.id, self._folder(snapshot)), snapshot.suspicion).value()
+            snapshot.worker_life, snapshot.suspicion = life, Suspicion()
+        except WorkerLostError:
+            pass
+        except (UserError, WorkerError) as error:
+            if not snapshot.source:
+                return type(error)(f"This sampler's weights, from {snapshot.model_id}, cannot be loaded. {error}")
+            self._evict(snapshot, "")
+            return type(error)(f"{snapshot.source.path} cannot be loaded. {error}")
+        finally:
+            snapshot.loading = None
+            self.release(snapshot)
+        return None
+
+    def _idle(self) -> list[Snapshot]:
+        return [snapshot for snapshot in self.all.values() if not snapshot.users and not snapshot.promised]
+
+    def trim(self) -> None:
+        newest = set(self._newest.values())
+        older = [snapshot for snapshot in self._idle() if snapshot not in newest]
+        self._trim_disk(older)
+        for full, spare in ((False, SPARE_ADAPTERS), (True, SPARE_FULL)):
+            for snapshot in [one for one in older if one.full == full and self.is_resident(one)][:-spare]:
+                self._unload(snapshot)
+        for snapshot in self._idle():
+            if not snapshot.holders and not (snapshot.source and self.is_resident(snapshot)):
+                self._evict(snapshot, "")
+                del self.all[snapshot.id]
+                if snapshot in newest:
+                    del self._newest[snapshot.model_id or ""]
+
+    def _trim_disk(self, candidates: list[Snapshot]) -> None:
+        used = sum(snapshot.size for snapshot in self.all.values())
+        for snapshot in candidates:
+            if not snapshot.size:
+                continue
+            if used > self._budget:
+                loss = "were evicted to keep within --snapshot-budget-gb"
+            elif snapshot.full and snapshot.model_id and self._count_on_disk(snapshot.model_id) > FULL_KEPT:
+                loss = f"were evicted, as a model keeps only {FULL_KEPT} snapshots of all its weights"
+            else:
+                continue
+            used -= snapshot.size
+            self._evict(snapshot, loss)
+
+    def _count_on_disk(self, model_id: str) -> int:
+        return sum(snapshot.model_id == model_id and snapshot.size > 0 for snapshot in self.all.values())
+
+    def _unload(self, snapshot: Snapshot) -> None:
+        if self.is_resident(snapshot):
+            self._worker.call(DropSnapshot(snapshot.id))
+            snapshot.worker_life = -1
+
+    def _evict(self, snapshot: Snapshot, loss: str) -> None:
+        self._worker.call(DropSnapshot(snapshot.id))  # Even if not resident: an abandoned `publish` may be under way.
+        self._state.discard(self._folder(snapshot))
+        snapshot.worker_life, snapshot.size, snapshot.loss = -1, 0, loss
+
+
+def _size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.glob("*"))

@@ -1,0 +1,125 @@
+"""PEFT adapters on their way in, to become external checkpoints."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from math import prod
+
+from tinsmith.engine import exports
+from tinsmith.engine.checkpoints import Checkpoints
+from tinsmith.errors import NotFoundError, UserError
+from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.store.errors import storing
+from tinsmith.store.folder import StateFolder, sync
+from tinsmith.store.journal import Damaged, Journal
+from tinsmith.store.records import now
+from tinsmith.weights.architecture import Architecture
+from tinsmith.weights.parameters import ModelSpec, base_shapes, trainable_shapes
+from tinsmith.weights.peft import ADAPTER_FILES
+
+UPLOAD = "upload"
+"""The kind of their journal entries, and the name that all of them are beneath."""
+LIFETIME = timedelta(hours=2)
+SLACK_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Upload:
+    id: str
+    owner: str
+    spec: ModelSpec
+    project_id: str | None
+    deadline: float
+    files: tuple[str, ...] = ADAPTER_FILES
+
+    @property
+    def expires(self) -> datetime:
+        return datetime.fromtimestamp(self.deadline, UTC)
+
+
+class Uploads:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        arch: Architecture,
+        state: StateFolder,
+        journal: Journal,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self._settings = settings
+        self._arch = arch
+        self._state = state
+        self._journal = journal
+        self._checkpoints = checkpoints
+        self._open: dict[str, Upload] = {}
+        self._finishing = asyncio.Lock()
+
+    async def recover(self) -> None:
+        stored = (await self._journal.read([UPLOAD], UPLOAD)).values()
+        self._open = {upload.id: upload for upload in stored if not isinstance(upload, Damaged)}
+        self._state.discard_all_but(self._state.uploads, set(self._open))
+
+    async def start(self, owner: str, spec: ModelSpec, project_id: str | None = None) -> Upload:
+        if not 1 <= spec.rank <= (most := self._settings.config.max_lora_rank):
+            raise UserError(f"An upload must be a LoRA adapter with a rank from 1 to {most}, not {spec.rank}.")
+        upload = Upload(str(uuid.uuid4()), owner, spec, project_id, (now() + LIFETIME).timestamp())
+        await self._journal.write({(f"{UPLOAD}:{upload.id}", UPLOAD): upload})
+        self._open[upload.id] = upload
+        return upload
+
+    def _find(self, owner: str, upload_id: str) -> Upload:
+        if (upload := self._open.get(upload_id)) is None or upload.owner != owner:
+            raise NotFoundError(f"The upload {upload_id} does not exist, or has ended.")
+        return upload
+
+    async def receive(self, owner: str, upload_id: str, name: str, chunks: AsyncIterator[bytes]) -> None:
+        upload = self._find(owner, upload_id)
+        if name not in upload.files:
+            raise NotFoundError(f"An upload has no file {name}.")
+        left = limit = self._size_limit(upload.spec) if name.endswith(".safetensors") else SLACK_BYTES
+        with self._state.drafting() as draft, storing("The upload could not be written"):
+            draft.mkdir()
+            with (draft / name).open("wb") as file:
+                async for chunk in chunks:
+                    if (left := left - len(chunk)) < 0:
+                        raise UserError(f"{name} is over {limit} bytes, more than an adapter of this shape can need.")
+                    await asyncio.to_thread(file.write, chunk)
+            await asyncio.to_thread(sync, draft / name)
+            folder = self._state.uploads / self._find(owner, upload_id).id
+            folder.mkdir(exist_ok=True)
+            (draft / name).replace(folder / name)
+
+    def _size_limit(self, spec: ModelSpec) -> int:
+        """PEFT saves the output layer's own weights beside an adapter on it."""
+        largest = max(map(prod, base_shapes(self._arch).values()))
+        return 4 * (sum(map(prod, trainable_shapes(self._arch, spec).values())) + largest) + SLACK_BYTES
+
+    async def finish(self, owner: str, upload_id: str) -> str:
+        async with self._finishing:
+            if upload_id not in self._open:
+                return await self._checkpoints.adopted(owner, upload_id)
+            upload, folder = self._find(owner, upload_id), self._state.uploads / upload_id
+            for name in upload.files:
+                if not (folder / name).exists():
+                    raise UserError(f"The upload lacks {name}; put it to its URL first.")
+            with self._state.drafting() as trial:
+                spec = await asyncio.to_thread(
+                    exports.import_files, folder, trial, self._settings.base_model, self._arch
+                )
+            for key, announced in vars(replace(upload.spec, seed=spec.seed, alpha=spec.alpha, head=spec.head)).items():
+                if getattr(spec, key) != announced:
+                    raise UserError(f"The adapter has {key} {getattr(spec, key)}, but lora_config said {announced}.")
+            path = await self._checkpoints.adopt(owner, upload.id, spec, upload.project_id, folder)
+            self._close(upload)
+            return path
+
+    def _close(self, upload: Upload) -> None:
+        self._open.pop(upload.id, None)
+        self._journal.write_later({(f"{UPLOAD}:{upload.id}", UPLOAD): None})
+        self._state.discard(self._state.uploads / upload.id)
+
+    def sweep(self) -> None:
+        for upload in [upload for upload in self._open.values() if upload.expires < now()]:
+            self._close(upload)

@@ -1,0 +1,35 @@
+"""A bound on the sequences that one tenant has in the worker, so that others never wait behind its whole backlog."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+
+@dataclass
+class _Window:
+    used: int = 0
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    freed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Windows:
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._windows: WeakValueDictionary[str, _Window] = WeakValueDictionary()
+
+    @contextlib.asynccontextmanager
+    async def enter(self, tenant: str, sequences: int) -> AsyncIterator[None]:
+        """First come, first served. A request wider than the window goes by itself."""
+        window = self._windows.setdefault(tenant, _Window())
+        async with window.turn:
+            while window.used and window.used + sequences > self._width:
+                window.freed.clear()
+                await window.freed.wait()
+            window.used += sequences
+        try:
+            yield
+        finally:
+            window.used -= sequences
+            window.freed.set()

@@ -1,0 +1,220 @@
+"""The engine's side of the worker: calls and their answers, restarts, and finding the request that crashes it."""
+
+import asyncio
+import itertools
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tinsmith.engine.errors import WorkerError
+from tinsmith.engine.process import WorkerProcess
+from tinsmith.errors import UserError
+from tinsmith.protocol import commands
+from tinsmith.protocol.commands import Alive, Cancel, Capabilities, Command, Done, Failed, Progress, Ready, Reply
+from tinsmith.protocol.sampling import SampleProgress
+from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.store.folder import StateFolder
+
+log = logging.getLogger(__name__)
+FROZEN_SECONDS = 10
+KILLED_STARTS = 5
+"""How often the first worker may be killed while it starts. Later ones are started again for ever."""
+NARROWING = 16
+GUILTY = "This request crashed or hung the worker, also when run by itself, and was dropped; see the server's log."
+
+
+class WorkerLostError(WorkerError):
+    """The worker died before it answered. Whatever it held in memory is gone."""
+
+
+@dataclass(eq=False)
+class Suspicion:
+    """What is held against a request that was under way when the worker died.
+
+    Once is chance. After that it is rerun in ever smaller company, and is guilty if the worker dies with it alone.
+    """
+
+    crashes: int = 0
+    company: float = math.inf
+    """The most calls that may be under way together with it, itself included."""
+    guilty: bool = False
+
+    def blame(self, company: int) -> None:
+        self.guilty = self.company == 1
+        if self.crashes:
+            self.company = max(1, company // NARROWING)
+        self.crashes += 1
+
+
+@dataclass(eq=False)
+class Call:
+    id: int
+    command: Command
+    suspects: Sequence[Suspicion]
+    on_progress: Callable[[SampleProgress], None] | None
+    answer: asyncio.Future[Done | Failed | None] = field(default_factory=asyncio.Future)
+    """`None` if the worker was lost."""
+    progressed: bool = False
+    sent: float = 0.0
+    seconds: float = 0.0
+    """How long the worker was on it, for the commands that are answered in order."""
+
+    @property
+    def company(self) -> float:
+        return min((suspect.company for suspect in self.suspects), default=math.inf)
+
+    async def value(self) -> Any:
+        answer = self.answer.result() if self.answer.done() else await asyncio.shield(self.answer)
+        if answer is None:
+            raise WorkerLostError("The worker stopped while it was on this request; send it again.")
+        if isinstance(answer, Failed):
+            raise (UserError if answer.by_user else WorkerError)(answer.message)
+        return answer.value
+
+
+class Worker:
+    """Calls take effect in the order made. While no worker is up, they wait for the next one."""
+
+    def __init__(self, settings: WorkerSettings, state: StateFolder, timeout: float) -> None:
+        self._settings = settings
+        self._state = state
+        self._timeout = timeout
+        self._ids = itertools.count(1)
+        self._outbox: deque[Call] = deque()
+        self._under_way: dict[int, Call] = {}
+        self._company: dict[int, float] = {}
+        self._process: WorkerProcess | None = None
+        self._started = asyncio.Event()
+        self._start_error = ""
+        self._silence = 0.0
+        self._last_answer = 0.0
+        self.ready = False
+        self.capabilities: Capabilities | None = None
+        self.gauges: dict[str, float] = {}
+        self.restarts = 0
+        self.on_loss: list[Callable[[], None]] = []
+        """Called before any task learns that its call was lost."""
+
+    async def wait_until_started(self) -> Capabilities:
+        await self._started.wait()
+        if self.capabilities is None:
+            raise UserError(self._start_error)
+        return self.capabilities
+
+    def call(
+        self, command: Command, *suspects: Suspicion, on_progress: Callable[[SampleProgress], None] | None = None
+    ) -> Call:
+        if any(suspect.guilty for suspect in suspects):
+            raise WorkerError(GUILTY)
+        self._outbox.append(call := Call(next(self._ids), command, suspects, on_progress))
+        self._send_waiting()
+        return call
+
+    def cancel(self, call: Call) -> None:
+        if call.id in self._under_way:
+            self._send(Call(next(self._ids), Cancel(call.id), (), None))
+        elif not call.answer.done():
+            self._outbox.remove(call)
+            self._send_waiting()
+
+    def _send_waiting(self) -> None:
+        while self.ready and self._outbox:
+            if len(self._under_way) >= min([self._outbox[0].company, *self._company.values()]):
+                return
+            self._send(self._outbox.popleft())
+
+    def _send(self, call: Call) -> None:
+        assert self._process
+        self._under_way[call.id] = call
+        if call.company < math.inf:
+            self._company[call.id] = call.company
+        call.sent = time.perf_counter()
+        self._process.send(commands.Call(call.id, call.command))
+
+    def _take(self, reply: Reply) -> None:
+        self._silence = 0.0
+        if isinstance(reply, Alive):
+            self.gauges = reply.gauges
+        elif isinstance(reply, Progress):
+            if (call := self._under_way.get(reply.call_id)) and call.on_progress:
+                call.progressed = True
+                call.on_progress(reply.progress)
+        elif isinstance(reply, Done | Failed) and (call := self._under_way.pop(reply.call_id, None)):
+            self._company.pop(call.id, None)
+            if not isinstance(call.command, commands.Save | commands.Sample):
+                previous, self._last_answer = self._last_answer, time.perf_counter()
+                call.seconds = self._last_answer - max(previous, call.sent)
+            call.answer.set_result(reply)
+            self._send_waiting()
+
+    async def supervise(self) -> None:
+        """Keep a worker running until cancelled, or until the first one fails to start."""
+        failures = 0
+        while True:
+            restarts = self.restarts
+            problem, status = await self._live()
+            ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            failures = 0 if self.restarts > restarts else failures + 1
+            if self.capabilities is None and (problem or status >= 0 or failures == KILLED_STARTS):
+                self._start_error = problem or f"The worker {ending} while it started; is there enough memory?"
+                self._started.set()
+                return
+            log.warning("The worker %s; starting another. %s", ending, problem)
+            await asyncio.sleep(min(30, 0.1 * 2 ** min(failures, 9)))
+
+    async def _live(self) -> tuple[str, int]:
+        """Run one worker to its end. Returns why it could not start, if it said so, and its exit status."""
+        problem = ""
+        with self._state.drafting() as scratch:
+            try:
+                scratch.mkdir()
+                self._process = process = WorkerProcess()
+            except OSError as error:
+                return f"The worker could not be launched: {error}.", 1
+            await process.connect()
+            try:
+                process.send(replace(self._settings, scratch_dir=scratch))
+                while reply := await process.receive():
+                    if isinstance(reply, Ready):
+                        self._become_ready(reply.capabilities)
+                    elif isinstance(reply, Failed) and not self.ready:
+                        problem = reply.message
+                    else:
+                        self._take(reply)
+                if self.ready:
+                    self._lose_calls()
+            finally:
+                self.ready, self._process = False, None
+                status = await process.end()
+        return problem, status
+
+    def _become_ready(self, capabilities: Capabilities) -> None:
+        self.capabilities, self.ready, self._silence = capabilities, True, 0.0
+        self._started.set()
+        self._send_waiting()
+
+    def _lose_calls(self) -> None:
+        lost, unsent = list(self._under_way.values()), list(self._outbox)
+        self.ready, self.gauges = False, {}
+        self.restarts += 1
+        for waiting in (self._under_way, self._company, self._outbox):
+            waiting.clear()
+        for suspect in {suspect for call in lost for suspect in call.suspects}:
+            suspect.blame(len(lost))
+        for call in lost + unsent:
+            call.answer.set_result(None)
+        for listener in self.on_loss:
+            listener()
+
+    def sweep(self, seconds: float) -> None:
+        """Kill a worker that hangs. One that is starting may be downloading, and has no limit."""
+        self._silence += seconds
+        if process := self._process:
+            hung = self.ready and self._silence > self._timeout
+            if hung or (self._silence > FROZEN_SECONDS and process.frozen):
+                log.error("The worker has been silent for %.0f seconds; killing it.", self._silence)
+                process.kill()

@@ -1,0 +1,1 @@
+"""What outlasts the server process: SQL records, checkpoint files and the journal."""

@@ -1,0 +1,77 @@
+"""The files of checkpoints, in a local folder or behind any fsspec URL. Every call blocks.
+
+A blob is a flat folder that never changes. It counts as stored only once a record in the database names it.
+"""
+
+import shutil
+import uuid
+from pathlib import Path
+from typing import BinaryIO
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from tinsmith.store.errors import storing
+from tinsmith.store.folder import sync
+
+
+class Blobs:
+    def __init__(self, state_dir: Path, base: str | None) -> None:
+        # Each file system has exceptions of its own, hence `Exception` throughout.
+        with storing("The store of --checkpoints-base cannot be used", Exception):
+            self._files, root = fsspec.url_to_fs(base or str(state_dir / "checkpoints"), use_listings_cache=False)
+            self._root = root.rstrip("/")
+            self._local = isinstance(self._files, LocalFileSystem)
+            self._files.makedirs(self._root, exist_ok=True)
+            probe = self._path(f"probe-{uuid.uuid4().hex}")
+            self._files.pipe_file(probe, b"")
+            self._files.rm_file(probe)
+
+    def _path(self, *names: str) -> str:
+        return "/".join([self._root, *names])
+
+    def put(self, blob: str, folder: Path) -> int:
+        """Store the files of a folder, in place of any earlier attempt, and return their size."""
+        self.remove(blob)
+        with storing("The checkpoint could not be stored", Exception):
+            files = sorted(folder.iterdir())
+            if self._local:
+                _link_or_copy(files, Path(self._path(blob)))
+            else:
+                self._files.makedirs(self._path(blob), exist_ok=True)
+                self._files.put([str(file) for file in files], [self._path(blob, file.name) for file in files])
+            return sum(file.stat().st_size for file in files)
+
+    def get(self, blob: str, folder: Path) -> None:
+        """Fill a new local folder, durably. It stays whole when the blob is removed."""
+        names = list(self.sizes(blob))
+        with storing("The checkpoint's files could not be fetched", Exception):
+            if self._local:
+                _link_or_copy([Path(self._path(blob, name)) for name in names], folder)
+            else:
+                folder.mkdir()
+                self._files.get([self._path(blob, name) for name in names], [str(folder / name) for name in names])
+                sync(*folder.iterdir(), folder)
+
+    def sizes(self, blob: str) -> dict[str, int]:
+        with storing("The checkpoint's files could not be found", Exception):
+            return {Path(entry["name"]).name: entry["size"] for entry in self._files.ls(self._path(blob), detail=True)}
+
+    def open(self, blob: str, name: str) -> BinaryIO:
+        with storing("The checkpoint's file could not be read", Exception):
+            return self._files.open(self._path(blob, name), "rb")
+
+    def remove(self, blob: str) -> None:
+        with storing("The checkpoint store could not be changed", Exception):
+            if self._files.exists(self._path(blob)):
+                self._files.rm(self._path(blob), recursive=True)
+
+
+def _link_or_copy(files: list[Path], folder: Path) -> None:
+    folder.mkdir()
+    for file in files:
+        try:
+            (folder / file.name).hardlink_to(file)
+        except OSError:  # Another file system, or one without links.
+            shutil.copyfile(file, folder / file.name)
+    sync(*folder.iterdir(), folder, folder.parent)

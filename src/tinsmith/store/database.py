@@ -1,0 +1,115 @@
+"""The SQL database, used from the event loop through one thread, so that transactions never overlap."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import sqlalchemy as sa
+from alembic import command, config, util
+from sqlalchemy import orm
+from sqlalchemy.exc import SQLAlchemyError
+
+from tinsmith.errors import NotFoundError, UserError
+from tinsmith.store.errors import storing
+from tinsmith.store.records import Owned
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Owned)
+Transaction = orm.Session
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: list[T]
+    total: int
+
+
+class Database:
+    def __init__(self, state_dir: Path, url: str | None) -> None:
+        with storing("The database of --database-url cannot be used", SQLAlchemyError, util.CommandError):
+            default = sa.URL.create("sqlite", database=str(state_dir / "tinsmith.db"))
+            self.engine = _connect(sa.make_url(url or default))
+            logging.getLogger("alembic").setLevel(logging.WARNING)
+            migrations = config.Config()
+            migrations.set_main_option(
+                "script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%")
+            )
+            with self.engine.begin() as migrations.attributes["connection"]:
+                command.upgrade(migrations, "head")
+        self._transactions = orm.sessionmaker(self.engine, expire_on_commit=False)
+        self._thread = ThreadPoolExecutor(1, "tinsmith-database")
+
+    async def run(self, work: Callable[[Transaction], T]) -> T:
+        """Do `work` in a transaction of its own. The records that it returns are detached copies."""
+
+        def transact() -> T:
+            with storing("The server's database failed", SQLAlchemyError), self._transactions.begin() as sql:
+                return work(sql)
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
+
+    async def update(self, table: type[Owned], record_id: str, **values: object) -> None:
+        await self.run(lambda sql: sql.execute(sa.update(table).where(table.id == record_id).values(values)))
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.engine.dispose()
+
+
+def _connect(url: sa.URL) -> sa.Engine:
+    if url.drivername in ("postgres", "postgresql"):
+        url = url.set(drivername="postgresql+psycopg")
+    try:
+        engine = sa.create_engine(url, pool_pre_ping=True)
+    except ImportError as error:
+        raise UserError(f"--database-url needs {error.name}; for PostgreSQL, install tinsmith[postgres].") from None
+    if engine.dialect.name == "sqlite":
+        # Python's driver would leave schema changes outside the transaction, where a kill could halve a migration.
+        sa.event.listen(engine, "connect", _prepare_sqlite)
+        sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    return engine
+
+
+def _prepare_sqlite(connection: Any, _: object) -> None:
+    connection.isolation_level = None
+    connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+
+
+def owned(sql: Transaction, table: type[R], owner: str, record_id: str, what: str) -> R:
+    """Another owner's record does not exist."""
+    record = sql.get(table, record_id)
+    if record is None or record.owner != owner:
+        raise NotFoundError(f"There is no {what} {record_id}.")
+    return record
+
+
+def newest_first(table: type[R], *conditions: sa.ColumnElement[bool]) -> sa.Select[Any]:
+    return sa.select(table).where(*conditions).order_by(table.created.desc(), table.id.desc())
+
+
+def page(sql: Transaction, query: sa.Select[Any], limit: int, offset: int) -> Page[Any]:
+    total = sql.scalar(sa.select(sa.func.count()).select_from(query.order_by(None).subquery()))
+    return Page(list(sql.scalars(query.limit(limit).offset(offset))), total or 0)
+
+
+def search(
+    sql: Transaction,
+    table: type[R],
+    conditions: list[sa.ColumnElement[bool]],
+    metadata: Mapping[str, str] | None,
+    limit: int,
+    after: tuple[datetime, str] | None,
+) -> list[R]:
+    """The newest matches that are older than `after`. Databases differ on JSON keys, so metadata is matched here."""
+    query = newest_first(table, *conditions)
+    if after:
+        query = query.where((table.created < after[0]) | ((table.created == after[0]) & (table.id < after[1])))
+    with sql.scalars(query.execution_options(yield_per=256)) as records:
+        matches = (record for record in records if (metadata or {}).items() <= (record.user_metadata or {}).items())
+        return list(itertools.islice(matches, limit))

@@ -1,0 +1,126 @@
+"""The state folder: its lock, its layout, and moving whole folders in and out of it."""
+
+import asyncio
+import contextlib
+import fcntl
+import hashlib
+import os
+import secrets
+import shutil
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tinsmith.errors import UserError
+from tinsmith.store.errors import storing
+
+VERSION = 1
+
+
+def digest(text: str) -> str:
+    """A file name for any text, so that no name of a client's reaches the file system."""
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def model_identity(base_model: str) -> str:
+    """The same for every way to spell the path of one folder."""
+    folder = Path(base_model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else base_model
+
+
+def sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _move_unless_there(draft: Path, folder: Path) -> None:
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        draft.rename(folder)
+
+
+class StateFolder:
+    """Work in progress is kept apart for each base model, so that serving another one leaves it alone."""
+
+    def __init__(self, root: Path, base_model: str) -> None:
+        self.root = root.expanduser().resolve()
+        live = self.root / "live" / digest(model_identity(base_model))
+        self.journal = live / "journal.db"
+        self.models = live / "models"
+        self.snapshots = live / "snapshots"
+        self.uploads = live / "uploads"
+        self._staging = self.root / "staging"
+        self._remover = ThreadPoolExecutor(1, "tinsmith-remove")
+        with storing(f"The state folder {self.root} cannot be used"):
+            self._lock()
+            self._check_version()
+            self.secret = bytes.fromhex(self._write_once("secret", secrets.token_hex(32)))
+            self.journal_id = digest(self.secret.hex() + live.name)
+            shutil.rmtree(self._staging, ignore_errors=True)
+            for folder in (self.models, self.snapshots, self.uploads, self._staging):
+                folder.mkdir(parents=True, exist_ok=True)
+
+    def _lock(self) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        self._lock_file = (self.root / "lock").open("a")
+        try:
+            fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock_file.close()
+            raise UserError(f"Another server is using {self.root}; stop it, or give another --state-dir.") from None
+
+    def _check_version(self) -> None:
+        if (version := self._write_once("version", str(VERSION))) != str(VERSION):
+            raise UserError(f"{self.root} has format version {version}, and this Tinsmith reads {VERSION}.")
+
+    def _write_once(self, name: str, text: str) -> str:
+        path = self.root / name
+        if not path.exists():
+            draft = path.with_suffix(".new")
+            draft.touch(mode=0o600)
+            draft.write_text(text)
+            sync(draft)
+            draft.rename(path)
+        return path.read_text().strip()
+
+    def draft(self) -> Path:
+        """An unused path, whose content the next start removes."""
+        return self._staging / uuid.uuid4().hex
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[Path]:
+        folder = self.draft()
+        try:
+            yield folder
+        finally:
+            self.discard(folder)
+
+    async def keep(self, draft: Path, folder: Path) -> None:
+        """Move a finished draft into place, durably. If an earlier attempt got there first, that one stays."""
+        with storing("The server's state folder could not be written"):
+            _move_unless_there(draft, folder)
+            await asyncio.to_thread(sync, folder, folder.parent, folder.parent.parent)
+
+    def discard(self, folder: Path) -> None:
+        """Free the name now, and the space in the background."""
+        try:
+            folder = folder.rename(self.draft())
+        except FileNotFoundError:
+            return
+        except OSError:  # Even a rename can need space.
+            pass
+        self._remover.submit(shutil.rmtree, folder, ignore_errors=True)
+
+    def discard_all_but(self, parent: Path, names: set[str]) -> None:
+        for folder in parent.glob("*"):
+            if folder.name not in names:
+                self.discard(folder)
+
+    def close(self) -> None:
+        self._remover.shutdown()
+        self._lock_file.close()

@@ -1,0 +1,146 @@
+"""Acknowledged work, kept as entries in a SQLite file of its own. One thread writes, and many writers share an fsync.
+
+An entry has a name and a kind. Names nest at colons: `a:b` is beneath `a`. Changes take effect in the order made.
+"""
+
+import asyncio
+import logging
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tinsmith.store.codec import Codec
+from tinsmith.store.errors import StoreError, storing
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+Changes = Mapping[tuple[str, str], object]
+"""The new value for each name and kind, where `None` deletes. They are stored all or none."""
+
+SCHEMA = """
+PRAGMA page_size = 16384;
+PRAGMA auto_vacuum = FULL;
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = FULL;
+PRAGMA secure_delete = OFF;
+PRAGMA journal_size_limit = 67108864;
+CREATE TABLE IF NOT EXISTS entries (name TEXT, kind TEXT, value BLOB NOT NULL, PRIMARY KEY (name, kind));
+"""
+BENEATH = "(name = :name OR name > :name || ':' AND name < :name || ';')"
+
+
+@dataclass(frozen=True)
+class Damaged:
+    """Stands in for an entry that cannot be read."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class _Batch:
+    changes: Changes
+    forget: str | None = None
+    stored: asyncio.Future[None] | None = None
+
+
+class Journal:
+    def __init__(self, path: Path, codec: Codec) -> None:
+        self._codec = codec
+        self._thread = ThreadPoolExecutor(1, "tinsmith-journal")
+        self._batches: list[_Batch] = []
+        self._committing = False
+        self.seconds = 0.0
+        """Spent on writing, so far."""
+        with storing(f"The journal {path} cannot be opened", sqlite3.Error):
+            self._connection = sqlite3.connect(path, check_same_thread=False)
+            self._connection.executescript(SCHEMA)
+
+    def write(self, changes: Changes, *, forget: str | None = None) -> asyncio.Future[None]:
+        """Done once the changes, and all before them, are on disk. `forget` first deletes all beneath a name."""
+        stored = asyncio.get_running_loop().create_future()
+        self._batches.append(_Batch(changes, forget, stored))
+        self.flush()
+        return stored
+
+    def write_later(self, changes: Changes) -> None:
+        """For what a recovery can do without: it goes with the next `write` or `flush`."""
+        self._batches.append(_Batch(changes))
+
+    def flush(self) -> None:
+        if self._batches and not self._committing:
+            batches, self._batches, self._committing = self._batches, [], True
+            self._run(lambda: self._commit(batches)).add_done_callback(lambda done: self._report(batches, done))
+
+    def _report(self, batches: list[_Batch], done: asyncio.Future[list[Exception | None]]) -> None:
+        for batch, error in zip(batches, done.result(), strict=True):
+            if batch.stored is None or batch.stored.done():
+                continue
+            if error:
+                batch.stored.set_exception(error)
+            else:
+                batch.stored.set_result(None)
+        self._committing = False
+        if any(batch.stored for batch in self._batches):
+            self.flush()
+
+    def _commit(self, batches: list[_Batch]) -> list[Exception | None]:
+        started = time.perf_counter()
+        try:
+            with storing("The server's journal could not be written", sqlite3.Error), self._connection:
+                for batch in batches:
+                    self._apply(batch)
+            return [None] * len(batches)
+        except Exception as error:
+            failure = error
+        finally:
+            self.seconds += time.perf_counter() - started
+        if len(batches) > 1:  # One that does not fit must not fail the others.
+            return [self._commit([batch])[0] for batch in batches]
+        log.warning("%s", failure, exc_info=None if isinstance(failure, StoreError) else failure)
+        return [failure]
+
+    def _apply(self, batch: _Batch) -> None:
+        execute = self._connection.execute
+        if batch.forget:
+            execute(f"DELETE FROM entries WHERE {BENEATH}", {"name": batch.forget})
+        for key, value in batch.changes.items():
+            if value is None:
+                execute("DELETE FROM entries WHERE name = ? AND kind = ?", key)
+            else:
+                execute("REPLACE INTO entries VALUES (?, ?, ?)", (*key, self._codec.encode(value)))
+
+    async def read(self, names: Iterable[str], kind: str) -> dict[str, Any]:
+        """The stored entries of a kind at or beneath the names, oldest first for each name."""
+
+        def decode(name: str, content: bytes) -> Any:
+            try:
+                return self._codec.decode(content)
+            except ValueError as error:
+                log.error(message := f"The journal's {kind} of {name} is corrupt: {error}.")
+                return Damaged(message)
+
+        return await self._run(
+            lambda: {name: decode(name, value) for name, value in self._select(names, kind, "value")}
+        )
+
+    async def sizes(self, names: Iterable[str], kind: str) -> dict[str, int]:
+        return await self._run(lambda: dict(self._select(names, kind, "length(value)")))
+
+    def _select(self, names: Iterable[str], kind: str, column: str) -> list[tuple[str, Any]]:
+        query = f"SELECT name, {column} FROM entries WHERE {BENEATH} AND kind = :kind ORDER BY +rowid"
+        with storing("The server's journal could not be read", sqlite3.Error):
+            return [row for name in names for row in self._connection.execute(query, {"name": name, "kind": kind})]
+
+    def _run(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, function)
+
+    def close(self) -> None:
+        batches, self._batches = self._batches, []
+        self._thread.shutdown()
+        self._commit(batches)
+        self._connection.close()

@@ -1,0 +1,103 @@
+"""The SQL tables. A change here needs a migration in `migrations/versions`."""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any, ClassVar, Literal
+
+from sqlalchemy import JSON, BigInteger, ColumnElement, DateTime, Dialect, Text, TypeDecorator
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from tinsmith.weights.parameters import ModelSpec
+
+Kind = Literal["weights", "sampler_weights", "external_weights"]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Moment(TypeDecorator[datetime]):
+    """Stored in UTC without a zone, which is all that SQLite can do."""
+
+    impl = DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+class Spec(TypeDecorator[ModelSpec]):
+    impl = JSON
+    cache_ok = True
+
+    def process_bind_param(self, value: ModelSpec | None, dialect: Dialect) -> Any:
+        return value and asdict(value)
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> ModelSpec | None:
+        return value and ModelSpec(**value)
+
+
+class Record(DeclarativeBase):
+    type_annotation_map: ClassVar = {str: Text, int: BigInteger, datetime: Moment, ModelSpec: Spec}
+
+
+class Owned:
+    id: Mapped[str] = mapped_column(primary_key=True)
+    owner: Mapped[str] = mapped_column(index=True)
+    base_model: Mapped[str]
+    created: Mapped[datetime] = mapped_column(default=now)
+    user_metadata: Mapped[dict[str, str] | None] = mapped_column(JSON)
+
+
+class Session(Owned, Record):
+    __tablename__ = "sessions"
+
+    tags: Mapped[list[str]] = mapped_column(JSON, default=list)
+    display_name: Mapped[str | None]
+    project_id: Mapped[str | None]
+    sdk_version: Mapped[str] = mapped_column(default="")
+    status: Mapped[str] = mapped_column(default="active")
+    """Or how it ended: success, errored, interrupted or expired."""
+    detail: Mapped[str | None]
+    journal: Mapped[str | None] = mapped_column(index=True)
+    """The journal that holds its work, until that has been cleared away."""
+
+
+class Run(Owned, Record):
+    __tablename__ = "runs"
+
+    session_id: Mapped[str] = mapped_column(index=True)
+    spec: Mapped[ModelSpec]
+    last_request: Mapped[datetime] = mapped_column(default=now)
+    corrupted: Mapped[bool] = mapped_column(default=False)
+    history: Mapped[dict[str, Any] | None] = mapped_column(JSON, deferred=True)
+
+
+class Checkpoint(Owned, Record):
+    __tablename__ = "checkpoints"
+
+    path: Mapped[str] = mapped_column(unique=True)
+    run_id: Mapped[str] = mapped_column(index=True)
+    kind: Mapped[Kind] = mapped_column(Text)
+    name: Mapped[str]
+    spec: Mapped[ModelSpec]
+    blob: Mapped[str] = mapped_column(index=True)
+    """The folder of its files, which never change. Copies share one."""
+    size: Mapped[int]
+    public: Mapped[bool] = mapped_column(default=False)
+    expires: Mapped[datetime | None] = mapped_column(index=True)
+
+    @classmethod
+    def unexpired(cls) -> ColumnElement[bool]:
+        return cls.expires.is_(None) | (cls.expires > now())
+
+
+class Garbage(Record):
+    """A folder of files to remove, as no checkpoint has it any more."""
+
+    __tablename__ = "garbage"
+
+    blob: Mapped[str] = mapped_column(primary_key=True)
