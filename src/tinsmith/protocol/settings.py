@@ -1,9 +1,11 @@
 """How a worker is set up: `--backend-config`, which has one vocabulary for all backends, and the rest."""
 
-from collections.abc import Collection
+import shlex
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
@@ -60,6 +62,42 @@ class BackendConfig(BaseModel):
 
 
 @dataclass(frozen=True)
+class VllmSettings:
+    urls: tuple[str, ...] = ()
+    """Running servers. Without any, the worker starts one."""
+    python: str | None = None
+    """The interpreter that has vLLM; `None` is the worker's own."""
+    arguments: tuple[str, ...] = ()
+    """Further flags for the server that the worker starts."""
+
+    @classmethod
+    def from_flags(
+        cls, sampler: str | None, urls: Sequence[str], python: str | None, arguments: str | None
+    ) -> "VllmSettings | None":
+        if urls and sampler == "builtin":
+            raise UserError("--external-inference-url replaces the built-in sampler; leave out --sampler builtin.")
+        if (python or arguments) and (urls or sampler != "vllm"):
+            raise UserError("--vllm-python and --vllm-args need --sampler vllm, and no --external-inference-url.")
+        if not urls and sampler != "vllm":
+            return None
+        roots = dict.fromkeys(_server_root(url) for listed in urls for url in listed.split(","))
+        try:
+            return cls(tuple(roots), python, tuple(shlex.split(arguments or "")))
+        except ValueError as error:
+            raise UserError(f"--vllm-args cannot be split into flags: {error}.") from None
+
+
+def _server_root(url: str) -> str:
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url.strip().rstrip("/").removesuffix("/v1")
+    except ValueError:
+        pass
+    raise UserError(f"--external-inference-url takes a URL such as http://127.0.0.1:8001, not {url!r}.")
+
+
+@dataclass(frozen=True)
 class WorkerSettings:
     base_model: str
     """A hub name or a folder, as the user gave it."""
@@ -69,3 +107,5 @@ class WorkerSettings:
     """`None` is bfloat16 on an accelerator and float32 on a CPU."""
     scratch_dir: Path | None = None
     """A folder on the server's machine that the worker may fill, and that is emptied before each start."""
+    vllm: VllmSettings | None = None
+    """If set, vLLM stands in for the backend's sampler, which is then not built and gets no memory."""
