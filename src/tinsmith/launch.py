@@ -50,12 +50,12 @@ class LocalServer:
         self.log = Path(self._scratch.name, "server.log")
         self.url = f"http://127.0.0.1:{port}"
         self._command = [sys.executable, "-m", "tinsmith", "serve", "--base-model", base_model, "--port", str(port)]
-        self._command += ["--state-dir", str(self.state_dir), *flags]
+        self._command += ["--state-dir", str(self.state_dir), "--stop-on-eof", *flags]
 
     def start(self) -> None:
         """Start, or start again on the same port and state, without waiting."""
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self._env)
+            self.process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self._env)
 
     def wait_until_ready(self) -> None:
         with httpx.Client(trust_env=False) as http:
@@ -75,7 +75,7 @@ class LocalServer:
             self.process.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
-            self.process.wait()
+        self.process.communicate()
 
     def __enter__(self) -> Self:
         self.start()

@@ -27,8 +27,8 @@ OptimizerChoice = Annotated[dict[str, Any], AfterValidator(_only_adamw)]
 
 
 class CreateSession(Request):
-    tags: Texts = []
-    user_metadata: Metadata = {}
+    tags: Texts = Field(default_factory=list)
+    user_metadata: Metadata = Field(default_factory=dict)
     sdk_version: Text = ""
     project_id: Text | None = None
     display_name: Text | None = None
@@ -71,7 +71,7 @@ class LoraConfig(Options):
 class NewModel(InSession):
     model_seq_id: Count
     base_model: Text | None = None
-    user_metadata: Metadata = {}
+    user_metadata: Metadata = Field(default_factory=dict)
     optimizer_config: OptimizerChoice | None = None
 
     def head(self) -> Literal["logits", "value"] | None:
@@ -132,7 +132,7 @@ class SaveWeights(Request):
     path: Text | None = None
     ttl_seconds: Count | None = None
     overwrite: bool = False
-    user_metadata: Metadata = {}
+    user_metadata: Metadata = Field(default_factory=dict)
     sampling_session_seq_id: Count | None = None
     kind: Literal["snapshot", "inflight"] = "snapshot"
     age_encryption_recipients: Texts | None = None
@@ -193,12 +193,12 @@ class FinishUpload(Request):
 
 class SearchOwner(Request):
     type: Literal["own", "accessible", "user"] = "own"
-    owner_urns: Texts = []
+    owner_urns: Texts = Field(default_factory=list)
 
 
 class Search(Options):
     project_ids: Texts | None = None
-    user_metadata: Metadata = {}
+    user_metadata: Metadata = Field(default_factory=dict)
     owner: SearchOwner = Field(default_factory=SearchOwner)
     limit: int = Field(50, ge=1, le=200)
 

@@ -1,0 +1,53 @@
+"""The application: its routes, and the status that each kind of error gets."""
+
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from tinsmith.api.call import reply
+from tinsmith.api.keys import KeyFile
+from tinsmith.api.openai import routes as openai
+from tinsmith.api.routes import checkpoints, futures, sampling, service, sessions, training, transfers
+from tinsmith.api.signing import UnauthorizedError
+from tinsmith.engine import Engine
+from tinsmith.engine.errors import BusyError, GoneError, WorkerError
+from tinsmith.errors import NotFoundError, UserError
+from tinsmith.protocol.wire.bodies import TooLargeError
+
+# The SDK retries 408, 409, 429 and 5xx for minutes, so none of them may answer a lasting error.
+STATUSES = {
+    GoneError: 410,
+    NotFoundError: 404,
+    BusyError: 429,
+    UnauthorizedError: 401,
+    TooLargeError: 413,
+    WorkerError: 500,
+}
+ROUTERS = [topic.router for topic in (futures, training, sampling, sessions, service, transfers, checkpoints)]
+"""The busiest first, as paths are tried in order."""
+
+
+def create_app(engine: Engine, keys: KeyFile | None = None, client_flags: Mapping[str, object] = {}) -> FastAPI:
+    app = FastAPI(title="Tinsmith", openapi_url=None, redirect_slashes=False)
+    app.state.engine, app.state.keys, app.state.client_flags = engine, keys, client_flags
+    for router in ROUTERS:
+        app.include_router(router)
+    for prefix in openai.PREFIXES:
+        app.include_router(openai.router, prefix=prefix)
+    for kind in (UserError, WorkerError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _refuse)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, f"Tinsmith has no route {request.method} {request.scope['path'][:200]!a}."
+    else:
+        status, message = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), 400), str(error)
+    for_openai = request.scope["path"].startswith(openai.PREFIXES)
+    response = reply(openai.error_body(message, status) if for_openai else {"detail": message}, status)
+    if status == 401:  # The SDK then swaps its key for a new token, once.
+        response.headers["WWW-Authenticate"] = 'Bearer error="invalid_token"'
+    return response

@@ -1,0 +1,79 @@
+"""A model's tokenizer and chat template. transformers would do this too, but it imports torch."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import tokenizers
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tinsmith.errors import UserError
+
+SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"The OpenAI routes need the model's tokenizer.json: {error}.") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        config = json.loads(_read(folder / "tokenizer_config.json") or "{}")
+        named = {name: config[name] for name in SPECIAL_TOKENS if config.get(name)}
+        self._special = {name: token if isinstance(token, str) else token["content"] for name, token in named.items()}
+        source = _read(folder / "chat_template.jinja") or config.get("chat_template")
+        if isinstance(source, list):
+            source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+        self._template = _environment().from_string(_without_generation_marks(source)) if source else None
+
+    @property
+    def end_of_turn(self) -> int | None:
+        """Chat models often end a turn with a token that their `config.json` does not list."""
+        return self._tokenizer.token_to_id(self._special.get("eos_token", ""))
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """The batch call is the one that releases the GIL."""
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """The prompt that asks for the assistant's next turn."""
+        if self._template is None:
+            raise UserError("This model has no chat template; use the completions route.")
+        try:
+            return self._template.render(
+                {**self._special, "add_generation_prompt": True, **variables}, messages=messages
+            )
+        except Exception as error:  # A template is a program, and may fail in any way on what a client sends.
+            raise UserError(f"The model's chat template refused these messages: {error}") from None
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig") if path.exists() else ""
+
+
+def _without_generation_marks(source: str) -> str:
+    """They mark tokens to train on. A block that is always taken keeps their effect on white space."""
+    opened = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
+    return re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", opened)
+
+
+def _environment() -> ImmutableSandboxedEnvironment:
+    """What Hugging Face chat templates are written for."""
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    return environment

@@ -1,0 +1,135 @@
+"""Making models, and the requests that take their turn on one.
+
+A request whose model and number can be read is always acknowledged. If it is invalid its future fails, because an
+HTTP error for one chunk of a split batch would hang the SDK for good.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from fastapi import APIRouter, Response
+
+from tinsmith.api.call import PREFIX, Call, Caller, off_the_loop, reply
+from tinsmith.engine.requests import Forward, Load, MakeSampler, Optimize, Rejected, SaveCheckpoint, Span
+from tinsmith.errors import UserError
+from tinsmith.protocol.wire import limits, messages, requests
+from tinsmith.protocol.wire.bodies import parse, parse_pass
+from tinsmith.protocol.wire.passes import JsonPassRequest, read_pass
+from tinsmith.store.records import Kind
+from tinsmith.weights.architecture import Architecture
+
+router = APIRouter(prefix=PREFIX)
+Work = Forward | Optimize | SaveCheckpoint | MakeSampler | Load
+
+
+async def _submit(call: Call, turn: requests.Turn, size: int, validate: Callable[[], Work]) -> Response:
+    work: Work | Rejected
+    try:
+        work = await off_the_loop(size, validate)
+    except UserError as error:
+        work = Rejected(str(error))
+    request_id = await call.engine.training.submit(call.owner, turn.model_id, turn.seq_id, work)
+    return reply({"request_id": request_id, "model_id": turn.model_id})
+
+
+async def _submit_json(call: Call, body: bytes, validate: Callable[[bytes], Work]) -> Response:
+    turn = await off_the_loop(len(body), parse, requests.Turn, body)
+    return await _submit(call, turn, len(body), partial(validate, body))
+
+
+def _forward(message: messages.Message, arch: Architecture, backward: bool) -> Forward:
+    checked = read_pass(message, arch)
+    return Forward(checked.examples, backward, {"widths": checked.widths}, tuple(Span(*span) for span in checked.spans))
+
+
+async def _pass(call: Call, backward: bool) -> Response:
+    arch = call.engine.architecture
+    if "protobuf" not in call.request.headers.get("content-type", ""):
+        body = await call.body(limits.JSON_BYTES)
+        return await _submit_json(call, body, lambda it: _forward(parse(JsonPassRequest, it).message(), arch, backward))
+    body = await call.body(limits.BODY_BYTES)
+    message = await off_the_loop(len(body), parse_pass, body)
+    turn = parse(requests.Turn, {"model_id": message.model_id, "seq_id": message.seq_id or None})
+    return await _submit(call, turn, len(body), partial(_forward, message, arch, backward and not message.forward_only))
+
+
+@router.post("/forward_backward")
+async def forward_backward(call: Caller) -> Response:
+    return await _pass(call, backward=True)
+
+
+@router.post("/optim_step")
+async def optim_step(call: Caller) -> Response:
+    return await _submit_json(call, await call.body(), lambda body: Optimize(parse(requests.OptimStep, body).adam()))
+
+
+@router.post("/forward")
+async def forward(call: Caller) -> Response:
+    return await _pass(call, backward=False)
+
+
+def _save(kind: Kind, body: bytes) -> SaveCheckpoint | MakeSampler:
+    request = parse(requests.SaveWeights, body)
+    if request.path is not None:
+        recipients = tuple(request.age_encryption_recipients or ())
+        return SaveCheckpoint(
+            kind, request.path, request.ttl_seconds, request.overwrite, request.user_metadata, recipients
+        )
+    if kind != "sampler_weights" or request.sampling_session_seq_id is None:
+        raise UserError("A checkpoint needs a name.")
+    return MakeSampler(request.sampling_session_seq_id, request.kind == "inflight")
+
+
+@router.post("/save_weights_for_sampler")
+async def save_weights_for_sampler(call: Caller) -> Response:
+    return await _submit_json(call, await call.body(), partial(_save, "sampler_weights"))
+
+
+@router.post("/save_weights")
+async def save_weights(call: Caller) -> Response:
+    return await _submit_json(call, await call.body(), partial(_save, "weights"))
+
+
+@router.post("/save_weights_external")
+async def save_weights_external(call: Caller) -> Response:
+    return await _submit_json(call, await call.body(), partial(_save, "external_weights"))
+
+
+@router.post("/load_weights")
+async def load_weights(call: Caller) -> Response:
+    """Loads into a model in its turn or, without a `model_id`, makes a new one."""
+    body = await call.body()
+    if parse(requests.MaybeOfModel, body).model_id is not None:
+        return await _submit_json(call, body, lambda body: Load(**parse(requests.LoadWeights, body).model_dump()))
+    new = parse(requests.ResumeModel, body)
+    call.check_base_model(new.base_model)
+    request_id = await call.engine.training.resume(
+        call.owner, new.session_id, new.model_seq_id, new.path, new.optimizer, new.user_metadata, new.head()
+    )
+    return reply({"request_id": request_id})
+
+
+@router.post("/create_model")
+async def create_model(call: Caller) -> Response:
+    new = await call.read(requests.CreateModel)
+    call.check_base_model(new.base_model)
+    spec = new.lora_config.spec(new.head() or "logits")
+    request_id = await call.engine.training.create(
+        call.owner, new.session_id, new.model_seq_id, spec, new.user_metadata
+    )
+    return reply({"request_id": request_id})
+
+
+@router.post("/get_info")
+async def get_info(call: Caller) -> Response:
+    model_id = (await call.read(requests.OfModel)).model_id
+    spec, name = call.engine.training.spec(call.owner, model_id), call.engine.base_model
+    model_data = {"model_name": name, "tokenizer_id": name, "arch": call.engine.architecture.family}
+    lora = {"is_lora": spec.is_lora, "lora_rank": spec.rank or None}
+    return reply({"model_id": model_id, "model_name": name, "model_data": model_data, **lora})
+
+
+@router.post("/unload_model")
+async def unload_model(call: Caller) -> Response:
+    model_id = (await call.read(requests.OfModel)).model_id
+    return reply({"request_id": await call.engine.training.unload(call.owner, model_id)})

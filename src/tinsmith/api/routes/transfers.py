@@ -1,0 +1,85 @@
+"""Weights out and in. The SDK sends no key with the files, so each link is signed, for one file and a limited time."""
+
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime, timedelta
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+
+from tinsmith.api.call import PREFIX, Call, Caller, reply
+from tinsmith.api.routes.checkpoints import CHECKPOINT, TinkerPath
+from tinsmith.api.signing import sign, verify
+from tinsmith.engine import Engine
+from tinsmith.errors import NotFoundError
+from tinsmith.protocol.wire import requests
+from tinsmith.store.records import Checkpoint
+
+router = APIRouter(prefix=PREFIX)
+DOWNLOAD, UPLOAD = "download link", "upload link"
+DOWNLOAD_LIFETIME = timedelta(hours=1)
+
+
+def _link(call: Call, purpose: str, expires: datetime, **claims: str | None) -> str:
+    lifetime = (expires - datetime.now(UTC)).total_seconds()
+    token = sign(call.engine.secret, purpose, lifetime, sub=call.owner, **claims)
+    return f"{str(call.request.base_url).rstrip('/')}{PREFIX}/files/{token}"
+
+
+def _download_link(call: Call, checkpoint: Checkpoint, file: str | None, expires: datetime) -> str:
+    return _link(call, DOWNLOAD, expires, path=checkpoint.path, id=checkpoint.id, file=file)
+
+
+@router.get(f"{CHECKPOINT}/external_weights_urls")
+async def file_links(call: Caller, path: TinkerPath) -> Response:
+    checkpoint, expires = await call.engine.checkpoints.get(call.owner, path), datetime.now(UTC) + DOWNLOAD_LIFETIME
+    files = await call.engine.checkpoints.files(call.owner, path)
+    return reply(
+        {"urls": {name: _download_link(call, checkpoint, name, expires) for name in files}, "expires": expires}
+    )
+
+
+@router.get(f"{CHECKPOINT}/archive")
+async def archive_link(call: Caller, path: TinkerPath) -> Response:
+    checkpoint, expires = await call.engine.checkpoints.get(call.owner, path), datetime.now(UTC) + DOWNLOAD_LIFETIME
+    return reply({"url": _download_link(call, checkpoint, None, expires), "expires": expires})
+
+
+@router.get("/files/{token}")
+async def download(request: Request, token: str) -> Response:
+    engine: Engine = request.app.state.engine
+    claims = verify(engine.secret, DOWNLOAD, token)
+    owner, path, file = claims["sub"], claims["path"], claims["file"]
+    if (await engine.checkpoints.get(owner, path)).id != claims["id"]:
+        raise NotFoundError(f"{path} was replaced after this link was made; ask for a new one.")
+    headers = {"Content-Disposition": f'attachment; filename="{file or "checkpoint.tar"}"'}
+    content: AsyncIterator[bytes]
+    if file is None:
+        content = await engine.checkpoints.archive(owner, path)
+    else:
+        headers["Content-Length"] = str((await engine.checkpoints.files(owner, path))[file])
+        content = await engine.checkpoints.read(owner, path, file)
+    return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
+
+
+@router.post("/external_weights_upload_start")
+async def start_upload(call: Caller) -> Response:
+    request = await call.read(requests.StartUpload)
+    call.check_base_model(request.base_model)
+    upload = await call.engine.uploads.start(call.owner, request.lora_config.spec(), request.destination_project_id)
+    links = {name: _link(call, UPLOAD, upload.expires, id=upload.id, file=name) for name in upload.files}
+    urls = {name: {"url": link, "headers": {}} for name, link in links.items()}
+    return reply({"upload_id": upload.id, "urls_v2": urls, "expires": upload.expires})
+
+
+@router.put("/files/{token}")
+async def upload(request: Request, token: str) -> Response:
+    engine: Engine = request.app.state.engine
+    claims = verify(engine.secret, UPLOAD, token)
+    await engine.uploads.receive(claims["sub"], claims["id"], claims["file"], request.stream())
+    return reply({})
+
+
+@router.post("/external_weights_upload_finish")
+async def finish_upload(call: Caller) -> Response:
+    upload_id = (await call.read(requests.FinishUpload)).upload_id
+    return reply({"tinker_path": await call.engine.uploads.finish(call.owner, upload_id)})

@@ -1,0 +1,135 @@
+"""`tinsmith serve`."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from tinsmith.errors import UserError
+
+SAMPLER, ACCESS, STORAGE, LIMITS = "Sampler", "Access", "Storage", "Limits"
+
+
+def command(
+    base_model: Annotated[str, Option(help="A Hugging Face name, or a folder.", show_default=False)],
+    backend: Annotated[Literal["fsdp", "megatron", "jax"], Option(help="The trainer.")] = "fsdp",
+    backend_config: Annotated[str, Option(metavar="JSON", help="Parallel layout and batch sizes.")] = "{}",
+    dtype: Annotated[
+        Literal["bfloat16", "float32"] | None, Option(show_default="bfloat16 on an accelerator, float32 on a CPU")
+    ] = None,
+    sampler: Annotated[
+        Literal["builtin", "vllm"] | None,
+        Option(help="vllm starts and supervises a vLLM server.", show_default="builtin", rich_help_panel=SAMPLER),
+    ] = None,
+    external_inference_url: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="Sample on a running vLLM. Repeat it for several.", rich_help_panel=SAMPLER),
+    ] = None,
+    vllm_python: Annotated[
+        str | None,
+        Option(metavar="PATH", help="The Python that has vLLM.", show_default="this one", rich_help_panel=SAMPLER),
+    ] = None,
+    vllm_args: Annotated[
+        str | None, Option(metavar="FLAGS", help="Further flags for that vLLM.", rich_help_panel=SAMPLER)
+    ] = None,
+    host: Annotated[str, Option(rich_help_panel=ACCESS)] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.", rich_help_panel=ACCESS)] = 8000,
+    api_keys: Annotated[
+        Path | None, Option(metavar="FILE", help="Require a key from `tinsmith keys`.", rich_help_panel=ACCESS)
+    ] = None,
+    allow_no_keys: Annotated[
+        bool, Option("--allow-no-keys", help="Listen beyond loopback without keys.", rich_help_panel=ACCESS)
+    ] = False,
+    client_config: Annotated[
+        str, Option(metavar="JSON", help="Change the flags that SDK clients are given.", rich_help_panel=ACCESS)
+    ] = "{}",
+    state_dir: Annotated[
+        Path, Option(help="The journal, and by default all else that lasts.", rich_help_panel=STORAGE)
+    ] = Path("tinsmith-state"),
+    database_url: Annotated[
+        str | None, Option(help="An SQLAlchemy URL, in place of SQLite.", rich_help_panel=STORAGE)
+    ] = None,
+    checkpoints_base: Annotated[
+        str | None, Option(help="A folder or fsspec URL for checkpoints.", rich_help_panel=STORAGE)
+    ] = None,
+    snapshot_budget_gb: Annotated[
+        float, Option(min=0, help="Disk for unnamed sampler weights.", rich_help_panel=LIMITS)
+    ] = 20,
+    session_timeout: Annotated[
+        float, Option(min=0, help="Seconds without a heartbeat that end a session.", rich_help_panel=LIMITS)
+    ] = 600,
+    worker_timeout: Annotated[
+        float, Option(min=0, help="Seconds of silence that restart the worker.", rich_help_panel=LIMITS)
+    ] = 600,
+    gap_timeout: Annotated[
+        float, Option(min=0, help="Seconds to wait for a request that a client skipped.", rich_help_panel=LIMITS)
+    ] = 60,
+    replay_seconds: Annotated[
+        float, Option(min=0, help="Compute that a recovery may have to repeat.", rich_help_panel=LIMITS)
+    ] = 60,
+    stop_on_eof: Annotated[bool, Option("--stop-on-eof", hidden=True)] = False,
+) -> None:
+    """Serve a base model to clients of the Tinker SDK."""
+    started = time.monotonic()
+    _log_to_terminal()
+    if stop_on_eof:
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
+    from tinsmith.api import server
+    from tinsmith.api.app import create_app
+    from tinsmith.api.keys import KeyFile
+    from tinsmith.api.routes.service import is_loopback, parse_client_flags
+    from tinsmith.engine import Engine, EngineSettings
+    from tinsmith.protocol.settings import BackendConfig, VllmSettings, WorkerSettings
+
+    vllm = VllmSettings.from_flags(sampler, external_inference_url or (), vllm_python, vllm_args)
+    worker = WorkerSettings(base_model, backend, BackendConfig.parse(backend_config), dtype, vllm=vllm)
+    client_flags = parse_client_flags(client_config)
+    keys = api_keys and KeyFile(api_keys)
+    if keys:
+        keys.read()
+    elif not is_loopback(host) and not allow_no_keys:
+        raise UserError(f"Anyone who reaches {host} could use this server; add --api-keys FILE, or --allow-no-keys.")
+    settings = EngineSettings(
+        worker=worker,
+        state_dir=state_dir.expanduser().resolve(),
+        database_url=database_url,
+        checkpoints_base=checkpoints_base,
+        session_timeout=session_timeout,
+        worker_timeout=worker_timeout,
+        gap_timeout=gap_timeout,
+        replay_seconds=replay_seconds,
+        snapshot_budget_gb=snapshot_budget_gb,
+    )
+    with server.listen(host, port) as listener:
+        url = server.url_of(listener)
+        logging.getLogger("tinsmith").info("Opening %s and reading %s", settings.state_dir, base_model)
+        app = create_app(Engine(settings), keys, client_flags)
+        logging.getLogger("tinsmith").info("Loading the model on the %s backend", backend)
+        server.run(app, listener, lambda ready: _welcome(base_model, ready.device, url, bool(keys), started))
+
+
+def _stop_with_parent() -> None:
+    """The parent holds the other end of standard input, which closes however the parent ends."""
+    while os.read(0, 1024):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _log_to_terminal() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stderr)
+    logging.getLogger("tinsmith").setLevel(logging.INFO)
+
+
+def _welcome(base_model: str, device: str, url: str, has_keys: bool, started: float) -> None:
+    key = "<a key from tinsmith keys create>" if has_keys else "tml-local"
+    print(
+        f"\nServing {base_model} on {device}, after {time.monotonic() - started:.0f} s: {url}\n\n"
+        f"For a client:\n\n  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY={key}\n",
+        flush=True,
+    )
