@@ -15,6 +15,8 @@ from tinsmith.weights.architecture import Architecture
 FSDP, TP = "fsdp", "tp"
 Axes = tuple[str | None, ...]
 """The mesh axis that splits each dimension of an array. Dimensions left out at the end are whole."""
+GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+"""cuBLAS has a kernel ready for every product, where XLA would generate and time many for each."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,7 @@ class Compiled:
 
         jit = functools.partial(jax.jit, precise, static_argnames=("layout", *static), donate_argnames=donate)
         self.jitted = jit()
-        # Tuning a generated kernel for every product takes minutes, where cuBLAS has one ready.
-        self._for_gpu = jit(compiler_options={"xla_gpu_enable_triton_gemm": False})
+        self._for_gpu = jit(compiler_options=GPU_OPTIONS)
 
     def __call__(self, layout: Layout, *args: Any) -> Any:
         return (self._for_gpu if layout.platform == "gpu" else self.jitted)(layout, *args)
