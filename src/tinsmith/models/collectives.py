@@ -21,6 +21,10 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def world_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 @cache
 def neighbours(size: int) -> ProcessGroup:
     """This rank's group, when all are cut into groups of `size` consecutive ranks. All make the first call together."""

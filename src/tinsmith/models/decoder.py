@@ -12,6 +12,7 @@ from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.pointwise import add_norm, split_rotate, swiglu
 from tinsmith.kernels.routing import Routing, Site
 from tinsmith.models.adapter import sites_of
+from tinsmith.models.sharding import TensorShard
 from tinsmith.weights.architecture import Architecture
 
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -91,6 +92,7 @@ class Decoder(nn.Module):
     def __init__(self, arch: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.arch, self.device, self.dtype = arch, device, dtype
+        self.shard = TensorShard(arch)
         self.embedding = _parameter(arch.vocab_size, arch.hidden_size)
         self.layers = nn.ModuleList(Layer(arch, Attention(arch, i), Mlp(arch, i)) for i in range(arch.num_layers))
         self.norm = _parameter(arch.hidden_size)
@@ -105,12 +107,15 @@ class Decoder(nn.Module):
     def unembedding(self) -> torch.Tensor:
         return self.embedding if self.arch.tied_embeddings else self.lm_head
 
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        return F.embedding(tokens, self.embedding)
+
     def forward(
         self, tokens: torch.Tensor, positions: torch.Tensor, routing: Routing, attend: Attend, recompute: bool = False
     ) -> torch.Tensor:
         angles = positions[:, None] * self._frequencies
         batch = Batch(torch.cat([angles.cos(), angles.sin()], dim=1), routing, attend)
-        residual = F.embedding(tokens, self.embedding)
+        residual = self.embed(tokens)
         # Adapters are trained as the gradient passes by, so it has to flow down to the first layer.
         x = torch.zeros_like(residual, requires_grad=torch.is_grad_enabled())
         for layer in self.layers:

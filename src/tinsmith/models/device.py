@@ -3,11 +3,14 @@
 import ctypes
 import os
 import platform
+import sys
 
+import psutil
 import torch
 
 from tinsmith.errors import UserError
 from tinsmith.kernels.attention import HEAD_DIMS
+from tinsmith.models.collectives import smallest, world_size
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.weights.architecture import Architecture
 
@@ -32,6 +35,25 @@ def open_device(settings: WorkerSettings, arch: Architecture, local_rank: int) -
 def describe(device: torch.device, dtype: torch.dtype, count: int) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return f"{count} x {name}, {str(dtype).removeprefix('torch.')}"
+
+
+def free_bytes(device: torch.device) -> int:
+    """For this rank. Those on a CPU are taken to share one machine."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available // world_size()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def in_gib(nbytes: float) -> str:
+    return f"{nbytes / 2**30:.3g} GiB"
+
+
+def require_room(nbytes: int, device: torch.device, what: str, remedy: str) -> None:
+    """All ranks refuse together, unless each has the memory. One that needs none just takes part."""
+    free, least = smallest(free_bytes(device) if nbytes else sys.maxsize, -nbytes)
+    if -least > free:
+        raise UserError(f"{what} would take {in_gib(-least)} on each device, where {in_gib(free)} are free; {remedy}.")
 
 
 def _keep_freed_memory() -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from tinsmith.kernels import upload
 from tinsmith.kernels.lora import lora_backward, lora_forward
@@ -31,6 +32,8 @@ class OutputLayer:
     weight: torch.Tensor
     site: Site
     chunk_rows: int
+    weight_gradient: torch.Tensor | None = None
+    """float32, if the weight itself is trained. The backward pass adds to it."""
 
     def score(self, hidden: torch.Tensor, segments: Sequence[Scored], grad: torch.Tensor | None) -> list[np.ndarray]:
         """Each segment's logprobs. Given `grad`, zeros like `hidden`, fill that in and train the adapters."""
@@ -68,8 +71,8 @@ class OutputLayer:
         targets = upload(_stack(parts).astype(np.int64), device)
         routing = Routing([(adapter, len(part)) for adapter, part in zip(adapters, parts, strict=True)], device)
         logits, low = lora_forward(hidden, self.weight, self.site, routing)
-        normalizers = log_normalizers(logits)
-        logprobs = (logits.gather(1, targets) - normalizers[:, None]).cpu().numpy()
+        normalizers, chosen = self._normalize(logits, targets)
+        logprobs = (chosen - normalizers[:, None]).cpu().numpy()
         for piece, part in zip(pieces, parts, strict=True):
             scores[piece.segment][piece.own_rows] = logprobs[piece.chunk_rows, : part.shape[1]]
         if grad is None:
@@ -86,11 +89,52 @@ class OutputLayer:
         active = gradients.any(axis=1)  # Prompts and other tokens without a gradient skip the backward pass here.
         if active.any():
             rows, weights = upload(np.flatnonzero(active), device), upload(gradients[active], device)
-            grad_logits = logit_gradients(logits, normalizers, rows, targets[rows], weights)
+            grad_logits = self._logit_gradients(logits, normalizers, rows, targets[rows], weights)
             counts = [int(active[piece.chunk_rows].sum()) for piece in pieces]
             routing = Routing(list(zip(adapters, counts, strict=True)), device)
             low = low[rows, :, : routing.rank].contiguous()
             grad[rows] = lora_backward(grad_logits, hidden[rows], low, self.weight, self.site, routing)
+            if self.weight_gradient is not None:
+                self.weight_gradient.add_(grad_logits.T @ hidden[rows])
+
+    def _normalize(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's log-sum-exp, and its targets' logits."""
+        return log_normalizers(logits), logits.gather(1, targets)
+
+    def _logit_gradients(self, *arguments: torch.Tensor) -> torch.Tensor:
+        return logit_gradients(*arguments)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOutputLayer(OutputLayer):
+    """The rows of one rank's `vocabulary`, then padding. The ranks of the `group` score the same tokens together.
+
+    The gradient of the hidden states comes back as this rank's term, which the caller sums over the group.
+    """
+
+    vocabulary: slice
+    group: dist.ProcessGroup
+
+    def _normalize(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        logits[:, self.vocabulary.stop - self.vocabulary.start :] = -torch.inf
+        size, (own, columns) = self.group.size(), self._locate(targets)
+        table = logits.new_zeros(len(logits), size + targets.shape[1], dtype=torch.float32)
+        table[:, self.group.rank()] = log_normalizers(logits)
+        table[:, size:] = logits.gather(1, columns).where(own, 0)
+        dist.all_reduce(table, group=self.group)
+        return table[:, :size].logsumexp(dim=1), table[:, size:]
+
+    def _logit_gradients(self, *arguments: torch.Tensor) -> torch.Tensor:
+        """The other ranks' targets count in the softmax's term, so they pose as column 0, which is then put right."""
+        logits, normalizers, rows, targets, grad = arguments
+        result = logit_gradients(logits, normalizers, rows, self._locate(targets)[1], grad)
+        probabilities = (logits[rows, 0] - normalizers[rows]).exp()
+        result[:, 0] = grad.where(targets == self.vocabulary.start, 0).sum(dim=1) - grad.sum(dim=1) * probabilities
+        return result
+
+    def _locate(self, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        own = (targets >= self.vocabulary.start) & (targets < self.vocabulary.stop)
+        return own, (targets - self.vocabulary.start) * own
 
 
 def _stack(parts: list[np.ndarray]) -> np.ndarray:

@@ -8,13 +8,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import torch
+import torch.nn.functional as F
+
 from tinsmith.errors import UserError
+from tinsmith.models.tensors import as_tensor
 from tinsmith.weights.architecture import Architecture
 
 Region = tuple[slice, ...]
 """An index into a whole tensor. It may have fewer entries than that has dimensions."""
 
-BY_OUTPUTS = ("embed_tokens", "lm_head", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+BY_VOCABULARY = ("embed_tokens", "lm_head")
+BY_OUTPUTS = (*BY_VOCABULARY, "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 BY_INPUTS = ("o_proj", "down_proj")
 KEYS_AND_VALUES = ("k_proj", "v_proj")
 HEAD_NORMS = ("q_norm", "k_norm")
@@ -66,7 +72,7 @@ class TensorShard:
         module, axis = _split(name)
         if axis is None:
             return ()
-        if module in ("embed_tokens", "lm_head"):
+        if module in BY_VOCABULARY:
             return (self.vocabulary,)
         heads = self.local.num_kv_heads if module in KEYS_AND_VALUES else self.local.num_heads
         width = self.local.intermediate_size if ".mlp." in name else heads * self.arch.head_dim
@@ -76,6 +82,16 @@ class TensorShard:
     def take(self, name: str, whole: Any) -> Any:
         """That region, as a view of a torch or NumPy tensor."""
         return whole[self.region(name)]
+
+    def cut(self, name: str, whole: np.ndarray | torch.Tensor) -> torch.Tensor:
+        """That region with its padding, as the narrower model holds it."""
+        if self.size == 1:
+            return as_tensor(whole)
+        piece = as_tensor(self.take(name, whole))
+        return F.pad(piece, (0, 0, 0, self.local.vocab_size - len(piece))) if _is_padded(name) else piece
+
+    def unpad(self, name: str, local: torch.Tensor) -> torch.Tensor:
+        return local[: self.vocabulary.stop - self.vocabulary.start] if _is_padded(name) else local
 
     def copies(self, name: str) -> int:
         """How many consecutive ranks hold the same region."""
@@ -92,6 +108,11 @@ class TensorShard:
         Sequence parallelism would add the layer norms, the biases after attention and the MLP, and a value head.
         """
         return self.copies(name) > 1 and (".lora_" in name or _split(name)[0] in (*KEYS_AND_VALUES, *HEAD_NORMS))
+
+
+def _is_padded(name: str) -> bool:
+    module, axis = _split(name)
+    return module in BY_VOCABULARY and axis is not None
 
 
 def _split(name: str) -> tuple[str, int | None]:

@@ -22,13 +22,17 @@ class TrainedAdapter(Adapter):
 
     def __init__(self, arch: Architecture, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(arch, spec, device, dtype)
-        self.spec = spec
+        self.spec, self.names = spec, self.layout.names
         self.has_gradient = False
         self._adopt({part: torch.zeros_like(self.matrix, dtype=torch.float32) for part in get_args(Part)})
 
     @property
     def nbytes(self) -> int:
         return self.matrix.nbytes + sum(values.nbytes for values in self.parts.values())
+
+    @property
+    def gradients(self) -> list[torch.Tensor]:
+        return [self.parts["gradients"]]
 
     def move(self, device: torch.device) -> None:
         self._adopt({part: _copy(values, device) for part, values in self.parts.items()})

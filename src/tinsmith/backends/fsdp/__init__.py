@@ -1,26 +1,29 @@
-"""The PyTorch backend. On one device, its trainer and the built-in sampler share one copy of the frozen weights."""
+"""The PyTorch backend. Where their layouts agree, its trainer and the built-in sampler share the frozen weights."""
 
 from pathlib import Path
 
-import numpy as np
-import torch
-
 from tinsmith.backends.base import Backend, Ranks
-from tinsmith.backends.fsdp.memory import plan_memory
+from tinsmith.backends.distributed import start_process_group
+from tinsmith.backends.fsdp.budget import Budget, gathered_weights, plan_together
 from tinsmith.backends.fsdp.trainer import TorchTrainer
 from tinsmith.backends.fsdp.trunk import capture_graphs
-from tinsmith.kernels.routing import SMALL_BATCH
-from tinsmith.models.device import describe, open_device
-from tinsmith.models.loading import load_decoder
+from tinsmith.backends.warm_up import warm_up
+from tinsmith.models.decoder import Decoder
+from tinsmith.models.device import describe, open_device, require_room
+from tinsmith.models.loading import count_weights, load_decoder, map_base, write_weights
+from tinsmith.models.sharding import TensorShard, require_divisible
 from tinsmith.protocol.commands import Capabilities
-from tinsmith.protocol.settings import WorkerSettings
-from tinsmith.protocol.training import Adam, Examples, Segment
+from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.samplers.base import NoSampler, Sampler
-from tinsmith.samplers.builtin.build import build_sampler
+from tinsmith.samplers.builtin.ranks import build_sampler_on_ranks, load_sampling_decoder, require_sampler_layout
 from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.parameters import ModelSpec
 
 HONOURED = (
+    "tensor_parallel_size",
+    "fully_sharded_data_parallel_size",
+    "data_parallel_size",
+    "sampler_tensor_parallel_size",
     "offload",
     "gradient_checkpointing",
     "max_tokens_per_micro_batch",
@@ -39,40 +42,54 @@ GRAPH_SHARE = 8
 def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     config, arch = settings.config, read_architecture(folder)
     config.refuse_all_but(HONOURED, "fsdp")
+    require_divisible(arch, config.tensor_parallel_size, "tensor_parallel_size")
+    require_sampler_layout(arch, config, ranks.size)
     device, dtype = open_device(settings, arch, ranks.local_rank)
-    decoder = load_decoder(folder, arch, device, dtype)
-    plan = plan_memory(arch, device, dtype)
+    shard = TensorShard(arch, ranks.rank % config.tensor_parallel_size, config.tensor_parallel_size)
+    shards = config.fully_sharded_data_parallel_size
+    if ranks.size > 1:
+        from tinsmith.backends.fsdp.layout import Layout  # FSDP takes a second to import.
+        from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
+
+        start_process_group(ranks, device)
+        layout = Layout(config, device, dtype)
+
+    nbytes = (count_weights(shard.local) // shards + gathered_weights(shard.local, shards)) * dtype.itemsize
+    require_room(nbytes, device, "The base model", "raise tensor_parallel_size or fully_sharded_data_parallel_size")
+    if ranks.size > 1:
+        decoder = write_weights(layout.new_decoder(shard, trained=False), map_base(folder, arch).items())
+    else:
+        decoder = load_decoder(folder, arch, device, dtype)
+    sampling = None if arch.classifier else _sampling_decoder(decoder, folder, config)
+    plan = plan_together(shard.local, device, dtype, shards)
+    budget = Budget(plan, shard.local, dtype, count_weights(sampling.arch) if sampling else 0, shards)
 
     sampler: Sampler = NoSampler("The base model is a classifier, which cannot be sampled from.")
     max_sample_tokens = arch.context_length
-    if not arch.classifier:
-        sampler = builtin = build_sampler(decoder, folder, config, plan.cache_bytes)
-        max_sample_tokens = builtin.limits.max_tokens
-    graphed = device.type == "cuda" and not config.enforce_eager and not config.gradient_checkpointing
-    graphs = capture_graphs(decoder, plan.activation_tokens // GRAPH_SHARE, config.max_lora_rank) if graphed else []
-    trainer = TorchTrainer(decoder, config, plan, graphs, sampler.sleep)
+    if sampling:
+        sampler, max_sample_tokens = build_sampler_on_ranks(sampling, folder, config, plan.cache_bytes)
+    trainer: TorchTrainer
+    if ranks.size > 1:
+        trainer = ParallelTrainer(decoder, folder, config, budget, layout, sampler.sleep, sampling is decoder)
+    else:
+        graphed = device.type == "cuda" and not config.enforce_eager and not config.gradient_checkpointing
+        graphs = capture_graphs(decoder, plan.activation_tokens // GRAPH_SHARE, config.max_lora_rank) if graphed else []
+        trainer = TorchTrainer(decoder, folder, config, budget, graphs, sampler.sleep)
+    tokens_per_pass = trainer.micro_batch_tokens * ranks.size // shard.size
     if device.type == "cuda":
-        _warm_up(trainer, ModelSpec(rank=1, head="value" if arch.classifier else "logits"))
+        warm_up(trainer, ModelSpec(rank=1, head="value" if arch.classifier else "logits"), tokens_per_pass)
     capabilities = Capabilities(
         describe(device, dtype, ranks.size),
-        trainer.micro_batch_tokens,
+        tokens_per_pass,
         max_sample_tokens,
-        full_fine_tuning=False,
+        full_fine_tuning=True,
         value_heads=True,
     )
     return Backend(trainer, sampler, capabilities)
 
 
-def _warm_up(trainer: TorchTrainer, spec: ModelSpec) -> None:
-    """Compile every kernel and claim the activations' memory now, so that no client waits for either."""
-    trainer.create("", spec)
-    for count in (1, max(2 * SMALL_BATCH, trainer.micro_batch_tokens) // 64):
-        zeros, ones = np.zeros((64 * count, 1), np.int32), np.ones((64 * count, 1), np.float32)
-        loss, config, inputs = "cross_entropy", {}, {"weights": ones}
-        if spec.head == "value":
-            loss, config, inputs = "value", {"clip_range": 1.0}, {"weights": ones, "returns": ones, "values": ones}
-        examples = Examples(np.full(count, 64, np.int32), zeros[:, 0], zeros, loss, config, inputs)
-        trainer.run([Segment("", examples)], backward=True)
-    trainer.step("", Adam(grad_clip_norm=1.0), 1)
-    trainer.delete("")
-    torch.cuda.synchronize()
+def _sampling_decoder(trained_on: Decoder, folder: Path, config: BackendConfig) -> Decoder:
+    """The trainer's own, where both lay the base model out alike."""
+    if config.fully_sharded_data_parallel_size == 1 and config.sampler_tensor_parallel_size == trained_on.shard.size:
+        return trained_on
+    return load_sampling_decoder(folder, trained_on.shard.arch, config, trained_on.device, trained_on.dtype)

@@ -1,5 +1,6 @@
 """CUDA graphs that share one pool of memory."""
 
+import copy
 from collections.abc import Callable, Hashable
 
 import torch
@@ -11,6 +12,12 @@ class Graphs:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+
+    def sibling(self) -> "Graphs":
+        """Another set in the same memory, for other weights."""
+        other = copy.copy(self)
+        other._graphs = {}
+        return other
 
     def run(self, key: Hashable, work: Callable[[], object]) -> None:
         """Do `work` once. It must read and write only tensors that outlive it, and be the same for the same key."""

@@ -60,9 +60,9 @@ class Scheduler:
             dropped.dropped = True
             self._free_if_unused(dropped)
 
-    def submit(self, job_id: int, job: SampleJob) -> None:
-        snapshot = self._snapshots.get(job.snapshot)
-        if snapshot is None:
+    def check(self, job: SampleJob) -> None:
+        """Raise what `submit` would."""
+        if job.snapshot not in self._snapshots:
             raise NotFoundError(f"The sampler holds no snapshot {job.snapshot}.")
         if len(job.prompt) + job.max_tokens > self.limits.max_tokens:
             raise UserError(
@@ -73,6 +73,10 @@ class Scheduler:
             raise UserError("A stop string must not be empty.")
         if job.stop_strings:
             self._vocabulary.text([])  # Refuses the job if there is no tokenizer.
+
+    def submit(self, job_id: int, job: SampleJob) -> None:
+        self.check(job)
+        snapshot = self._snapshots[job.snapshot]
         self._jobs[job_id] = Job(job_id, job, snapshot, self._vocabulary)
         snapshot.jobs += 1
         self._admission.add(self._jobs[job_id].make_samples())

@@ -18,7 +18,7 @@ CHUNK_LOGITS = 2**25
 
 def score_prompt(decoder: Decoder, adapter: LowRank | None, hidden: Tensor, scoring: Scoring) -> PromptScores:
     """`hidden` has a row for each of the scoring's tokens."""
-    size = max(1, CHUNK_LOGITS // decoder.arch.vocab_size)
+    size = max(1, CHUNK_LOGITS // decoder.shard.arch.vocab_size)
     parts = []
     for start in range(0, len(hidden), size):
         chunk = hidden[start : start + size]

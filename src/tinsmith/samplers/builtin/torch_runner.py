@@ -1,7 +1,8 @@
-"""The `Runner` for the torch decoder: its KV cache, and the snapshots' adapters."""
+"""The `Runner` for the torch decoder: its KV cache, and the snapshots' adapters or whole weights."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from tinsmith.kernels.paged_attention import KVCache, Spans, prefill_attention
 from tinsmith.kernels.routing import SMALL_BATCH, Routing, Run
 from tinsmith.models.adapter import Adapter
 from tinsmith.models.decoder import Decoder
+from tinsmith.models.device import require_room
+from tinsmith.models.loading import allocate, count_weights, write_weights
+from tinsmith.models.split_decoder import make_decoder
 from tinsmith.protocol.sampling import PromptScores
 from tinsmith.samplers.builtin.decode import DecodeSteps
 from tinsmith.samplers.builtin.graphs import Graphs
@@ -21,18 +25,29 @@ from tinsmith.samplers.builtin.scoring import score_prompt
 from tinsmith.weights.parameters import ModelSpec
 
 
+@dataclass(frozen=True)
+class Weights:
+    """The base model or a full-weight snapshot, with the graphs that hold its addresses."""
+
+    decoder: Decoder
+    steps: DecodeSteps
+
+
 class TorchRunner:
     def __init__(self, decoder: Decoder, limits: Limits, max_rank: int, graphs: Graphs | None = None) -> None:
         self.limits, self._decoder = limits, decoder
         self._cache = KVCache(decoder.arch, limits.pages + 1, limits.page_size, decoder.device, decoder.dtype)
-        self._steps = DecodeSteps(decoder, self._cache, limits, max_rank, graphs)
+        self._max_rank, self._graphs = max_rank, graphs
+        self._weights = {BASE: Weights(decoder, DecodeSteps(decoder, self._cache, limits, max_rank, graphs))}
+        self._spare: Weights | None = None
+        """The last full snapshot that was dropped. The next one overwrites it, and so inherits its graphs."""
         self._adapters: dict[int, Adapter] = {}
         self._resident: OrderedDict[int, Adapter] = OrderedDict()
         """The adapters on the device, the one used longest ago first."""
 
     def warm_up(self) -> None:
         """Compile the kernels and capture the graphs now, so that no request waits for that."""
-        self._steps.warm_up()
+        self._weights[BASE].steps.warm_up()
         decoder = self._decoder
         adapter = Adapter(decoder.arch, ModelSpec(rank=1), decoder.device, decoder.dtype)
         for rows in (SMALL_BATCH, SMALL_BATCH + 1):
@@ -43,23 +58,29 @@ class TorchRunner:
         if spec.head != "logits":
             raise UserError("A value model gives no logits, so it cannot be sampled from.")
         if not spec.is_lora:
-            raise UserError("The built-in sampler takes LoRA adapters only; train with a rank above 0.")
+            weights = self._spare = self._vacant_weights()
+            write_weights(weights.decoder, tensors)
+            self._weights[snapshot], self._spare = weights, None
+            return snapshot
         adapter = Adapter(self._decoder.arch, spec, self._decoder.device, self._decoder.dtype)
-        adapter.write(tensors)
+        adapter.write((name, self._decoder.shard.cut(name, tensor)) for name, tensor in tensors)
         self._adapters[snapshot] = adapter
         self._route([(snapshot, 0)])
         return BASE
 
     def drop(self, snapshot: int) -> None:
-        del self._adapters[snapshot]
-        self._resident.pop(snapshot, None)
-        self._steps.release_adapters()
+        if snapshot in self._weights:
+            self._spare = self._weights.pop(snapshot)
+        else:
+            del self._adapters[snapshot]
+            self._resident.pop(snapshot, None)
+            self._weights[BASE].steps.release_adapters()
 
     def prefill(self, pieces: Sequence[Piece]) -> list[PromptScores | None]:
         runs = self._route([(piece.snapshot, len(piece.tokens)) for piece in pieces])
         states = self._forward(pieces, runs).split([count for _, count in runs])
         return [
-            score_prompt(self._decoder, adapter, hidden[-len(scoring.next_tokens) :], scoring)
+            score_prompt(self._under(piece.snapshot).decoder, adapter, hidden[-len(scoring.next_tokens) :], scoring)
             if (scoring := piece.scoring)
             else None
             for piece, (adapter, _), hidden in zip(pieces, runs, states, strict=True)
@@ -69,10 +90,26 @@ class TorchRunner:
         self._cache.copy_pages(*upload(np.array([sources, targets], np.int64), self._decoder.device))
 
     def decode(self, batch: Batch) -> Callable[[], Drawn]:
-        return self._steps.launch(batch, self._route(batch.runs))
+        return self._under(batch.runs[0][0]).steps.launch(batch, self._route(batch.runs))
 
     def sleep(self) -> None:
         self._cache.free()
+
+    def _under(self, snapshot: int) -> Weights:
+        return self._weights.get(snapshot) or self._weights[BASE]
+
+    def _vacant_weights(self) -> Weights:
+        """Replicas drop a snapshot at different times, so only some may have a spare. All must agree on a refusal."""
+        base, what = self._decoder, f"Full-weight snapshot number {len(self._weights)} in the sampler"
+        if not self._spare:
+            self._cache.allocate()  # A sleeping cache's memory is not free to take.
+        remedy = "sample from fewer at once, or raise sampler_tensor_parallel_size"
+        require_room(0 if self._spare else count_weights(base.arch) * base.dtype.itemsize, base.device, what, remedy)
+        if self._spare:
+            return self._spare
+        decoder = allocate(make_decoder(base.shard, base.device, base.dtype))
+        graphs = self._graphs and self._graphs.sibling()
+        return Weights(decoder, DecodeSteps(decoder, self._cache, self.limits, self._max_rank, graphs))
 
     def _forward(self, pieces: Sequence[Piece], runs: Sequence[Run]) -> torch.Tensor:
         device, page_counts = self._decoder.device, np.array([len(piece.pages) for piece in pieces])
@@ -83,11 +120,12 @@ class TorchRunner:
             page_starts=np.cumsum(page_counts) - page_counts,
         )
         tokens, positions = upload(np.stack([np.concatenate([p.tokens for p in pieces]), spans.positions]), device)
-        return self._decoder.hidden(tokens, positions, Routing(runs, device), prefill_attention(self._cache, spans))
+        decoder = self._under(pieces[0].snapshot).decoder
+        return decoder.hidden(tokens, positions, Routing(runs, device), prefill_attention(self._cache, spans))
 
     def _route(self, runs: Sequence[tuple[int, int]]) -> list[Run]:
         """Bring these snapshots' adapters to the device, in place of those that have been idle longest."""
-        needed = {snapshot: self._adapters[snapshot] for snapshot, _ in runs if snapshot != BASE}
+        needed = {snapshot: self._adapters[snapshot] for snapshot, _ in runs if snapshot in self._adapters}
         for snapshot, adapter in needed.items():
             self._resident[snapshot] = adapter
             self._resident.move_to_end(snapshot)

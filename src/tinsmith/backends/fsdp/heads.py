@@ -1,0 +1,66 @@
+"""From a micro-batch's hidden states to its scores, and back to their gradient, for each kind of model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tinsmith.kernels.routing import LowRank
+from tinsmith.models.decoder import Decoder
+from tinsmith.models.full_model import FullModel
+from tinsmith.models.scoring import OutputLayer, SplitOutputLayer, score_values
+from tinsmith.models.split_decoder import SplitDecoder
+from tinsmith.models.trained_adapter import TrainedAdapter
+from tinsmith.protocol.training import Examples
+from tinsmith.weights.parameters import VALUE_HEAD
+
+
+@dataclass(frozen=True)
+class Heads:
+    data: list[Examples]
+    hidden: torch.Tensor
+    grad: torch.Tensor | None
+    """For a backward pass: zeros like `hidden`, to be filled in."""
+    logit_rows: int
+
+    def score_adapters(self, decoder: Decoder, models: list[TrainedAdapter]) -> list[np.ndarray]:
+        """There is a model for each of the `data`, and all have the same kind of head."""
+        if models[0].spec.head == "logits":
+            return self._logprobs(decoder, models, None)
+        return self._values([(m.tensor("weights", VALUE_HEAD), m.tensor("gradients", VALUE_HEAD)) for m in models])
+
+    def score_full(self, model: FullModel) -> list[np.ndarray]:
+        """The head lies outside autograd. Its gradient is put where autograd would, for FSDP and a tied embedding."""
+        head = model.decoder.score if model.spec.head == "value" else model.decoder.unembedding
+        gradient = head.new_zeros((0,) if self.grad is None else head.shape, dtype=torch.float32)
+        if model.spec.head == "value":
+            scores = self._values([(head.detach().float(), gradient)] * len(self.data))
+        else:
+            scores = self._logprobs(model.decoder, [None] * len(self.data), gradient)
+        if self.grad is not None:
+            head.grad = gradient.to(head.dtype)
+        return scores
+
+    def _logprobs(
+        self, decoder: Decoder, adapters: Sequence[LowRank | None], weight_gradient: torch.Tensor | None
+    ) -> list[np.ndarray]:
+        fields = decoder.unembedding.detach(), decoder.unembedding_site, self.logit_rows, weight_gradient
+        segments = list(zip(adapters, self.data, strict=True))
+        if not isinstance(decoder, SplitDecoder):
+            return OutputLayer(*fields).score(self.hidden, segments, self.grad)
+        layer = SplitOutputLayer(*fields, vocabulary=decoder.shard.vocabulary, group=decoder.group)
+        scores = layer.score(self.hidden, segments, self.grad)
+        if self.grad is not None:
+            dist.all_reduce(self.grad, group=decoder.group)
+        return scores
+
+    def _values(self, heads: list[tuple[torch.Tensor, torch.Tensor]]) -> list[np.ndarray]:
+        """`heads` has a weight and its gradient for each of the `data`."""
+        scores, rows = [], slice(0, 0)
+        for (head, gradient), examples in zip(heads, self.data, strict=True):
+            rows = slice(rows.stop, rows.stop + len(examples.tokens))
+            grads = None if self.grad is None else (self.grad[rows], gradient)
+            scores.append(score_values(self.hidden[rows], head, examples, grads))
+        return scores

@@ -1,0 +1,110 @@
+"""The built-in sampler on all the ranks of a torch backend, whatever the trainer's layout.
+
+Each run of `sampler_tensor_parallel_size` consecutive ranks is one replica, and a job goes to one replica.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tinsmith.errors import UserError
+from tinsmith.models.collectives import from_every_rank, smallest, world_rank, world_size
+from tinsmith.models.decoder import Decoder
+from tinsmith.models.device import require_room
+from tinsmith.models.loading import count_weights, load_decoder
+from tinsmith.models.sharding import TensorShard, require_divisible
+from tinsmith.protocol.sampling import SampleJob, SampleProgress
+from tinsmith.protocol.settings import BackendConfig
+from tinsmith.samplers.base import Event, Sampler
+from tinsmith.samplers.builtin.build import build_sampler
+from tinsmith.samplers.builtin.scheduler import Scheduler
+from tinsmith.weights.architecture import Architecture
+from tinsmith.weights.parameters import ModelSpec
+
+KEY = "sampler_tensor_parallel_size"
+
+
+def require_sampler_layout(arch: Architecture, config: BackendConfig, ranks: int) -> None:
+    size = config.sampler_tensor_parallel_size
+    if arch.classifier and size > 1:
+        raise UserError(f"{KEY} is {size}, but the base model is a classifier, which cannot be sampled from.")
+    if ranks % size:
+        raise UserError(f"{KEY} is {size}, which must divide the number of the trainer's ranks, {ranks}.")
+    require_divisible(arch, size, KEY)
+
+
+def load_sampling_decoder(
+    folder: Path, arch: Architecture, config: BackendConfig, device: torch.device, dtype: torch.dtype
+) -> Decoder:
+    """This rank's part of the base model."""
+    require_sampler_layout(arch, config, world_size())
+    size = config.sampler_tensor_parallel_size
+    nbytes = count_weights(TensorShard(arch, 0, size).local) * dtype.itemsize
+    require_room(nbytes, device, "The sampler's copy of the base model", f"raise {KEY} above {size}")
+    return load_decoder(folder, arch, device, dtype, world_rank() % size, size)
+
+
+def build_sampler_on_ranks(
+    decoder: Decoder, folder: Path, config: BackendConfig, cache_bytes: int
+) -> tuple[Sampler, int]:
+    """The sampler, and the longest prompt plus reply that it holds."""
+    own, size = build_sampler(decoder, folder, config, smallest(cache_bytes)[0]), decoder.shard.size
+    return own if size == world_size() else Replicas(own, size), own.limits.max_tokens
+
+
+class Replicas:
+    """A `Sampler`. Every rank keeps the same books, so all know where a job goes without a word."""
+
+    def __init__(self, own: Scheduler, ranks_each: int) -> None:
+        self._own, self._index = own, world_rank() // ranks_each
+        self._speaks = world_rank() % ranks_each == 0
+        self._loads = [0] * (world_size() // ranks_each)
+        self._jobs: dict[int, tuple[int, int]] = {}
+        """Each job's replica, and the tokens that it adds to its load."""
+
+    def publish(self, snapshot: str, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> None:
+        self._own.publish(snapshot, spec, tensors)
+
+    def drop(self, snapshot: str) -> None:
+        self._own.drop(snapshot)
+
+    def submit(self, job_id: int, job: SampleJob) -> None:
+        self._own.check(job)
+        replica, tokens = self._loads.index(min(self._loads)), len(job.prompt) + job.num_samples * job.max_tokens
+        self._jobs[job_id] = replica, tokens
+        self._loads[replica] += tokens
+        if replica == self._index:
+            self._own.submit(job_id, job)
+
+    def cancel(self, job_id: int) -> None:
+        self._own.cancel(job_id)
+        if job_id in self._jobs:
+            self._close(job_id)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def step(self) -> list[Event]:
+        own = self._own.step() if self._own.busy else []
+        if smallest(not own)[0]:  # Most steps end no job, and then this one small collective is all.
+            return []
+        events = [event for news in from_every_rank(own if self._speaks else []) for event in news]
+        for job_id, news in events:
+            if not isinstance(news, SampleProgress):
+                self._close(job_id)
+        return events
+
+    def sleep(self) -> None:
+        self._own.sleep()
+
+    def gauges(self) -> dict[str, float]:
+        replicas = [each for each in from_every_rank(self._own.gauges() if self._speaks else {}) if each]
+        totals = {name: sum(each[name] for each in replicas) for name in replicas[0]}
+        return totals | {"kv_cache_used_fraction": totals["kv_cache_used_fraction"] / len(replicas)}
+
+    def _close(self, job_id: int) -> None:
+        replica, tokens = self._jobs.pop(job_id)
+        self._loads[replica] -= tokens
