@@ -14,6 +14,7 @@ from tests.contract.tools import (
     assert_all_zero,
     assert_scores_close,
     assert_tensors_close,
+    check_logprobs,
     expected_steps,
     frozen_reference,
     make_examples,
@@ -74,8 +75,9 @@ class SamplerParity(Contract):
         replies = []
         for snapshot, spec in ((None, None), (create(self.spec).publish(), self.spec)):
             job = make_job(snapshot, max_tokens=20, temperature=0.0)
-            (completion,) = worker.call(Sample(job)).completions
-            replies.append(completion.tokens.tolist())
+            result = worker.call(Sample(job))
+            check_logprobs(frozen_reference(folder, spec), job, result)  # A random model often repeats one token.
+            replies.append(result.completions[0].tokens.tolist())
             assert replies[-1] == frozen_reference(folder, spec).greedy(job.prompt, 20)
         assert replies[0] != replies[1]
 

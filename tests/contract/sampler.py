@@ -10,9 +10,12 @@ from tests.contract.tools import (
     OTHER_LORA,
     Contract,
     assert_scores_close,
+    check_logprobs,
     frozen_reference,
     make_examples,
     make_job,
+    pick,
+    reply_logprobs,
     trained_weights,
 )
 from tests.support.models import VOCAB
@@ -26,24 +29,6 @@ DRAWS = 400
 
 def texts(result):
     return [completion.tokens.tolist() for completion in result.completions]
-
-
-def pick(logprobs, ids):
-    return np.take_along_axis(logprobs, ids.astype(np.int64), axis=1)
-
-
-def reply_logprobs(reference, job, completion):
-    """[generated, vocabulary]: the distribution behind each token of a reply."""
-    text = np.concatenate([job.prompt, completion.tokens[:-1]])
-    return reference.logprobs(text, job.temperature or 1.0)[len(job.prompt) - 1 :]
-
-
-def check_logprobs(reference, job, result):
-    assert len(result.completions) == job.num_samples
-    for completion in result.completions:
-        assert completion.tokens.dtype == np.int32
-        expected = pick(reply_logprobs(reference, job, completion), completion.tokens[:, None])
-        assert_scores_close(completion.logprobs, expected[:, 0])
 
 
 def check_top_k(top_k, logprobs, width):
@@ -78,17 +63,19 @@ class SamplerContract(Contract):
         for completion in result.completions:
             check_top_k(completion.top_k, reply_logprobs(reference, job, completion), 7)
 
-    @pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(0.25, 0, 1), (1.5, 4, 1), (0.4, 0, 0.3), (1, 8, 0.6)])
-    def test_draws_follow_the_cut_distribution(self, worker, snapshot, reference, temperature, top_k, top_p):
-        job = make_job(snapshot, 5, 1, num_samples=DRAWS, temperature=temperature, top_k=top_k, top_p=top_p)
+    @pytest.mark.parametrize(("temperature", "top_k", "nucleus"), [(0.7, 0, 0), (1.5, 4, 0), (2.0, 0, 6), (2.0, 8, 4)])
+    def test_draws_follow_the_cut_distribution(self, worker, snapshot, reference, temperature, top_k, nucleus):
+        job = make_job(snapshot, 5, 1, num_samples=DRAWS, temperature=temperature, top_k=top_k)
         probabilities = np.exp(reference.logprobs(job.prompt, temperature)[-1].astype(np.float64))
         order = np.argsort(-probabilities)
         probabilities[order[top_k or VOCAB :]] = 0
-        ranked = probabilities[order] / probabilities.sum()
-        probabilities[order[np.cumsum(ranked) - ranked >= top_p]] = 0
+        if nucleus:  # Of what top-k leaves, top_p reaches halfway into the last token that it keeps.
+            mass = np.cumsum(probabilities[order]) / probabilities.sum()
+            job = dataclasses.replace(job, top_p=float(mass[nucleus - 2 : nucleus].mean()))
+            probabilities[order[nucleus:]] = 0
         tokens = np.ravel(texts(worker.call(Sample(job))))
         check_frequencies(tokens, probabilities / probabilities.sum())
-        if top_k or top_p < 1:
+        if top_k or nucleus:
             assert set(tokens) == set(np.flatnonzero(probabilities))
 
     def test_draws_are_independent_and_only_the_given_stops_end_a_text(self, worker):

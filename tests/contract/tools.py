@@ -138,6 +138,24 @@ def make_job(snapshot=None, prompt=21, max_tokens=12, seed=0, **options):
     return SampleJob(snapshot, np.array(prompt, np.int32), max_tokens, seed, **options)
 
 
+def pick(logprobs, ids):
+    return np.take_along_axis(logprobs, ids.astype(np.int64), axis=1)
+
+
+def reply_logprobs(reference, job, completion):
+    """[generated, vocabulary]: the distribution behind each token of a reply."""
+    text = np.concatenate([job.prompt, completion.tokens[:-1]])
+    return reference.logprobs(text, job.temperature or 1.0)[len(job.prompt) - 1 :]
+
+
+def check_logprobs(reference, job, result):
+    assert len(result.completions) == job.num_samples
+    for completion in result.completions:
+        assert completion.tokens.dtype == np.int32
+        expected = pick(reply_logprobs(reference, job, completion), completion.tokens[:, None])
+        assert_scores_close(completion.logprobs, expected[:, 0])
+
+
 class Tenant:
     """One model on a worker."""
 

@@ -45,6 +45,11 @@ def sequence_logits(model, tokens):
     return model(tokens).logits[0]
 
 
+def log_softmax(logits):
+    """In float64: over a real vocabulary, the rounding of torch's float32 sum alone moves gradients by over 1e-4."""
+    return logits.double().log_softmax(-1).float()
+
+
 class Reference:
     """The model of a `ModelSpec`, or without one the base model. Tensors go by their names in a checkpoint."""
 
@@ -75,14 +80,14 @@ class Reference:
     @torch.no_grad()
     def logprobs(self, tokens, temperature=1.0):
         """[T, vocabulary]: what follows each token."""
-        return (sequence_logits(self.model, tokens) / temperature).log_softmax(-1).numpy()
+        return log_softmax(sequence_logits(self.model, tokens) / temperature).numpy()
 
     def run(self, examples, backward=False):
         with torch.set_grad_enabled(backward):
             datums = np.split(examples.tokens, np.cumsum(examples.lengths)[:-1])
             scores = torch.cat([sequence_logits(self.model, tokens) for tokens in datums])
             if self.head == "logits":
-                scores = scores.log_softmax(-1).gather(1, torch.tensor(examples.targets, dtype=torch.long))
+                scores = log_softmax(scores).gather(1, torch.tensor(examples.targets, dtype=torch.long))
             if backward:
                 total_loss(examples, scores).backward()
         return scores.detach().numpy()

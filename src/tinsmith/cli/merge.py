@@ -1,3 +1,4 @@
+import contextlib
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ import typer
 from tinsmith.errors import UserError
 
 SHOWN_DIFFERENCES = 20
+AS_SERVED = typer.Option(help="As given to `serve`.", rich_help_panel="For a tinker:// path")
 
 
 class Precision(StrEnum):
@@ -15,7 +17,7 @@ class Precision(StrEnum):
 
 
 def command(
-    checkpoint: Annotated[str, typer.Argument(help="A checkpoint folder or a PEFT adapter folder.")],
+    checkpoint: Annotated[str, typer.Argument(help="A tinker:// path, a checkpoint folder or a PEFT adapter folder.")],
     folder: Annotated[Path, typer.Argument(help="A new or empty folder for the model.")],
     verify: Annotated[
         str | None, typer.Option(help="A Hugging Face model that the result must equal, in names and values.")
@@ -26,13 +28,22 @@ def command(
     dtype: Annotated[
         Precision, typer.Option(help="bfloat16 halves the size, and rounds away small updates.")
     ] = Precision.float32,
+    state_dir: Annotated[Path, AS_SERVED] = Path("tinsmith-state"),
+    database_url: Annotated[str | None, AS_SERVED] = None,
+    checkpoints_base: Annotated[str | None, AS_SERVED] = None,
 ) -> None:
     """Write a checkpoint as a whole Hugging Face model, on the CPU."""
+    from tinsmith.store.offline import fetched_checkpoint
     from tinsmith.weights.base_model import fetch_model
     from tinsmith.weights.merge import differences, merge
 
     expected = fetch_model(verify) if verify else None
-    merge(Path(checkpoint).expanduser(), folder, base_model, dtype.value)
+    with (
+        fetched_checkpoint(checkpoint, state_dir.expanduser().resolve(), database_url, checkpoints_base)
+        if checkpoint.startswith("tinker://")
+        else contextlib.nullcontext(Path(checkpoint).expanduser())
+    ) as source:
+        merge(source, folder, base_model, dtype.value)
     typer.echo(f"Wrote {folder}.")
     if expected:
         if found := differences(folder, expected):
