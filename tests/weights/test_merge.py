@@ -68,6 +68,8 @@ def test_another_base_model_or_a_used_folder_is_refused(tmp_path):
         merge(checkpoint, tmp_path)
     with pytest.raises(UserError, match="neither a checkpoint"):
         merge(tmp_path, tmp_path / "merged")
+    with pytest.raises(UserError, match="needs no merging"):
+        merge(tiny_model("qwen3"), tmp_path / "merged")
     assert list(tmp_path.iterdir()) == [checkpoint]
 
 

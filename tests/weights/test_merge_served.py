@@ -18,7 +18,7 @@ def test_a_tinker_path_merges_into_a_model_with_the_trained_logprobs(server, ser
         command = [sys.executable, "-m", "tinsmith", "merge", path, tmp_path / name, "--state-dir", state_dir]
         return subprocess.run(command, capture_output=True, text=True).stderr
 
-    client = service.create_lora_training_client(server.base_model, rank=4)
+    client = service.create_lora_training_client(server.base_model, rank=4).result()
     inputs = {"target_tokens": TOKENS[1:].tolist(), "weights": [1.0] * (len(TOKENS) - 1)}
     data = [tinker.Datum(model_input=tinker.ModelInput.from_ints(TOKENS[:-1].tolist()), loss_fn_inputs=inputs)]
     outputs = []

@@ -134,3 +134,10 @@ def test_a_cut_file_is_named(adapter, name, size):
     (adapter / name).write_bytes((adapter / name).read_bytes()[:size])
     with pytest.raises(UserError, match=name):
         take_in(adapter, tiny_model("llama"))
+
+
+@pytest.mark.parametrize("name", ADAPTER_FILES)
+def test_endless_nesting_is_a_refusal(adapter, name):
+    (adapter / name).write_bytes((10**5).to_bytes(8, "little") * (name == TENSORS) + b"[" * 10**5)
+    with pytest.raises(UserError, match=name):
+        take_in(adapter, tiny_model("llama"))

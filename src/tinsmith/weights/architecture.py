@@ -133,7 +133,7 @@ def _read_end_tokens(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} does not hold a JSON object.")

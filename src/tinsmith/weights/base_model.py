@@ -50,7 +50,7 @@ def map_safetensors(path: Path) -> dict[str, np.ndarray]:
             for name, entry in json.loads(content[8:start].tobytes()).items()
             if name != "__metadata__" and entry["dtype"] in DTYPES
         }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is not a readable safetensors file: {error}") from None
 
 

@@ -40,6 +40,8 @@ def merge(source: Path, folder: Path, base_model: str | Path | None = None, dtyp
         base = fetch_model(str(name))
         adapter = peft.read_adapter(source, str(name), arch := read_architecture(base))
         spec, trained = adapter.spec, adapter.tensors
+    elif (source / "config.json").exists():
+        raise UserError("The source is a whole Hugging Face model already, and needs no merging.")
     else:
         raise UserError(f"{source} holds neither a checkpoint ({MANIFEST}) nor a PEFT adapter ({peft.CONFIG}).")
 
