@@ -10,7 +10,7 @@ from tinsmith.backends.jax.tensors import load_arrays
 from tinsmith.backends.jax.trainer import JaxTrainer
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Capabilities
-from tinsmith.protocol.settings import BackendConfig, WorkerSettings
+from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.samplers.base import NoSampler, Sampler
 from tinsmith.samplers.builtin.scheduler import Scheduler
 from tinsmith.weights.architecture import read_architecture
@@ -39,18 +39,18 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
         raise UserError("The jax backend always recomputes activations, so gradient_checkpointing cannot be false.")
     start_jax(config, ranks)
     layout, spare = choose_layout(settings, read_architecture(folder))
-    return build_on(layout, spare, config, folder)
+    return build_on(layout, spare, settings, folder)
 
 
-def build_on(layout: Layout, spare: int, config: BackendConfig, folder: Path) -> Backend:
+def build_on(layout: Layout, spare: int, settings: WorkerSettings, folder: Path) -> Backend:
     """Of each device's `spare` bytes, a third is the KV cache's and a third is for activations."""
-    arch = layout.arch
+    arch, config = layout.arch, settings.config
     stored = map_weights(folder, base_shapes(arch, "value" if arch.classifier else "logits"))
     base = load_arrays(layout, stored, layout.dtype)
     trainer = JaxTrainer(layout, config, base, stored, spare)
     sampler: Sampler = NoSampler("The base model is a classifier, which cannot be sampled from.")
     max_sample_tokens = arch.context_length
-    if not arch.classifier:
+    if not arch.classifier and not settings.vllm:
         runner = JaxRunner(layout, base, spare // 3, config.max_lora_adapters or layout.sizes.slots)
         sampler, max_sample_tokens = Scheduler(runner, folder), runner.limits.max_tokens
     device = f"{layout.mesh.size} x {layout.mesh.local_devices[0].device_kind}, {layout.dtype}"

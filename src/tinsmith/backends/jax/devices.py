@@ -111,8 +111,10 @@ def _suits_kernels(device: jax.Device, arch: Architecture, dtype: np.dtype) -> b
 
 
 def _spare_bytes(mesh: Mesh, arch: Architecture, dtype: np.dtype) -> int:
+    own = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0) // MEBIBYTE
+    if not own:
+        raise UserError("JAX's allocator does not report its memory limit; unset XLA_PYTHON_CLIENT_ALLOCATOR.")
     # Every process must arrive at the same shapes, so all take the smallest limit.
-    own = mesh.local_devices[0].memory_stats()["bytes_limit"] // MEBIBYTE
     limit = int(multihost_utils.process_allgather(np.int32(own)).min()) * MEBIBYTE
     weights = sum(map(math.prod, base_shapes(arch).values())) * dtype.itemsize // mesh.size
     if weights > 0.9 * limit:

@@ -1,0 +1,80 @@
+"""Tiled attention against dense attention: as a loop, and as the GPU's kernels under Pallas's interpreter."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.backends.jax.tools import make_layout
+from tests.support.models import tiny_model
+from tinsmith.backends.jax import attention
+
+TILE, LENGTH, HEADS, KV_HEADS, WIDTH = 16, 64, 6, 2, 16
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=["loop", "kernel"])
+def layout(request):
+    return make_layout(tiny_model("qwen3"), kernels=request.param == "kernel", tile=TILE, page=TILE)
+
+
+def dense(q, k, v, visible):
+    return jax.nn.dot_product_attention(q, k, v, mask=visible[:, None])
+
+
+@jax.jit
+def dense_and_gradients(starts, qkv, upstream):
+    keys = jnp.arange(LENGTH)
+    visible = (starts[..., None] <= keys) & (keys <= keys[:, None])
+    outputs, back = jax.vjp(functools.partial(dense, visible=visible), *qkv)
+    return outputs, *back(upstream)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def tiled_and_gradients(layout, starts, stops, qkv, upstream):
+    results = attention.packed(layout, starts, *qkv)
+    return results[0], *attention.packed_gradients(layout, starts, stops, qkv, results, upstream)
+
+
+def packed_inputs(cuts):
+    edges = np.array(sorted({0, *cuts, LENGTH}), np.int32)
+    starts, stops = (bounds.repeat(np.diff(edges))[None] for bounds in (edges[:-1], edges[1:]))
+    normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    *qkv, upstream = (normal((1, LENGTH, heads, WIDTH)) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS))
+    return starts, stops, qkv, upstream
+
+
+@settings(max_examples=25)
+@given(st.sets(st.integers(1, LENGTH - 1)))
+def test_packed_attention_and_its_gradients(layout, cuts):
+    starts, stops, qkv, upstream = packed_inputs(cuts)
+    actual = tiled_and_gradients(layout, starts, stops, qkv, upstream)
+    for tiled, expected in zip(actual, dense_and_gradients(starts, qkv, upstream), strict=True):
+        np.testing.assert_allclose(tiled, expected, atol=2e-5)
+
+
+def test_a_tile_never_visits_the_tiles_of_other_sequences(layout):
+    starts, stops, qkv, upstream = packed_inputs({TILE, 3 * TILE})
+    for array in (*qkv, upstream):
+        array[:, :TILE] = array[:, 3 * TILE :] = np.nan
+    for result in tiled_and_gradients(layout, starts, stops, qkv, upstream):
+        assert np.isfinite(result[:, TILE : 3 * TILE]).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_paged_attention_ignores_what_pages_held_before(layout, tokens):
+    generator, lengths = np.random.default_rng(1), np.array([tokens, TILE, TILE + 1, LENGTH - 3])
+    normal = functools.partial(generator.standard_normal, dtype=np.float32)
+    q, (k, v) = normal((4, tokens, HEADS, WIDTH)), normal((2, 4, LENGTH, KV_HEADS, WIDTH))
+    positions = (lengths[:, None] - tokens + np.arange(tokens)).astype(np.int32)
+    pages = generator.permutation(4 * LENGTH // TILE).reshape(4, -1).astype(np.int32)
+    caches = np.full((2, 4 * LENGTH, KV_HEADS, WIDTH), np.nan, np.float32)
+    for row, length in enumerate(lengths):
+        places = (pages[row, :, None] * TILE + np.arange(TILE)).ravel()[:length]
+        caches[:, places] = k[row, :length], v[row, :length]
+    actual = jax.jit(attention.paged, static_argnums=0)(layout, q, *caches, pages, positions)
+    np.testing.assert_allclose(actual, jax.jit(dense)(q, k, v, np.arange(LENGTH) <= positions[..., None]), atol=2e-5)
