@@ -17,6 +17,7 @@ from tinsmith.engine import exports
 from tinsmith.engine.outcomes import Saved
 from tinsmith.engine.requests import SaveCheckpoint
 from tinsmith.engine.runs import in_projects, owned_run
+from tinsmith.engine.sessions import model_id_of, session_of
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.store import database
 from tinsmith.store.blobs import Blobs
@@ -105,13 +106,13 @@ class Checkpoints:
         size = await self._put(key, folder)
 
         def record(sql: Transaction) -> str:
-            run = _new_run(sql, owner, key, self._base_model, spec, project_id)
+            run = _holding_run(sql, owner, model_id_of(key, 0), self._base_model, spec, project_id)
             return _record(sql, run, "external_weights", "upload", key, size)
 
         return await self._db.run(record)
 
     async def adopted(self, owner: str, key: str) -> str:
-        return (await self.get(owner, _path(f"{key}:train:0", "external_weights", "upload"))).path
+        return (await self.get(owner, _path(model_id_of(key, 0), "external_weights", "upload"))).path
 
     async def get(self, owner: str, path: str) -> Checkpoint:
         """The caller's own, or a published one."""
@@ -197,13 +198,17 @@ class Checkpoints:
         """The copy shares the files, and has a run of its own: in the given session, or else in a new one."""
         expires = _expiry(ttl_seconds)
         new = uuid.uuid5(uuid.NAMESPACE_URL, repr((owner, path, idempotency_key))) if idempotency_key else uuid.uuid4()
+        run_id = model_id_of(session_id or str(new), model_seq_id or 0)
 
         def record(sql: Transaction) -> str:
             source = _find(sql, path, _visible_to(owner))
             if session_id:
                 database.owned(sql, Session, owner, session_id, "session")
-            home = session_id or str(new)
-            run = _new_run(sql, owner, home, source.base_model, source.spec, project_id, model_seq_id or 0)
+            if sql.get(Run, run_id):
+                earlier = sql.scalar(_at(_path(run_id, source.kind, source.name)))
+                if earlier is None or earlier is source or earlier.blob != source.blob:
+                    raise UserError(f"The training run {run_id} already exists; give another model_seq_id.")
+            run = _holding_run(sql, owner, run_id, source.base_model, source.spec, project_id)
             details = {"expires": expires, "user_metadata": source.user_metadata}
             return _record(sql, run, source.kind, source.name, source.blob, source.size, **details)
 
@@ -293,21 +298,13 @@ def _record(sql: Transaction, run: Run, kind: Kind, name: str, blob: str, size: 
     return path
 
 
-def _new_run(
-    sql: Transaction,
-    owner: str,
-    session_id: str,
-    base_model: str,
-    spec: ModelSpec,
-    project_id: str | None,
-    number: int = 0,
+def _holding_run(
+    sql: Transaction, owner: str, run_id: str, base_model: str, spec: ModelSpec, project_id: str | None
 ) -> Run:
     """A run that only holds a checkpoint, and a finished session for it unless there is one."""
-    common = {"owner": owner, "base_model": base_model}
+    session_id, common = session_of(run_id), {"owner": owner, "base_model": base_model}
     if sql.get(Session, session_id) is None:
         sql.add(Session(id=session_id, project_id=project_id, status="success", **common))
-    if (run := sql.get(Run, run_id := f"{session_id}:train:{number}")) is None:
+    if (run := sql.get(Run, run_id)) is None:
         sql.add(run := Run(id=run_id, session_id=session_id, spec=spec, **common))
-    elif run.spec != spec:
-        raise UserError(f"The training run {run_id} already exists; give another model_seq_id.")
     return run

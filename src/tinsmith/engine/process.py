@@ -30,6 +30,8 @@ class WorkerProcess:
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0
             )
         self.pid = self._child.pid
+        self.killed = False
+        """Whether the server itself killed it."""
         self._guardian = subprocess.Popen(GUARDIAN, stdin=subprocess.PIPE, process_group=self.pid)
 
     async def connect(self) -> None:
@@ -55,6 +57,10 @@ class WorkerProcess:
             return True
 
     def kill(self) -> None:
+        self.killed = True
+        self._kill_group()
+
+    def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 
@@ -64,8 +70,10 @@ class WorkerProcess:
         return await asyncio.to_thread(self._reap)
 
     def _reap(self) -> int:
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        try:
             self._child.wait(EXIT_SECONDS)
-        self.kill()
+        except subprocess.TimeoutExpired:
+            self.killed = True
+        self._kill_group()
         self._guardian.communicate()
         return self._child.wait()

@@ -21,6 +21,11 @@ def session_of(name: str) -> str:
     return name.partition(":")[0]
 
 
+def model_id_of(session_id: str, number: int) -> str:
+    """The SDK works this out for itself when it resumes."""
+    return f"{session_id}:train:{number}"
+
+
 @dataclass
 class LiveSession:
     """A session whose work is still held, whether or not it has ended."""

@@ -15,7 +15,7 @@ from tinsmith.engine.outcomes import Failure, Unloaded
 from tinsmith.engine.requests import Rejected, Request
 from tinsmith.engine.runs import Activity
 from tinsmith.engine.samplers import SAMPLER, Sampler, sampler_id
-from tinsmith.engine.sessions import Sessions, session_of
+from tinsmith.engine.sessions import Sessions, model_id_of, session_of
 from tinsmith.engine.settings import EngineSettings
 from tinsmith.engine.stability import StabilityRecords
 from tinsmith.errors import NotFoundError, UserError
@@ -108,7 +108,7 @@ class Training:
         metadata: Mapping[str, str] | None,
     ) -> str:
         session_id = self._sessions.admit(owner, session_id).id
-        model_id = f"{session_id}:train:{number}"
+        model_id = model_id_of(session_id, number)
         if model_id not in self.models and model_id not in self._creating and f"{model_id}:0" not in self._futures:
             self._require_supported(spec)
             base_model = self._settings.worker.base_model

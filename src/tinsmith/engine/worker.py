@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import math
+import signal
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ FROZEN_SECONDS = 10
 KILLED_STARTS = 5
 """How often the first worker may be killed while it starts. Later ones are started again for ever."""
 NARROWING = 16
+KILL_EVIDENCE = 0.25
+"""A SIGKILL from outside may be the kernel's answer to a request that takes too much memory, but need not be."""
 GUILTY = "This request crashed or hung the worker, also when run by itself, and was dropped; see the server's log."
 
 
@@ -41,10 +44,15 @@ class Suspicion:
     crashes: int = 0
     company: float = math.inf
     """The most calls that may be under way together with it, itself included."""
-    guilty: bool = False
+    guilt: float = 0.0
 
-    def blame(self, company: int) -> None:
-        self.guilty = self.company == 1
+    @property
+    def guilty(self) -> bool:
+        return self.guilt >= 1
+
+    def blame(self, company: int, evidence: float) -> None:
+        if self.company == 1:
+            self.guilt += evidence
         if self.crashes:
             self.company = max(1, company // NARROWING)
         self.crashes += 1
@@ -115,11 +123,11 @@ class Worker:
         return call
 
     def cancel(self, call: Call) -> None:
-        if call.id in self._under_way:
-            self._send(Call(next(self._ids), Cancel(call.id), (), None))
-        elif not call.answer.done():
+        if call in self._outbox:
             self._outbox.remove(call)
             self._send_waiting()
+        elif self.ready and call.id in self._under_way:
+            self._send(Call(next(self._ids), Cancel(call.id), (), None))
 
     def _send_waiting(self) -> None:
         while self.ready and self._outbox:
@@ -185,11 +193,11 @@ class Worker:
                         problem = reply.message
                     else:
                         self._take(reply)
-                if self.ready:
-                    self._lose_calls()
             finally:
-                self.ready, self._process = False, None
+                was_ready, self.ready, self._process = self.ready, False, None
                 status = await process.end()
+        if was_ready:
+            self._lose_calls(KILL_EVIDENCE if status == -signal.SIGKILL and not process.killed else 1.0)
         return problem, status
 
     def _become_ready(self, capabilities: Capabilities) -> None:
@@ -197,14 +205,14 @@ class Worker:
         self._started.set()
         self._send_waiting()
 
-    def _lose_calls(self) -> None:
+    def _lose_calls(self, evidence: float) -> None:
         lost, unsent = list(self._under_way.values()), list(self._outbox)
-        self.ready, self.gauges = False, {}
+        self.gauges = {}
         self.restarts += 1
         for waiting in (self._under_way, self._company, self._outbox):
             waiting.clear()
         for suspect in {suspect for call in lost for suspect in call.suspects}:
-            suspect.blame(len(lost))
+            suspect.blame(len(lost), evidence)
         for call in lost + unsent:
             call.answer.set_result(None)
         for listener in self.on_loss:

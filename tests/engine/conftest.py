@@ -1,0 +1,31 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.engine.rig import Rig
+from tinsmith.engine import core, process
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio", {"use_uvloop": True}
+
+
+@pytest.fixture
+async def idle_rig(tmp_path, monkeypatch, caplog):
+    """Not started yet, so that a test can choose the settings."""
+    script = Path(__file__).with_name("fake_worker.py")
+    monkeypatch.setattr(process, "COMMAND", [sys.executable, str(script), str(tmp_path)])
+    monkeypatch.setattr(core, "TICK_SECONDS", 0.05)
+    monkeypatch.setattr(core, "STORE_SECONDS", 0.1)
+    rig = Rig(tmp_path)
+    yield rig
+    await rig.stop()
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
+
+
+@pytest.fixture
+async def rig(idle_rig):
+    await idle_rig.start()
+    return idle_rig
