@@ -17,7 +17,9 @@ class Precision(StrEnum):
 
 
 def command(
-    checkpoint: Annotated[str, typer.Argument(help="A tinker:// path, a checkpoint folder or a PEFT adapter folder.")],
+    checkpoint: Annotated[
+        str, typer.Argument(help="A tinker:// path, or the folder of a checkpoint, PEFT adapter or converted model.")
+    ],
     folder: Annotated[Path, typer.Argument(help="A new or empty folder for the model.")],
     verify: Annotated[
         str | None, typer.Option(help="A Hugging Face model that the result must equal, in names and values.")
@@ -26,8 +28,9 @@ def command(
         str | None, typer.Option(help="Where the base model is, if not where the checkpoint says.")
     ] = None,
     dtype: Annotated[
-        Precision, typer.Option(help="bfloat16 halves the size, and rounds away small updates.")
-    ] = Precision.float32,
+        Precision | None,
+        typer.Option(help="float32, or a converted model's own. bfloat16 halves the size but loses small updates."),
+    ] = None,
     state_dir: Annotated[Path, AS_SERVED] = Path("tinsmith-state"),
     database_url: Annotated[str | None, AS_SERVED] = None,
     checkpoints_base: Annotated[str | None, AS_SERVED] = None,
@@ -43,7 +46,7 @@ def command(
         if checkpoint.startswith("tinker://")
         else contextlib.nullcontext(Path(checkpoint).expanduser())
     ) as source:
-        merge(source, folder, base_model, dtype.value)
+        merge(source, folder, base_model, dtype and dtype.value)
     typer.echo(f"Wrote {folder}.")
     if expected:
         if found := differences(folder, expected):

@@ -1,9 +1,10 @@
 """What the ranks of a worker compute together. A `group` of `None` is all of them, or one process that has no group."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,16 @@ from tinsmith.weights.parameters import Shape
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 """A rank that waits longer for the others fails, and the worker starts again. Every new group must be given this."""
+BUCKET_BYTES = 16 << 20
+
+
+class Share(NamedTuple):
+    """A rank that holds nothing of the tensor, or only a copy of another's piece, brings `None`."""
+
+    name: str
+    shape: Shape
+    region: Region
+    piece: torch.Tensor | None
 
 
 def world_size() -> int:
@@ -55,18 +66,32 @@ def sum_together(tensors: Sequence[torch.Tensor], group: ProcessGroup | None = N
             tensor.copy_(total.view(tensor.shape))
 
 
-def assemble(shape: Shape, region: Region, piece: torch.Tensor | None, device: torch.device) -> torch.Tensor:
-    """A whole float32 tensor on every rank: the sum of the pieces that the ranks bring, each in its region.
+def assemble_all(shares: Iterable[Share], device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+    """Whole float32 tensors on every rank: the sums of the pieces that the ranks bring, each in its region.
 
-    That one rule gathers the shards of any layout, and adds up partial gradients. A rank that holds nothing of the
-    tensor, or only a copy of another's piece, brings `None`.
+    That one rule gathers the shards of any layout, and adds up partial gradients. Small tensors travel together.
     """
-    whole = torch.zeros(shape, dtype=torch.float32, device=device)
-    if piece is not None:
-        whole[region].copy_(piece)
+    bucket: list[Share] = []
+    size = 0
+    for share in shares:
+        if bucket and 4 * (size + math.prod(share.shape)) > BUCKET_BYTES:
+            yield from _assemble(bucket, device)
+            bucket, size = [], 0
+        bucket.append(share)
+        size += math.prod(share.shape)
+    yield from _assemble(bucket, device)
+
+
+def _assemble(bucket: list[Share], device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+    sizes = [math.prod(share.shape) for share in bucket]
+    numbers = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+    wholes = {share.name: part.view(share.shape) for share, part in zip(bucket, numbers.split(sizes), strict=True)}
+    for share in bucket:
+        if share.piece is not None:
+            wholes[share.name][share.region].copy_(share.piece)
     if world_size() > 1:
-        dist.all_reduce(whole)
-    return whole
+        dist.all_reduce(numbers)
+    return iter(wholes.items())
 
 
 def global_norm(owned: Iterable[torch.Tensor], device: torch.device) -> float:

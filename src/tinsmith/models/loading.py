@@ -104,7 +104,7 @@ def allocate(decoder: Decoder) -> Decoder:
     return decoder
 
 
-def map_base(folder: Path, arch: Architecture) -> dict[str, np.ndarray]:
+def map_base(folder: Path, arch: Architecture) -> Mapping[str, np.ndarray]:
     return map_weights(folder, stored_shapes(arch))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tinsmith.errors import UserError
 from tinsmith.weights.architecture import read_architecture
+from tinsmith.weights.megatron import ConvertedWeights, is_converted
 from tinsmith.weights.parameters import Shape
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
@@ -54,8 +55,10 @@ def map_safetensors(path: Path) -> dict[str, np.ndarray]:
         raise UserError(f"{path} is not a readable safetensors file: {error}") from None
 
 
-def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, np.ndarray]:
     """The named tensors of a Hugging Face folder, sharded or not, as memory maps in their stored type."""
+    if is_converted(folder):
+        return ConvertedWeights(folder, shapes)
     index = folder / "model.safetensors.index.json"
     files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
     stored = {name: tensor for file in sorted(files) for name, tensor in map_safetensors(folder / file).items()}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinsmith.errors import UserError
-from tinsmith.weights import peft
+from tinsmith.weights import megatron, peft
 from tinsmith.weights.architecture import FAMILIES, Architecture, read_architecture, read_json
 from tinsmith.weights.base_model import SMALL_FILES, fetch_model, map_safetensors, map_weights
 from tinsmith.weights.checkpoint import MANIFEST, map_part, new_folder, read_manifest
@@ -19,16 +19,21 @@ from tinsmith.weights.shards import Tensors, group_by_size, write_safetensors
 
 SHARD_BYTES = 1 << 30
 INDEX = "model.safetensors.index.json"
-NOT_COPIED = ("config.json", INDEX)
+NOT_COPIED = ("config.json", INDEX, *megatron.JSON_FILES)
 TOLERANCE = 1e-6
 """Absolute and relative: enough for float32 sums in another order, and less than a step of training."""
 
 
-def merge(source: Path, folder: Path, base_model: str | Path | None = None, dtype: str = "float32") -> None:
+def merge(source: Path, folder: Path, base_model: str | Path | None = None, dtype: str | None = None) -> None:
     """Write a checkpoint or a PEFT adapter into a new folder. `base_model` replaces the one that the source names.
 
-    The default is float32, because bfloat16 would round away much of what an adapter has learnt.
+    The default is float32, because bfloat16 would round away much of what an adapter has learnt. A converted
+    Megatron checkpoint keeps its types.
     """
+    if megatron.is_converted(source):
+        _restore_converted(source, folder, base_model, dtype)
+        return
+    dtype = dtype or "float32"
     if (source / MANIFEST).exists():
         manifest = read_manifest(source)
         base = fetch_model(str(base_model or manifest.base_model), weights=manifest.spec.is_lora)
@@ -81,6 +86,15 @@ def differences(folder: Path, other: Path) -> list[str]:
         elif not np.allclose(left, right, TOLERANCE, TOLERANCE):
             found.append(f"{name} differs by up to {np.abs(left - right).max():.3g}")
     return found
+
+
+def _restore_converted(source: Path, folder: Path, base_model: str | Path | None, dtype: str | None) -> None:
+    if base_model:
+        raise UserError(f"{source} is a whole model, so it takes no --base-model.")
+    config = read_json(source / "config.json") | ({"dtype": dtype} if dtype else {})
+    stored = megatron.ConvertedWeights(source).items()
+    tensors = ((name, tensor.astype(dtype or tensor.dtype, copy=False)) for name, tensor in stored)
+    write_model(folder, source, config, tensors)
 
 
 def _merged_config(base: Path, arch: Architecture, spec: ModelSpec) -> dict[str, Any]:

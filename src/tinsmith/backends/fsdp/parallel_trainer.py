@@ -17,7 +17,7 @@ from tinsmith.backends.fsdp.budget import Budget
 from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.trainer import Model, TorchTrainer
 from tinsmith.backends.micro_batches import rejoin
-from tinsmith.models.collectives import assemble, global_norm, neighbours, smallest, sum_together
+from tinsmith.models.collectives import Share, assemble_all, global_norm, neighbours, smallest, sum_together
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.full_model import FullModel
 from tinsmith.models.loading import local_weights
@@ -148,14 +148,13 @@ class ParallelTrainer(TorchTrainer):
         return self._shard.unpad(name, model.tensor(part, name))
 
     def _gather(self, model_id: str, part: Part) -> Iterator[tuple[str, torch.Tensor]]:
-        model = self._model(model_id)
+        return assemble_all(self._shares(self._model(model_id), part), self._decoder.device)
+
+    def _shares(self, model: Model, part: Part) -> Iterator[Share]:
         for name, shape in trainable_shapes(self._shard.arch, model.spec).items():
             region = model.placement.places[name].region if isinstance(model, FullModel) else self._shard.region(name)
             counts = self._is_term(name) if part == "gradients" else self._is_first(model, name)
-            yield (
-                name,
-                assemble(shape, region, self._piece(model, part, name) if counts else None, self._decoder.device),
-            )
+            yield Share(name, shape, region, self._piece(model, part, name) if counts else None)
 
     def _gradient_norm(self, model: Model) -> float:
         """First make every copy of the gradient whole."""

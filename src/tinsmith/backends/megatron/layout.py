@@ -1,0 +1,156 @@
+"""From `--backend-config` to megatron-core's configuration and process groups, refusing what cannot work."""
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel.random import initialize_rng_tracker
+from megatron.core.transformer import TransformerConfig
+from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
+
+from tinsmith.errors import UserError
+from tinsmith.models.collectives import COLLECTIVE_TIMEOUT
+from tinsmith.models.sharding import require_divisible
+from tinsmith.protocol.settings import BackendConfig
+from tinsmith.weights.architecture import Architecture
+
+STAGE_SIZES = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
+COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
+OVERRIDABLE: dict[str, Any] = {
+    **dict.fromkeys(STAGE_SIZES, PositiveInt | None),
+    **dict.fromkeys(COUNTED_ENDS, bool),
+    "pipeline_model_parallel_layout": str | list[list[str]],
+    "microbatch_group_size_per_vp_stage": PositiveInt,
+    "sequence_parallel": bool,
+    "fp32_residual_connection": bool,
+    "disable_bf16_reduced_precision_matmul": bool,
+    "recompute_granularity": str | None,
+    "recompute_method": str | None,
+    "recompute_num_layers": PositiveInt | None,
+}
+"""Every other field would change the model under the sampler, needs TransformerEngine, or would be ignored."""
+RECOMPUTE_LAYERS = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+
+
+def transformer_config(arch: Architecture, config: BackendConfig, dtype: torch.dtype) -> TransformerConfig:
+    require_divisible(arch, config.tensor_parallel_size, "tensor_parallel_size")
+    overrides = config.override_transformer_config
+    if config.gradient_checkpointing is not None and "recompute_granularity" in overrides:
+        raise UserError("Set either gradient_checkpointing or recompute_granularity, not both.")
+    fields = _model_fields(arch, config, dtype) | _layout_fields(config)
+    _check_overrides(overrides, fields)
+    if overrides.get("recompute_granularity") == "selective":
+        fields["recompute_num_layers"] = None
+    fields |= overrides
+    _check_stages(arch.num_layers, config, fields)
+    try:
+        result = TransformerConfig(**fields)
+    except (ValueError, AssertionError, KeyError) as error:
+        raise UserError(f"megatron-core refuses this layout of {arch.num_layers} layers: {error}") from None
+    if (result.virtual_pipeline_model_parallel_size or 1) != config.virtual_pipeline_parallel_size:
+        needed = result.virtual_pipeline_model_parallel_size
+        raise UserError(f"This pipeline_model_parallel_layout needs a virtual_pipeline_parallel_size of {needed}.")
+    return result
+
+
+def start_groups(config: TransformerConfig, device: torch.device) -> None:
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=config.tensor_model_parallel_size,
+        pipeline_model_parallel_size=config.pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=config.virtual_pipeline_model_parallel_size,
+        context_parallel_size=config.context_parallel_size,
+        distributed_timeout_minutes=COLLECTIVE_TIMEOUT.seconds // 60,
+        create_gloo_process_groups=False,
+    )
+    if config.pipeline_model_parallel_size > 1:  # NCCL needs all of a group's ranks in its first call.
+        dist.all_reduce(torch.zeros(1, device=device), group=parallel_state.get_pipeline_model_parallel_group())
+    initialize_rng_tracker(inference_rng_tracker=True)  # Keeps no state: without dropout, nothing here is random.
+
+
+def _model_fields(arch: Architecture, config: BackendConfig, dtype: torch.dtype) -> dict[str, Any]:
+    return dict(
+        num_layers=arch.num_layers,
+        hidden_size=arch.hidden_size,
+        ffn_hidden_size=arch.intermediate_size,
+        num_attention_heads=arch.num_heads,
+        # With fewer key-value heads than ranks, each rank computes a copy of one.
+        num_query_groups=max(arch.num_kv_heads, config.tensor_parallel_size),
+        kv_channels=arch.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=arch.norm_eps,
+        qk_layernorm=arch.qk_norm,
+        add_bias_linear=arch.mlp_bias,
+        add_qkv_bias=arch.qkv_bias,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        transformer_impl="local",
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        # Parameters start as host memory that is never touched, and are then pointed at the loaded weights.
+        perform_initialization=False,
+        use_cpu_initialization=True,
+        init_model_with_meta_device=True,
+        calculate_per_token_loss=True,  # The schedules would otherwise average the loss.
+    )
+
+
+def _layout_fields(config: BackendConfig) -> dict[str, Any]:
+    interleaved = config.virtual_pipeline_parallel_size > 1
+    return dict(
+        tensor_model_parallel_size=config.tensor_parallel_size,
+        sequence_parallel=config.tensor_parallel_size > 1,
+        pipeline_model_parallel_size=config.pipeline_parallel_size,
+        virtual_pipeline_model_parallel_size=config.virtual_pipeline_parallel_size if interleaved else None,
+        context_parallel_size=config.context_parallel_size,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # The default refuses variable lengths, even without experts.
+        # Batched sends between two interleaved stages silently swap activations and gradients.
+        batch_p2p_comm=not interleaved,
+        overlap_p2p_comm=interleaved,
+        **RECOMPUTE_LAYERS | {"recompute_granularity": None},
+        **{key: getattr(config, key) for key in (*STAGE_SIZES, *COUNTED_ENDS)},
+    )
+
+
+def _check_overrides(overrides: dict[str, Any], fields: dict[str, Any]) -> None:
+    """A field that cannot be changed may still be given the value that it has."""
+    current = {field.name: field.default for field in dataclasses.fields(TransformerConfig)} | fields
+    for key, value in overrides.items():
+        if key not in current:
+            raise UserError(f"override_transformer_config: megatron-core's TransformerConfig has no field {key}.")
+        if key in OVERRIDABLE:
+            try:
+                TypeAdapter(OVERRIDABLE[key], config=ConfigDict(strict=True)).validate_python(value)
+            except ValidationError as error:
+                raise UserError(f"override_transformer_config key {key}: {error.errors()[0]['msg']}.") from None
+        elif value != current[key]:
+            raise UserError(f"override_transformer_config cannot change {key}; it can change {', '.join(OVERRIDABLE)}.")
+
+
+def _check_stages(layers: int, config: BackendConfig, fields: dict[str, Any]) -> None:
+    """megatron-core checks uneven stages itself, but an even split only once it builds the model."""
+    stages, chunks = config.pipeline_parallel_size, config.virtual_pipeline_parallel_size
+    uneven = [key for key in (*STAGE_SIZES, "pipeline_model_parallel_layout") if fields.get(key)]
+    counted = [key for key in COUNTED_ENDS if fields[key]]
+    if stages == 1 and (keys := uneven + counted + ["virtual_pipeline_parallel_size"] * (chunks > 1)):
+        raise UserError(f"{keys[0]} needs a pipeline_parallel_size above 1.")
+    if (taken := sum(fields[key] or 0 for key in STAGE_SIZES)) > layers:
+        raise UserError(f"The first and last pipeline stages take {taken} layers, but the model has {layers}.")
+    if not uneven and (layers + len(counted)) % (stages * chunks):
+        raise UserError(
+            f"The model's {layers} layers{f', plus {len(counted)} for embedding or loss,' if counted else ''} "
+            f"do not divide into {stages} pipeline stages{f' of {chunks} chunks' if chunks > 1 else ''}; "
+            f"change the sizes, or set {' or '.join(STAGE_SIZES)}."
+        )
+    group = fields.get("microbatch_group_size_per_vp_stage")
+    if group and (chunks == 1 or group < stages):
+        raise UserError(
+            f"microbatch_group_size_per_vp_stage is {group}; it needs a virtual_pipeline_parallel_size above 1, "
+            f"and must be at least the pipeline_parallel_size of {stages}."
+        )

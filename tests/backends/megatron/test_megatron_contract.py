@@ -1,0 +1,31 @@
+"""The whole contract, on one rank."""
+
+import pytest
+
+from tests.contract import parity, sampler, trainer
+from tests.support.models import tiny_model
+from tests.support.worker import Worker
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker(tiny_model("qwen3"), "megatron") as worker:
+        yield worker
+
+
+class TestTrainer(parity.LoraParity, trainer.TrainerContract):
+    pass
+
+
+class TestFullWeights(parity.FullWeightsParity, trainer.FullWeightsContract):
+    pass
+
+
+class TestValueHead(parity.ValueHeadParity, trainer.ValueHeadContract):
+    pass
+
+
+class TestSampler(parity.SamplerParity, sampler.SamplerContract):
+    pass

@@ -1,0 +1,83 @@
+import dataclasses
+
+import pytest
+import torch
+
+from tests.support.models import tiny_model
+from tests.support.worker import FailedError, Worker
+from tinsmith.backends.megatron import import_megatron
+from tinsmith.errors import UserError
+from tinsmith.protocol.settings import BackendConfig
+from tinsmith.weights.architecture import read_architecture
+
+pytestmark = pytest.mark.slow
+PP2 = dict(pipeline_parallel_size=2)
+
+
+@pytest.fixture(scope="module")
+def configure():
+    import_megatron()
+    from tinsmith.backends.megatron.layout import transformer_config
+
+    arch = read_architecture(tiny_model("qwen3"))
+    return lambda **config: transformer_config(arch, BackendConfig(**config), torch.float32)
+
+
+def overriding(**fields):
+    return {"override_transformer_config": fields}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (dict(tensor_parallel_size=3), "is 3, .* 4 attention heads"),
+        (dict(pipeline_parallel_size=3), "4 layers do not divide into 3 pipeline stages"),
+        (PP2 | dict(virtual_pipeline_parallel_size=3), "4 layers do not divide into 2 pipeline stages of 3 chunks"),
+        (PP2 | dict(account_for_loss_in_pipeline_split=True), "4 layers, plus 1 for embedding or loss,"),
+        (dict(virtual_pipeline_parallel_size=2), "virtual_pipeline_parallel_size needs a pipeline_parallel_size"),
+        (dict(num_layers_in_last_pipeline_stage=2), "last_pipeline_stage needs a pipeline_parallel_size"),
+        (PP2 | dict(num_layers_in_first_pipeline_stage=5), "take 5 layers, but the model has 4"),
+        (dict(pipeline_parallel_size=3, num_layers_in_first_pipeline_stage=1), "middle stage: 3 must be divisible"),
+        (PP2 | overriding(pipeline_model_parallel_layout="Et|t|t|tL"), "needs a virtual_pipeline_parallel_size of 2"),
+        (PP2 | overriding(pipeline_model_parallel_layout="Et|tL"), "refuses this layout of 4 layers"),
+        (PP2 | overriding(microbatch_group_size_per_vp_stage=4), "needs a virtual_pipeline_parallel_size above 1"),
+        (overriding(no_such_field=1), "has no field no_such_field"),
+        (overriding(attention_dropout=0.1), "cannot change attention_dropout; it can change"),
+        (overriding(num_layers=2), "cannot change num_layers"),
+        (overriding(sequence_parallel="no"), "key sequence_parallel: Input should be a valid boolean"),
+        (overriding(sequence_parallel=True), "without tensor parallelism"),
+        (overriding(recompute_granularity="full") | dict(gradient_checkpointing=False), "not both"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_with_the_numbers(configure, config, message):
+    with pytest.raises(UserError, match=message):
+        configure(**config)
+
+
+def test_overrides_reach_megatron_and_may_repeat_a_fixed_value(configure):
+    fields = dict(recompute_granularity="full", recompute_method="block", recompute_num_layers=3, hidden_dropout=0.0)
+    config = configure(**overriding(**fields))
+    assert {key: getattr(config, key) for key in fields} == fields
+
+
+def test_a_full_model_takes_memory_from_the_activations_until_there_is_too_little(configure):
+    from tinsmith.backends.megatron.memory import Budget
+
+    gib = 2**30
+    budget = Budget(4096, None, gib // 1024, 9 * gib, 2 * gib, 8 * gib, 1, 0)
+    budget.require_full_model()
+    assert [budget.micro_batch_tokens(size * gib) for size in (0, 6, 9)] == [4096, 4096, 1024]
+    with pytest.raises(UserError, match=r"needs 10 GiB on one device, where this server has 9.75 GiB"):
+        dataclasses.replace(budget, full_model_bytes=10 * gib).require_full_model()
+
+
+@pytest.mark.long
+def test_a_model_too_large_for_the_device_is_refused_before_it_is_loaded(tmp_path):
+    config = (tiny_model("qwen3") / "config.json").read_text()
+    for key, old, new in (("num_hidden_layers", 4, 400), ("intermediate_size", 96, 4_000_000)):
+        config = config.replace(f'"{key}": {old}', f'"{key}": {new}')
+    (tmp_path / "config.json").write_text(config)
+    refusal = r"would take [\d.e+]+ GiB on each device, where [\d.]+ GiB are free; raise tensor"
+    with pytest.raises(FailedError, match=refusal) as caught, Worker(tmp_path, "megatron"):
+        pass
+    assert caught.value.by_user
