@@ -57,6 +57,40 @@ def ppo(
     return _clipped(np.exp(scores - logprobs), advantages, clip_low_threshold, clip_high_threshold)
 
 
+def kl_estimate(estimator: str, scores: np.ndarray, reference_logprobs: np.ndarray) -> Terms:
+    """One sampled token's estimate of KL(policy, reference): `k1`, `k2` or `k3`."""
+    drift = scores - reference_logprobs
+    if estimator == "k1":
+        return drift, np.ones_like(drift)
+    if estimator == "k2":
+        return drift**2 / 2, drift
+    excess = np.expm1(np.minimum(-drift, LARGEST_K3))
+    return np.minimum(excess + drift, LARGEST_K3), np.where(excess + drift > LARGEST_K3, 0.0, -excess)
+
+
+def ppo_kl(
+    scores: np.ndarray,
+    logprobs: np.ndarray,
+    advantages: np.ndarray,
+    weights: np.ndarray,
+    reference_logprobs: np.ndarray,
+    clip_low_threshold: float,
+    clip_high_threshold: float,
+    dual_clip: float,
+    **kl_coefficients: float,
+) -> Terms:
+    """`ppo` with a weight for each token, a KL penalty, and a cap on the ratio where the advantage is negative."""
+    terms, gradient = ppo(scores, logprobs, advantages, clip_low_threshold, clip_high_threshold)
+    if dual_clip > 0:
+        capped = (advantages < 0) & (terms > -dual_clip * advantages)
+        terms, gradient = np.where(capped, -dual_clip * advantages, terms), np.where(capped, 0.0, gradient)
+    for estimator, coefficient in kl_coefficients.items():
+        if coefficient:
+            penalty, slope = kl_estimate(estimator, scores, reference_logprobs)
+            terms, gradient = terms + coefficient * penalty, gradient + coefficient * slope
+    return weights * terms, weights * gradient
+
+
 def cispo(
     scores: np.ndarray,
     logprobs: np.ndarray,
@@ -111,6 +145,8 @@ def value(scores: np.ndarray, returns: np.ndarray, weights: np.ndarray, values: 
 
 SMALLEST_TAIL = 1e-6
 """The mass outside a top k is lost in float32 rounding below this."""
+LARGEST_K3 = 10.0
+"""k3 grows exponentially, so that without a cap one unlikely token could outweigh its whole batch."""
 POLICY = ("logprobs", "advantages")
 
 
@@ -122,6 +158,11 @@ LOSSES = {
     "cross_entropy": Loss(cross_entropy, ("weights",), wide=True),
     "importance_sampling": Loss(importance_sampling, POLICY),
     "ppo": Loss(ppo, POLICY, config=_clip(0.8, 1.2)),
+    "ppo_kl": Loss(
+        ppo_kl,
+        (*POLICY, "weights", "reference_logprobs"),
+        config=_clip(0.8, 1.2) | {"dual_clip": 0.0, "k1": 0.0, "k2": 0.0, "k3": 0.0},
+    ),
     "cispo": Loss(cispo, POLICY, config=_clip(0.0, 4.0)),
     "dro": Loss(dro, POLICY, config={"beta": 0.05}),
     "gspo": Loss(gspo, (*POLICY, "sequence_ratio_mask"), config=_clip(1 - 3e-4, 1 + 4e-4), whole_datums=True),
