@@ -1,0 +1,14 @@
+from typing import Annotated
+
+import typer
+
+
+def command(
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Picks the sums, the adapter and the samples.")] = 0,
+) -> None:
+    """Start a server and teach a small model to add, by RL through the SDK. Needs no GPU."""
+    from rich.console import Console
+
+    from tinsmith.rl.demo import run_demo
+
+    run_demo(seed, Console(markup=False, highlight=False))

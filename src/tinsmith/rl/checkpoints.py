@@ -1,0 +1,107 @@
+"""The checkpoints of a run. The server keeps weights and optimisers; a folder here names them and holds the rest."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import httpx
+import tinker
+
+from tinsmith.errors import UserError
+from tinsmith.rl.config import Config
+from tinsmith.weights.merge import merge
+
+VERSION = 1
+STATE = "state.json"
+EXPORT_TTL_SECONDS = 24 * 3600
+"""An export that an interrupted run leaves on the server goes away by itself."""
+
+
+@dataclass(frozen=True)
+class State:
+    run_id: str
+    identity: dict[str, Any]
+    """The settings under which alone the run can go on."""
+    kl_coefficient: float
+    step: int = 0
+    models: dict[str, str] = field(default_factory=dict)
+    """The server's path for each role."""
+    rollouts: dict[str, Any] | None = None
+    """Those of the next step, if they were sampled ahead, from weights that no longer exist."""
+
+
+class Checkpoints:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._root = config.output_dir / "checkpoints"
+
+    def latest(self, identity: Mapping[str, Any]) -> State | None:
+        """The state to resume from. One from a different run is refused."""
+        if not (folders := self._complete()):
+            return None
+        state = _read_state(folders[-1])
+        for key, value in identity.items():
+            if state.identity.get(key) != value:
+                raise UserError(
+                    f"{self._config.output_dir} holds a run whose {key} is {state.identity.get(key)}, not {value}; "
+                    "choose another output_dir, or delete that one."
+                )
+        return state
+
+    def export(self, step: int, models: Mapping[str, tinker.TrainingClient], rest: tinker.RestClient) -> None:
+        """Write each model as a whole Hugging Face model, in the step's folder."""
+        for role, client in models.items():
+            folder = self._folder(step) / role
+            download = folder.with_name(f"{role}-adapter")
+            for stale in (folder, download):
+                shutil.rmtree(stale, ignore_errors=True)
+            path = client.save_weights_external(f"export-{step}", EXPORT_TTL_SECONDS).result().path
+            _download(rest.get_external_weights_urls(path).result().urls, download)
+            rest.delete_checkpoint_from_tinker_path(path).result()
+            if getattr(self._config, role).lora_rank:
+                merge(download, folder, self._config.model)
+            else:
+                download.rename(folder)
+
+    def commit(self, state: State, rest: tinker.RestClient) -> None:
+        """Make this the state to resume from, and only then drop the oldest."""
+        folder = self._folder(state.step)
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / f"{STATE}.new").open("w") as file:
+            json.dump({"version": VERSION, **asdict(state)}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(file.name).replace(folder / STATE)
+        for old in self._complete()[: -self._config.checkpoint.keep]:
+            for path in _read_state(old).models.values():
+                with contextlib.suppress(tinker.NotFoundError):
+                    rest.delete_checkpoint_from_tinker_path(path).result()
+            shutil.rmtree(old)
+
+    def _folder(self, step: int) -> Path:
+        return self._root / f"step_{step:06}"
+
+    def _complete(self) -> list[Path]:
+        return sorted(path.parent for path in self._root.glob(f"step_*/{STATE}"))
+
+
+def _read_state(folder: Path) -> State:
+    try:
+        content = json.loads((folder / STATE).read_bytes())
+        if (version := content.pop("version")) > VERSION:
+            raise UserError(f"{folder} has format version {version}, and this Tinsmith reads up to {VERSION}.")
+        return State(**content)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{folder / STATE} is damaged; delete its folder to resume from the one before.") from None
+
+
+def _download(urls: Mapping[str, str], folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for name, url in urls.items():
+        with httpx.stream("GET", url, timeout=600) as response, (folder / Path(name).name).open("wb") as file:
+            file.writelines(response.raise_for_status().iter_bytes())

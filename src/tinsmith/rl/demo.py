@@ -1,0 +1,95 @@
+"""`tinsmith demo`: a small model learns by RL to answer sums briefly and correctly. This is the whole loop."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import tinker
+from rich.console import Console
+from rich.table import Table
+
+from tinsmith.rl.advantages import group_advantages
+from tinsmith.rl.config import Server
+from tinsmith.rl.problems import Problem
+from tinsmith.rl.progress import track_steps
+from tinsmith.rl.prompts import Chat, Prompt, generator
+from tinsmith.rl.rewards import rule_scorer
+from tinsmith.rl.rollouts import Rollouts, sample
+from tinsmith.rl.servers import open_server
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM_PROMPT = "Answer briefly."
+MAX_TOKENS = 12
+HELD_OUT = 50
+STEPS = 5
+PROMPTS_PER_STEP = 10
+GROUP_SIZE = 4
+LEARNING_RATE = 5e-4
+SHOWN = 6
+
+
+def sums(seed: int) -> tuple[list[Problem], list[Problem]]:
+    """Every sum of a two-digit and a one-digit number, shuffled and split into training and held-out problems."""
+    system = {"role": "system", "content": SYSTEM_PROMPT}
+    pairs = generator(seed, "sums", 0).permutation([(a, b) for a in range(10, 90) for b in range(1, 10)]).tolist()
+    problems = [Problem([system, {"role": "user", "content": f"What is {a} + {b}?"}], a + b) for a, b in pairs]
+    return problems[HELD_OUT:], problems[:HELD_OUT]
+
+
+def run_demo(seed: int, console: Console) -> None:
+    started = time.monotonic()
+    console.print(f"Teaching {MODEL} to add. A reply of at most {MAX_TOKENS} tokens is right if its last number is.")
+    with console.status("Starting a server; the first run downloads 270 MB") as status:
+        chat = Chat(MODEL)
+        train, held_out = ([Prompt(each, chat.encode(each.messages)) for each in some] for some in sums(seed))
+        with open_server(MODEL, Server()) as server:
+            client = server.service.create_lora_training_client(MODEL, rank=8, seed=seed, train_unembed=False).result()
+            status.update(f"Trying {HELD_OUT} held-out sums")
+            before = _examine(client, chat, held_out)
+            status.stop()
+            console.print(f"Held-out accuracy before: {before[1].mean():.0%}")
+            with track_steps(console, 0, STEPS) as steps:
+                for step in steps:
+                    prompts = train[(step - 1) * PROMPTS_PER_STEP : step * PROMPTS_PER_STEP]
+                    reward = _learn(client, chat, prompts, generator(seed, "rollout", step))
+                    console.print(f"Step {step}: {reward:.0%} of the sampled replies are right")
+            after = _examine(client, chat, held_out)
+    console.print(_comparison(held_out, before, after))
+    console.print(
+        f"Held-out accuracy: {before[1].mean():.0%} before, {after[1].mean():.0%} after, "
+        f"in {time.monotonic() - started:.0f} s."
+    )
+
+
+def _learn(client: tinker.TrainingClient, chat: Chat, prompts: Sequence[Prompt], seeds: np.random.Generator) -> float:
+    """One step of GRPO: make the better replies to each prompt likelier. Gives the mean reward."""
+    sampler = client.save_weights_and_get_sampling_client().result()
+    rollouts = sample(sampler, prompts, GROUP_SIZE, seeds, max_tokens=MAX_TOKENS)
+    _, rewards = _judge(chat, rollouts)
+    advantages = group_advantages(rewards, GROUP_SIZE)[:, None] * rollouts.mask
+    logprobs = rollouts.matrix(rollouts.logprobs)
+    informative = np.flatnonzero(advantages.any(axis=1))
+    if datums := [rollouts.datum(i, logprobs=logprobs[i], advantages=advantages[i]) for i in informative]:
+        passed = client.forward_backward(datums, "importance_sampling")
+        stepped = client.optim_step(tinker.AdamParams(learning_rate=LEARNING_RATE))
+        passed.result()
+        stepped.result()
+    return float(rewards.mean())
+
+
+def _examine(client: tinker.TrainingClient, chat: Chat, prompts: Sequence[Prompt]) -> tuple[list[str], np.ndarray]:
+    sampler = client.save_weights_and_get_sampling_client().result()
+    return _judge(chat, sample(sampler, prompts, 1, np.random.default_rng(0), max_tokens=MAX_TOKENS, temperature=0))
+
+
+def _judge(chat: Chat, rollouts: Rollouts) -> tuple[list[str], np.ndarray]:
+    replies = [chat.decode(reply) for reply in rollouts.replies]
+    return replies, rule_scorer("last_number")([prompt.problem for prompt in rollouts.prompts], replies)
+
+
+def _comparison(prompts: Sequence[Prompt], *examinations: tuple[list[str], np.ndarray]) -> Table:
+    table = Table("Held-out prompt", "Before", "After")
+    for index, prompt in enumerate(prompts[:SHOWN]):
+        cells = [f"{'right' if rewards[index] else 'wrong'}: {replies[index]!r}" for replies, rewards in examinations]
+        table.add_row(prompt.problem.messages[-1]["content"], *cells)
+    return table

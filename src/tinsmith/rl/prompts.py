@@ -1,0 +1,78 @@
+"""Problems as tokens, and the order in which training meets them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import jinja2
+import numpy as np
+
+from tinsmith.errors import UserError
+from tinsmith.rl.config import Data
+from tinsmith.rl.problems import Messages, Problem
+from tinsmith.weights.base_model import fetch_model
+
+
+@dataclass(frozen=True)
+class Prompt:
+    problem: Problem
+    tokens: list[int]
+
+
+class Chat:
+    """A model's tokenizer with its chat template."""
+
+    def __init__(self, model: str, template: str | None = None, setting: str = "data.chat_template") -> None:
+        from transformers import AutoTokenizer
+
+        self.folder = fetch_model(model, weights=False)
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        except (OSError, ValueError) as error:
+            raise UserError(f"The tokenizer of {model} cannot be loaded: {str(error).splitlines()[0]}") from None
+        self._tokenizer.chat_template = template or self._tokenizer.chat_template
+        if not self._tokenizer.chat_template:
+            raise UserError(f"{model} has no chat template; give one as {setting}.")
+
+    def encode(self, messages: Messages, *, reply_follows: bool = True) -> list[int]:
+        text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=reply_follows, tokenize=False)
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def encode_prompts(problems: Sequence[Problem], chat: Chat, data: Data) -> list[Prompt]:
+    """The problems that fit into `max_prompt_tokens`."""
+    prompts = []
+    for problem in problems:
+        try:
+            tokens = chat.encode(problem.messages)
+        except jinja2.TemplateError as error:
+            raise UserError(f"{problem.where} does not fit the chat template: {error}") from None
+        if len(tokens) <= data.max_prompt_tokens:
+            prompts.append(Prompt(problem, tokens))
+        elif data.overlong == "refuse":
+            raise UserError(
+                f"{problem.where} has a prompt of {len(tokens)} tokens; "
+                f'raise data.max_prompt_tokens from {data.max_prompt_tokens}, or set data.overlong to "filter".'
+            )
+    if problems and not prompts:
+        raise UserError(f"Every prompt from {problems[0].where} on is longer than data.max_prompt_tokens; raise it.")
+    return prompts
+
+
+def generator(seed: int, purpose: str, number: int) -> np.random.Generator:
+    """All randomness is a function of the seed and a step or epoch, so a resumed run has no state to restore."""
+    return np.random.default_rng([seed, number, *purpose.encode()])
+
+
+def prompts_of_step(step: int, per_step: int, count: int, seed: int | None) -> list[int]:
+    """Indices for a step, counted from 1. Epochs follow each other without a gap; no seed means file order."""
+    places = (divmod(place, count) for place in range((step - 1) * per_step, step * per_step))
+    return [index if seed is None else int(_shuffled(seed, epoch, count)[index]) for epoch, index in places]
+
+
+@lru_cache(maxsize=2)
+def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
+    return generator(seed, "order", epoch).permutation(count)

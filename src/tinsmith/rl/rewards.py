@@ -1,0 +1,126 @@
+"""What a reply is worth: by a rule, by the user's function, or by a reward model."""
+
+import importlib.util
+import inspect
+import json
+import math
+import re
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tinsmith.errors import UserError
+from tinsmith.rl.problems import Problem
+
+if TYPE_CHECKING:
+    import tinker
+
+    from tinsmith.rl.prompts import Chat
+
+Scorer = Callable[[Sequence[Problem], Sequence[str]], np.ndarray]
+"""Takes a problem for each reply, and gives a reward for each."""
+
+DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+NUMBER = rf"(?:(?<![\w)])[-\u2212])?\$?{DIGITS}"
+RULES = {"gsm8k": re.compile(rf"####\s*({NUMBER})"), "last_number": re.compile(f"({NUMBER})")}
+
+
+def find_number(rule: str, text: str) -> Decimal | None:
+    """The last number that a rule finds, so that "$1,200.00" equals "1200"."""
+    found = RULES[rule].findall(text)
+    return _decimal(found[-1]) if found else None
+
+
+def _decimal(number: str) -> Decimal:
+    return Decimal(re.sub(r"[$,]", "", number).replace("\u2212", "-"))
+
+
+def expected_number(problem: Problem) -> Decimal:
+    """The answer is a number, or a worked solution that ends in `#### number`."""
+    text = str(problem.ground_truth).rpartition("####")[2].strip()
+    text = re.sub(r"(?<=\d)[\u00a0\u202f](?=\d{3})", "", text)  # How some spreadsheets separate thousands.
+    if not re.fullmatch(rf"\+?{NUMBER}([eE][-+]?\d+)?\.?", text):
+        raise UserError(
+            f"{problem.where}: the answer {text[-60:]!r} is not a number such as 1234.5; "
+            "correct it, or judge replies with your own reward.file."
+        )
+    return _decimal(text.removesuffix("."))
+
+
+def rule_scorer(rule: str) -> Scorer:
+    def score(problems: Sequence[Problem], replies: Sequence[str]) -> np.ndarray:
+        pairs = zip(problems, replies, strict=True)
+        return np.array([find_number(rule, reply) == expected_number(problem) for problem, reply in pairs], float)
+
+    return score
+
+
+def function_scorer(file: Path, name: str) -> Scorer:
+    """The function has verl's signature, and gives a number or a dict with a `score`."""
+    function = _load_function(file, name)
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    offered = ("data_source", "solution_str", "ground_truth", "extra_info")
+    wanted = [key for key in offered if takes_all or key in parameters]
+    try:
+        inspect.signature(function).bind(**dict.fromkeys(wanted))
+    except TypeError as error:
+        raise UserError(f"{name} in {file} can only be given {', '.join(offered)}: {error}.") from None
+
+    def score_one(problem: Problem, reply: str) -> float:
+        facts = dict(zip(offered, (problem.data_source, reply, problem.ground_truth, problem.extra_info), strict=True))
+        try:
+            result = function(**{key: facts[key] for key in wanted})
+        except Exception as error:
+            raise UserError(f"{name} failed on a reply to {problem.where}:\n{_trace(error)}") from None
+        reward = result.get("score") if isinstance(result, dict) else result
+        if not (hasattr(reward, "__float__") and math.isfinite(reward)):  # type: ignore[arg-type]
+            raise UserError(f"{name} must give a finite number, but gave {result!r} for a reply to {problem.where}.")
+        return float(reward)  # type: ignore[arg-type]
+
+    return lambda problems, replies: np.array([score_one(*pair) for pair in zip(problems, replies, strict=True)])
+
+
+def _load_function(file: Path, name: str) -> Callable[..., Any]:
+    spec = importlib.util.spec_from_file_location("tinsmith_user_reward", file)
+    if spec is None or spec.loader is None or not file.is_file():
+        raise UserError(f"reward.file must name a Python file, and {file} is none.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(file.parent))  # As a script would, it may import the files beside it.
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"{file} failed to load:\n{_trace(error)}") from None
+    if not callable(function := getattr(module, name, None)):
+        raise UserError(f"{file} has no function {name}; name yours in reward.function.")
+    return function
+
+
+def _trace(error: Exception) -> str:
+    return "".join(traceback.format_exception(error, limit=-3)).rstrip()
+
+
+def model_scorer(service: "tinker.ServiceClient", model: str, chat: "Chat") -> Scorer:
+    """A sequence classifier reads each conversation as text, in its own template and tokens."""
+    from tinsmith.rl.learners import read_values
+
+    # An adapter that has never been trained changes nothing, and is the cheapest way to reach the model's own head.
+    client = service.create_lora_training_client(model, rank=1, user_metadata={"head": "value"}).result()
+    padding = json.loads((chat.folder / "config.json").read_text(encoding="utf-8-sig")).get("pad_token_id")
+
+    def encode(problem: Problem, reply: str) -> list[int]:
+        tokens = chat.encode([*problem.messages, {"role": "assistant", "content": reply}], reply_follows=False)
+        while len(tokens) > 1 and tokens[-1] == padding:  # transformers scores the last token that is not padding.
+            tokens.pop()
+        return tokens
+
+    def score(problems: Sequence[Problem], replies: Sequence[str]) -> np.ndarray:
+        conversations = [encode(*pair) for pair in zip(problems, replies, strict=True)]
+        return np.array([values[-1] for values in read_values(client, conversations)], float)
+
+    return score

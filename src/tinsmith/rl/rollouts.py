@@ -1,0 +1,72 @@
+"""Sampling replies, and laying out what is known of their tokens."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tinker
+
+from tinsmith.rl.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Replies with their prompts. Those to one prompt stand together."""
+
+    prompts: list[Prompt]
+    replies: list[list[int]]
+    logprobs: list[list[float]]
+    finished: list[bool]
+    """Whether a reply ended by itself, and not at the token limit."""
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.array([len(reply) for reply in self.replies])
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        return np.arange(self.lengths.max()) < self.lengths[:, None]
+
+    def tokens(self, index: int) -> list[int]:
+        return self.prompts[index].tokens + self.replies[index]
+
+    def matrix(self, rows: Iterable[Any]) -> np.ndarray:
+        """[replies, tokens] from rows that each end with a number for every token of their reply."""
+        matrix = np.zeros(self.mask.shape)
+        matrix[self.mask] = np.concatenate([row[-length:] for row, length in zip(rows, self.lengths, strict=True)])
+        return matrix
+
+    def datum(self, index: int, *, targets: bool = True, **inputs: np.ndarray) -> tinker.Datum:
+        """One reply for the server. Each input has a number for every token of the reply; the prompt gets zeros."""
+        tokens, skipped = self.tokens(index), len(self.prompts[index].tokens) - 1
+        arrays: dict[str, Any] = {"target_tokens": np.array(tokens[1:], np.int64)} if targets else {}
+        for name, row in inputs.items():
+            arrays[name] = np.concatenate([np.zeros(skipped), row[: self.lengths[index]]], dtype=np.float32)
+        return tinker.Datum(tinker.ModelInput.from_ints(tokens[:-1]), arrays)
+
+    def logprobs_under(self, sampler: tinker.SamplingClient) -> list[list[float]]:
+        """The replies' logprobs under other weights, or at temperature 1."""
+        futures = [
+            sampler.compute_logprobs(tinker.ModelInput.from_ints(self.tokens(index)), len(reply))
+            for index, reply in enumerate(self.replies)
+        ]
+        return [future.result()[-length:] for future, length in zip(futures, self.lengths, strict=True)]
+
+
+def sample(
+    sampler: tinker.SamplingClient, prompts: Sequence[Prompt], count: int, seeds: np.random.Generator, **options: Any
+) -> Rollouts:
+    """`count` replies to each prompt. The options are those of `tinker.SamplingParams`."""
+    futures = [
+        sampler.sample(tinker.ModelInput.from_ints(prompt.tokens), count, tinker.SamplingParams(seed=seed, **options))
+        for prompt, seed in zip(prompts, seeds.integers(2**31, size=len(prompts)).tolist(), strict=True)
+    ]
+    sequences = [sequence for future in futures for sequence in future.result().sequences]
+    return Rollouts(
+        prompts=[prompt for prompt in prompts for _ in range(count)],
+        replies=[sequence.tokens for sequence in sequences],
+        logprobs=[sequence.logprobs for sequence in sequences],
+        finished=[sequence.stop_reason == "stop" for sequence in sequences],
+    )

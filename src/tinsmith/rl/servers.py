@@ -1,0 +1,60 @@
+"""Reaching the server that a config asks for: a running one, or one started for the run."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import tinker
+
+from tinsmith.errors import UserError
+from tinsmith.launch import LOCAL_KEY, LocalServer, connect
+from tinsmith.rl.config import Server
+
+
+@dataclass(frozen=True)
+class Connection:
+    service: tinker.ServiceClient
+    rest: tinker.RestClient
+
+
+@contextmanager
+def open_server(model: str, server: Server, state_dir: Path | None = None) -> Iterator[Connection]:
+    """Within the block, whatever the server refuses becomes a `UserError`."""
+    with ExitStack() as stack:
+        if server.url:
+            url, key = server.url.rstrip("/"), os.environ.get("TINKER_API_KEY", LOCAL_KEY)
+            _check_reachable(url)
+        else:
+            url, key = stack.enter_context(LocalServer(model, *_flags(server), state_dir=state_dir)).url, LOCAL_KEY
+        try:
+            with connect(url, key) as service:
+                yield Connection(service, tinker.RestClient(base_url=url, api_key=key))
+        except tinker.TinkerError as error:
+            raise UserError(f"A request to the server for {model} failed: {_reason(error)}") from None
+
+
+def _reason(error: tinker.TinkerError) -> str:
+    """The server's own sentence, without the SDK's wrapping."""
+    if isinstance(body := getattr(error, "body", None), dict) and "detail" in body:
+        return str(body["detail"])
+    return re.sub(r"^Request failed: | for self\.request_id=.*", "", str(error))
+
+
+def _flags(server: Server) -> list[str]:
+    config = server.backend_config.model_dump_json(exclude_unset=True)
+    dtype = ["--dtype", server.dtype] if server.dtype else []
+    return ["--backend", server.backend, "--backend-config", config, *dtype, *server.flags]
+
+
+def _check_reachable(url: str) -> None:
+    """The SDK would retry for a minute before saying so."""
+    try:
+        status = httpx.get(f"{url}/api/v1/healthz", timeout=30).status_code
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise UserError(f"No server answers at {url} ({error}); start one, or leave out url.") from None
+    if status == 404:
+        raise UserError(f"{url} is not a Tinsmith server; give the URL that `tinsmith serve` prints.")
