@@ -1,0 +1,1 @@
+"""The dashboard: static files that call the same routes as any other client."""

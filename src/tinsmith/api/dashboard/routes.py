@@ -1,0 +1,40 @@
+"""The dashboard's files, which hold no data and so need no key, and the curves of a run."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+
+from tinsmith.api.call import PREFIX, Caller, reply
+
+router = APIRouter()
+STATIC = Path(__file__).with_name("static")
+MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
+FILES = {
+    "/" if file.name == "index.html" else f"/static/{file.name}": file
+    for file in sorted(STATIC.iterdir())
+    if file.suffix in MEDIA_TYPES
+}
+HEADERS = {
+    # With trusted types, the browser refuses to turn any string into markup.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def static_file(request: Request) -> Response:
+    file = FILES[request.scope["route"].path]
+    return Response(file.read_bytes(), headers=HEADERS, media_type=MEDIA_TYPES[file.suffix])
+
+
+for path in FILES:
+    router.add_api_route(path, static_file)
+
+
+@router.get(f"{PREFIX}/training_runs/{{run_id}}/history")
+async def history(call: Caller, run_id: str) -> Response:
+    return reply({"points": await call.engine.runs.history(call.owner, run_id)})

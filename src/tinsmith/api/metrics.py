@@ -1,0 +1,94 @@
+"""The server's figures, for Prometheus and for the dashboard. They are totals, and name no user or run."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import prometheus_client as prometheus
+import psutil
+from fastapi import APIRouter, Response
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tinsmith.api.call import PREFIX, Caller, reply
+from tinsmith.engine import Engine
+
+router = APIRouter()
+prometheus.disable_created_metrics()
+_HTTP = prometheus.CollectorRegistry()
+_REQUESTS = prometheus.Counter(
+    "tinsmith_http_requests", "Answered requests.", ["method", "route", "status"], registry=_HTTP
+)
+_SECONDS = prometheus.Histogram(
+    "tinsmith_http_request_seconds",
+    "From a request's headers to the end of its response.",
+    ["method", "route"],
+    buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 60),
+    registry=_HTTP,
+)
+
+
+class MeasureRequests:
+    """Plain ASGI middleware, as Starlette's own base class costs a task and a queue for each request."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._series: dict[tuple[str, str, int], tuple[prometheus.Counter, prometheus.Histogram]] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status = time.perf_counter(), 500
+
+        async def note_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, note_status)
+        finally:
+            self._record(scope, status, time.perf_counter() - started)
+
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+        """Labels come from the route's pattern, so that nothing a client sends can make a new series."""
+        route = scope.get("route")
+        method, path = (scope["method"], route.path) if route and scope["method"] in route.methods else ("other",) * 2
+        if (labels := (method, path, status)) not in self._series:
+            self._series[labels] = _REQUESTS.labels(*labels), _SECONDS.labels(method, path)
+        count, latency = self._series[labels]
+        count.inc()
+        latency.observe(seconds)
+
+
+@dataclass(frozen=True)
+class _Figures:
+    values: dict[str, float]
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in self.values.items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield family(f"tinsmith_{name}", f"{name.replace('_', ' ').capitalize()}.", value=value)
+
+
+def _host_memory() -> int:
+    server, total = psutil.Process(), 0
+    for process in (server, *server.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
+
+
+async def _read(engine: Engine) -> dict[str, float]:
+    return {"host_memory_bytes": await asyncio.to_thread(_host_memory), "ready": int(engine.ready), **engine.stats()}
+
+
+@router.get("/metrics")
+async def metrics(call: Caller) -> Response:
+    text = prometheus.generate_latest(_Figures(await _read(call.engine))) + prometheus.generate_latest(_HTTP)
+    return Response(text, media_type="text/plain; version=0.0.4")
+
+
+@router.get(f"{PREFIX}/stats")
+async def stats(call: Caller) -> Response:
+    return reply(await _read(call.engine))
