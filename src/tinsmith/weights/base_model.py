@@ -1,5 +1,6 @@
 """Finding a base model, on disk or on the Hugging Face hub, and reading its tensors one at a time."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from tinsmith.weights.parameters import Shape
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+WEIGHT_FILES = "model*.safetensors"
 
 
 def fetch_model(name: str, *, weights: bool = True) -> Path:
@@ -23,15 +25,16 @@ def fetch_model(name: str, *, weights: bool = True) -> Path:
         read_architecture(folder)
         return folder
     read_architecture(_download(name, ["config.json"]))
-    return _download(name, [*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES)
+    return _download(name, [*SMALL_FILES, WEIGHT_FILES] if weights else SMALL_FILES)
 
 
 def _download(name: str, patterns: list[str]) -> Path:
     import httpx
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        with contextlib.nullcontext() if WEIGHT_FILES in patterns else utils.disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
