@@ -1,6 +1,7 @@
 """From `--backend-config` to megatron-core's configuration and process groups, refusing what cannot work."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import torch
@@ -47,7 +48,8 @@ def transformer_config(arch: Architecture, config: BackendConfig, dtype: torch.d
     fields |= overrides
     _check_stages(arch.num_layers, config, fields)
     try:
-        result = TransformerConfig(**fields)
+        with warnings.catch_warnings(action="ignore"):  # Of its own defaults, and of TransformerEngine.
+            result = TransformerConfig(**fields)
     except (ValueError, AssertionError, KeyError) as error:
         raise UserError(f"megatron-core refuses this layout of {arch.num_layers} layers: {error}") from None
     if (result.virtual_pipeline_model_parallel_size or 1) != config.virtual_pipeline_parallel_size:
