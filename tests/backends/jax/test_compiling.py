@@ -104,8 +104,8 @@ def assert_near_float32(folder, scores, gradients, job, completion):
 
 
 def test_an_accelerators_path_is_right_and_compiles_only_on_its_first_run(request):
-    folder, lowered = tiny_model("qwen3"), []
-    layout = make_layout(folder, "bfloat16", True, row_lengths=(32, 256), decode_sizes=(4,), compile_ahead=True)
+    folder, lowered = tiny_model("llama-linear", num_hidden_layers=2, max_position_embeddings=256), []
+    layout = make_layout(folder, "bfloat16", True, row_lengths=(32, 128), decode_sizes=(4,), compile_ahead=True)
     backend = make_backend(folder, layout)
 
     def note(event, *_, **details):
@@ -130,7 +130,7 @@ def test_an_accelerators_path_is_right_and_compiles_only_on_its_first_run(reques
     assert lowered
     lowered.clear()
     run_workload({"short": {"lengths": (3,)}}, [2])
-    run_workload({"long": {"lengths": (250, 100, 7)}, "other": {"lengths": (31, 2)}}, [150, 1])
+    run_workload({"long": {"lengths": (120, 100, 7)}, "other": {"lengths": (31, 2)}}, [150, 1])
     assert lowered == []
 
 

@@ -3,11 +3,24 @@
 import pytest
 
 from tests.contract import parity, sampler, trainer
+from tests.contract.tools import (
+    LORA,
+    STEPS,
+    TOLERANCE,
+    VALUE,
+    Contract,
+    Tenant,
+    assert_scores_close,
+    assert_tensors_close,
+    make_examples,
+    trained_weights,
+)
 from tests.support.models import tiny_model
 from tests.support.worker import Worker
 
 pytestmark = pytest.mark.slow
 
+STATE = "weights", "first_moments", "second_moments"
 MESHES = {
     "qwen2": dict(tensor_parallel_size=4, max_tokens_per_micro_batch=64, sample_max_num_sequences=2),
     "llama-linear": dict(fully_sharded_data_parallel_size=2, train_micro_batch_size=2, max_lora_adapters=1),
@@ -37,6 +50,31 @@ class TestValueHead(parity.ValueHeadParity, trainer.ValueHeadContract):
 
 class TestSampler(parity.SamplerParity, sampler.SamplerContract):
     pass
+
+
+class TestBesideFsdp(Contract):
+    @pytest.mark.parametrize("spec", [LORA, VALUE], ids=["policy", "critic"])
+    def test_three_steps_agree_and_each_continues_the_others_run(self, folder, create, fsdp, spec):
+        tenants = create(spec), Tenant(fsdp, spec)
+        tenants[1].load(tenants[0].save("weights"), "weights")
+        swapped = create(spec, new=True), Tenant(fsdp, spec)
+        for number, adam in enumerate(STEPS):
+            examples = make_examples(folder, spec, seed=number)
+            if number == 1:
+                for tenant, other in zip(swapped, reversed(tenants), strict=True):
+                    tenant.load(other.save(*STATE), *STATE)
+                tenants += swapped
+            ours, *others = [(tenant.run(examples), tenant.step(adam), tenant.read()) for tenant in tenants]
+            for scores, norm, weights in others:
+                assert_scores_close(ours[0], scores)
+                assert ours[1] == pytest.approx(norm, rel=TOLERANCE)
+                assert_tensors_close(ours[2], weights, since=trained_weights(folder, spec))
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def fsdp(cls):
+        with Worker(tiny_model("qwen3")) as worker:
+            yield worker
 
 
 class OnEveryMesh:
