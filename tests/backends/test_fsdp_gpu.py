@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from tests.contract import tools
 from tests.support.models import tiny_model
 from tests.support.reference import Reference
 from tests.support.tenants import add_tenant, backend_for, distance, flat
 from tinsmith.protocol.sampling import SampleJob
-from tinsmith.protocol.training import Adam
+from tinsmith.protocol.training import Adam, Segment
 
 pytestmark = pytest.mark.gpu
 
@@ -92,3 +93,29 @@ def test_float32_matches_also_after_a_stay_in_host_memory():
     while not (events := sampler.step()):
         pass
     assert events[0][1].completions[0].tokens.tolist() == peft.greedy(segment.examples.tokens, 30)
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "llama-linear"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
+def test_full_weights_train_survive_offloading_and_are_sampled(variant, dtype, tolerance):
+    folder = tiny_model(variant)
+    backend, base = backend_for(folder, dtype, offload=True), tools.trained_weights(folder, tools.FULL)
+    trainer, sampler = backend.trainer, backend.sampler
+    trainer.create("full", tools.FULL)
+    trainer.write("full", "weights", base.items())
+    outcomes = tools.expected_steps(folder, tools.FULL)
+    for number, (adam, expected) in enumerate(zip(tools.STEPS, outcomes, strict=True), 1):
+        (scores,) = trainer.run([Segment("full", expected.examples)], True)
+        assert distance(scores, expected.scores) < tolerance / 10
+        trainer.idle()
+        assert distance(flat(trainer.read("full", "gradients")), flat(expected.gradients)) < tolerance
+        assert trainer.step("full", adam, number) == pytest.approx(expected.norm, rel=tolerance)
+
+        sampler.publish("snapshot", tools.FULL, trainer.weights("full"))  # The third inherits the first one's graphs.
+        sampler.submit(number, job := tools.make_job("snapshot"))
+        while not (events := sampler.step()):
+            pass
+        (reply,) = events[0][1].completions
+        exact = Reference(folder, tools.FULL, dict(trainer.read("full", "weights")))
+        logprobs = exact.logprobs(np.concatenate([job.prompt, reply.tokens[:-1]]))[len(job.prompt) - 1 :]
+        assert distance(reply.logprobs, logprobs[np.arange(len(logprobs)), reply.tokens]) < tolerance / 10

@@ -109,7 +109,7 @@ def test_two_workers_join_a_server_and_training_outlives_the_loss_of_one(service
         return np.array(losses)
 
     address = f"127.0.0.1:{free_port()}"
-    config = json.dumps({"fully_sharded_data_parallel_size": 3, "coordinator_address": address})
+    config = json.dumps({"data_parallel_size": 3, "coordinator_address": address})
     join = "-m", "tinsmith", "worker", "--coordinator-address", address, "--num-processes", 3, "--process-id"
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(python(*join, rank)) for rank in (1, 2)]

@@ -5,12 +5,14 @@ from pathlib import Path
 from tinsmith.backends.base import Backend, Ranks
 from tinsmith.backends.distributed import start_process_group
 from tinsmith.backends.fsdp.budget import Budget, gathered_weights, plan_together
+from tinsmith.backends.fsdp.layout import Layout
+from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
 from tinsmith.backends.fsdp.trainer import TorchTrainer
 from tinsmith.backends.fsdp.trunk import capture_graphs
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.device import describe, open_device, require_room
-from tinsmith.models.loading import count_weights, load_decoder, map_base, write_weights
+from tinsmith.models.loading import count_weights, map_base, write_weights
 from tinsmith.models.sharding import TensorShard, require_divisible
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
@@ -45,24 +47,17 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     require_divisible(arch, config.tensor_parallel_size, "tensor_parallel_size")
     require_sampler_layout(arch, config, ranks.size)
     device, dtype = open_device(settings, arch, ranks.local_rank)
-    shard = TensorShard(arch, ranks.rank % config.tensor_parallel_size, config.tensor_parallel_size)
-    shards = config.fully_sharded_data_parallel_size
     if ranks.size > 1:
-        from tinsmith.backends.fsdp.layout import Layout  # FSDP takes a second to import.
-        from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
-
         start_process_group(ranks, device)
-        layout = Layout(config, device, dtype)
-
-    nbytes = (count_weights(shard.local) // shards + gathered_weights(shard.local, shards)) * dtype.itemsize
-    require_room(nbytes, device, "The base model", "raise tensor_parallel_size or fully_sharded_data_parallel_size")
-    if ranks.size > 1:
-        decoder = write_weights(layout.new_decoder(shard, trained=False), map_base(folder, arch).items())
-    else:
-        decoder = load_decoder(folder, arch, device, dtype)
+    layout = Layout(config, device, dtype)
+    shard = TensorShard(arch, ranks.rank % config.tensor_parallel_size, config.tensor_parallel_size)
+    weights = count_weights(shard.local) // layout.shards + gathered_weights(shard.local, layout.shards)
+    remedy = "raise tensor_parallel_size or fully_sharded_data_parallel_size"
+    require_room(weights * dtype.itemsize, device, "The base model", remedy)
+    decoder = write_weights(layout.new_decoder(shard, trained=False), map_base(folder, arch).items())
     sampling = None if arch.classifier else _sampling_decoder(decoder, folder, config)
-    plan = plan_together(shard.local, device, dtype, shards)
-    budget = Budget(plan, shard.local, dtype, count_weights(sampling.arch) if sampling else 0, shards)
+    plan = plan_together(shard.local, device, dtype, layout.shards)
+    budget = Budget(plan, shard.local, dtype, count_weights(sampling.arch) if sampling else 0, layout.shards)
 
     sampler: Sampler = NoSampler("The base model is a classifier, which cannot be sampled from.")
     max_sample_tokens = arch.context_length
@@ -74,7 +69,7 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     else:
         graphed = device.type == "cuda" and not config.enforce_eager and not config.gradient_checkpointing
         graphs = capture_graphs(decoder, plan.activation_tokens // GRAPH_SHARE, config.max_lora_rank) if graphed else []
-        trainer = TorchTrainer(decoder, folder, config, budget, graphs, sampler.sleep)
+        trainer = TorchTrainer(decoder, folder, config, budget, layout, graphs, sampler.sleep)
     tokens_per_pass = trainer.micro_batch_tokens * ranks.size // shard.size
     if device.type == "cuda":
         warm_up(trainer, ModelSpec(rank=1, head="value" if arch.classifier else "logits"), tokens_per_pass)

@@ -4,17 +4,13 @@ from dataclasses import astuple, dataclass, field, replace
 
 import torch
 
-from tinsmith.backends.fsdp.memory import MemoryPlan, activation_bytes, plan_memory
+from tinsmith.backends.memory import SNAPSHOTS, STATE_BYTES, MemoryPlan, activation_bytes, plan_memory
 from tinsmith.errors import UserError
 from tinsmith.models.collectives import smallest
 from tinsmith.models.device import in_gib
 from tinsmith.models.loading import count_weights
 from tinsmith.weights.architecture import Architecture
 
-STATE_BYTES = 16
-"""For each weight: its master copy, two moments and its gradient, all in float32."""
-SNAPSHOTS = 3
-"""How many of a full model's snapshots the sampler is left room for."""
 UNFUSED = 1.25
 """How much more a full model keeps for the backward pass, as its norms are trained and so not fused."""
 FEW_TOKENS = 4096
@@ -64,7 +60,7 @@ class Budget:
         self._claims[model_id] = needed
 
     def release(self, model_id: str) -> None:
-        del self._claims[model_id]
+        self._claims.pop(model_id, None)
 
     @property
     def tokens(self) -> int:

@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule
 
 from tinsmith.backends.fsdp.budget import Budget
-from tinsmith.backends.fsdp.layout import Layout
+from tinsmith.backends.fsdp.layout import REPLICAS, SHARDS, Layout
 from tinsmith.backends.fsdp.trainer import Model, TorchTrainer
 from tinsmith.backends.micro_batches import rejoin
 from tinsmith.models.collectives import Share, assemble_all, global_norm, neighbours, smallest, sum_together
@@ -22,7 +21,6 @@ from tinsmith.models.decoder import Decoder
 from tinsmith.models.full_model import FullModel
 from tinsmith.models.loading import local_weights
 from tinsmith.models.parking import Parked
-from tinsmith.models.sharding import TensorShard
 from tinsmith.models.trained_adapter import TrainedAdapter
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Examples, Segment
@@ -51,8 +49,12 @@ class ParallelTrainer(TorchTrainer):
         shares_base: bool,
     ) -> None:
         """With `shares_base` the sampler computes on the same `decoder`, which therefore is never offloaded."""
-        super().__init__(decoder, folder, config, budget, [], release_memory)
-        self._layout, self._shard, self._shares_base = layout, decoder.shard, shares_base
+        super().__init__(decoder, folder, config, budget, layout, [], release_memory)
+        self._shard, self._shares_base = decoder.shard, shares_base
+        self._data = layout.new_group(REPLICAS, SHARDS)
+        """The ranks that hold the same part of an adapter, and each get their own datums."""
+        self._replicas = layout.new_group(REPLICAS)
+        """The ranks that hold the same part of a full model."""
         self._parked_base = Parked([])
 
     def write(self, model_id: str, part: Part, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
@@ -95,8 +97,8 @@ class ParallelTrainer(TorchTrainer):
             by_decoder[self._decoder_of(self._model(segment.model_id))].append(index)
         for decoder, indices in by_decoder.items():
             self._run_share(decoder, [segments[i] for i in indices], [scores[i] for i in indices], max_tokens, backward)
-        if self._shard.rank == 0 and self._layout.data.size() > 1:
-            dist.reduce(torch.from_numpy(everything), dst=0, group=self._layout.data)
+        if self._shard.rank == 0 and self._data.size() > 1:
+            dist.reduce(torch.from_numpy(everything), dst=0, group=self._data)
         return scores
 
     def _run_share(
@@ -105,7 +107,7 @@ class ParallelTrainer(TorchTrainer):
         """Fill in the scores of this rank's datums. Running out of memory is fatal: the others could not start over."""
         if decoder is self._decoder:
             self._parked_base.restore()
-        own, outputs, data = [], [], self._layout.data
+        own, outputs, data = [], [], self._data
         for segment, out, (start, stop) in zip(
             segments, scores, share(segments, data.rank(), data.size()), strict=True
         ):
@@ -113,29 +115,25 @@ class ParallelTrainer(TorchTrainer):
                 own.append(Segment(segment.model_id, segment.examples.datums(start, stop)))
                 outputs.append(out[segment.examples.offsets[start] : segment.examples.offsets[stop]])
         batches, pieces = list(self._micro_batches(own, max_tokens)), []
-        if isinstance(decoder, FSDPModule):
+        if self._layout.shards > 1:
             rounds = -smallest(-len(batches))[0]
             batches += [[Segment(segments[0].model_id, BLANK)]] * (rounds - len(batches))
         for batch in batches:
             models = [self._models[segment.model_id] for segment in batch]
             self._residents.require([model for model in models if isinstance(model, TrainedAdapter)])
             pieces += self._compute(batch, backward, self._recomputes(batch))
-        if isinstance(decoder, FSDPModule):
-            decoder.reshard()  # Only a backward pass does so by itself.
+        self._layout.reshard(decoder)
         for out, values in zip(outputs, rejoin(own, pieces), strict=True):
             out[:] = values
 
-    def _new_decoder(self, shard: TensorShard) -> Decoder:
-        return self._layout.new_decoder(shard, trained=True)
-
     def _no_room(self) -> Exception:
-        return MemoryError("This rank has no memory left for a full model, and the others cannot be told.")
+        return MemoryError("This rank has no memory left for a model, and the others cannot be told.")
 
     def _decoder_of(self, model: Model) -> Decoder:
         return model.decoder if isinstance(model, FullModel) else self._decoder
 
     def _copies(self, model: Model) -> dist.ProcessGroup:
-        return self._layout.replicas if isinstance(model, FullModel) else self._layout.data
+        return self._replicas if isinstance(model, FullModel) else self._data
 
     def _is_first(self, model: Model, name: str) -> bool:
         return self._copies(model).rank() == 0 and self._shard.owns(name)

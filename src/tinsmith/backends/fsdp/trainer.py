@@ -1,5 +1,6 @@
 """Many tenants' adapters, trained together on one copy of the frozen weights; and full models beside them."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,15 +11,15 @@ import torch
 
 from tinsmith.backends.fsdp.budget import Budget
 from tinsmith.backends.fsdp.heads import Heads
+from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.trunk import GraphedTrunk, run_eagerly
 from tinsmith.backends.micro_batches import micro_batches, rejoin
 from tinsmith.errors import UserError
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.full_model import FullModel
-from tinsmith.models.loading import allocate, map_base
+from tinsmith.models.loading import map_base
 from tinsmith.models.optimizer import squared_norm
-from tinsmith.models.sharding import TensorShard
-from tinsmith.models.trained_adapter import HOST, Residents, TrainedAdapter
+from tinsmith.models.trained_adapter import Residents, TrainedAdapter
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.parameters import VALUE_HEAD, ModelSpec, Part
@@ -35,34 +36,28 @@ class TorchTrainer:
         folder: Path,
         config: BackendConfig,
         budget: Budget,
+        layout: Layout,
         graphs: Sequence[GraphedTrunk],
         release_memory: Callable[[], None],
     ) -> None:
         """`release_memory` asks whoever shares the device to give some up."""
         plan = budget.plan
         self._decoder, self._folder, self._config, self._budget = decoder, folder, config, budget
-        self._graphs, self._release_memory = graphs, release_memory
+        self._layout, self._graphs, self._release_memory = layout, graphs, release_memory
         self._models: dict[str, Model] = {}
         self._residents = Residents(decoder.device, plan.adapter_bytes, config.max_lora_adapters)
         self.micro_batch_tokens = config.max_tokens_per_micro_batch or plan.micro_batch_tokens
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
-        arch = self._decoder.shard.arch
-        if arch.classifier and spec.head != "value":
+        if self._decoder.arch.classifier and spec.head != "value":
             raise UserError('The base model is a classifier: create models with user_metadata={"head": "value"}.')
-        if spec.is_lora:
-            model: Model = self._new_adapter(spec)
-            if arch.classifier:
-                model.write_part("weights", [(VALUE_HEAD, map_base(self._folder, arch)[VALUE_HEAD])])
-        else:
-            shard = replace(self._decoder.shard, arch=replace(arch, classifier=spec.head == "value"))
-            self._budget.claim(model_id, shard.local)
-            try:
-                model = FullModel(self._new_decoder(shard), spec, map_base(self._folder, arch))
-            except torch.OutOfMemoryError:
-                self._budget.release(model_id)
-                raise self._no_room() from None
-        self._models[model_id] = model
+        for _ in range(2):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self._models[model_id] = self._new_adapter(spec) if spec.is_lora else self._new_full(model_id, spec)
+                return
+            self._budget.release(model_id)
+            self._residents.evict_all()
+        raise self._no_room()
 
     def delete(self, model_id: str) -> None:
         if isinstance(model := self._models.pop(model_id), FullModel):
@@ -105,18 +100,21 @@ class TorchTrainer:
 
     def _new_adapter(self, spec: ModelSpec) -> TrainedAdapter:
         decoder = self._decoder
-        try:
-            model = TrainedAdapter(decoder.arch, spec, decoder.device, decoder.dtype)
-            self._residents.require([model])
-        except torch.OutOfMemoryError:
-            model = TrainedAdapter(decoder.arch, spec, HOST, decoder.dtype)
+        model = TrainedAdapter(decoder.arch, spec, decoder.device, decoder.dtype)
+        if decoder.arch.classifier:
+            model.write_part("weights", [(VALUE_HEAD, map_base(self._folder, decoder.shard.arch)[VALUE_HEAD])])
+        self._residents.require([model])
         return model
 
-    def _new_decoder(self, shard: TensorShard) -> Decoder:
-        return allocate(Decoder(shard.arch, self._decoder.device, self._decoder.dtype)).requires_grad_()
+    def _new_full(self, model_id: str, spec: ModelSpec) -> FullModel:
+        base = self._decoder.shard
+        weights = map_base(self._folder, base.arch)
+        shard = replace(base, arch=replace(base.arch, classifier=spec.head == "value"))
+        self._budget.claim(model_id, shard.local)
+        return FullModel(self._layout.new_decoder(shard, trained=True), spec, weights)
 
     def _no_room(self) -> Exception:
-        return UserError("The device has no memory left for a full model; delete some models or sampler weights.")
+        return UserError("The device has no memory left for this model; delete some models or sampler weights.")
 
     def _full_models(self) -> list[FullModel]:
         return [model for model in self._models.values() if isinstance(model, FullModel)]

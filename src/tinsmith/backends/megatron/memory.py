@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from tinsmith.backends.fsdp.budget import SNAPSHOTS, STATE_BYTES
-from tinsmith.backends.fsdp.memory import MAX_TOKENS, activation_bytes, plan_memory
 from tinsmith.backends.megatron.stage import Stage
+from tinsmith.backends.memory import MAX_TOKENS, SNAPSHOTS, STATE_BYTES, activation_bytes, plan_memory
 from tinsmith.errors import UserError
 from tinsmith.models.collectives import smallest
 from tinsmith.models.device import in_gib, require_room

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import psutil
 import torch
 
+from tinsmith.models.device import free_bytes
 from tinsmith.weights.architecture import Architecture
 
 ACTIVATION_SHARE, CACHE_SHARE, ADAPTER_SHARE = 0.45, 0.30, 0.13
@@ -14,6 +14,10 @@ HOST_SHARE = 0.5
 MAX_TOKENS = {"cuda": 32768, "cpu": 1024}
 MAX_LOGIT_BYTES = {"cuda": 1536 << 20, "cpu": 48 << 20}
 """Nothing gets faster beyond these, while other tenants wait longer."""
+STATE_BYTES = 16
+"""For each weight: its master copy, two moments and its gradient, all in float32."""
+SNAPSHOTS = 3
+"""How many of a full model's snapshots the sampler is left room for."""
 
 
 @dataclass(frozen=True)
@@ -24,13 +28,6 @@ class MemoryPlan:
     logit_rows: int
     adapter_bytes: int
     cache_bytes: int
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
 
 
 def activation_bytes(arch: Architecture, dtype: torch.dtype) -> int:
