@@ -37,7 +37,7 @@ HONOURED = (
     "num_processes",
     "coordinator_address",
 )
-GRAPH_SHARE = 8
+GRAPH_SHARE = 6
 """Graphs keep their activations for good, so they get at most one part in this many."""
 
 
