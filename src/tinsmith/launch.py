@@ -75,7 +75,9 @@ class LocalServer:
             self.process.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
-        self.process.communicate()
+            self.process.wait()
+        if self.process.stdin:
+            self.process.stdin.close()
 
     def __enter__(self) -> Self:
         self.start()

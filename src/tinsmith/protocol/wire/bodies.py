@@ -19,13 +19,15 @@ class TooLargeError(UserError):
 
 
 def decompress(body: bytes, limit: int) -> bytes:
-    """Inflate one whole zstd frame, and never more than the limit."""
+    """Inflate one whole zstd frame. Only if it declares its size does the library notice bytes that follow it."""
     try:
-        if zstandard.frame_content_size(body) > limit:
+        if (size := zstandard.frame_content_size(body)) > limit:
             raise TooLargeError(limit)
-        return zstandard.ZstdDecompressor().decompress(body, limit, allow_extra_data=False)
+        if size <= 0:
+            raise UserError("A zstd body must declare its uncompressed size.")
+        return zstandard.ZstdDecompressor().decompress(body, allow_extra_data=False)
     except zstandard.ZstdError as error:
-        raise UserError(f"The body is not one zstd frame of at most {limit:,} bytes: {error}.") from None
+        raise UserError(f"The body is not one whole zstd frame: {error}.") from None
 
 
 def parse(model: type[Model], content: bytes | Mapping[str, object]) -> Model:

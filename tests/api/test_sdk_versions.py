@@ -1,0 +1,50 @@
+"""One script under each supported version of the SDK."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from tinker import types
+
+from tests.api.helpers import close, logprobs, text, trained
+from tinsmith.launch import connect
+
+pytestmark = pytest.mark.slow
+EXTRAS = {"0.43.0": set(), "0.38.0": {"loaded in place"}, "0.25.0": {"loaded in place", "archive"}}
+EXTRAS["0.22.7"] = EXTRAS["0.25.0"]
+
+
+def installed(version):
+    """The SDK alone, in a folder that later runs reuse. Its dependencies are those of the current one."""
+    folder = Path(tempfile.gettempdir(), "tinsmith-test-sdks", f"{sys.implementation.cache_tag}-{version}")
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        draft = tempfile.mkdtemp(dir=folder.parent)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", draft]
+        subprocess.run([*pip, f"tinker=={version}"], check=True)
+        Path(draft).rename(folder)
+    return folder
+
+
+@pytest.mark.parametrize("version", EXTRAS)
+def test_train_sample_save_and_resume(guarded, version):
+    env = {"PYTHONPATH": str(installed(version)), "TINKER_BASE_URL": guarded.url, "TINKER_API_KEY": guarded.alice}
+    script = [sys.executable, "-P", str(Path(__file__).with_name("any_sdk_script.py")), guarded.base_model]
+    seen = json.loads(subprocess.check_output(script, env=os.environ | env))
+    assert seen.keys() == {"version", "trained", "scored", "sampled", "resumed"} | EXTRAS[version]
+    assert seen["version"] == version
+
+    trainer = trained(connect(guarded.url, guarded.alice), guarded)
+    for name in seen.keys() & {"trained", "scored", "resumed", "loaded in place"}:
+        close(seen[name], logprobs(trainer))
+    sampler, params = trainer.save_weights_and_get_sampling_client().result(), {"max_tokens": 3, "temperature": 0}
+    assert (
+        seen["sampled"]
+        == sampler.sample(text(), 1, types.SamplingParams(**params, stop=[])).result().sequences[0].tokens
+    )
+    if "archive" in seen:
+        assert seen["archive"] == ["adapter_config.json", "adapter_model.safetensors"]

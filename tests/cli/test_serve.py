@@ -1,0 +1,76 @@
+"""How `serve` and `keys` behave at the terminal."""
+
+import socket
+import stat
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.models import tiny_model
+from tinsmith.launch import LocalServer
+
+
+def tinsmith(*arguments):
+    return subprocess.run([sys.executable, "-m", "tinsmith", *map(str, arguments)], capture_output=True, text=True)
+
+
+def imported_by(code):
+    script = f"import sys\ntry:\n {code}\nfinally:\n print(*sys.modules, file=sys.stderr)"
+    return set(
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
+    )
+
+
+def test_help_imports_nothing_heavy():
+    modules = imported_by("sys.argv[1:] = ['serve', '--help']; import tinsmith.__main__")
+    assert "tinsmith.cli.serve" in modules
+    assert not modules & {"numpy", "fastapi", "sqlalchemy", "torch", "pydantic"}
+
+
+def test_the_server_process_imports_no_framework():
+    assert not imported_by("import tinsmith.api.app, tinsmith.api.server") & {"torch", "jax", "transformers"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "sentence"),
+    [
+        (["--port", "{taken}"], "Port {taken} on 127.0.0.1 is taken"),
+        (["--host", "0.0.0.0", "--port", "{taken}"], "add --api-keys FILE"),
+        (["--api-keys", "{folder}/none.json"], "none.json does not exist"),
+        (["--base-model", "{folder}/misspelt"], "misspelt is neither a folder nor a model"),
+        (["--client-config", '{{"fast": true}}'], "--client-config has no key fast"),
+        (["--backend-config", '{{"pipeline_parallel_size": 2}}'], "pipeline_parallel_size"),
+    ],
+)
+def test_a_bad_start_ends_in_one_sentence(tmp_path, flags, sentence):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        names = {"taken": taken.getsockname()[1], "folder": tmp_path}
+        usual = "--base-model", tiny_model("qwen3"), "--port", 0, "--state-dir", tmp_path / "state"
+        result = tinsmith("serve", *usual, *(flag.format(**names) for flag in flags))
+    assert result.returncode == 1
+    assert sentence.format(**names) in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_a_server_prints_the_lines_to_paste_and_ends_with_the_process_that_launched_it():
+    with LocalServer(str(tiny_model("qwen3"))) as server:
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.communicate()  # Closes its standard input, as our death would.
+        assert server.process.returncode == 0
+        assert children and not psutil.wait_procs(children, 60)[1]
+        assert server.log.read_text().endswith(f"_BASE_URL={server.url}\n  export TINKER_API_KEY=tml-local\n\n")
+
+
+def test_keys_are_created_listed_and_revoked(tmp_path):
+    file = "--api-keys", tmp_path / "keys.json"
+    secret = tinsmith("keys", "create", "ada", "--note", "laptop", *file).stdout.strip()
+    assert secret.startswith("tml-") and secret not in file[1].read_text()
+    assert stat.S_IMODE(file[1].stat().st_mode) == 0o600
+    assert "no key with the id 2" in tinsmith("keys", "revoke", 2, *file).stderr
+    tinsmith("keys", "revoke", 1, *file)
+    number, user, _, state, note = tinsmith("keys", "list", *file).stdout.splitlines()[1].split()
+    assert (number, user, state, note) == ("1", "ada", "revoked", "laptop")

@@ -1,0 +1,142 @@
+"""The codecs against the SDK's own, and against damaged input."""
+
+import sys
+
+import numpy as np
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tinker import types
+from tinker.proto.request_conv import forward_backward_request_to_proto
+from tinker.proto.response_conv import deserialize_forward_backward_output
+
+from tests.protocol.decoding import ARCH, decode, seeds
+from tinsmith.errors import UserError
+from tinsmith.protocol.wire import bodies, limits, messages, passes, results, samples, tensors
+
+SEEDS = list(seeds())
+
+
+def encoded(data):
+    request = types.ForwardBackwardRequest(types.ForwardBackwardInput(data, "cross_entropy"), "model", 1)
+    return forward_backward_request_to_proto(request).SerializeToString()
+
+
+def as_sparse(array):
+    rows, columns = array.nonzero()
+    offsets = np.searchsorted(rows, range(len(array) + 1)).tolist()
+    pattern = {"sparse_crow_indices": offsets, "sparse_col_indices": columns.tolist()}
+    return types.TensorData(data=array[rows, columns], dtype=array.dtype.name, shape=list(array.shape), **pattern)
+
+
+def plain(length=2, **inputs):
+    inputs = {"target_tokens": np.ones(length, np.int64), "weights": np.ones(length, np.float32)} | inputs
+    return types.Datum(types.ModelInput.from_ints([1] * length), inputs)
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 3), st.booleans()), min_size=1, max_size=6), st.integers(0))
+def test_what_the_sdk_sends_is_packed_and_comes_back_in_its_shapes(layouts, seed):
+    random, data, sent = np.random.default_rng(seed), [], []
+    for length, width, sparse in layouts:
+        shape = (length, width) if width else (length,)
+        tokens, targets = random.integers(50, size=length), random.integers(3, size=shape)
+        weights = (random.normal(size=shape) * targets).astype(np.float32)
+        wrap = as_sparse if sparse and width else types.TensorData.from_numpy
+        chunks = [types.EncodedTextChunk(tokens=part.tolist()) for part in np.array_split(tokens, 2)]
+        data.append(
+            types.Datum(types.ModelInput(chunks=chunks), {"target_tokens": wrap(targets), "weights": wrap(weights)})
+        )
+        sent.append((tokens, targets, weights))
+    checked = passes.read_pass(bodies.parse_pass(encoded(data)), ARCH)
+    examples = checked.examples
+    scores = examples.targets + examples.inputs["weights"]
+    reply = results.write_pass(scores, examples.lengths, checked.widths, examples.loss, {"loss:sum": 0.0})
+    output = deserialize_forward_backward_output(reply)
+    assert output.metrics == {"loss:sum": 0.0}
+    assert examples.tokens.tolist() == [token for tokens, _, _ in sent for token in tokens]
+    assert np.count_nonzero(examples.inputs["weights"]) == sum(np.count_nonzero(weights) for _, _, weights in sent)
+    for (_, targets, weights), returned in zip(sent, output.loss_fn_outputs, strict=True):
+        np.testing.assert_array_equal(
+            returned["logprobs"].to_numpy(), (targets + weights).astype(np.float32), strict=True
+        )
+
+
+def test_the_seeds_are_valid():
+    assert all(map(decode, SEEDS))
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from(SEEDS),
+    st.lists(st.tuples(st.integers(1, 999), st.integers(0, 2), st.binary(max_size=2)), max_size=3),
+)
+def test_damaged_bodies_are_refused_or_yield_valid_work(body, edits):
+    for start, removed, inserted in edits:
+        start = 1 + start % len(body)
+        body = body[:start] + inserted + body[start + removed :]
+    decode(body)  # It asserts what must hold, and lets any error but a UserError through.
+
+
+@given(st.binary(min_size=1, max_size=300), st.integers(1, 300))
+def test_only_a_whole_zstd_frame_is_taken(content, cut):
+    frame = zstandard.compress(content)
+    assert bodies.decompress(frame, 300) == content
+    with pytest.raises(UserError):
+        bodies.decompress(frame[:-cut], 300)
+    with pytest.raises(UserError):
+        bodies.decompress(frame + frame, 600)
+
+
+@pytest.mark.parametrize(
+    ("shape", "offsets", "columns", "message"),
+    [
+        ([2, 2**30], [0, 1, 2], [0, 0], f"may have {limits.CELLS // 2}"),
+        ([2, 3], [0, 2, 2], [1, 1], "twice"),
+        ([2, 3], [0, 3, 2], [0, 1], "row offsets"),
+        ([2, 3], [0, 1, 2], [0, -1], "column index"),
+        ([2], [0, 1, 2], [0, 0], "two dimensions"),
+    ],
+)
+def test_bad_sparse_tensors_are_named(shape, offsets, columns, message):
+    request = bodies.parse_pass(encoded([plain()]))
+    pattern = tensors.SparsePattern(1, np.array(offsets), np.array(columns))
+    tensor = next(entry.tensor for entry in request.data[0].inputs if entry.name == "weights")
+    tensor.CopyFrom(tensors.write_tensor(np.ones(2), pattern))
+    tensor.shape[:] = shape
+    with pytest.raises(UserError, match=f"^Datum 0: weights .*{message}"):
+        passes.read_pass(request, ARCH)
+
+
+def test_a_target_that_would_wrap_around_in_int32_is_refused():
+    with pytest.raises(UserError, match=f"the token {2**32 + 1} at position 0"):
+        passes.read_pass(bodies.parse_pass(encoded([plain(target_tokens=np.full(2, 2**32 + 1))])), ARCH)
+
+
+def test_too_many_datums_are_refused():
+    with pytest.raises(UserError, match=f"{limits.DATUMS:,} datums"):
+        passes.read_pass(messages.PassRequest(loss_fn="ppo", data=[{}] * (limits.DATUMS + 1)), ARCH)
+
+
+def test_an_unknown_option_is_refused_unless_it_is_off():
+    assert bodies.parse(samples.SamplingParams, b'{"min_p": 0, "top_k": 2}').top_k == 2
+    with pytest.raises(UserError, match="min_p"):
+        bodies.parse(samples.SamplingParams, b'{"min_p": 0.1}')
+
+
+def test_no_python_runs_for_each_token():
+    def lines_run(length):
+        body, count = encoded([plain(length)]), 0
+
+        def trace(frame, *_):
+            nonlocal count
+            count += "wire" in frame.f_code.co_filename
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        passes.read_pass(bodies.parse_pass(body), ARCH)
+        sys.settrace(previous)
+        return count
+
+    assert 0 < lines_run(2) == lines_run(64)
