@@ -71,6 +71,7 @@ def on_things(things):
         "sessions/{session_id}",
         "training_runs/{run_id}",
         "training_runs/{run_id}/checkpoints",
+        "training_runs/{run_id}/history",
     ]
     generation = {"model": things.path, "n": 2, **params}
     chat = generation | {"messages": [{"role": "user", "content": "t5"}], "logprobs": True, "top_logprobs": 1}
@@ -122,7 +123,8 @@ def impersonal(base_model):
     ]
     bare = ["auth/token", "client/config", "client/dynamic_config", "telemetry"]
     return {
-        **{("GET", f"{API}/{name}"): None for name in [*hosted, "auth/apikey/me", "get_server_capabilities"]},
+        **{("GET", f"{API}/{name}"): None for name in [*hosted, "auth/apikey/me", "get_server_capabilities", "stats"]},
+        ("GET", "/metrics"): None,
         **{("POST", f"{API}/{name}"): None for name in bare},
         ("POST", f"{API}/create_session"): {"tags": ["a"], "user_metadata": {"a": 1}, "display_name": "a"},
         ("POST", f"{API}/external_weights_upload_start"): {"base_model": base_model, "lora_config": LORA},

@@ -7,12 +7,13 @@ import tinker
 from tests.api import routes
 from tests.api.helpers import Http, new_trainer, train
 from tinsmith.api.call import LOGIN
+from tinsmith.api.dashboard.routes import FILES
 from tinsmith.api.keys import digest
 from tinsmith.api.routes.transfers import DOWNLOAD, UPLOAD
 from tinsmith.api.signing import sign, verify
 from tinsmith.launch import connect
 
-OPEN = {("GET", "/api/v1/healthz")}
+OPEN = {("GET", path) for path in ("/api/v1/healthz", *FILES)}
 SIGNED = {("GET", "/api/v1/files/{token}"), ("PUT", "/api/v1/files/{token}")}
 REVOKE = ("DELETE", "/api/v1/auth/apikey/me")
 
@@ -49,7 +50,7 @@ def test_these_tests_know_every_route(things):
 @pytest.mark.parametrize(
     "key", [None, "tml-wrong", sign(b"another secret", LOGIN, 60, key="")], ids=["none", "wrong", "forged"]
 )
-def test_without_a_valid_key_only_health_answers(guarded, things, key):
+def test_without_a_valid_key_only_health_and_static_files_answer(guarded, things, key):
     with Http(guarded, key) as http:
         for route, response in send(http, things, dict.fromkeys(routes.every_route())).items():
             assert response.status_code == (200 if route in OPEN else 401), route

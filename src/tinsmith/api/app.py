@@ -6,7 +6,9 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from tinsmith.api import metrics
 from tinsmith.api.call import reply
+from tinsmith.api.dashboard import routes as dashboard
 from tinsmith.api.keys import KeyFile
 from tinsmith.api.openai import routes as openai
 from tinsmith.api.routes import checkpoints, futures, sampling, service, sessions, training, transfers
@@ -25,19 +27,20 @@ STATUSES = {
     TooLargeError: 413,
     WorkerError: 500,
 }
-ROUTERS = [topic.router for topic in (futures, training, sampling, sessions, service, transfers, checkpoints)]
+TOPICS = (futures, training, sampling, sessions, service, transfers, checkpoints, metrics, dashboard)
 """The busiest first, as paths are tried in order."""
 
 
 def create_app(engine: Engine, keys: KeyFile | None = None, client_flags: Mapping[str, object] = {}) -> FastAPI:
     app = FastAPI(title="Tinsmith", openapi_url=None, redirect_slashes=False)
     app.state.engine, app.state.keys, app.state.client_flags = engine, keys, client_flags
-    for router in ROUTERS:
-        app.include_router(router)
+    for topic in TOPICS:
+        app.include_router(topic.router)
     for prefix in openai.PREFIXES:
         app.include_router(openai.router, prefix=prefix)
     for kind in (UserError, WorkerError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
+    app.add_middleware(metrics.MeasureRequests)
     return app
 
 

@@ -22,7 +22,8 @@ async def heartbeat(call: Caller) -> Response:
 @router.post("/create_session")
 async def create(call: Caller) -> Response:
     request = await call.read(requests.CreateSession)
-    return reply({"session_id": await call.engine.sessions.create(call.owner, **request.model_dump())})
+    session_id = await call.engine.sessions.create(call.owner, **request.model_dump())
+    return reply({"session_id": session_id, "info_message": f"Tinsmith dashboard: {call.request.base_url}"})
 
 
 @router.post("/sessions/{session_id}/finish")
