@@ -4,6 +4,7 @@ import httpx
 import pytest
 import s3fs
 import safetensors.numpy
+import tinker
 
 from tests.api.helpers import close, logprobs, train, trained
 from tests.support.models import tiny_model
@@ -41,9 +42,9 @@ def test_checkpoints_outlast_the_state_folder(postgres_url, s3_endpoint):
         resumed = service.create_training_client_from_state_with_optimizer(state).result()
         train(resumed)
         close(logprobs(resumed), a_step_later)
-        close(logprobs(service.create_sampling_client(for_sampler)), saved)
+        close(logprobs(service.create_sampling_client(for_sampler).result()), saved)
 
-        rest = service.create_rest_client()
+        rest = tinker.RestClient(base_url=server.url)
         url = rest.get_external_weights_urls(external).result().urls["adapter_model.safetensors"]
         assert safetensors.numpy.load(httpx.get(url, trust_env=False).content)
         listed = rest.list_user_checkpoints().result().checkpoints

@@ -25,7 +25,7 @@ from tinsmith.engine.samplers import Samplers, sampler_id
 from tinsmith.engine.scoring import score
 from tinsmith.engine.sessions import session_of
 from tinsmith.engine.snapshots import Snapshot, Snapshots
-from tinsmith.engine.tasks import Tasks
+from tinsmith.engine.tasks import Tasks, is_cancelled
 from tinsmith.engine.worker import GUILTY, Call, Suspicion, Worker
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Create, Delete, Save, Step
@@ -92,7 +92,7 @@ class Driver:
             await self._grown()
         await self._worker.wait_until_started()
         await self._guard(None, self._restore)
-        while True:
+        while not is_cancelled():
             while self._next_seq == lane.next_seq:
                 await self._grown()
             job = lane.jobs[self._next_seq - lane.origin.seq - 1]
@@ -100,7 +100,7 @@ class Driver:
             await self._guard(job, partial(self._start, job))
             self._debt.requests += 1
             self._debt.bytes += job.size
-            if not lane.broken and self._shared.budget.is_spent(self._debt, self._snapshot_seconds):
+            if self._shared.budget.is_spent(self._debt, self._snapshot_seconds) and not (lane.broken or is_cancelled()):
                 await self._take_snapshot()
 
     async def _grown(self) -> None:

@@ -165,4 +165,5 @@ class Samplers:
         for by_model in (self._unnamed, self._inflight):
             for model_id in [name for name in by_model if session_of(name) == session_id]:
                 del by_model[model_id]
+        self._records.release_session(session_id)
         self._snapshots.trim()

@@ -125,10 +125,12 @@ class Sessions:
             if session.status == "active":
                 session.status, session.detail = reason, detail
 
-        await self._db.run(record)
-        if (session := self.live.get(session_id)) and session.status == "active":
-            session.status, session.silence = reason, 0.0
-            self.on_end(session_id)
+        try:
+            await self._db.run(record)
+        finally:  # Even with a full disk, since this is what frees space.
+            if (session := self.live.get(session_id)) and (session.owner, session.status) == (owner, "active"):
+                session.status, session.silence = reason, 0.0
+                self.on_end(session_id)
 
     async def sweep(self, seconds: float) -> None:
         for session in list(self.live.values()):
@@ -137,7 +139,7 @@ class Sessions:
                 await self.finish(session.owner, session.id, "expired")
 
     async def release(self, session_id: str) -> None:
-        await self._db.update(Session, session_id, journal=None)
+        await self._db.update(Session, session_id, journal=None, status=self.live[session_id].status)
         del self.live[session_id]
 
     async def get(self, owner: str, session_id: str) -> SessionInfo:

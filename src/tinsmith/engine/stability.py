@@ -56,6 +56,11 @@ class StabilityRecords:
             self._drop(request_id)
         del self._by_sampler[sampler_id]
 
+    def release_session(self, session_id: str) -> None:
+        """Also those of samples that ended after their sampler had gone."""
+        for sampler_id in [name for name in self._by_sampler if session_of(name) == session_id]:
+            self.release(sampler_id)
+
     async def keep(self, request_id: str, result: SampleResult) -> None:
         await self._journal.write({(request_id, RECORD): result})
         self._index(request_id, sum(2 * one.top_k.logprobs.nbytes for one in result.completions if one.top_k))

@@ -12,6 +12,12 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+def is_cancelled() -> bool:
+    """A task that cancels its own group goes on until it next waits, unless it asks."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
 class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()

@@ -12,7 +12,7 @@ import xxhash
 
 VERSION = 1
 HEADER = struct.Struct("<IIQ")
-"""The version, the length of the JSON, and the XXH3 of all that follows."""
+"""The version, the length of the JSON, and the XXH3 of all that follows, seeded with that length."""
 ALIGNMENT = 8
 
 
@@ -27,14 +27,15 @@ class Codec:
         text = json.dumps(self._flatten(value, arrays)).encode()
         text += b" " * (-len(text) % ALIGNMENT)
         content = bytearray(HEADER.size) + text + arrays
-        HEADER.pack_into(content, 0, VERSION, len(text), xxhash.xxh3_64_intdigest(memoryview(content)[HEADER.size :]))
+        checksum = xxhash.xxh3_64_intdigest(memoryview(content)[HEADER.size :], seed=len(text))
+        HEADER.pack_into(content, 0, VERSION, len(text), checksum)
         return content
 
     def decode(self, content: bytes) -> Any:
         """Raises `ValueError` for anything that `encode` did not write."""
         body = memoryview(content)[HEADER.size :]
         version, length, checksum = HEADER.unpack(bytes(content[: HEADER.size]).ljust(HEADER.size, b"\0"))
-        if checksum != xxhash.xxh3_64_intdigest(body):
+        if checksum != xxhash.xxh3_64_intdigest(body, seed=length):
             raise ValueError("its checksum does not match")
         if version != VERSION:
             raise ValueError(f"it has format version {version}, and this Tinsmith reads {VERSION}")
