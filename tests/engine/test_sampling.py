@@ -150,7 +150,9 @@ async def test_a_backlog_of_samples_waits_outside_the_worker_and_is_bounded(idle
     with pytest.raises(BusyError):
         await rig.ask(big)
     await rig.sample(small)
-    assert len(rig.commands("Sample")) == 2 + 1
+    monkeypatch.setattr(sampling, "TENANT_REQUESTS", 21)
+    await rig.sample(await rig.sampler(await rig.model()))
+    assert len(rig.commands("Sample")) == 2 + 2
     rig.switch("hold", False)
     assert all([isinstance(await rig.outcome(ticket.request_id), Sampled) for ticket in backlog])
 

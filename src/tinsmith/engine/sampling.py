@@ -195,7 +195,7 @@ class Sampling:
         if job.snapshot and not snapshot:
             raise UserError(f"This sampler's weights were evicted; {KEEP_THEM}.")
         suspicion = Suspicion()
-        async with self._windows.enter(tenant, job.num_samples):
+        async with self._windows.enter((tenant, job.snapshot), job.num_samples):
             while True:
                 if snapshot:
                     await self._snapshots.make_resident(snapshot)
