@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from tinker import types
 
 from tests.contract import parity, trainer
 from tests.contract.tools import (
@@ -42,6 +43,21 @@ class TestFullWeights(parity.FullWeightsParity, parity.FullWeightsSamplerParity,
 
 class TestFullValue(parity.FullValueParity):
     pass
+
+
+@pytest.mark.slow
+def test_the_sdk_trains_all_the_weights_and_samples_them(service, server):
+    tokens = list(range(5, 15))
+    inputs = {"target_tokens": np.array(tokens[1:]), "weights": np.ones(9, np.float32)}
+    data = [types.Datum(types.ModelInput.from_ints(tokens[:-1]), inputs)]
+    client = service.create_lora_training_client(server.base_model, rank=0).result()
+    before = client.forward_backward(data, "cross_entropy").result().loss_fn_outputs[0]["logprobs"].to_numpy()
+    client.optim_step(types.AdamParams(learning_rate=1e-3)).result()
+    after = client.forward(data, "cross_entropy").result().loss_fn_outputs[0]["logprobs"].to_numpy()
+    assert after.sum() > before.sum() + 1
+    sampler = client.save_weights_and_get_sampling_client().result()
+    sampled = sampler.compute_logprobs(types.ModelInput.from_ints(tokens))
+    assert_scores_close(np.float32(sampled.result()[1:]), after)
 
 
 @pytest.fixture
