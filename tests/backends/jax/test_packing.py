@@ -17,10 +17,10 @@ LIMITS = st.builds(Limits, st.integers(29, 32), st.none() | st.integers(1, 3), s
 
 def numbered_segments(recipes):
     """Tokens count up from 1 through all the datums, so that 0 is padding."""
-    segments, count = {}, 0
-    for index, (model_id, lengths) in enumerate(recipes):
+    segments, count = [], 0
+    for model_id, lengths in recipes:
         tokens = np.arange(count + 1, (count := count + sum(lengths)) + 1, dtype=np.int32)
-        segments[index] = Segment(model_id, Examples(np.int32(lengths), tokens, -tokens[:, None], "", {}, {}))
+        segments.append(Segment(model_id, Examples(np.int32(lengths), tokens, -tokens[:, None], "", {}, {})))
     return segments
 
 
@@ -29,7 +29,7 @@ def test_datums_are_packed_whole_in_order_and_within_the_limits(recipes, limits,
     layout = SimpleNamespace(rows=rows, sizes=SimpleNamespace(block=BLOCK, row_lengths=ROW_LENGTHS))
     segments, found, tokens = numbered_segments(recipes), [], []
     for length, pieces in plan(layout, segments, limits):
-        batch = assemble(layout, segments, pieces, SLOTS, length, 1)
+        batch = assemble(layout, [piece.cut_from(segments) for piece in pieces], pieces, SLOTS, length, 1)
         assert length in ROW_LENGTHS or (batch.stops - batch.starts).max() > max(length // 2, ROW_LENGTHS[-1])
         assert len({segments[piece.segment].model_id for piece in pieces}) <= limits.models
         np.testing.assert_equal(batch.targets[..., 0], -batch.tokens)

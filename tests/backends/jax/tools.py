@@ -9,7 +9,7 @@ from tinsmith.backends.jax.devices import choose_layout, start_jax
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.weights.architecture import read_architecture
 
-SPARE_BYTES = 48 << 20
+SPARE_BYTES = 96 << 20
 
 
 def make_layout(folder, dtype="float32", kernels=False, **sizes):

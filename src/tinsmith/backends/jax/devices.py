@@ -1,7 +1,9 @@
 """Starting JAX, and fitting a layout to the model and to the devices that it finds."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -72,7 +74,7 @@ def choose_layout(settings: WorkerSettings, arch: Architecture) -> tuple[Layout,
     dtype = jnp.dtype(settings.dtype or ("float32" if device.platform == "cpu" else "bfloat16"))
     kernels = not config.enforce_eager and _suits_kernels(device, arch, dtype)
     if device.platform == "cpu":
-        sizes, spare = CPU_SIZES, CPU_SPARE_BYTES
+        sizes, spare = CPU_SIZES, CPU_SPARE_BYTES // len(mesh.local_devices)
     else:
         sizes = ACCELERATOR_SIZES if kernels else replace(ACCELERATOR_SIZES, tile=XLA_TILE, prefill_tiles=8)
         spare = _spare_bytes(mesh, arch, dtype)
@@ -83,6 +85,21 @@ def choose_layout(settings: WorkerSettings, arch: Architecture) -> tuple[Layout,
         decode_sizes=_up_to(sizes.decode_sizes, config.sample_max_num_sequences or sizes.decode_sizes[-1]),
     )
     return Layout(arch, mesh, dtype, sizes, kernels), spare
+
+
+def out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
+@contextlib.contextmanager
+def room_for(thing: str) -> Iterator[None]:
+    """Around allocations that change nothing if they fail."""
+    try:
+        yield
+    except Exception as error:
+        if out_of_memory(error):
+            raise UserError(f"The devices have no memory for {thing}; close one, or use a larger mesh.") from None
+        raise
 
 
 def _mesh(config: BackendConfig, arch: Architecture) -> Mesh:

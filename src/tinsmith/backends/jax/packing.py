@@ -52,6 +52,15 @@ class Piece:
     def cells(self) -> tuple[int, slice]:
         return self.row, slice(self.start, self.end)
 
+    def cut_from(self, segments: Sequence[Segment]) -> Segment:
+        whole = segments[self.segment]
+        return Segment(whole.model_id, whole.examples.datums(self.first, self.stop))
+
+    def tokens_in(self, segments: Sequence[Segment]) -> slice:
+        """Which of its segment's tokens it has."""
+        offsets = segments[self.segment].examples.offsets
+        return slice(offsets[self.first], offsets[self.stop])
+
 
 class _Datum(NamedTuple):
     model_id: str
@@ -60,11 +69,11 @@ class _Datum(NamedTuple):
     length: int
 
 
-def plan(layout: Layout, segments: Mapping[int, Segment], limits: Limits) -> Iterator[tuple[int, list[Piece]]]:
+def plan(layout: Layout, segments: Sequence[Segment], limits: Limits) -> Iterator[tuple[int, list[Piece]]]:
     """The row length and the pieces of each micro-batch. Datums stay whole and in order."""
     waiting = deque(
         _Datum(segment.model_id, index, number, length)
-        for index, segment in segments.items()
+        for index, segment in enumerate(segments)
         for number, length in enumerate(segment.examples.lengths.tolist())
     )
     left = sum(datum.length for datum in waiting)
@@ -78,32 +87,32 @@ def plan(layout: Layout, segments: Mapping[int, Segment], limits: Limits) -> Ite
 
 def assemble(
     layout: Layout,
-    segments: Mapping[int, Segment],
+    parts: Sequence[Segment],
     pieces: Sequence[Piece],
     slots: Mapping[str, int],
     length: int,
     width: int,
 ) -> Batch:
+    """`parts` has the datums of each piece."""
     block, shape = layout.sizes.block, (layout.rows, length)
     places = np.broadcast_to(np.arange(length, dtype=np.int32), shape)
     no_slots = np.full((layout.rows, length // block), NO_SLOT, np.int32)
     batch = Batch(np.zeros(shape, np.int32), places.copy(), places + 1, np.zeros((*shape, width), np.int32), no_slots)
-    for piece in pieces:
-        segment = segments[piece.segment]
-        examples = segment.examples.datums(piece.first, piece.stop)
+    for part, piece in zip(parts, pieces, strict=True):
+        examples = part.examples
         batch.tokens[piece.cells] = examples.tokens
         batch.starts[piece.cells] = piece.start + examples.offsets[:-1].repeat(examples.lengths)
         batch.stops[piece.cells] = piece.start + examples.offsets[1:].repeat(examples.lengths)
         batch.targets[piece.cells][:, : examples.targets.shape[1]] = examples.targets
-        batch.slots[piece.row, piece.start // block : -(-piece.end // block)] = slots.get(segment.model_id, NO_SLOT)
+        batch.slots[piece.row, piece.start // block : -(-piece.end // block)] = slots.get(part.model_id, NO_SLOT)
     return batch
 
 
 def _row_length(layout: Layout, waiting: deque[_Datum], left: int, limits: Limits) -> int:
-    *shorter, longest = layout.sizes.row_lengths
+    longest = round_up(limits.tokens, layout.sizes.block)
     if waiting[0].length > longest:
         return max(layout.sizes.block, power_of_two(waiting[0].length))
-    for length in shorter:
+    for length in (length for length in layout.sizes.row_lengths if length < longest):
         if left <= SHORT_BATCHES * layout.rows * length and all(datum.length <= length for datum in waiting):
             return length
         if limits.datums:

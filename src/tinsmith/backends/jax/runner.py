@@ -9,6 +9,7 @@ import numpy as np
 from tinsmith.backends.jax import attention, decoding, drawing
 from tinsmith.backends.jax.adapters import NO_SLOT, Bank
 from tinsmith.backends.jax.decoding import NOWHERE, Cache, Rows
+from tinsmith.backends.jax.devices import room_for
 from tinsmith.backends.jax.drawing import Draws
 from tinsmith.backends.jax.layout import TP, Layout, power_of_two
 from tinsmith.backends.jax.tensors import AdapterTensors, Arrays, ShardedTensors, zeros
@@ -44,7 +45,8 @@ class JaxRunner:
         if spec.head != "logits":
             raise UserError("A value model cannot be sampled from.")
         arguments = self._layout, trainable_shapes(self._layout.arch, spec), self._layout.dtype
-        copy = AdapterTensors(*arguments) if spec.is_lora else ShardedTensors(*arguments, given={})
+        with room_for("another snapshot of all the weights"):
+            copy = AdapterTensors(*arguments) if spec.is_lora else ShardedTensors(*arguments, given={})
         for name, tensor in tensors:
             copy.write(name, tensor)
         if spec.is_lora:

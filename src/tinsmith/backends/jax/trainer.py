@@ -1,18 +1,21 @@
 """The trainer: every tenant's state, and the way of a pass through micro-batches."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, get_args
 
+import jax
 import numpy as np
 
 from tinsmith import losses
 from tinsmith.backends.jax import optimizer, passes
 from tinsmith.backends.jax.adapters import Bank, add_gradients
+from tinsmith.backends.jax.devices import out_of_memory, room_for
 from tinsmith.backends.jax.layout import Layout, power_of_two
-from tinsmith.backends.jax.packing import Limits, Piece, assemble, plan
+from tinsmith.backends.jax.packing import Batch, Limits, Piece, assemble, plan
 from tinsmith.backends.jax.tensors import AdapterTensors, Arrays, ShardedTensors, load_arrays
 from tinsmith.errors import UserError
 from tinsmith.protocol.settings import BackendConfig
@@ -66,10 +69,12 @@ class JaxTrainer:
             for name, tensor in inherited.items():
                 parts["weights"].write(name, tensor)
         else:
-            weights = load_arrays(layout, inherited, FLOAT32)
-            parts = {
-                part: ShardedTensors(layout, shapes, FLOAT32, weights if part == "weights" else {}) for part in PARTS
-            }
+            with room_for("another model that trains all its weights"):
+                weights = load_arrays(layout, inherited, FLOAT32)
+                parts = {
+                    part: ShardedTensors(layout, shapes, FLOAT32, weights if part == "weights" else {})
+                    for part in PARTS
+                }
         self._models[model_id] = Model(spec, parts)
 
     def delete(self, model_id: str) -> None:
@@ -89,22 +94,17 @@ class JaxTrainer:
         return self._models[model_id].parts["weights"].read()
 
     def run(self, segments: Sequence[Segment], backward: bool) -> list[np.ndarray]:
-        kinds: dict[Kind, dict[int, Segment]] = defaultdict(dict)
+        kinds: dict[Kind, list[int]] = defaultdict(list)
         for index, segment in enumerate(segments):
             spec = self._models[segment.model_id].spec
             width = power_of_two(segment.examples.targets.shape[1])
-            kinds[Kind(None if spec.is_lora else segment.model_id, spec.head, width)][index] = segment
+            kinds[Kind(None if spec.is_lora else segment.model_id, spec.head, width)].append(index)
         results = [np.empty(segment.examples.targets.shape, np.float32) for segment in segments]
         for kind, members in kinds.items():
             if kind.whole_model is None:
                 self._bank.fit(model.spec for model in self._models.values())
             self._compile_ahead(kind, backward)
-            limits = Limits(self.tokens_per_row, self._config.train_micro_batch_size, max(1, self._bank.slots))
-            for length, pieces in plan(self._layout, members, limits):
-                scores = self._run_micro_batch(kind, members, pieces, length, backward)
-                for piece in pieces:
-                    result, offsets = results[piece.segment], members[piece.segment].examples.offsets
-                    result[offsets[piece.first] : offsets[piece.stop]] = scores[piece.cells][:, : result.shape[1]]
+            self._run_kind(kind, [segments[i] for i in members], [results[i] for i in members], backward)
         return results
 
     def step(self, model_id: str, adam: Adam, number: int) -> float:
@@ -129,30 +129,59 @@ class JaxTrainer:
         memory = self._layout.mesh.local_devices[0].memory_stats()
         return {"device_memory_bytes": memory["bytes_in_use"]} if memory else {}
 
+    def _run_kind(self, kind: Kind, segments: list[Segment], results: list[np.ndarray], backward: bool) -> None:
+        """Fill in each segment's result. A micro-batch that does not fit in memory is run again in shorter rows."""
+        limits = Limits(self.tokens_per_row, self._config.train_micro_batch_size, max(1, self._bank.slots))
+        for length, pieces in plan(self._layout, segments, limits):
+            parts = [piece.cut_from(segments) for piece in pieces]
+            windows = [results[piece.segment][piece.tokens_in(segments)] for piece in pieces]
+            scores = self._run_micro_batch(kind, parts, pieces, length, backward)
+            if scores is None:
+                self.tokens_per_row = max(1, min(self.tokens_per_row, length) // 2)
+                print(f"Out of device memory: a row now holds {self.tokens_per_row} tokens.", file=sys.stderr)
+                self._run_kind(kind, parts, windows, backward)
+                continue
+            for piece, window in zip(pieces, windows, strict=True):
+                window[:] = scores[piece.cells][:, : window.shape[1]]
+
     def _run_micro_batch(
-        self, kind: Kind, segments: Mapping[int, Segment], pieces: list[Piece], length: int, backward: bool
-    ) -> np.ndarray:
+        self, kind: Kind, parts: list[Segment], pieces: list[Piece], length: int, backward: bool
+    ) -> np.ndarray | None:
+        """The scores; or `None`, with nothing changed, if memory ran out and shorter rows may do."""
         layout = self._layout
-        models = {segments[piece.segment].model_id: self._models[segments[piece.segment].model_id] for piece in pieces}
+        models = {part.model_id: self._models[part.model_id] for part in parts}
         slots = {} if kind.whole_model else self._place(models)
-        batch = assemble(layout, segments, pieces, slots, length, kind.width)
-        on_device, kept = passes.forward(layout, *self._parameters(kind), batch, kind.head)
+        totals = {model_id: model.parts["gradients"].on_device() for model_id, model in models.items() if backward}
+        batch = assemble(layout, parts, pieces, slots, length, kind.width)
+        try:
+            scores, gradients = self._compute(kind, batch, parts, pieces, backward)
+        except Exception as error:
+            # Other hosts would not know of a retry, and a datum cannot be cut.
+            divisible = sum(len(part.examples.lengths) for part in parts) > 1 and self.tokens_per_row > 1
+            if out_of_memory(error) and divisible and jax.process_count() == 1:
+                return None
+            raise
+        for model_id, total in totals.items():
+            models[model_id].parts["gradients"].arrays = (
+                passes.accumulate(layout, total, gradients)
+                if kind.whole_model
+                else add_gradients(layout, total, gradients, slots[model_id])
+            )
+        return scores
+
+    def _compute(
+        self, kind: Kind, batch: Batch, parts: list[Segment], pieces: list[Piece], backward: bool
+    ) -> tuple[np.ndarray, Arrays]:
+        on_device, kept = passes.forward(self._layout, *self._parameters(kind), batch, kind.head)
         scores = np.asarray(on_device)
         if not backward:
-            return scores
+            return scores, {}
         of_scores = np.zeros_like(scores)
-        for piece in pieces:
-            examples = segments[piece.segment].examples.datums(piece.first, piece.stop)
-            cells = (*piece.cells, slice(examples.targets.shape[1]))
-            of_scores[cells] = losses.evaluate(examples, scores[cells])[1]
-        gradients = passes.backward(layout, *self._parameters(kind), batch, kept, of_scores, kind.head)
-        for model_id, model in models.items():
-            total = model.parts["gradients"]
-            if model.spec.is_lora:
-                total.arrays = add_gradients(layout, total.on_device(), gradients, slots[model_id])
-            else:
-                total.arrays = passes.accumulate(layout, total.on_device(), gradients)
-        return scores
+        for part, piece in zip(parts, pieces, strict=True):
+            cells = (*piece.cells, slice(part.examples.targets.shape[1]))
+            of_scores[cells] = losses.evaluate(part.examples, scores[cells])[1]
+        gradients = passes.backward(self._layout, *self._parameters(kind), batch, kept, of_scores, kind.head)
+        return scores, jax.block_until_ready(gradients)
 
     def _parameters(self, kind: Kind) -> tuple[Arrays, Arrays]:
         """What is frozen, and what is trained."""
@@ -166,7 +195,7 @@ class JaxTrainer:
         variant = shapes, kind.head, kind.width, backward
         if self._layout.sizes.compile_ahead and variant not in self._compiled:
             for length in self._layout.sizes.row_lengths:
-                self._run_micro_batch(kind, {}, [], length, backward)
+                self._run_micro_batch(kind, [], [], length, backward)
             self._compiled.add(variant)
 
     def _place(self, models: Mapping[str, Model]) -> dict[str, int]:
