@@ -16,7 +16,7 @@ const scale = (low, high, start, end) => (value) => start + ((value - low) / (hi
 
 /** Round values that enclose the range. */
 function ticks(low, high, count, leastStep = 0) {
-  if (high - low <= Math.abs(high) * 1e-3) {
+  if (high - low <= Math.abs(high) * 4e-3) {
     const padding = Math.abs(high) / 10 || 1;
     [low, high] = [low - padding, high + padding];
   }
