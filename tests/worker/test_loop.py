@@ -12,7 +12,7 @@ from tinsmith.worker import loop
 
 @pytest.fixture
 def play(monkeypatch):
-    def play(arrivals, *, run=0.3, decode=0.003, rounds=1000):
+    def play(arrivals, *, run=0.3, decode=0.003, rounds=1000, remote=False):
         """The backend's calls, when `arrivals` maps the loop's rounds to the commands that come before them."""
         log, clock = [], SimpleNamespace(now=0.0, round=-1)
         monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock.now))
@@ -37,7 +37,7 @@ def play(monkeypatch):
         sampler.busy, sampler.gauges = False, dict
         link = SimpleNamespace(take=take, send=lambda *_: None)
         with pytest.raises(EOFError):
-            loop.Loop(link, Backend(trainer, sampler, None), "", None).run()
+            loop.Loop(link, Backend(trainer, sampler, None), "", None, remote).run()
         return log
 
     return play
@@ -49,6 +49,10 @@ def test_passes_and_the_sampler_get_equal_time(play, run, decode):
     assert log[0] == "run"
     assert log.count("run") * run == pytest.approx(log.count("decode") * decode, abs=0.31)
     assert "idle" not in log
+
+
+def test_a_remote_sampler_gets_one_step_between_passes(play):
+    assert play({0: [sample(1), *[Run([], True)] * 3]}, remote=True)[:7] == ["submit", *["run", "decode"] * 3]
 
 
 def test_a_burst_is_submitted_whole_and_ahead_of_waiting_passes(play):

@@ -28,7 +28,7 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
     try:
         if group.ranks.size > 1:
             backend = relayed(backend, group.broadcast)
-        Loop(link, backend, settings.base_model, read_architecture(folder)).run()
+        Loop(link, backend, settings.base_model, read_architecture(folder), remote=bool(settings.vllm)).run()
     except BaseException:
         traceback.print_exc()
         link.abort()

@@ -20,10 +20,13 @@ CHANGES_SNAPSHOT = (commands.Publish, commands.LoadSnapshot, commands.DropSnapsh
 
 
 class Loop:
-    """While both have work, commands and the sampler get equal time, however long a piece of either takes."""
+    """While both have work, commands and the sampler get equal time, however long a piece of either takes.
 
-    def __init__(self, link: Link, backend: Backend, base_model: str, arch: Architecture) -> None:
-        self._link = link
+    A `remote` sampler computes elsewhere, so it is only asked for its news, between commands.
+    """
+
+    def __init__(self, link: Link, backend: Backend, base_model: str, arch: Architecture, remote: bool) -> None:
+        self._link, self._remote = link, remote
         self._trainer, self._sampler = backend.trainer, backend.sampler
         self._executor = Executor(backend, base_model, arch, link.send, self._pulse)
         self._waiting: deque[Call] = deque()
@@ -57,6 +60,9 @@ class Loop:
         if not self._sampler.busy:
             self._owed = 0.0
             self._take_turn()
+        elif self._remote:
+            self._take_turn()
+            self._executor.step_sampler()
         elif self._waiting and self._owed <= 0:
             self._take_turn()
             self._owed += time.monotonic() - started

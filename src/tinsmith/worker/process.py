@@ -9,6 +9,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,7 +34,12 @@ def start_rank(connection: socket.socket, env: Mapping[str, str] | None = None) 
 def build_backend(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     package = f"tinsmith.backends.{settings.backend}"
     try:
-        backend: Backend = importlib.import_module(package).build(settings, folder, ranks)
+        build = importlib.import_module(package).build
+        if settings.vllm:
+            from tinsmith.worker.with_vllm import build_with_vllm  # Its HTTP client is slow to import.
+
+            build = partial(build_with_vllm, build)
+        backend: Backend = build(settings, folder, ranks)
     except ModuleNotFoundError as error:
         if error.name == package:
             raise UserError(f"There is no backend named {settings.backend}.") from None

@@ -55,7 +55,7 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     remedy = "raise tensor_parallel_size or fully_sharded_data_parallel_size"
     require_room(weights * dtype.itemsize, device, "The base model", remedy)
     decoder = write_weights(layout.new_decoder(shard, trained=False), map_base(folder, arch).items())
-    sampling = None if arch.classifier else _sampling_decoder(decoder, folder, config)
+    sampling = None if arch.classifier or settings.vllm else _sampling_decoder(decoder, folder, config)
     plan = plan_together(shard.local, device, dtype, layout.shards)
     budget = Budget(plan, shard.local, dtype, count_weights(sampling.arch) if sampling else 0, layout.shards)
 
