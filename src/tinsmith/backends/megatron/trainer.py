@@ -95,6 +95,7 @@ class MegatronTrainer:
         if self._config.offload:
             self._residents.evict_all()
             self._base = self._offloaded_base
+            torch.cuda.empty_cache()  # Or another process on the GPU would gain nothing.
 
     def gauges(self) -> dict[str, float]:
         gauges = {"adapters_on_device": float(len(self._residents))}
