@@ -28,7 +28,7 @@ LAYOUTS = [
     layout("dp2", "llama", dict(data_parallel_size=2, max_lora_adapters=1, offload=True)),
     layout("pp2", "qwen2", PP2 | dict(gradient_checkpointing=True, max_tokens_per_micro_batch=24)),
     layout("cp2", "qwen3", CP2, THREE_HEADS, recompute_granularity="selective"),
-    layout("tp2-whole-sequences", "llama-linear", TP2, ONE_KV_HEAD, sequence_parallel=False),
+    layout("tp2-whole-sequences", "llama-linear", TP2, sequence_parallel=False),
     layout("pp2-vpp2-untied", "llama", VPP2 | SAMPLER_TP2, ONE_KV_HEAD, microbatch_group_size_per_vp_stage=3),
     layout("pp2-counting-ends", "llama", PP2 | COUNTED),
     layout("pp2-vpp2-bare-ends", "qwen2", VPP2, pipeline_model_parallel_layout="E|ttt|t|L"),
