@@ -240,6 +240,17 @@ async def test_a_second_server_on_the_state_folder_is_refused(rig):
         Engine(rig.settings)
 
 
+async def test_a_start_with_the_wrong_database_is_refused_and_deletes_nothing(rig):
+    model = await rig.model()
+    await rig.do(model, forward([2]), STEP, Load(await rig.save(model, "a"), optimizer=False))
+    await rig.stop()
+    with pytest.raises(UserError, match="--database-url"):
+        await rig.start(database_url=f"sqlite:///{rig.folder}/other.db")
+    await rig.stop()
+    await rig.start(database_url=None)
+    assert await rig.weight(model) == 1
+
+
 async def test_draining_finishes_acknowledged_work_and_refuses_more(rig):
     model = await rig.model()
     rig.switch("hold-saves", True)

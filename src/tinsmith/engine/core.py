@@ -10,7 +10,7 @@ from tinsmith.engine import requests
 from tinsmith.engine.checkpoints import Checkpoints, Source
 from tinsmith.engine.driver import Shared
 from tinsmith.engine.futures import Futures
-from tinsmith.engine.lane import Origin
+from tinsmith.engine.lane import ORIGIN, Origin
 from tinsmith.engine.outcomes import Outcome
 from tinsmith.engine.passes import Passes
 from tinsmith.engine.replay import ReplayBudget
@@ -109,15 +109,8 @@ class Engine:
     async def start(self) -> None:
         """Recover, and launch the worker. Requests are accepted from here on, and wait for the worker."""
         self._tasks.spawn(self._worker.supervise())
-        for part in (
-            self.sessions,
-            self.futures,
-            self._records,
-            self.samplers,
-            self.training,
-            self.sampling,
-            self.uploads,
-        ):
+        await self.sessions.recover(await self._journal.roots(ORIGIN))
+        for part in (self.futures, self._records, self.samplers, self.training, self.sampling, self.uploads):
             await part.recover()
         self._tasks.spawn(_repeat(TICK_SECONDS, self._sweep_memory))
         self._tasks.spawn(_repeat(TICK_SECONDS, self._sweep_sessions))

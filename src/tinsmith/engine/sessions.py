@@ -7,11 +7,12 @@ import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from operator import methodcaller
 
 import sqlalchemy as sa
 
 from tinsmith.engine.errors import BusyError, GoneError
-from tinsmith.errors import NotFoundError
+from tinsmith.errors import NotFoundError, UserError
 from tinsmith.store import database
 from tinsmith.store.database import Database, Page, Transaction
 from tinsmith.store.records import Checkpoint, Run, Session
@@ -57,9 +58,16 @@ class Sessions:
         self.list_samplers: Callable[[str], list[str]] = lambda _: []
         self.on_end: Callable[[str], object] = lambda _: None
 
-    async def recover(self) -> None:
+    async def recover(self, with_models: set[str]) -> None:
+        """`with_models` are the journal's sessions. Without their records, their files would be taken for garbage."""
         query = sa.select(Session.id, Session.owner, Session.status).where(Session.journal == self._journal_id)
         self.live = {row.id: LiveSession(*row) for row in await self._db.run(lambda sql: sql.execute(query).all())}
+        for session_id in with_models - self.live.keys():
+            if not await self._db.run(methodcaller("get", Session, session_id)):
+                raise UserError(
+                    "The state folder holds training that this database does not know; "
+                    "give the --database-url that it was used with, or another --state-dir."
+                )
 
     async def create(
         self,

@@ -131,6 +131,11 @@ class Journal:
     async def sizes(self, names: Iterable[str], kind: str) -> dict[str, int]:
         return await self._run(lambda: dict(self._select(names, kind, "length(value)")))
 
+    async def roots(self, kind: str) -> set[str]:
+        """The outermost names that have entries of a kind beneath them."""
+        query = "SELECT name FROM entries WHERE kind = ?"
+        return await self._run(lambda: {name.partition(":")[0] for (name,) in self._connection.execute(query, [kind])})
+
     def _select(self, names: Iterable[str], kind: str, column: str) -> list[tuple[str, Any]]:
         query = f"SELECT name, {column} FROM entries WHERE {BENEATH} AND kind = :kind ORDER BY +rowid"
         with storing("The server's journal could not be read", sqlite3.Error):
