@@ -6,8 +6,9 @@ from tinker import types
 
 from tests.api.helpers import datum, text
 
-ADAM = types.AdamParams(learning_rate=0.01, eps=1e-4)
-"""Under the default `eps`, a gradient that is all rounding noise would move its weight by a whole step."""
+ADAM = types.AdamParams(learning_rate=0.003, eps=1e-4)
+"""Calm enough not to blow up rounding errors, which differ with what shares a pass. Under the default `eps`, a
+gradient that is all rounding noise would move its weight by a whole step."""
 PROMPT_LENGTH, GROUP = 5, 4
 
 

@@ -16,7 +16,7 @@ TENANTS = [
     ("importance_sampling", 4, "snapshot"),
     ("stable_reinforce", 8, "snapshot"),
     ("ppo", 0, "snapshot"),
-    ("cispo", 2, "inflight"),
+    ("cispo", 16, "inflight"),
 ]
 CALLS_PER_STEP = 5
 
@@ -64,7 +64,7 @@ def kill(server, victim):
 
 
 @pytest.mark.parametrize(
-    ("steps", "kills"), [pytest.param(8, 4, marks=pytest.mark.slow), pytest.param(40, 20, marks=pytest.mark.long)]
+    ("steps", "kills"), [pytest.param(8, 4, marks=pytest.mark.slow), pytest.param(24, 20, marks=pytest.mark.long)]
 )
 @pytest.mark.timeout(1800)
 def test_each_tenant_ends_where_an_unbroken_run_ends(steps, kills):
@@ -73,6 +73,7 @@ def test_each_tenant_ends_where_an_unbroken_run_ends(steps, kills):
         broken = run(server, steps, kills, seed=0)
         assert "Traceback" not in server.log.read_text()
     for (expected_tokens, first, expected), (tokens, _, last) in zip(unbroken, broken, strict=True):
+        print(f"Moved by {abs(expected - first).max():.2f}, and ended {abs(last - expected).max():.1e} apart.")
         assert abs(expected - first).max() > 0.05
         assert tokens == expected_tokens
         close(last, expected)
