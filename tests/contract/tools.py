@@ -28,6 +28,7 @@ STEPS = (
 )
 """With a tiny `eps`, Adam would blow up the rounding error of each gradient that is nearly zero."""
 CONFIGS = {
+    "ppo_kl": dict(clip_low_threshold=0.85, clip_high_threshold=1.1, dual_clip=1.3, k1=0.1, k2=0.2, k3=0.3),
     "ppo": dict(clip_low_threshold=0.7, clip_high_threshold=1.1),
     "cispo": dict(clip_low_threshold=0.8, clip_high_threshold=1.3),
     "gspo": dict(clip_low_threshold=0.95, clip_high_threshold=1.05),
@@ -97,7 +98,7 @@ def make_examples(folder, spec, loss=None, seed=0, lengths=LENGTHS, width=1):
     }
     if loss != "cross_entropy":
         old = frozen_reference(folder, spec).run(examples)[:, :1] + generator.normal(0, 0.3, (count, 1))
-        inputs |= {"logprobs": old, "values": old}
+        inputs |= {"logprobs": old, "values": old, "reference_logprobs": old + generator.normal(0, 1, (count, 1))}
     names = [*LOSSES[loss].inputs, *LOSSES[loss].optional_inputs, *["sampler_probs"] * (loss == "stable_reinforce")]
     return dataclasses.replace(examples, inputs={name: inputs[name].astype(np.float32) for name in names})
 

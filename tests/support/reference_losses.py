@@ -19,6 +19,17 @@ def ppo(lp, logprobs, advantages, clip_low_threshold, clip_high_threshold):
     return _surrogate((lp - logprobs).exp(), advantages, clip_low_threshold, clip_high_threshold)
 
 
+def ppo_kl(
+    lp, logprobs, advantages, weights, reference_logprobs, clip_low_threshold, clip_high_threshold, dual_clip, **kl
+):
+    ratio, gap = (lp - logprobs).exp(), reference_logprobs - lp
+    gain = torch.minimum(ratio * advantages, ratio.clamp(clip_low_threshold, clip_high_threshold) * advantages)
+    if dual_clip:
+        gain = torch.where(advantages < 0, torch.maximum(gain, dual_clip * advantages), gain)
+    penalty = -kl["k1"] * gap + kl["k2"] * gap.square() / 2 + kl["k3"] * (gap.exp() - gap - 1).clamp(max=10)
+    return (weights * (penalty - gain)).sum()
+
+
 def cispo(lp, logprobs, advantages, clip_low_threshold, clip_high_threshold):
     return -((lp - logprobs).exp().clamp(clip_low_threshold, clip_high_threshold).detach() * lp * advantages).sum()
 
