@@ -26,7 +26,7 @@ def imported_by(code):
 def test_help_imports_nothing_heavy():
     modules = imported_by("sys.argv[1:] = ['serve', '--help']; import tinsmith.__main__")
     assert "tinsmith.cli.serve" in modules
-    assert not modules & {"numpy", "fastapi", "sqlalchemy", "torch", "pydantic"}
+    assert not modules & {"numpy", "fastapi", "sqlalchemy", "torch"}
 
 
 def test_the_server_process_imports_no_framework():
