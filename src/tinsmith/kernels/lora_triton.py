@@ -21,12 +21,11 @@ SHRINK = {
     tables.LARGE_TILE: dict(BYTES=256, num_warps=4, num_stages=3),
 }
 EXPAND = dict(COLUMNS=128, num_warps=4, num_stages=1)
-FORK = True
 OUTER = dict(ROWS=64, COLUMNS=128, num_warps=4, num_stages=3)
 
 
 def forward(x: torch.Tensor, weight: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
-    if FORK and x.is_cuda and isinstance(routing, FixedRouting) and routing.tile_rows == tables.SMALL_TILE:
+    if x.is_cuda and isinstance(routing, FixedRouting) and routing.tile_rows == tables.SMALL_TILE:
         return _forked_forward(x, weight, low, site, routing)
     # The adapters' part is written first: the base product then adds it while it is busy with arithmetic anyway.
     output = x.new_empty(len(x), len(weight))
