@@ -90,7 +90,7 @@ def command(
     vllm = VllmSettings.from_flags(sampler, external_inference_url or (), vllm_python, vllm_args)
     worker = WorkerSettings(base_model, backend, BackendConfig.parse(backend_config), dtype, vllm=vllm)
     client_flags = parse_client_flags(client_config)
-    keys = api_keys and KeyFile(api_keys)
+    keys = KeyFile(api_keys) if api_keys else None
     if keys:
         keys.read()
     elif not is_loopback(host) and not allow_no_keys:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -274,7 +274,7 @@ class Sampling:
 
     async def generate(
         self, owner: str, path: str | None, job: SampleJob
-    ) -> AsyncIterator[SampleProgress | SampleResult]:
+    ) -> AsyncGenerator[SampleProgress | SampleResult, None]:
         """Sample without a session, and without the journal. The result comes last; closing early cancels the job."""
         self._sessions.refuse_while_draining()
         named = await self._samplers.named_snapshot(owner, path) if path else None

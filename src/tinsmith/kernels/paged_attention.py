@@ -101,14 +101,14 @@ class ReferenceAttention:
         output = queries.new_empty(queries.shape)
         for rows, cells, mask in self._blocks:
             size, _, count, length = mask.shape
-            gathered = memory.index_select(0, cells).view(2, size, kv_heads, length, head_dim)
+            keys, values = memory.index_select(0, cells).view(2, size, kv_heads, length, head_dim)
             block = queries.index_select(0, rows)
             if count == 1:  # The heads that share keys can then pose as the rows of one product.
                 block = block.view(size, kv_heads, -1, head_dim)
-                block = functional.scaled_dot_product_attention(block, *gathered, attn_mask=mask)
+                block = functional.scaled_dot_product_attention(block, keys, values, attn_mask=mask)
             else:
                 block = block.view(size, count, -1, head_dim).transpose(1, 2)
-                block = functional.scaled_dot_product_attention(block, *gathered, attn_mask=mask, enable_gqa=True)
+                block = functional.scaled_dot_product_attention(block, keys, values, attn_mask=mask, enable_gqa=True)
                 block = block.transpose(1, 2)
             output.index_copy_(0, rows, block.reshape(len(rows), -1, head_dim))
         return output

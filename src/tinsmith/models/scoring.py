@@ -86,7 +86,8 @@ class OutputLayer:
                 for piece in pieces
             ]
         )
-        active = gradients.any(axis=1)  # Prompts and other tokens without a gradient skip the backward pass here.
+        # Prompts and other tokens without a gradient skip the backward pass here.
+        active = np.asarray(gradients.any(axis=1))
         if active.any():
             rows, weights = upload(np.flatnonzero(active), device), upload(gradients[active], device)
             grad_logits = self._logit_gradients(logits, normalizers, rows, targets[rows], weights)

@@ -68,7 +68,7 @@ def _learn(client: tinker.TrainingClient, chat: Chat, prompts: Sequence[Prompt],
     _, rewards = _judge(chat, rollouts)
     advantages = group_advantages(rewards, GROUP_SIZE)[:, None] * rollouts.mask
     logprobs = rollouts.matrix(rollouts.logprobs)
-    informative = np.flatnonzero(advantages.any(axis=1))
+    informative = np.flatnonzero(advantages.any(axis=1)).tolist()
     if datums := [rollouts.datum(i, logprobs=logprobs[i], advantages=advantages[i]) for i in informative]:
         passed = client.forward_backward(datums, "importance_sampling")
         stepped = client.optim_step(tinker.AdamParams(learning_rate=LEARNING_RATE))

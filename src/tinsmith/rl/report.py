@@ -28,7 +28,7 @@ SECONDS_BETWEEN_PLOTS = 60
 def check_loggers(config: Config) -> None:
     for package, wanted in {"tensorboard": config.logging.tensorboard, "wandb": config.logging.wandb_project}.items():
         if wanted and importlib.util.find_spec(package) is None:
-            raise UserError(f"Logging to {package} needs its extra: pip install 'tinsmith[{package}]'.")
+            raise UserError(f"Logging to {package} needs its extra; in Tinsmith's folder, pip install '.[{package}]'.")
 
 
 class Report:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tinker
@@ -52,7 +52,8 @@ class Rollouts:
             sampler.compute_logprobs(tinker.ModelInput.from_ints(self.tokens(index)), len(reply))
             for index, reply in enumerate(self.replies)
         ]
-        return [future.result()[-length:] for future, length in zip(futures, self.lengths, strict=True)]
+        rows = [future.result()[-length:] for future, length in zip(futures, self.lengths, strict=True)]
+        return cast(list[list[float]], rows)  # Only a prompt's tokens lack a logprob.
 
 
 def sample(
@@ -67,6 +68,6 @@ def sample(
     return Rollouts(
         prompts=[prompt for prompt in prompts for _ in range(count)],
         replies=[sequence.tokens for sequence in sequences],
-        logprobs=[sequence.logprobs for sequence in sequences],
+        logprobs=[cast(list[float], sequence.logprobs) for sequence in sequences],
         finished=[sequence.stop_reason == "stop" for sequence in sequences],
     )

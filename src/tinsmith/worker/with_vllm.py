@@ -58,7 +58,9 @@ def _probe(trainer: Trainer, arch: Architecture) -> tuple[np.ndarray, list[np.nd
     """A random text, and its scores under an adapter of zeros. All ranks must take part."""
     tokens = np.random.default_rng(0).integers(arch.vocab_size, size=PROBE_TOKENS, dtype=np.int32)
     weights = {"weights": np.ones((PROBE_TOKENS - 1, 1), np.float32)}
-    examples = Examples(np.int32([PROBE_TOKENS - 1]), tokens[:-1], tokens[1:, None], "cross_entropy", {}, weights)
+    examples = Examples(
+        np.array([len(tokens) - 1], np.int32), tokens[:-1], tokens[1:, None], "cross_entropy", {}, weights
+    )
     trainer.create("", ModelSpec(rank=1))
     scores = trainer.run([Segment("", examples)], backward=False)
     trainer.delete("")

@@ -93,7 +93,7 @@ async def search(call: Caller) -> Response:
         published_too=request.owner.type != "own",
         owners=request.owner.owner_urns if request.owner.type == "user" else None,
         limit=request.limit + 1,
-        after=request.cursor and (request.cursor.last_created_at, request.cursor.last_checkpoint_uuid),
+        after=(request.cursor.last_created_at, request.cursor.last_checkpoint_uuid) if request.cursor else None,
     )
     cursor = None
     if len(found) > request.limit:

@@ -56,7 +56,9 @@ async def page(call: Caller) -> Response:
 @router.post("/sessions/search")
 async def search(call: Caller) -> Response:
     request = await call.read(requests.SearchSessions)
-    statuses = request.statuses and [name for one in request.statuses for name in one.reasons or STATUSES[one.type]]
+    statuses: list[str] | None = None
+    if request.statuses is not None:
+        statuses = [name for one in request.statuses for name in one.reasons or STATUSES[one.type]]
     if statuses == [] or (request.owner.type == "user" and call.owner not in request.owner.owner_urns):
         return reply({"sessions": []})
     found = await call.engine.sessions.search(
@@ -64,7 +66,7 @@ async def search(call: Caller) -> Response:
         **request.model_dump(include={"session_id", "display_name", "user_metadata", "project_ids"}),
         statuses=statuses,
         limit=request.limit + 1,
-        after=request.cursor and (request.cursor.last_created_at, request.cursor.last_session_id),
+        after=(request.cursor.last_created_at, request.cursor.last_session_id) if request.cursor else None,
     )
     cursor = None
     if len(found) > request.limit:

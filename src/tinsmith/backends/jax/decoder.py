@@ -106,6 +106,6 @@ def _float32_product(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 _float32_product.defvjp(
-    lambda *inputs: (_product(*inputs, jnp.float32), inputs),
+    lambda x, weight: (_product(x, weight, jnp.float32), (x, weight)),
     lambda inputs, gradient: jax.vjp(_product, *inputs)[1](gradient.astype(inputs[0].dtype)),
 )

@@ -13,7 +13,7 @@ import numpy as np
 from tinsmith.backends.jax import attention
 from tinsmith.backends.jax.adapters import SCALES, by_token
 from tinsmith.backends.jax.decoder import Decoder, embed, final_norm, logits
-from tinsmith.backends.jax.layout import Layout, compiled
+from tinsmith.backends.jax.layout import Layout, Traced, compiled
 from tinsmith.backends.jax.tensors import Arrays, split_layers
 
 Cache = list[jax.Array]
@@ -24,13 +24,13 @@ NOWHERE = np.iinfo(np.int32).max
 class Rows(NamedTuple):
     """Each row is consecutive tokens of one sequence. All are int32."""
 
-    tokens: np.ndarray
+    tokens: Traced
     """[rows, tokens], where -1 stands for the token last drawn for the row's seat."""
-    positions: np.ndarray
+    positions: Traced
     """[rows, tokens], with -1 for padding."""
-    pages: np.ndarray
-    slots: np.ndarray
-    seats: np.ndarray
+    pages: Traced
+    slots: Traced
+    seats: Traced
 
 
 @compiled(donate=("cache",))

@@ -48,12 +48,12 @@ MEBIBYTE = 1 << 20
 
 def start_jax(config: BackendConfig, ranks: Ranks) -> None:
     """Set up the compilation cache and join the other processes. This must come before any use of a device."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(caches / "tinsmith" / "jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     local_devices = config.fully_sharded_data_parallel_size * config.tensor_parallel_size // ranks.size
-    if local_devices > max(1, jax.config.jax_num_cpu_devices):
+    if local_devices > max(1, jax.config.values["jax_num_cpu_devices"]):
         jax.config.update("jax_num_cpu_devices", local_devices)
     if ranks.size > 1:
         jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tinsmith.backends.jax.layout import Layout, compiled
+from tinsmith.backends.jax.layout import Layout, Traced, compiled
 
 BLOCK = 512
 """A draw picks a block of the vocabulary by its mass, then a token in it. That is exact, and needs little noise."""
@@ -18,11 +18,11 @@ COLDEST = 1e-30
 class Draws(NamedTuple):
     """How to draw from each row. Top-p applies to what top-k leaves; tokens that tie with the last one kept stay."""
 
-    keys: np.ndarray
+    keys: Traced
     """uint32 [rows, 2]."""
-    temperature: np.ndarray
-    top_k: np.ndarray
-    top_p: np.ndarray
+    temperature: Traced
+    top_k: Traced
+    top_p: Traced
 
 
 @compiled(static=("truncate",))
@@ -58,7 +58,7 @@ def look_up(layout: Layout, logits: jax.Array, targets: jax.Array) -> jax.Array:
     return layout.pin(jnp.where(targets < 0, 0.0, logprobs))
 
 
-def _scaled(logits: jax.Array, temperature: np.ndarray | jax.Array) -> jax.Array:
+def _scaled(logits: jax.Array, temperature: jax.Array) -> jax.Array:
     """With the largest at 0. Temperature 0 reports the raw model's logprobs."""
     inverse = jnp.where(temperature == 0, 1.0, 1 / jnp.maximum(temperature, COLDEST))
     return (logits - logits.max(axis=1, keepdims=True)) * inverse[:, None]
@@ -85,5 +85,5 @@ def _fewest(order: jax.Array, enough: Callable[[jax.Array], jax.Array]) -> jax.A
     def try_bit(cut: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
         return jnp.where(enough(order >= (cut | bit)[:, None]), cut | bit, cut), None
 
-    bits = 1 << np.arange(32, dtype=np.uint32)[::-1]
+    bits = jnp.asarray(1 << np.arange(32, dtype=np.uint32)[::-1])
     return order >= jax.lax.scan(try_bit, jnp.zeros(len(order), jnp.uint32), bits)[0][:, None]

@@ -15,6 +15,8 @@ from tinsmith.weights.architecture import Architecture
 FSDP, TP = "fsdp", "tp"
 Axes = tuple[str | None, ...]
 """The mesh axis that splits each dimension of an array. Dimensions left out at the end are whole."""
+Traced = Any
+"""A NumPy array while the host fills it, and a JAX array inside a compiled function."""
 GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 """cuBLAS has a kernel ready for every product, where XLA would generate and time many for each."""
 

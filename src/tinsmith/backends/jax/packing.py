@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tinsmith.backends.jax.adapters import NO_SLOT
-from tinsmith.backends.jax.layout import Layout, power_of_two, round_up
+from tinsmith.backends.jax.layout import Layout, Traced, power_of_two, round_up
 from tinsmith.protocol.training import Segment
 
 SHORT_BATCHES = 3
@@ -21,11 +21,11 @@ class Batch(NamedTuple):
     A model's tokens start on a new block. A padding token is a sequence by itself.
     """
 
-    tokens: np.ndarray
-    starts: np.ndarray
-    stops: np.ndarray
-    targets: np.ndarray
-    slots: np.ndarray
+    tokens: Traced
+    starts: Traced
+    stops: Traced
+    targets: Traced
+    slots: Traced
 
 
 @dataclass(frozen=True)

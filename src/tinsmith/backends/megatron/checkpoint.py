@@ -87,7 +87,8 @@ def write_converted(source: Path, folder: Path) -> None:
 
 def _sharded(shard: TensorShard, name: str, shape: Shape, piece: Any) -> Iterator[ShardedTensor]:
     """Where a rank's piece of a Hugging Face tensor lies in Megatron's fused tensors, which stack all layers."""
-    arch, layer, module = shard.arch, (), ""
+    arch, module = shard.arch, ""
+    layer: tuple[int, ...] = ()
     if name in OUTER_KEYS:
         key = OUTER_KEYS[name]
     else:

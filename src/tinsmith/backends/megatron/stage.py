@@ -92,7 +92,7 @@ class Stage:
             for parameter in self._parameters:
                 parameter.data, parameter.grad = nothing, None
             for projection in (projection for layer in self.layers for projection in layer.projections.values()):
-                vars(projection).pop("batch", None)  # It would keep deleted adapters alive.
+                projection.__dict__.pop("batch", None)  # It would keep deleted adapters alive.
 
     def _build_chunk(self, index: int | None) -> GPTModel:
         arch, ends = self.arch, {"ignore_virtual": False, "vp_stage": index}

@@ -63,7 +63,7 @@ class Job:
         ending = Ending(request, self._vocabulary)
         for token in earlier:
             ending.after(token)
-        prompt, seed = np.append(request.prompt, np.int32(earlier)), self._seed(SAMPLES, index, len(earlier))
+        prompt, seed = np.append(request.prompt, np.array(earlier, np.int32)), self._seed(SAMPLES, index, len(earlier))
         rest = replace(request, prompt=prompt, max_tokens=ending.left, seed=seed, num_samples=1)
         interval = 1 if request.stream else STOP_STRING_INTERVAL if request.stop_strings else rest.max_tokens
         async with contextlib.aclosing(client.generate(model, rest, interval)) as replies:

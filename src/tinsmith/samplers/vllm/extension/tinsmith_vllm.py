@@ -104,7 +104,7 @@ def _without_generators(runner: Any, keep_books: Callable[..., Any], *arguments:
 
 def _score_prompts(runner: Any, score: Callable[..., Any], hidden: torch.Tensor, scheduled: dict[str, int]) -> Any:
     """One request at a time. vLLM would give a prompt's row i the output-layer adapter of the batch's request i."""
-    results = {}
+    results: dict[str, Any] = {}
     for request_id in [each for each in runner.num_prompt_logprobs if each in scheduled]:
         request, adapters = runner.requests[request_id], runner.lora_manager._adapter_manager
         slot = adapters.lora_index_to_id.index(request.lora_request.lora_int_id) if request.lora_request else None
