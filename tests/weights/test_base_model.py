@@ -1,8 +1,10 @@
 import json
+import shutil
 
 import huggingface_hub
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.contract.tools import FULL, FULL_VALUE, LORA, VALUE
 from tests.support.models import VARIANTS, tiny_model
@@ -10,7 +12,7 @@ from tests.support.reference import Reference, load_model
 from tinsmith.errors import UserError
 from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import fetch_model, map_weights
-from tinsmith.weights.parameters import EMBEDDING, ModelSpec, base_shapes, random_weights, trainable_shapes
+from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, ModelSpec, base_shapes, random_weights, trainable_shapes
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -58,6 +60,36 @@ def test_a_missing_or_misshapen_tensor_is_named():
         map_weights(tiny_model("qwen3"), {"score.weight": (1, 64)})
     with pytest.raises(UserError, match=r"embed_tokens.*\(509, 64\).*\(512, 64\)"):
         map_weights(tiny_model("qwen3"), {EMBEDDING: (512, 64)})
+
+
+def test_a_download_that_breaks_off_ends_in_one_sentence(monkeypatch):
+    def download(*_, **__):
+        raise huggingface_hub.errors.HTTPError("The connection was reset.\nMore lines follow.")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(UserError, match=r"hub failed: The connection was reset\.$"):
+        fetch_model("someone/model")
+
+
+@pytest.mark.parametrize("index", ["{", "{}"])
+def test_a_damaged_index_is_named(tmp_path, index):
+    folder = shutil.copytree(tiny_model("qwen3"), tmp_path / "model")
+    (folder / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(UserError, match=r"index\.json"):
+        map_weights(folder, {})
+
+
+def test_a_tied_model_may_repeat_its_output_layer_but_not_hold_another(tmp_path):
+    shapes = base_shapes(read_architecture(tiny_model("qwen3")))
+    tensors = dict(map_weights(tiny_model("qwen3"), shapes))
+    shutil.copy(tiny_model("qwen3") / "config.json", tmp_path)
+    tensors[UNEMBEDDING] = tensors[EMBEDDING].copy()
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert map_weights(tmp_path, shapes).keys() == shapes.keys()
+    tensors[UNEMBEDDING][-1, -1] += 1
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match="tie_word_embeddings"):
+        map_weights(tmp_path, shapes)
 
 
 def test_first_weights_depend_only_on_seed_and_name_and_have_pefts_spread():

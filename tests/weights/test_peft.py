@@ -56,7 +56,7 @@ def test_a_whole_model_is_no_adapter(tmp_path):
 @pytest.mark.parametrize(
     ("config", "flags"),
     [
-        (dict(target_modules="all-linear", lora_dropout=0.1, task_type="CAUSAL_LM"), (True, True, False)),
+        (dict(target_modules="all-linear", task_type="CAUSAL_LM"), (True, True, False)),
         (dict(target_modules=ATTENTION, use_rslora=True), (True, False, False)),
         (dict(target_modules=[*MLP, "lm_head"]), (False, True, True)),
     ],
@@ -69,10 +69,17 @@ def test_an_adapter_made_by_peft_keeps_its_function(tmp_path, config, flags):
     assert_same_function(Reference(base, spec, weights).model, original)
 
 
-def test_an_adapter_on_some_projections_merges_but_does_not_train(tmp_path):
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (dict(target_modules=["q_proj", "v_proj"]), r"leaves out model\.layers\.0\.self_attn\.k_proj"),
+        (dict(target_modules=ATTENTION, lora_dropout=0.1), r"lora_dropout to 0\.1.* without dropout"),
+    ],
+)
+def test_an_adapter_that_would_be_trained_differently_merges_but_does_not_train(tmp_path, config, message):
     base = tiny_model("qwen2")
-    original = saved_by_peft(tmp_path / "adapter", base, target_modules=["q_proj", "v_proj"])
-    with pytest.raises(UserError, match=r"leaves out model\.layers\.0\.self_attn\.k_proj"):
+    original = saved_by_peft(tmp_path / "adapter", base, **config)
+    with pytest.raises(UserError, match=message):
         take_in(tmp_path / "adapter", base)
     merge(tmp_path / "adapter", tmp_path / "merged")
     assert_same_function(load_model(tmp_path / "merged"), original)

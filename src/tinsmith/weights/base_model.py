@@ -9,13 +9,15 @@ import ml_dtypes
 import numpy as np
 
 from tinsmith.errors import UserError
-from tinsmith.weights.architecture import read_architecture
+from tinsmith.weights.architecture import read_architecture, read_json
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
-from tinsmith.weights.parameters import Shape
+from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, Shape
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHT_FILES = "model*.safetensors"
+INDEX = "model.safetensors.index.json"
+COMPARED_ROWS = 4096
 
 
 def fetch_model(name: str, *, weights: bool = True) -> Path:
@@ -29,7 +31,6 @@ def fetch_model(name: str, *, weights: bool = True) -> Path:
 
 
 def _download(name: str, patterns: list[str]) -> Path:
-    import httpx
     from huggingface_hub import errors, snapshot_download, utils
 
     try:
@@ -39,7 +40,7 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise UserError(f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{name} is neither a folder nor a model on the Hugging Face hub.") from None
-    except (OSError, httpx.HTTPError) as error:
+    except Exception as error:  # The hub's HTTP client and its Xet downloader raise nothing narrower in common.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is not a folder, and fetching it from the Hugging Face hub failed: {reason}") from None
 
@@ -62,12 +63,29 @@ def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, np.nd
     """The named tensors of a Hugging Face folder, sharded or not, as memory maps in their stored type."""
     if is_converted(folder):
         return ConvertedWeights(folder, shapes)
-    index = folder / "model.safetensors.index.json"
-    files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    stored = {name: tensor for file in sorted(files) for name, tensor in map_safetensors(folder / file).items()}
+    stored = {name: tensor for file in _weight_files(folder) for name, tensor in map_safetensors(file).items()}
     for name, shape in shapes.items():
         if name not in stored:
             raise UserError(f"The weights in {folder} lack the tensor {name}.")
         if stored[name].shape != shape:
             raise UserError(f"{name} in {folder} has the shape {stored[name].shape}, but config.json implies {shape}.")
+    if EMBEDDING in shapes and UNEMBEDDING in stored and read_architecture(folder).tied_embeddings:
+        _require_tied(folder, stored[EMBEDDING], stored[UNEMBEDDING])
     return {name: stored[name] for name in shapes}
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if not (folder / INDEX).exists():
+        return [folder / "model.safetensors"]
+    if not isinstance(files := read_json(folder / INDEX).get("weight_map"), dict):
+        raise UserError(f"{folder / INDEX} lacks its weight_map.")
+    return sorted({folder / str(file) for file in files.values()})
+
+
+def _require_tied(folder: Path, embedding: np.ndarray, unembedding: np.ndarray) -> None:
+    """transformers unties two that differ, so passing over the second would compute another model than it does."""
+    blocks = (slice(start, start + COMPARED_ROWS) for start in range(0, len(embedding), COMPARED_ROWS))
+    if not all(np.array_equal(embedding[rows], unembedding[rows]) for rows in blocks):
+        raise UserError(
+            f"{UNEMBEDDING} in {folder} differs from the embedding; set tie_word_embeddings to false in config.json."
+        )

@@ -12,13 +12,12 @@ import numpy as np
 from tinsmith.errors import UserError
 from tinsmith.weights import megatron, peft
 from tinsmith.weights.architecture import FAMILIES, Architecture, read_architecture, read_json
-from tinsmith.weights.base_model import SMALL_FILES, fetch_model, map_safetensors, map_weights
+from tinsmith.weights.base_model import INDEX, SMALL_FILES, WEIGHT_FILES, fetch_model, map_safetensors, map_weights
 from tinsmith.weights.checkpoint import MANIFEST, map_part, new_folder, read_manifest
 from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, ModelSpec, base_shapes, lora_names
 from tinsmith.weights.shards import Tensors, group_by_size, write_safetensors
 
 SHARD_BYTES = 1 << 30
-INDEX = "model.safetensors.index.json"
 NOT_COPIED = ("config.json", INDEX, *megatron.JSON_FILES)
 TOLERANCE = 1e-6
 """Absolute and relative: enough for float32 sums in another order, and less than a step of training."""
@@ -124,9 +123,7 @@ def _add_adapter(
 def _map_model(folder: Path) -> dict[str, np.ndarray]:
     """A tied output layer counts as present, whether or not the files repeat it."""
     arch = read_architecture(folder)
-    tensors = {
-        name: tensor for path in folder.glob("model*.safetensors") for name, tensor in map_safetensors(path).items()
-    }
+    tensors = {name: tensor for path in folder.glob(WEIGHT_FILES) for name, tensor in map_safetensors(path).items()}
     if arch.tied_embeddings and not arch.classifier and EMBEDDING in tensors:
         tensors.setdefault(UNEMBEDDING, tensors[EMBEDDING])
     return tensors

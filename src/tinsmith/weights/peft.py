@@ -75,6 +75,11 @@ def import_adapter(adapter: Path, folder: Path, base_model: str, arch: Architect
             f"The adapter leaves out {_modules(missing)[0]}; Tinsmith trains all attention projections or none, "
             "and all MLP projections or none, in every layer."
         )
+    if dropout := read_json(adapter / CONFIG).get("lora_dropout"):  # The SDK has no way to show a mere warning.
+        raise UserError(
+            f"{CONFIG} sets lora_dropout to {dropout!r:.60}, and Tinsmith trains without dropout; "
+            "set it to 0, which changes none of the adapter's outputs, and upload that file again."
+        )
     part: Part = "weights"
     entries = ((part, name, tensor.astype(np.float32)) for name, tensor in found.tensors.items())
     return write_checkpoint(folder, base_model, arch, found.spec, 0, entries)
