@@ -1,5 +1,6 @@
 """The codecs against the SDK's own, and against damaged input."""
 
+import json
 import sys
 
 import numpy as np
@@ -122,6 +123,30 @@ def test_an_unknown_option_is_refused_unless_it_is_off():
     assert bodies.parse(samples.SamplingParams, b'{"min_p": 0, "top_k": 2}').top_k == 2
     with pytest.raises(UserError, match="min_p"):
         bodies.parse(samples.SamplingParams, b'{"min_p": 0.1}')
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"clip_low_threshold": 0.2, "clip_high_threshold": 0.28}, "0.2 and 0.28 .* 0.8 and 1.2"),
+        ({"clip_low_threshold": 1.1}, "1.1 and 1.2"),
+        ({"dual_clip": 0.5}, "dual_clip"),
+        ({"dual_clip": -3}, "dual_clip"),
+    ],
+)
+def test_clipping_that_would_silence_an_unchanged_policy_is_refused(config, message):
+    named = [{"name": name, "number": number} for name, number in config.items()]
+    with pytest.raises(UserError, match=message):
+        passes.read_pass(messages.PassRequest(loss_fn="ppo_kl", config=named, data=[{}]), ARCH)
+
+
+@pytest.mark.parametrize(
+    ("stop", "message"),
+    [(["a", ""], r"stop\.1: .* 1 character"), ([-1], r"stop\.0: .* equal to 0"), ([5] * 257, "stop: .* 256 items")],
+)
+def test_a_field_with_several_forms_is_faulted_in_the_form_that_was_sent(stop, message):
+    with pytest.raises(UserError, match=f"^{message}"):
+        bodies.parse(samples.SamplingParams, json.dumps({"stop": stop}).encode())
 
 
 def test_no_python_runs_for_each_token():

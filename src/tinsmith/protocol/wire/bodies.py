@@ -1,5 +1,6 @@
 """From the bytes of a body to a message. Whatever cannot be read is a `UserError`."""
 
+import re
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -11,6 +12,8 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.wire import messages
 
 Model = TypeVar("Model", bound=BaseModel)
+FORM = re.compile(r"\.(constrained-str|str|list\[.*\])(?=\.|$)")
+"""How pydantic names one of a field's several forms, within the place of an error."""
 
 
 class TooLargeError(UserError):
@@ -35,9 +38,16 @@ def parse(model: type[Model], content: bytes | Mapping[str, object]) -> Model:
     try:
         return model.model_validate_json(content) if isinstance(content, bytes) else model.model_validate(content)
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        where = ".".join(str(part) for part in problem["loc"]) or "The request"
-        raise UserError(f"{brief(where)}: {problem['msg'].removeprefix('Value error, ')}.") from None
+        raise UserError(_first_fault(error)) from None
+
+
+def _first_fault(error: ValidationError) -> str:
+    """A field with several forms fails in each. The one that was meant fails by more than its type."""
+    faults = [(".".join(map(str, fault["loc"])), fault) for fault in error.errors(include_input=False)]
+    field = FORM.split(faults[0][0])[0]
+    forms = [(where, fault) for where, fault in faults if FORM.split(where)[0] == field]
+    where, fault = min(forms, key=lambda form: form[1]["type"].endswith("_type"))
+    return f"{brief(FORM.sub('', where) or 'The request')}: {fault['msg'].removeprefix('Value error, ')}."
 
 
 def parse_pass(body: bytes) -> messages.Message:

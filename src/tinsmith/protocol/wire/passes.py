@@ -94,8 +94,14 @@ def _read_config(request: messages.Message) -> dict[str, float]:
         if not math.isfinite(number):
             raise UserError(f"The loss_fn_config key {name} must be a finite number.")
         config[name] = number
-    if config.get("clip_low_threshold", 0) > config.get("clip_high_threshold", 0):
-        raise UserError("clip_low_threshold is above clip_high_threshold; they bound the ratio, as in 0.8 and 1.2.")
+    low, high = config.get("clip_low_threshold", 1), config.get("clip_high_threshold", 1)
+    if not low <= 1 <= high:
+        raise UserError(
+            f"clip_low_threshold and clip_high_threshold of {low:g} and {high:g} would clip an unchanged policy; "
+            "they bound the ratio itself, as in 0.8 and 1.2."
+        )
+    if (cap := config.get("dual_clip", 0)) and cap <= 1:
+        raise UserError("The loss_fn_config key dual_clip must be above 1, or 0 for none.")
     if config.get("clip_range", 0) < 0:
         raise UserError("The loss_fn_config key clip_range cannot be negative.")
     return config
