@@ -1,6 +1,7 @@
 """Running a server as a child process, for the commands that bring their own."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 LOCAL_KEY = "tml-local"
 """The SDK insists on a key of this form, even for a server that has none."""
 STOP_SECONDS = 60
+OWN_FLAGS = ("--base-model", "--port", "--state-dir")
 
 
 def free_port() -> int:
@@ -42,6 +44,9 @@ class LocalServer:
     def __init__(
         self, base_model: str, *flags: str, state_dir: Path | None = None, env: Mapping[str, str] | None = None
     ) -> None:
+        for flag in flags:
+            if (name := flag.partition("=")[0]) in OWN_FLAGS:
+                raise UserError(f"A server that is started for you chooses its own {name}; leave that flag out.")
         self._scratch = tempfile.TemporaryDirectory(prefix="tinsmith-")
         self._env = {**os.environ, **(env or {})}
         port = free_port()
@@ -53,9 +58,14 @@ class LocalServer:
         self._command += ["--state-dir", str(self.state_dir), "--stop-on-eof", *flags]
 
     def start(self) -> None:
-        """Start, or start again on the same port and state, without waiting."""
+        """Start, or start again on the same port and state, without waiting.
+
+        In its own session it is spared Ctrl-C, so that the caller can wind up first. It ends when its input closes.
+        """
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self._env)
+            self.process = subprocess.Popen(
+                self._command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self._env, start_new_session=True
+            )
 
     def wait_until_ready(self) -> None:
         with httpx.Client(trust_env=False) as http:
@@ -67,6 +77,8 @@ class LocalServer:
                     pass
                 time.sleep(0.05)
         ending = "\n".join(self.log.read_text(errors="replace").splitlines()[-40:])
+        if "Traceback" not in ending and (refusal := re.search(r"^tinsmith: (.*)", ending, re.MULTILINE | re.DOTALL)):
+            raise UserError(f"The server did not start: {refusal[1]}")
         raise UserError(f"The server did not start. Its log ends:\n{ending}")
 
     def stop(self) -> None:

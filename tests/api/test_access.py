@@ -127,3 +127,9 @@ def test_without_keys_other_web_sites_are_refused(server):
     with Http(server) as http:
         assert http.post("create_session", json={}, headers={"Origin": "https://example.org"}).status_code == 401
         assert http.post("create_session", json={}, headers={"Origin": server.url}).status_code == 200
+
+
+def test_without_keys_a_name_that_another_site_points_at_loopback_is_refused(server):
+    with Http(server) as http:
+        for host, status in {"rebound.example:8000": 401, "localhost:9000": 200, "[::1]:8000": 200}.items():
+            assert http.get("checkpoints", headers={"Host": host}).status_code == status, host

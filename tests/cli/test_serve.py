@@ -1,5 +1,6 @@
 """How `serve` and `keys` behave at the terminal."""
 
+import os
 import socket
 import stat
 import subprocess
@@ -9,6 +10,9 @@ import psutil
 import pytest
 
 from tests.support.models import tiny_model
+from tinsmith import cli
+from tinsmith.api.routes.service import parse_client_flags
+from tinsmith.errors import UserError
 from tinsmith.launch import LocalServer
 
 
@@ -58,11 +62,36 @@ def test_a_bad_start_ends_in_one_sentence(tmp_path, flags, sentence):
 @pytest.mark.slow
 def test_a_server_prints_the_lines_to_paste_and_ends_with_the_process_that_launched_it():
     with LocalServer(str(tiny_model("qwen3"))) as server:
+        assert os.getpgid(server.process.pid) != os.getpgid(0)  # So Ctrl-C reaches us alone.
         children = psutil.Process(server.process.pid).children(recursive=True)
         server.process.communicate()  # Closes its standard input, as our death would.
         assert server.process.returncode == 0
         assert children and not psutil.wait_procs(children, 60)[1]
         assert server.log.read_text().endswith(f"_BASE_URL={server.url}\n  export TINKER_API_KEY=tml-local\n\n")
+
+
+def test_a_launched_server_that_refuses_to_start_passes_on_its_sentence(tmp_path):
+    with pytest.raises(UserError, match=r"^The server did not start: \S+misspelt is neither a folder nor [^\n]+$"):
+        LocalServer(str(tmp_path / "misspelt")).__enter__()
+
+
+@pytest.mark.parametrize("flags", [["--port", "9000"], ["--port=9000"], ["--state-dir", "elsewhere"]])
+def test_flags_that_would_hide_a_launched_server_from_its_parent_are_refused(flags):
+    with pytest.raises(UserError, match=flags[0].partition("=")[0]):
+        LocalServer("model", *flags)
+
+
+@pytest.mark.parametrize("flag", ["fwdbwd_max_chunk_bytes_count", "fwdbwd_max_chunk_len"])
+def test_clients_cannot_be_told_to_send_more_than_the_server_takes(flag):
+    assert parse_client_flags(f'{{"{flag}": 1000}}') == {flag: 1000}
+    with pytest.raises(UserError, match=f"{flag} can only be lowered"):
+        parse_client_flags(f'{{"{flag}": 100000000}}')
+
+
+def test_windows_is_named_before_a_posix_module_is_missed(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(SystemExit, match="WSL"):
+        cli.main()
 
 
 def test_keys_are_created_listed_and_revoked(tmp_path):

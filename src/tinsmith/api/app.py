@@ -31,9 +31,12 @@ TOPICS = (futures, training, sampling, sessions, service, transfers, checkpoints
 """The busiest first, as paths are tried in order."""
 
 
-def create_app(engine: Engine, keys: KeyFile | None = None, client_flags: Mapping[str, object] = {}) -> FastAPI:
+def create_app(
+    engine: Engine, keys: KeyFile | None = None, client_flags: Mapping[str, object] = {}, loopback_only: bool = False
+) -> FastAPI:
     app = FastAPI(title="Tinsmith", openapi_url=None, redirect_slashes=False)
     app.state.engine, app.state.keys, app.state.client_flags = engine, keys, client_flags
+    app.state.loopback_only = loopback_only
     for topic in TOPICS:
         app.include_router(topic.router)
     for prefix in openai.PREFIXES:

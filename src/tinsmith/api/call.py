@@ -1,7 +1,9 @@
 """What every route starts from: the engine, an authenticated caller, and a body that is read within limits."""
 
 import asyncio
+import ipaddress
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -100,11 +102,23 @@ def _find_key(request: Request, keys: KeyFile, secret: bytes) -> Key:
     return key
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def _refuse_other_sites(request: Request) -> None:
-    """Without keys, any web page open in the user's browser could otherwise post to the loopback address."""
-    origin = request.headers.get("origin")
-    if origin is not None and origin.partition("://")[2] != request.headers.get("host"):
+    """Without keys, any page in the user's browser could post to loopback, or point its own name there and read."""
+    origin, host = request.headers.get("origin"), request.headers.get("host", "localhost")
+    if origin is not None and origin.partition("://")[2] != host:
         raise UnauthorizedError("A server without API keys takes no requests from other web sites.")
+    name = re.sub(r":\d+$", "", host).strip("[]").lower()
+    if request.app.state.loopback_only and name != "0.0.0.0" and not is_loopback(name):
+        raise UnauthorizedError(
+            f"This server answers as localhost only, not as {brief(name)}; give it --api-keys FILE, or --allow-no-keys."
+        )
 
 
 Caller = Annotated[Call, Depends(authenticate)]

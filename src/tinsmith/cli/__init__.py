@@ -14,6 +14,8 @@ def _tinsmith() -> None:
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("tinsmith: Windows is not supported; run this under WSL.")
     app = typer.Typer(callback=_tinsmith, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for module in pkgutil.iter_modules(__path__):
         command = importlib.import_module(f"{__name__}.{module.name}").command

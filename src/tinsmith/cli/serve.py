@@ -44,7 +44,7 @@ def command(
         Path | None, Option(metavar="FILE", help="Require a key from `tinsmith keys`.", rich_help_panel=ACCESS)
     ] = None,
     allow_no_keys: Annotated[
-        bool, Option("--allow-no-keys", help="Listen beyond loopback without keys.", rich_help_panel=ACCESS)
+        bool, Option("--allow-no-keys", help="Serve beyond loopback without keys.", rich_help_panel=ACCESS)
     ] = False,
     client_config: Annotated[
         str, Option(metavar="JSON", help="Change the flags that SDK clients are given.", rich_help_panel=ACCESS)
@@ -82,8 +82,9 @@ def command(
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     from tinsmith.api import server
     from tinsmith.api.app import create_app
+    from tinsmith.api.call import is_loopback
     from tinsmith.api.keys import KeyFile
-    from tinsmith.api.routes.service import is_loopback, parse_client_flags
+    from tinsmith.api.routes.service import parse_client_flags
     from tinsmith.engine import Engine, EngineSettings
     from tinsmith.protocol.settings import BackendConfig, VllmSettings, WorkerSettings
 
@@ -109,7 +110,7 @@ def command(
     with server.listen(host, port) as listener:
         url = server.url_of(listener)
         logging.getLogger("tinsmith").info("Opening %s and reading %s", settings.state_dir, base_model)
-        app = create_app(Engine(settings), keys, client_flags)
+        app = create_app(Engine(settings), keys, client_flags, loopback_only=not keys and not allow_no_keys)
         logging.getLogger("tinsmith").info("Loading the model on the %s backend", backend)
         server.run(app, listener, lambda ready: _welcome(base_model, ready.device, url, bool(keys), started))
 

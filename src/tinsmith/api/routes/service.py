@@ -1,13 +1,12 @@
 """What a client asks before it works: health, flags, the model, and who it is."""
 
 import asyncio
-import ipaddress
 from collections.abc import Mapping
 
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from tinsmith.api.call import LOGIN, PREFIX, Caller, reply
+from tinsmith.api.call import LOGIN, PREFIX, Caller, is_loopback, reply
 from tinsmith.api.signing import sign
 from tinsmith.errors import UserError
 from tinsmith.protocol.wire import limits
@@ -43,14 +42,9 @@ def parse_client_flags(text: str) -> dict[str, object]:
             raise UserError(f"--client-config has no key {name}; it knows {', '.join(CLIENT_FLAGS)}.")
         if type(value) is not type(CLIENT_FLAGS[name]) or (type(value) is int and value < 1):
             raise UserError(f"--client-config key {name} takes a value such as {str(CLIENT_FLAGS[name]).lower()}.")
+        if name.startswith("fwdbwd_max_chunk") and value > CLIENT_FLAGS[name]:  # A refused chunk hangs the SDK.
+            raise UserError(f"--client-config key {name} can only be lowered, from {CLIENT_FLAGS[name]}.")
     return flags
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @router.get("/healthz")
