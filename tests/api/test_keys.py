@@ -23,6 +23,11 @@ def test_revoking_through_a_link_reaches_the_file_and_keeps_its_permissions(keys
     assert stat.S_IMODE(keys.path.stat().st_mode) == 0o640
 
 
+def test_the_first_key_may_go_into_an_empty_file(keys):
+    keys.path.touch()
+    assert keys.find(digest(keys.create("ada")))
+
+
 def test_a_byte_order_mark_is_passed_over(keys):
     secret = keys.create("ada")
     keys.path.write_text(keys.path.read_text(), encoding="utf-8-sig")

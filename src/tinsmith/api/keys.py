@@ -53,7 +53,7 @@ class KeyFile:
         try:
             content = orjson.loads(self.path.read_text(encoding="utf-8-sig"))
             if content["version"] != VERSION:
-                raise ValueError(f"its format is version {content['version']}, and this Tinsmith reads {VERSION}")
+                raise ValueError(f"its format is version {content['version']!r}, and this Tinsmith reads {VERSION}")
             return [Key(**entry) for entry in content["keys"]]
         except FileNotFoundError:
             raise UserError(f"{self.path} does not exist; run `tinsmith keys create NAME --api-keys FILE`.") from None
@@ -104,7 +104,7 @@ class KeyFile:
             real.parent.mkdir(parents=True, exist_ok=True)
             with Path(f"{real}.lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                keys = self.read() if self.path.exists() else []
+                keys = self.read() if real.exists() and real.stat().st_size else []
                 yield keys
                 with tempfile.NamedTemporaryFile(dir=real.parent, delete=False) as draft:
                     draft.write(orjson.dumps({"version": VERSION, "keys": keys}, option=orjson.OPT_INDENT_2))
