@@ -68,7 +68,9 @@ def _connect(url: sa.URL) -> sa.Engine:
     try:
         engine = sa.create_engine(url, pool_pre_ping=True)
     except ImportError as error:
-        raise UserError(f"--database-url needs {error.name}; for PostgreSQL, install tinsmith[postgres].") from None
+        raise UserError(
+            f"--database-url needs {error.name}; for PostgreSQL, run pip install '.[postgres]' in Tinsmith's checkout."
+        ) from None
     if engine.dialect.name == "sqlite":
         # Python's driver would leave schema changes outside the transaction, where a kill could halve a migration.
         sa.event.listen(engine, "connect", _prepare_sqlite)
