@@ -1,8 +1,10 @@
 """The rules of named checkpoints."""
 
 import pytest
+import sqlalchemy as sa
 
 from tests.engine.rig import ME, STEP, STRANGER, eventually, forward
+from tinsmith.engine import exports
 from tinsmith.engine.outcomes import Failure
 from tinsmith.engine.requests import Load, SaveCheckpoint
 from tinsmith.errors import NotFoundError, UserError
@@ -52,6 +54,23 @@ async def test_a_failed_load_leaves_the_model_as_it_was(rig):
     assert "corrupt" in (await rig.outcome(resuming)).message
     await rig.kill_server()
     assert isinstance(await rig.do(f"{rig.session}:train:50", STEP), Failure)
+
+
+async def test_a_database_that_fails_for_a_while_leaves_no_files_behind_and_loses_no_curve(rig):
+    def refuse_changes(connection, cursor, statement, *_):
+        if statement.startswith(("INSERT", "UPDATE")):
+            raise OSError("The disk is full.")
+
+    model, database = await rig.model(), rig.engine.runs._db.engine
+    kept = await rig.save(model, "kept")
+    sa.event.listen(database, "before_cursor_execute", refuse_changes)
+    assert "database failed" in (await rig.do(model, STEP, SaveCheckpoint("weights", "a"))).message
+    with pytest.raises(UserError, match="database failed"):
+        await rig.engine.runs.flush()
+    sa.event.remove(database, "before_cursor_execute", refuse_changes)
+    await rig.engine.checkpoints.sweep()
+    assert [folder.name for folder in blobs(rig)] == [(await rig.engine.checkpoints.get(ME, kept)).blob]
+    assert len(await rig.engine.runs.history(ME, model)) == 1
 
 
 async def test_a_lifetime_really_ends_unless_it_is_lifted(rig):
@@ -108,3 +127,16 @@ async def test_an_upload_is_bounded_and_survives_a_restart(rig):
         await rig.engine.uploads.receive(ME, upload.id, "../x", chunks(1))
     with pytest.raises(UserError, match=f"lacks {tensors}"):
         await rig.engine.uploads.finish(ME, upload.id)
+
+
+async def test_finishing_an_upload_can_be_repeated_after_a_kill(rig, monkeypatch):
+    async def chunks():
+        yield b"content"
+
+    monkeypatch.setattr(exports, "import_files", lambda *_: ModelSpec(4))
+    upload = await rig.engine.uploads.start(ME, ModelSpec(4))
+    for name in upload.files:
+        await rig.engine.uploads.receive(ME, upload.id, name, chunks())
+    path = await rig.engine.uploads.finish(ME, upload.id)
+    await rig.kill_server()
+    assert await rig.engine.uploads.finish(ME, upload.id) == path

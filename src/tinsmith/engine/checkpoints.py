@@ -73,6 +73,8 @@ class Checkpoints:
         self._state = state
         self._base_model = base_model
         self._arch = arch
+        self._doubtful: set[str] = set()
+        """Blobs whose transaction failed, and may yet have been committed."""
 
     async def commit(self, owner: str, run_id: str, request: SaveCheckpoint, blob: str, folder: Path) -> Saved:
         """Make a checkpoint of a folder that the worker wrote. Repeating this with the same `blob` changes nothing."""
@@ -88,9 +90,15 @@ class Checkpoints:
                 await asyncio.to_thread(exports.export, folder, exported, self._base_model, request.recipients)
             size = await self._put(blob, exported if request.kind == "external_weights" else folder)
         details = {"expires": _expiry(request.ttl_seconds), "user_metadata": request.user_metadata}
-        await self._db.run(
-            lambda sql: _record(sql, owned_run(sql, owner, run_id), request.kind, request.name, blob, size, **details)
-        )
+
+        def record(sql: Transaction) -> None:
+            _record(sql, owned_run(sql, owner, run_id), request.kind, request.name, blob, size, **details)
+
+        try:
+            await self._db.run(record)
+        except StoreError:
+            self._doubtful.add(blob)
+            raise
         await self._collect_garbage()
         return Saved(path, request.kind, size)
 
@@ -239,6 +247,10 @@ class Checkpoints:
             return exports.stream(await asyncio.to_thread(exports.open_as_tar, files if ready else exported))
 
     async def sweep(self) -> None:
+        for blob in list(self._doubtful):
+            if not await self._db.run(partial(_in_use, blob)):
+                await asyncio.to_thread(self._blobs.remove, blob)
+            self._doubtful.discard(blob)
         await self._db.run(_delete_expired)
         await self._collect_garbage()
 
@@ -270,9 +282,13 @@ def _find(sql: Transaction, path: str, allowed: sa.ColumnElement[bool]) -> Check
     return checkpoint
 
 
+def _in_use(blob: str, sql: Transaction) -> bool:
+    return sql.scalar(sa.select(Checkpoint.id).where(Checkpoint.blob == blob).limit(1)) is not None
+
+
 def _delete(sql: Transaction, checkpoint: Checkpoint) -> None:
     sql.delete(checkpoint)
-    if not sql.scalar(sa.select(Checkpoint.id).where(Checkpoint.blob == checkpoint.blob).limit(1)):
+    if not _in_use(checkpoint.blob, sql):
         sql.merge(Garbage(blob=checkpoint.blob))
 
 

@@ -146,8 +146,10 @@ class Engine:
 
     async def _sweep_store(self, _: float) -> None:
         self.uploads.sweep()
-        await self.runs.flush()
-        await self.checkpoints.sweep()
+        try:
+            await self.checkpoints.sweep()
+        finally:  # Neither may keep the other from running: on a full disk, the sweep is what frees space.
+            await self.runs.flush()
 
     def stats(self) -> dict[str, float]:
         """Counters, whose names end in `_total`, then queue depths and the worker's gauges."""

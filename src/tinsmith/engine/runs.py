@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from tinsmith.engine.history import History
 from tinsmith.store import database
 from tinsmith.store.database import Database, Page, Transaction
+from tinsmith.store.errors import StoreError
 from tinsmith.store.records import Checkpoint, Run, Session, now
 
 
@@ -54,8 +55,12 @@ class Runs:
             }
             for run in changed
         ]
-        if rows:
-            await self._db.run(lambda sql: sql.execute(sa.update(Run), rows))
+        try:
+            if rows:
+                await self._db.run(lambda sql: sql.execute(sa.update(Run), rows))
+        except StoreError:
+            self.changed |= changed
+            raise
 
     async def get(self, owner: str, run_id: str) -> RunInfo:
         await self.flush()

@@ -1,6 +1,7 @@
 """PEFT adapters on their way in, to become external checkpoints."""
 
 import asyncio
+import contextlib
 import uuid
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -98,7 +99,7 @@ class Uploads:
 
     async def finish(self, owner: str, upload_id: str) -> str:
         async with self._finishing:
-            if upload_id not in self._open:
+            with contextlib.suppress(NotFoundError):  # After a kill, one that has finished may still seem open.
                 return await self._checkpoints.adopted(owner, upload_id)
             upload, folder = self._find(owner, upload_id), self._state.uploads / upload_id
             for name in upload.files:
