@@ -4,6 +4,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import psutil
@@ -11,7 +12,7 @@ import pytest
 import tinker
 from tinker import types
 
-from tests.api.helpers import BIG_STEP, close, datum, logprobs, new_trainer, text, train, trained
+from tests.api.helpers import BIG_STEP, Http, close, datum, logprobs, new_trainer, text, train, trained
 from tests.engine.rl_tenant import descendants, worker_of
 from tests.support.models import tiny_model
 from tests.worker.helpers import ended, eventually
@@ -44,6 +45,29 @@ def test_a_tenant_whose_weights_turn_nan_is_told_and_harms_no_other(server, serv
     close(logprobs(healthy), expected)
     with pytest.raises(tinker.RequestFailedError, match=r"finite|NaN"):
         doomed.result()
+
+
+def test_heartbeats_stay_fast_while_512_samples_wait(server, service):
+    sampler, seconds = service.create_sampling_client(base_model=server.base_model).result(), []
+    with Http(server) as http:
+
+        def accepted():
+            stats = http.get("stats").json()
+            return stats["queued_sample_requests"] + stats["sampled_tokens_total"]
+
+        session, before = http.call("create_session")["session_id"], accepted()
+        worker_of(server).suspend()  # So that all of them are under way at once.
+        samples = [sampler.sample(text(), 1, types.SamplingParams(max_tokens=1)) for _ in range(512)]
+        while accepted() < before + len(samples):
+            time.sleep(0.1)
+        for _ in range(50):
+            started = time.perf_counter()
+            http.call("session_heartbeat", session_id=session)
+            seconds.append(time.perf_counter() - started)
+        eventually(lambda: worker_of(server))  # On a slow machine, the server has replaced the stopped one.
+        worker_of(server).resume()
+    assert np.percentile(seconds, 90) < 0.25
+    assert all(len(sample.result().sequences) == 1 for sample in samples)
 
 
 def test_a_corrupt_checkpoint_is_named(server, service):
