@@ -123,6 +123,8 @@ class Fake:
 
     def publish(self, snapshot, model_id):
         self.note("Publish", snapshot)
+        if self.on("refuse-publish"):
+            raise UserError("Out of memory.")
         self.snapshots[snapshot] = self.models[model_id]["weights"]
 
     def loadsnapshot(self, snapshot, checkpoint):

@@ -1,12 +1,15 @@
 """An engine in the test's own process, on the fake worker, with short ways to ask things of it."""
 
 import asyncio
+import contextlib
+import errno
 import itertools
 import json
 import os
 import shutil
 import signal
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
@@ -17,6 +20,7 @@ from tinsmith.engine.requests import Forward, MakeSampler, Optimize, SaveCheckpo
 from tinsmith.protocol.sampling import SampleJob
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.protocol.training import Adam, Examples
+from tinsmith.store.journal import Journal
 from tinsmith.weights.parameters import ModelSpec
 
 ME, STRANGER = "me", "stranger"
@@ -78,6 +82,14 @@ class Rig:
 
     def switch(self, name, on):
         (self.folder / name).touch() if on else (self.folder / name).unlink()
+
+    @contextlib.contextmanager
+    def full_disk(self):
+        """For the worker's saves and for the journal."""
+        self.switch("disk-full", True)
+        with mock.patch.object(Journal, "_apply", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+            yield
+        self.switch("disk-full", False)
 
     def commands(self, name):
         lines = (self.folder / "commands").read_text().split("\n")[:-1]

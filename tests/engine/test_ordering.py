@@ -91,6 +91,38 @@ async def test_a_backlog_does_not_starve_a_small_tenant(rig):
     assert [segments[0][0] for segments, _ in rig.commands("Run")].index(small) <= 3
 
 
+async def test_a_backlog_of_steps_does_not_starve_a_small_tenant(rig):
+    big, small = await rig.model(), await rig.model()
+    await rig.hold_worker()
+    for _ in range(20):
+        await rig.submit(big, STEP)
+    await rig.submit(small, STEP)
+    rig.switch("hold", False)
+    await rig.settled()
+    assert rig.commands("Step").index([small]) <= 1
+
+
+@pytest.mark.parametrize("reason", ["full", "draining"])
+async def test_a_number_is_not_skipped_while_the_server_holds_up_its_batch(rig, monkeypatch, reason):
+    """The SDK sends a batch's first chunk only once all the others have been accepted."""
+    model = await rig.model()
+    await rig.hold_worker()
+    await rig.submit(model, forward([2]), 2)
+    with monkeypatch.context() as patch:
+        if reason == "full":
+            patch.setattr(training, "SERVER_BYTES", 1)
+        else:
+            patch.setattr(rig.engine.sessions, "draining", True)
+        for _ in range(3):
+            with pytest.raises(BusyError):
+                await rig.submit(model, forward([3]), 3)
+            rig.engine.training.sweep(30)
+    rig.switch("hold", False)
+    for seq in (3, 1):
+        await rig.submit(model, forward([seq]), seq)
+    assert (await rig.do(model, STEP)).metrics == {"grad_norm": 6}
+
+
 async def test_a_full_queue_pushes_back_but_lets_in_the_number_it_waits_for(rig, monkeypatch):
     monkeypatch.setattr(training, "MODEL_BYTES", 20)
     model, other = await rig.model(), await rig.model()

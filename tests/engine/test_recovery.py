@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sqlite3
+import threading
 
 import pytest
 
@@ -12,10 +13,12 @@ from tests.engine.rig import ME, STEP, eventually, forward, job
 from tests.support.models import tiny_model
 from tinsmith.engine import Engine, replay, worker
 from tinsmith.engine.errors import BusyError
-from tinsmith.engine.outcomes import Sampled, Saved, Scored
+from tinsmith.engine.lane import ORIGIN
+from tinsmith.engine.outcomes import Failure, Sampled, Saved, Scored
 from tinsmith.engine.requests import Load, Rejected, SaveCheckpoint
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.store.journal import Journal
 
 pytestmark = pytest.mark.anyio
 either_kill = pytest.mark.parametrize("kill", ["kill_worker", "kill_server"])
@@ -65,6 +68,41 @@ async def test_old_recovery_snapshots_and_journal_entries_go(rig, monkeypatch):
     with sqlite3.connect(next(rig.state.glob("live/*/journal.db"))) as journal:
         kept = journal.execute("SELECT name FROM entries WHERE kind IN ('request', 'finished')").fetchall()
     assert all(int(name.rpartition(":")[2]) > 30 for (name,) in kept)
+
+
+async def test_a_replay_never_takes_the_journal_back_to_before_a_trim_that_it_interrupted(rig, monkeypatch):
+    model, apply = await rig.model(), Journal._apply
+    trimming, go_on = threading.Event(), threading.Event()
+
+    def slow_to_trim(journal, batch):
+        if (model, ORIGIN) in batch.changes:
+            trimming.set()
+            go_on.wait(60)
+        apply(journal, batch)
+
+    monkeypatch.setattr(Journal, "_apply", slow_to_trim)
+    monkeypatch.setattr(replay, "REQUESTS", 5)
+    await rig.do(model, forward([2]), STEP, forward([3]), STEP)
+    await eventually(trimming.is_set)
+    await rig.kill_worker()
+    go_on.set()
+    monkeypatch.setattr(replay, "REQUESTS", 3)  # The replay finds a snapshot due sooner, as timings vary.
+    weight = await rig.weight(model)
+    budget = rig.engine._shared.budget
+    await eventually(lambda: not budget.snapshot_under_way)
+    await rig.kill_server()
+    assert not rig.engine.training.models[model].lane.early
+    assert await rig.weight(model) == weight == 1 + 2 + (2 / 2 + 3)
+
+
+async def test_a_deep_backlog_survives_the_workers_death(rig, monkeypatch):
+    monkeypatch.setattr(replay, "REQUESTS", 10**6)
+    model = await rig.model()
+    await rig.hold_worker()
+    await asyncio.gather(*(rig.submit(model, forward([1]), seq) for seq in range(1, 1201)))
+    await rig.kill_worker()
+    rig.switch("hold", False)
+    assert (await rig.do(model, STEP)).metrics == {"grad_norm": 1200}
 
 
 async def test_requests_behind_a_gap_come_back(rig):
@@ -204,6 +242,7 @@ async def test_a_corrupt_journal_entry_stops_its_model_by_name_and_no_other(rig)
 
     await rig.kill_server(corrupt)
     assert f"{damaged}:1 is corrupt" in (await rig.do(damaged, STEP)).message
+    assert (await rig.engine.runs.get(ME, damaged)).run.corrupted
     assert await rig.weight(other) == 3
 
 
@@ -235,6 +274,29 @@ async def test_saves_that_find_the_disk_full_damage_nothing(rig, monkeypatch):
     assert await rig.sampler_weight(await rig.base_sampler(path)) == 1
 
 
+async def test_a_save_that_a_full_disk_failed_never_comes_back_to_replace_a_later_one(rig):
+    model, latest = await rig.model(), SaveCheckpoint("weights", "latest", overwrite=True)
+    rig.switch("hold-saves", True)
+    doomed = await rig.submit(model, latest)
+    with rig.full_disk():
+        rig.switch("hold-saves", False)
+        assert isinstance(await rig.outcome(doomed), Failure)
+    path = (await rig.do(model, forward([2]), STEP, latest)).path
+    await rig.kill_server()
+    await rig.settled()
+    assert await rig.sampler_weight(await rig.base_sampler(path)) == 3
+
+
+async def test_a_request_that_a_full_disk_refused_leaves_no_gap(rig):
+    model = await rig.model()
+    with rig.full_disk():
+        assert "journal could not be written" in (await rig.do(model, forward([50]))).message
+    await rig.do(model, forward([2]), STEP)
+    await rig.kill_server()
+    assert not rig.engine.training.models[model].lane.early
+    assert await rig.weight(model) == 3
+
+
 async def test_a_second_server_on_the_state_folder_is_refused(rig):
     with pytest.raises(UserError, match="Another server"):
         Engine(rig.settings)
@@ -256,7 +318,7 @@ async def test_draining_finishes_acknowledged_work_and_refuses_more(rig):
     rig.switch("hold-saves", True)
     save = await rig.submit(model, SaveCheckpoint("weights", "a"))
     draining = asyncio.create_task(rig.engine.drain())
-    await eventually(lambda: rig.commands("Save"))
+    await eventually(lambda: rig.engine.sessions.draining and rig.commands("Save"))
     with pytest.raises(BusyError):
         await rig.submit(model, STEP)
     assert not draining.done()

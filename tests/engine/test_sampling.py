@@ -11,7 +11,7 @@ from tests.engine.rig import ME, STEP, STRANGER, eventually, forward, job
 from tinsmith.engine import core, samplers, sampling, snapshots, stability
 from tinsmith.engine.errors import BusyError, GoneError, WorkerError
 from tinsmith.engine.outcomes import Failure, Sampled
-from tinsmith.engine.requests import Forward, Rejected, Span
+from tinsmith.engine.requests import Forward, MakeSampler, Rejected, Span
 from tinsmith.errors import NotFoundError
 from tinsmith.protocol.sampling import SampleProgress, SampleResult
 from tinsmith.protocol.training import Examples
@@ -76,6 +76,30 @@ async def test_a_model_keeps_a_bounded_number_of_samplers_but_a_running_sample_e
     with pytest.raises(NotFoundError, match="evicted"):
         await rig.ask(oldest)
     await eventually(lambda: len(rig.folders("snapshots")) == 3)
+
+
+async def test_a_restart_remembers_which_samplers_are_in_use(rig, monkeypatch):
+    monkeypatch.setattr(samplers, "UNNAMED_KEPT", 3)
+    model = await rig.model()
+    reference = await rig.sampler(model)
+    unused, _ = await stepwise_samplers(rig, model, 2)
+    await rig.sample(reference)
+    await rig.do(model, STEP)  # The journal now has no sample left to run again.
+    await rig.kill_server()
+    await rig.sampler(model)
+    assert await rig.sampler_weight(reference) == 1
+    with pytest.raises(NotFoundError, match="evicted"):
+        await rig.ask(unused)
+
+
+async def test_inflight_samplers_do_not_follow_a_failed_save_after_a_restart(rig):
+    model = await rig.model()
+    sampler = await rig.sampler(model, inflight=True)
+    await rig.settled()
+    rig.switch("refuse-publish", True)
+    assert "memory" in (await rig.do(model, MakeSampler(99, inflight=True))).message
+    await rig.kill_server()
+    assert await rig.sampler_weight(sampler) == 1
 
 
 async def test_a_sampler_keeps_its_weights_when_its_checkpoint_is_replaced(rig):

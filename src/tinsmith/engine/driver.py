@@ -68,6 +68,8 @@ class Driver:
         self._restoring = Suspicion()
         self._snapshotting = Suspicion()
         self._snapshot_seconds = 0.0
+        if lane.broken:
+            self._mark_corrupted()
         self.restart()
 
     def stop(self) -> None:
@@ -125,10 +127,14 @@ class Driver:
     def _break(self, failure: Failure) -> None:
         if not self.lane.broken:
             log.warning("%s is unusable. %s", self.lane.id, failure.message)
-            self.lane.broken, self.activity.corrupted = failure, True
-            self._shared.runs.changed.add(self.activity)
+            self.lane.broken = failure
+            self._mark_corrupted()
             self._worker.call(Delete(self.lane.id))
             self.restart()
+
+    def _mark_corrupted(self) -> None:
+        self.activity.corrupted = True
+        self._shared.runs.changed.add(self.activity)
 
     def _follow(self, job: Job, action: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         return self._tasks.spawn(self._guard(job, action))
@@ -136,7 +142,7 @@ class Driver:
     def _follow_in_order(self, job: Job, action: Callable[[], Awaitable[None]]) -> None:
         async def after(previous: asyncio.Task[None] | None) -> None:
             if previous:
-                await previous
+                await asyncio.wait([previous])  # A plain `await` would have a cancel recurse down the whole chain.
             await action()
 
         self._last_computation = self._follow(job, partial(after, self._last_computation))
@@ -214,6 +220,8 @@ class Driver:
     async def _start_step(self, job: Job, request: requests.Optimize) -> None:
         if self._last_work:
             await self._last_work.dispatched.wait()
+        else:  # Only passes take turns, so a run of steps must not pile up in the worker.
+            await self._computed()
         call = self._worker.call(Step(self.lane.id, request.adam), job.suspicion)
         self._last_work, self._has_gradients = None, False
         self._follow_in_order(job, partial(self._finish_step, job, request, call))
@@ -298,7 +306,11 @@ class Driver:
         if name not in samplers:
             raise UserError(f"The sampler {name} no longer exists.")
         sampler, snapshot = samplers[name], samplers.own_snapshot(samplers[name])
-        await self._shared.snapshots.publish(snapshot, job.suspicion)
+        try:
+            await self._shared.snapshots.publish(snapshot, job.suspicion)
+        except (UserError, WorkerError):
+            samplers.remove(name)
+            raise
         samplers.published(sampler)
         self.lane.tell(job, SamplerMade(name))
         self._write(job, WEIGHTS, job.suspicion, partial(self._keep_snapshot, job, snapshot))
@@ -314,7 +326,7 @@ class Driver:
     async def _take_snapshot(self) -> None:
         """Save all of the model's state, so that the journal before this point can go."""
         await self._ready_to_write()
-        if self._shared.budget.snapshot_under_way or self._snapshotting.guilty:
+        if self._shared.budget.snapshot_under_way or self._snapshotting.guilty or self._next_seq <= self.lane.trimmed:
             return
         parts: tuple[Part, ...] = (*WITH_OPTIMIZER, "gradients") if self._has_gradients else WITH_OPTIMIZER
         covered = [job for job in self.lane.jobs if job.seq < self._next_seq]

@@ -65,6 +65,8 @@ class Lane:
         self.jobs: list[Job] = []
         """All since the origin, without a gap."""
         self.next_seq = origin.seq + 1
+        self.trimmed = origin.seq
+        """The last request that may have left the journal. Past the origin, if a trim was cancelled as it wrote."""
         self.early: dict[int, Job] = {}
         """Those behind a gap."""
         self.arriving: dict[int, asyncio.Task[None]] = {}
@@ -110,11 +112,14 @@ class Lane:
             self.unfinished.add(job)
             self.queued_bytes += job.size
         self.early[job.seq] = job
-        self._gap_seconds = 0.0
+        self.restart_gap_timer()
         while self.next_seq in self.early:
             self.jobs.append(self.early.pop(self.next_seq))
             self.next_seq += 1
             self.grew.set()
+
+    def restart_gap_timer(self) -> None:
+        self._gap_seconds = 0.0
 
     def sweep(self, seconds: float, timeout: float) -> None:
         """Give up on numbers that never came, as when the client failed to send them."""
@@ -147,7 +152,7 @@ class Lane:
         job.concluding = True
         told = {(job.id, OUTCOME): outcome} if self._futures.is_pending(job.id) else {}
         with contextlib.suppress(StoreError):
-            await self._journal.write({**self._closing_entries(job), **told})
+            await self._journal.write({**self._closing_entries(job), **told}, insist=True)
         self._futures.resolve(job.id, outcome)
         self._mark_finished(job)
 
@@ -179,6 +184,7 @@ class Lane:
         origin = replace(self.origin, seq=covered[-1].seq, parts=parts)
         await self._state.keep(snapshot, self.folder_of(origin.seq))
         entries = {(job.id, kind): None for job in covered for kind in (REQUEST, FINISHED)}
+        self.trimmed = origin.seq
         await self._journal.write({(self.id, ORIGIN): origin, **entries})
         self.origin = origin
         del self.jobs[: len(covered)]

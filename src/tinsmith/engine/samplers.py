@@ -60,11 +60,16 @@ class Samplers:
 
     async def recover(self) -> None:
         stored = (await self._journal.read(self._sessions.live, SAMPLER)).values()
-        for sampler in sorted((one for one in stored if not isinstance(one, Damaged)), key=lambda one: one.seq):
+        by_last_use = [sampler for sampler in stored if not isinstance(sampler, Damaged)]
+        for sampler in sorted(by_last_use, key=lambda one: one.seq):
             self.add(sampler)
             if sampler.inflight:
                 self._follow(sampler)
         self._snapshots.recover()
+        for sampler in by_last_use:
+            if sampler.model_id:
+                self._unnamed[sampler.model_id].move_to_end(sampler.id)
+                self._snapshots.all.move_to_end(self.own_snapshot(sampler).id)
 
     def __contains__(self, name: str) -> bool:
         return name in self._all
@@ -94,7 +99,7 @@ class Samplers:
         followed = self._inflight.get(sampler.model_id or "")
         earlier = [other for other in kept.values() if other.seq < sampler.seq and other is not followed]
         for other in earlier[: 1 - UNNAMED_KEPT]:
-            self._remove(other)
+            self.remove(other.id)
 
     def _follow(self, sampler: Sampler) -> None:
         assert sampler.model_id
@@ -107,8 +112,9 @@ class Samplers:
         if snapshot := self._snapshots.all.get(sampler.snapshot or ""):
             snapshot.holders.discard(sampler.id)
 
-    def _remove(self, sampler: Sampler) -> None:
-        del self._all[sampler.id]
+    def remove(self, name: str) -> None:
+        if (sampler := self._all.pop(name, None)) is None:
+            return
         if sampler.model_id:
             del self._unnamed[sampler.model_id][sampler.id]
         self._let_go(sampler)
@@ -148,7 +154,10 @@ class Samplers:
         """The snapshot to sample on now."""
         if not sampler.model_id:
             return sampler.snapshot
-        self._unnamed[sampler.model_id].move_to_end(sampler.id)
+        kept = self._unnamed[sampler.model_id]
+        if next(reversed(kept)) != sampler.id:
+            kept.move_to_end(sampler.id)
+            self._journal.write_later({(sampler.id, SAMPLER): sampler})  # The entries' order is that of their use.
         followed = self._inflight.get(sampler.model_id, sampler) if sampler.inflight else sampler
         return max(sampler, followed, key=lambda one: one.seq).snapshot
 
@@ -161,7 +170,7 @@ class Samplers:
 
     def release(self, session_id: str) -> None:
         for name in self.of_session(session_id):
-            self._remove(self._all[name])
+            self.remove(name)
         for by_model in (self._unnamed, self._inflight):
             for model_id in [name for name in by_model if session_of(name) == session_id]:
                 del by_model[model_id]

@@ -185,6 +185,8 @@ class Training:
             )
         )
         if full and (seq != lane.next_seq or lane.runnable):
+            if self.busy:  # Room will come, and the SDK holds back a batch's first chunk until the others are in.
+                lane.restart_gap_timer()
             raise BusyError("Too much training work is waiting; send this request again when some has ended.")
 
     async def _admit(self, owner: str, lane: Lane, job: Job, request: Request | Rejected) -> None:
@@ -270,6 +272,8 @@ class Training:
         return all(session_of(name) != session_id for name in (*self.models, *self._creating, *self._closing))
 
     def sweep(self, seconds: float) -> None:
+        if self._sessions.draining:  # A missing number could not come in.
+            return
         for driver in self.models.values():
             driver.lane.sweep(seconds, self._settings.gap_timeout)
 

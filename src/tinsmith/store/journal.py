@@ -46,6 +46,7 @@ class _Batch:
     changes: Changes
     forget: str | None = None
     stored: asyncio.Future[None] | None = None
+    insist: bool = False
 
 
 class Journal:
@@ -54,16 +55,21 @@ class Journal:
         self._thread = ThreadPoolExecutor(1, "tinsmith-journal")
         self._batches: list[_Batch] = []
         self._committing = False
+        self._owed: dict[tuple[str, str], object] = {}
+        """What was insisted on and could not be written. Only the writing thread touches it."""
         self.seconds = 0.0
         """Spent on writing, so far."""
         with storing(f"The journal {path} cannot be opened", sqlite3.Error):
             self._connection = sqlite3.connect(path, check_same_thread=False)
             self._connection.executescript(SCHEMA)
 
-    def write(self, changes: Changes, *, forget: str | None = None) -> asyncio.Future[None]:
-        """Done once the changes, and all before them, are on disk. `forget` first deletes all beneath a name."""
+    def write(self, changes: Changes, *, forget: str | None = None, insist: bool = False) -> asyncio.Future[None]:
+        """Done once the changes, and all before them, are on disk. `forget` first deletes all beneath a name.
+
+        `insist` is for small changes: if they fail, no later change is stored without them.
+        """
         stored = asyncio.get_running_loop().create_future()
-        self._batches.append(_Batch(changes, forget, stored))
+        self._batches.append(_Batch(changes, forget, stored, insist))
         self.flush()
         return stored
 
@@ -92,8 +98,9 @@ class Journal:
         started = time.perf_counter()
         try:
             with storing("The server's journal could not be written", sqlite3.Error), self._connection:
-                for batch in batches:
+                for batch in (_Batch(self._owed), *batches):
                     self._apply(batch)
+            self._owed = {}
             return [None] * len(batches)
         except Exception as error:
             failure = error
@@ -101,6 +108,8 @@ class Journal:
             self.seconds += time.perf_counter() - started
         if len(batches) > 1:  # One that does not fit must not fail the others.
             return [self._commit([batch])[0] for batch in batches]
+        if batches and batches[0].insist and isinstance(failure, StoreError):
+            self._owed.update(batches[0].changes)
         log.warning("%s", failure, exc_info=None if isinstance(failure, StoreError) else failure)
         return [failure]
 
@@ -133,13 +142,16 @@ class Journal:
 
     async def roots(self, kind: str) -> set[str]:
         """The outermost names that have entries of a kind beneath them."""
-        query = "SELECT name FROM entries WHERE kind = ?"
-        return await self._run(lambda: {name.partition(":")[0] for (name,) in self._connection.execute(query, [kind])})
+        rows = await self._run(lambda: self._query("SELECT name FROM entries WHERE kind = :kind", kind=kind))
+        return {name.partition(":")[0] for (name,) in rows}
 
     def _select(self, names: Iterable[str], kind: str, column: str) -> list[tuple[str, Any]]:
         query = f"SELECT name, {column} FROM entries WHERE {BENEATH} AND kind = :kind ORDER BY +rowid"
+        return [row for name in names for row in self._query(query, name=name, kind=kind)]
+
+    def _query(self, query: str, **parameters: str) -> list[Any]:
         with storing("The server's journal could not be read", sqlite3.Error):
-            return [row for name in names for row in self._connection.execute(query, {"name": name, "kind": kind})]
+            return self._connection.execute(query, parameters).fetchall()
 
     def _run(self, function: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, function)
