@@ -43,17 +43,20 @@ class LoraParity(Contract):
             assert_tensors_close(tenant.read(part), outcomes[-1].after[part])
 
     def test_a_run_saved_elsewhere_goes_on_as_if_unbroken(self, worker, folder, create):
-        _, second, third = expected_steps(folder, self.spec)
-        parts, checkpoint = second.after | {"gradients": third.gradients}, worker.new_path()
+        """Reading shows one rank's copy of each tensor. The pass after the step shows whether the others agree."""
+        first, second, third = expected_steps(folder, self.spec)
+        parts, checkpoint = first.after | {"gradients": second.gradients}, worker.new_path()
         entries = ((part, name, tensor) for part, tensors in parts.items() for name, tensor in tensors.items())
-        write_checkpoint(checkpoint, str(folder), worker.arch, self.spec, 2, entries)
+        write_checkpoint(checkpoint, str(folder), worker.arch, self.spec, 1, entries)
         tenant = create(self.spec, new=True)
         tenant.load(checkpoint, *parts)
         for part, tensors in parts.items():
             np.testing.assert_equal(tenant.read(part), tensors)
-        assert_scores_close(tenant.run(third.examples, backward=False), third.scores)
-        assert tenant.step(STEPS[2]) == pytest.approx(third.norm, rel=TOLERANCE)
-        assert_tensors_close(tenant.read(), third.after["weights"], since=second.after["weights"])
+        assert_scores_close(tenant.run(second.examples, backward=False), second.scores)
+        assert tenant.step(STEPS[1]) == pytest.approx(second.norm, rel=TOLERANCE)
+        assert_tensors_close(tenant.read(), second.after["weights"], since=first.after["weights"])
+        assert_scores_close(tenant.run(third.examples), third.scores)
+        assert_tensors_close(tenant.read("gradients"), third.gradients)
 
 
 class FullWeightsParity(LoraParity):

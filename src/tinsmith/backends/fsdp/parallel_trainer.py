@@ -59,11 +59,8 @@ class ParallelTrainer(TorchTrainer):
 
     def write(self, model_id: str, part: Part, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
         model = self._model(model_id)
-        if part == "gradients":  # A copy that will be added to others must not bring the gradient once more.
-            tensors = (
-                (name, whole if self._is_first(model, name) or not self._is_term(name) else np.zeros_like(whole))
-                for name, whole in tensors
-            )
+        if part == "gradients":
+            tensors = ((name, whole if self._brings(model, name) else np.zeros_like(whole)) for name, whole in tensors)
         if isinstance(model, FullModel):
             model.write_part(part, tensors)
         else:
@@ -137,6 +134,10 @@ class ParallelTrainer(TorchTrainer):
 
     def _is_first(self, model: Model, name: str) -> bool:
         return self._copies(model).rank() == 0 and self._shard.owns(name)
+
+    def _brings(self, model: Model, name: str) -> bool:
+        """Whether a loaded gradient goes to this rank. Of the copies that the step adds up, only one may have it."""
+        return self._copies(model).rank() == 0 and (self._shard.owns(name) or not self._shard.is_partial(name))
 
     def _is_term(self, name: str) -> bool:
         """Whether this rank's gradient is one of those that add up to the whole."""
