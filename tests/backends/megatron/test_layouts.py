@@ -65,3 +65,17 @@ class TestValueHead(parity.ValueHeadParity):
 
 class TestFullValue(parity.FullValueParity):
     pass
+
+
+@pytest.mark.long
+class TestTiedRewardModel(parity.ValueHeadParity, trainer.RewardModelContract):
+    """Its configuration says that the embedding is tied, but the last stage has no output layer to tie it to."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def worker(cls):
+        with Worker(tiny_model("qwen3", classifier=True), "megatron", **PP2) as worker:
+            yield worker
+
+    def test_all_the_weights_train(self, folder, create):
+        parity.FullValueParity().test_scores_gradients_and_three_steps_match_the_reference(folder, create)

@@ -85,7 +85,8 @@ class MegatronTrainer:
             dist.all_reduce(tenant.parts["gradients"], group=replicas)
         for count, group in self._copies.items():
             sum_together([piece for name, piece in pieces.items() if stage.shard.copies(name) == count], group)
-        if EMBEDDING in pieces and stage.arch.tied_embeddings and self._config.pipeline_parallel_size > 1:
+        tied = stage.arch.tied_embeddings and not stage.arch.classifier  # Which has no output layer on the last stage.
+        if tied and EMBEDDING in pieces and self._config.pipeline_parallel_size > 1:
             dist.all_reduce(pieces[EMBEDDING], group=parallel_state.get_embedding_group())
         norm = global_norm((piece for name, piece in pieces.items() if stage.owns(name)), stage.device)
         tenant.step(adam, number, norm)
