@@ -25,7 +25,11 @@ from tinsmith.backends.fsdp import budget, trunk
 from tinsmith.errors import UserError
 from tinsmith.models import device
 from tinsmith.models.parking import Parked
+from tinsmith.protocol.commands import Call, Create, Done, Failed, Run
 from tinsmith.protocol.training import Segment
+from tinsmith.weights.architecture import read_architecture
+from tinsmith.weights.checkpoint import write_checkpoint
+from tinsmith.worker.executor import Executor
 
 FULL_MODEL_BYTES = 8_100_000
 """What the tiny Qwen3 claims in float32, roughly."""
@@ -97,6 +101,19 @@ def test_a_full_model_that_does_not_fit_is_refused_until_another_goes(monkeypatc
     backend.trainer.create("adapter", LORA)
     backend.trainer.delete("a")
     backend.trainer.create("c", FULL)
+
+
+def test_the_only_full_model_that_fits_loads_a_checkpoint(monkeypatch, folder, tmp_path):
+    arch, replies, expected = read_architecture(folder), [], expected_pass(folder, FULL)
+    executor = Executor(with_room_for(monkeypatch, folder, 1.5), str(folder), arch, replies.append, lambda: None)
+    entries = (("weights", *item) for item in trained_weights(folder, FULL).items())
+    write_checkpoint(tmp_path / "saved", str(folder), arch, FULL, 0, entries)
+    absent, saved = (Create("a", FULL, tmp_path / name, ("weights",)) for name in ("absent", "saved"))
+    run = Run([Segment("a", expected.examples)], False)
+    for command in (Create("a", FULL), Create("b", FULL), absent, run, saved, run):
+        executor.execute(Call(0, command))
+    assert [type(reply) for reply in replies] == [Done, Failed, Failed, Done, Done, Done]
+    assert_scores_close(replies[-1].value[0], expected.scores)
 
 
 @pytest.mark.parametrize(("room", "sleeps"), [(1.2, True), (20, False)])

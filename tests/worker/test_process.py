@@ -92,6 +92,14 @@ def test_a_failed_replacement_leaves_the_old_model(worker, model):
     worker.wait_until(lambda: worker.gauges == {"models": 1})
 
 
+def test_a_full_model_that_is_lost_while_it_is_replaced_ends_the_worker():
+    with fake_worker({"write gradients": {"fault": "refuse"}}) as worker:
+        worker.call(Create("model", spec := ModelSpec(rank=0)))
+        fatal = worker.submit(Create("model", spec, worker.save("model", "weights", "gradients"), ("gradients",)))
+        assert worker.wait_for_exit() == 1
+        assert not worker.answered(fatal)
+
+
 def test_commands_are_answered_while_a_sample_runs_and_a_cancel_ends_it(worker, model):
     endless = worker.submit(sample(10**9))
     worker.call(Run([], True))

@@ -106,8 +106,8 @@ class Executor:
         return self._models[model_id]
 
     def _create(self, command: commands.Create) -> None:
-        replaces = command.model_id in self._models
-        model = Model(f"{command.model_id}#{uuid.uuid4().hex}" if replaces else command.model_id, command.spec)
+        old = self._models.get(command.model_id)
+        model = Model(f"{command.model_id}#{uuid.uuid4().hex}" if old else command.model_id, command.spec)
         contents: dict[Part, Iterator[tuple[str, np.ndarray]]] = {"weights": random_weights(self._arch, model.spec)}
         if command.checkpoint:
             manifest = read_manifest(command.checkpoint)
@@ -115,6 +115,18 @@ class Executor:
             for part in self._pulsing(command.parts):
                 contents[part] = self._copies(map_part(command.checkpoint, part))
             model.steps = manifest.steps if "first_moments" in command.parts else 0
+        if old and old.spec == model.spec and not old.spec.is_lora:  # The devices may have room for only one.
+            self._delete(command.model_id)
+        try:
+            self._fill(model, contents)
+        except UserError as error:
+            if old and command.model_id not in self._models:
+                raise RuntimeError(f"The model {command.model_id} was lost while it was replaced.") from error
+            raise
+        self._delete(command.model_id)
+        self._models[command.model_id] = model
+
+    def _fill(self, model: Model, contents: dict[Part, Iterator[tuple[str, np.ndarray]]]) -> None:
         self._trainer.create(model.key, model.spec)
         try:
             for part, tensors in contents.items():
@@ -122,8 +134,6 @@ class Executor:
         except UserError:
             self._trainer.delete(model.key)
             raise
-        self._delete(command.model_id)
-        self._models[command.model_id] = model
 
     def _require_fit(self, manifest: Manifest, command: commands.Create) -> None:
         manifest.require(self._arch, command.parts)
