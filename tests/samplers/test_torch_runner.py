@@ -91,9 +91,6 @@ def test_the_cache_size_sets_the_longest_job(decoder):
         sampler.submit(0, SampleJob(None, PROMPT, 9, 0))
 
 
-def test_models_without_logits_are_refused(decoder):
-    with pytest.raises(UserError, match="value model"):
-        make_sampler(decoder)[0].publish("v", ModelSpec(2, head="value"), [])
-    folder = tiny_model("llama", classifier=True)
-    with pytest.raises(UserError, match="score layer"):
-        build_sampler(load(folder), folder, BackendConfig(), 2**20).submit(0, SampleJob(None, PROMPT, 1, 0))
+def test_an_adapter_wider_than_the_decoding_buffers_is_refused(decoder):
+    with pytest.raises(UserError, match="rank 65 is above this server's max_lora_rank of 64"):
+        make_sampler(decoder)[0].publish("wide", ModelSpec(65), [])

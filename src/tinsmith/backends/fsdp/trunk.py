@@ -63,6 +63,8 @@ class GraphedTrunk:
         self._hidden = hidden.detach()
 
     def holds(self, lengths: np.ndarray, runs: Sequence[Run]) -> bool:
+        if any(adapter and adapter.matrix.shape[1] > self._routing.rank for adapter, _ in runs):
+            return False  # A model that was recovered after `max_lora_rank` was lowered.
         return lengths.sum() <= len(self._inputs) and len(lengths) <= GRAPH_SEQUENCES and len(runs) <= GRAPH_RUNS
 
     def run(self, tokens: np.ndarray, lengths: np.ndarray, runs: Sequence[Run]) -> Activations:
