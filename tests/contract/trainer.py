@@ -205,7 +205,7 @@ class RewardModelContract(Contract):
         assert_scores_close(create(VALUE, new=True).run(examples, backward=False), expected)
 
     def test_a_classifier_neither_samples_nor_trains_a_policy(self, worker, create):
-        with pytest.raises(FailedError):
+        with pytest.raises(FailedError, match="classifier"):
             worker.call(Sample(make_job()))
-        with pytest.raises(FailedError):
+        with pytest.raises(FailedError, match="classifier"):
             create(LORA, new=True)

@@ -8,7 +8,7 @@ import pytest
 from tests.support.models import tiny_model
 from tests.support.worker import FailedError, Worker
 from tests.worker.helpers import SPEC, calls, eventually, fake_worker, sample
-from tinsmith.protocol.commands import Cancel, Create, Delete, LoadSnapshot, Run, Save, Step
+from tinsmith.protocol.commands import Cancel, Create, Delete, LoadSnapshot, Publish, Run, Save, Step
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.checkpoint import map_part, read_manifest
 from tinsmith.weights.parameters import ModelSpec
@@ -98,6 +98,14 @@ def test_a_full_model_that_is_lost_while_it_is_replaced_ends_the_worker():
         fatal = worker.submit(Create("model", spec, worker.save("model", "weights", "gradients"), ("gradients",)))
         assert worker.wait_for_exit() == 1
         assert not worker.answered(fatal)
+
+
+def test_a_value_model_never_reaches_the_sampler(worker):
+    worker.call(Create(name := worker.new_name(), ModelSpec(rank=4, head="value")))
+    for command in (Publish("snapshot", name), LoadSnapshot("snapshot", worker.save(name, "weights"))):
+        with pytest.raises(FailedError, match="value model"):
+            worker.call(command)
+    worker.call(Delete(name))
 
 
 def test_commands_are_answered_while_a_sample_runs_and_a_cancel_ends_it(worker, model):

@@ -20,7 +20,10 @@ class Trainer(Protocol):
     """Tensors go in and out whole, one at a time, in float32, under the names of `trainable_shapes`."""
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
-        """Make a model under an unused id. What the base model has is copied from it, and all else is zero."""
+        """Make a model under an unused id. What the base model has is copied from it, and all else is zero.
+
+        On a classifier, only value models are asked for.
+        """
 
     def delete(self, model_id: str) -> None: ...
 

@@ -9,6 +9,7 @@ from tinsmith.weights.parameters import ModelSpec
 
 Event = tuple[int, SampleProgress | SampleResult | UserError]
 """A job's id, and news of it. A result or an error is the last."""
+CLASSIFIER = "The base model is a classifier, which cannot be sampled from."
 
 
 class Sampler(Protocol):
@@ -38,18 +39,15 @@ class Sampler(Protocol):
 
 
 class NoSampler:
-    """Stands where nothing can be sampled, and tells each job why."""
+    """For a base model that is a classifier, or until vLLM takes its place."""
 
     busy = False
 
-    def __init__(self, reason: str) -> None:
-        self._reason = reason
-
     def publish(self, snapshot: str, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> None:
-        raise UserError(self._reason)
+        raise UserError(CLASSIFIER)
 
     def submit(self, job_id: int, job: SampleJob) -> None:
-        raise UserError(self._reason)
+        raise UserError(CLASSIFIER)
 
     def drop(self, snapshot: str) -> None:
         pass

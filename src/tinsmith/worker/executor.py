@@ -87,10 +87,12 @@ class Executor:
                 self._delete(model_id)
             case commands.Publish(snapshot, model_id):
                 model = self._model(model_id)
+                _require_logits(model.spec)
                 self._sampler.publish(snapshot, model.spec, self._trainer.weights(model.key))
             case commands.LoadSnapshot(snapshot, folder):
                 manifest = read_manifest(folder)
                 manifest.require(self._arch)
+                _require_logits(manifest.spec)
                 self._sampler.publish(snapshot, manifest.spec, self._copies(map_part(folder, "weights")))
             case commands.DropSnapshot(snapshot):
                 self._sampler.drop(snapshot)
@@ -106,6 +108,8 @@ class Executor:
         return self._models[model_id]
 
     def _create(self, command: commands.Create) -> None:
+        if self._arch.classifier and command.spec.head != "value":
+            raise UserError('The base model is a classifier: create models with user_metadata={"head": "value"}.')
         old = self._models.get(command.model_id)
         model = Model(f"{command.model_id}#{uuid.uuid4().hex}" if old else command.model_id, command.spec)
         contents: dict[Part, Iterator[tuple[str, np.ndarray]]] = {"weights": random_weights(self._arch, model.spec)}
@@ -172,3 +176,8 @@ class Executor:
         for item in items:
             self._pulse()
             yield item
+
+
+def _require_logits(spec: ModelSpec) -> None:
+    if spec.head != "logits":
+        raise UserError("A value model gives no logits, so it cannot be sampled from.")

@@ -59,7 +59,7 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     plan = plan_together(shard.local, device, dtype, layout.shards)
     budget = Budget(plan, shard.local, dtype, count_weights(sampling.arch) if sampling else 0, layout.shards)
 
-    sampler: Sampler = NoSampler("The base model is a classifier, which cannot be sampled from.")
+    sampler: Sampler = NoSampler()
     max_sample_tokens = arch.context_length
     if sampling:
         sampler, max_sample_tokens = build_sampler_on_ranks(sampling, folder, config, plan.cache_bytes)

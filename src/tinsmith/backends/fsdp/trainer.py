@@ -49,8 +49,6 @@ class TorchTrainer:
         self.micro_batch_tokens = config.max_tokens_per_micro_batch or plan.micro_batch_tokens
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
-        if self._decoder.arch.classifier and spec.head != "value":
-            raise UserError('The base model is a classifier: create models with user_metadata={"head": "value"}.')
         for _ in range(2):
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._models[model_id] = self._new_adapter(spec) if spec.is_lora else self._new_full(model_id, spec)

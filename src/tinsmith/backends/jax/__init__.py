@@ -48,7 +48,7 @@ def build_on(layout: Layout, spare: int, settings: WorkerSettings, folder: Path)
     stored = map_weights(folder, base_shapes(arch, "value" if arch.classifier else "logits"))
     base = load_arrays(layout, stored, layout.dtype)
     trainer = JaxTrainer(layout, config, base, stored, spare)
-    sampler: Sampler = NoSampler("The base model is a classifier, which cannot be sampled from.")
+    sampler: Sampler = NoSampler()
     max_sample_tokens = arch.context_length
     if not arch.classifier and not settings.vllm:
         runner = JaxRunner(layout, base, spare // 3, config.max_lora_adapters or layout.sizes.slots)

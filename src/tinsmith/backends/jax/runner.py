@@ -13,7 +13,6 @@ from tinsmith.backends.jax.devices import room_for
 from tinsmith.backends.jax.drawing import Draws
 from tinsmith.backends.jax.layout import TP, Layout, power_of_two
 from tinsmith.backends.jax.tensors import AdapterTensors, Arrays, ShardedTensors, zeros
-from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import PromptScores, TokenScores
 from tinsmith.samplers.builtin.jobs import join_prompt_scores
 from tinsmith.samplers.builtin.runner import BASE, Batch, Drawn, Limits, Piece, Scoring
@@ -42,8 +41,6 @@ class JaxRunner:
         )
 
     def publish(self, snapshot: int, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> int:
-        if spec.head != "logits":
-            raise UserError("A value model cannot be sampled from.")
         arguments = self._layout, trainable_shapes(self._layout.arch, spec), self._layout.dtype
         with room_for("another snapshot of all the weights"):
             copy = AdapterTensors(*arguments) if spec.is_lora else ShardedTensors(*arguments, given={})

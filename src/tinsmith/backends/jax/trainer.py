@@ -17,7 +17,6 @@ from tinsmith.backends.jax.devices import out_of_memory, room_for
 from tinsmith.backends.jax.layout import Layout, power_of_two
 from tinsmith.backends.jax.packing import Batch, Limits, Piece, assemble, plan
 from tinsmith.backends.jax.tensors import AdapterTensors, Arrays, ShardedTensors, load_arrays
-from tinsmith.errors import UserError
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
@@ -59,8 +58,6 @@ class JaxTrainer:
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
         layout = self._layout
-        if layout.arch.classifier and spec.head != "value":
-            raise UserError("This base model is a reward model with no output layer; create a value model on it.")
         shapes = trainable_shapes(layout.arch, spec)
         inherited = {name: self._stored[name] for name in shapes if name in self._stored}
         parts: dict[Part, Any]

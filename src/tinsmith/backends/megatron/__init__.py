@@ -62,7 +62,7 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     decoder = load_sampling_decoder(folder, arch, config, device, dtype) if samples_here else None
     budget = memory.plan_budget(own, config.max_tokens_per_micro_batch, count_weights(decoder.arch) if decoder else 0)
 
-    sampler: Sampler = NoSampler("The base model is a classifier, which cannot be sampled from.")
+    sampler: Sampler = NoSampler()
     max_sample_tokens = arch.context_length
     if decoder:
         sampler, max_sample_tokens = build_sampler_on_ranks(decoder, folder, config, budget.cache_bytes)

@@ -14,7 +14,6 @@ from tinsmith.backends.megatron.memory import Budget
 from tinsmith.backends.megatron.pipeline import Pass
 from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.megatron.tenants import Tenant
-from tinsmith.errors import UserError
 from tinsmith.models.collectives import Share, assemble_all, global_norm, neighbours, sum_together, world_rank
 from tinsmith.models.trained_adapter import HOST, Residents
 from tinsmith.protocol.settings import BackendConfig
@@ -45,8 +44,6 @@ class MegatronTrainer:
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
         stage = self._stage
-        if stage.arch.classifier and spec.head != "value":
-            raise UserError('The base model is a classifier: create models with user_metadata={"head": "value"}.')
         if not spec.is_lora:
             self._budget.require_full_model()
             self._residents.evict_all()

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from tinsmith.errors import UserError
 from tinsmith.models.decoder import Decoder
-from tinsmith.protocol.sampling import SampleJob
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.samplers.builtin.graphs import Graphs
 from tinsmith.samplers.builtin.runner import Limits
@@ -15,11 +14,6 @@ PAGE_SIZE = 16
 SNAPSHOTS = 16
 GPU_SEATS, CPU_SEATS = 512, 256
 GPU_PREFILL_TOKENS, CPU_PREFILL_TOKENS = 8192, 1024
-
-
-class RewardModelSampler(Scheduler):
-    def submit(self, job_id: int, job: SampleJob) -> None:
-        raise UserError("This base model has a score layer in place of logits, so it cannot be sampled from.")
 
 
 def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_bytes: int) -> Scheduler:
@@ -42,8 +36,6 @@ def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_b
     )
     graphs = Graphs(decoder.device) if on_gpu and not config.enforce_eager else None
     runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs)
-    if arch.classifier:
-        return RewardModelSampler(runner, folder)
     if graphs:
         runner.warm_up()
     return Scheduler(runner, folder)

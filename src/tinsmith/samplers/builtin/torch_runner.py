@@ -55,8 +55,6 @@ class TorchRunner:
             self._forward([Piece(BASE, np.zeros(rows, np.int32), 0, spare_pages)], [(adapter, rows)])
 
     def publish(self, snapshot: int, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> int:
-        if spec.head != "logits":
-            raise UserError("A value model gives no logits, so it cannot be sampled from.")
         if spec.rank > self._max_rank:  # It was trained before the limit was lowered.
             raise UserError(f"The rank {spec.rank} is above this server's max_lora_rank of {self._max_rank}.")
         if not spec.is_lora:

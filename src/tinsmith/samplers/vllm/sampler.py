@@ -28,11 +28,7 @@ LINGER_SECONDS = 10.0
 class Bystander(NoSampler):
     """A rank other than 0, which only helps to gather the weights."""
 
-    def __init__(self) -> None:
-        pass
-
     def publish(self, snapshot: str, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> None:
-        _require_logits(spec)
         for _ in tensors:
             pass
 
@@ -66,7 +62,6 @@ class VllmSampler:
         self._spawn(fleet.keep())
 
     def publish(self, snapshot: str, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> None:
-        _require_logits(spec)
         written = self._store.write(spec, tensors)
         self.drop(snapshot)
         self._snapshots[snapshot] = written
@@ -165,8 +160,3 @@ class VllmSampler:
 
         if snapshot.dropped and not snapshot.jobs:
             self._spawn(free())
-
-
-def _require_logits(spec: ModelSpec) -> None:
-    if spec.head != "logits":
-        raise UserError("A value model gives no logits, so it cannot be sampled from.")
