@@ -122,7 +122,7 @@ def test_commands_are_answered_while_a_sample_runs_and_a_cancel_ends_it(worker, 
     ("fault", "message", "by_user"),
     [
         ("memory", "^There is too little memory for [^\n]*$", True),
-        ("import", r"needs the package flax: pip install 'tinsmith\[fake\]'", True),
+        ("import", r"needs the package flax; run pip install '\.\[fake\]'", True),
         ("crash", "could not start: RuntimeError: A bug", False),
     ],
 )

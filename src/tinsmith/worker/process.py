@@ -44,9 +44,8 @@ def build_backend(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backe
         if error.name == package:
             raise UserError(f"There is no backend named {settings.backend}.") from None
         extra = "" if settings.backend == "fsdp" else f"[{settings.backend}]"
-        raise UserError(
-            f"The {settings.backend} backend needs the package {error.name}: pip install 'tinsmith{extra}'."
-        ) from None
+        remedy = f"run pip install '.{extra}' in Tinsmith's checkout"
+        raise UserError(f"The {settings.backend} backend needs the package {error.name}; {remedy}.") from None
     gc.collect()
     gc.freeze()  # Or each full collection walks the libraries' million objects, in the middle of some step.
     return backend

@@ -30,7 +30,9 @@ NOT_HONOURED = {"fully_sharded_data_parallel_size", "expert_parallel_size"}
 def import_megatron() -> None:
     """Quietly: it warns at length of TransformerEngine, Apex and deprecations, none of which concerns a user."""
     if importlib.util.find_spec("megatron") is None:
-        raise UserError("This needs megatron-core: on Python 3.12 or later, install tinsmith[megatron].")
+        raise UserError(
+            "This needs megatron-core; on Python 3.12+, run pip install '.[megatron]' in Tinsmith's checkout."
+        )
     cpu.stand_in_for_triton()
     logging.getLogger("megatron").setLevel(logging.ERROR)
     # It wraps kernels that are never called here in `torch.compile`, which takes seconds to import.
