@@ -3,15 +3,14 @@
 import pytest
 
 from tests.contract import parity, sampler, trainer
-from tests.support.models import tiny_model
+from tests.support.models import VARIANTS, tiny_model
 from tests.support.worker import Worker
 
 SPLITS = {
     "qwen2": dict(max_tokens_per_micro_batch=24, gradient_checkpointing=True, sample_max_num_sequences=2),
     "llama": dict(train_micro_batch_size=2, max_lora_adapters=1, offload=True),
-    "llama-linear": {},
 }
-"""Every other family, each with its own way to split a batch, which must not change the numbers."""
+"""Ways to split a batch, which must not change the numbers."""
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +33,10 @@ class TestSampler(parity.SamplerParity, sampler.SamplerContract):
 
 @pytest.mark.slow
 class TestFamilies(parity.LoraParity, parity.SamplerParity):
-    @pytest.fixture(scope="class", params=SPLITS)
+    @pytest.fixture(scope="class", params=[variant for variant in VARIANTS if variant != "qwen3"])
     @classmethod
     def worker(cls, request):
-        with Worker(tiny_model(request.param), **SPLITS[request.param]) as worker:
+        with Worker(tiny_model(request.param), **SPLITS.get(request.param, {})) as worker:
             yield worker
 
     test_a_shared_pass = trainer.TrainerContract.test_tenants_ranks_losses_and_widths_share_a_pass
