@@ -47,6 +47,8 @@ def overriding(**fields):
         (overriding(sequence_parallel="no"), "key sequence_parallel: Input should be a valid boolean"),
         (overriding(sequence_parallel=True), "without tensor parallelism"),
         (overriding(recompute_granularity="full") | dict(gradient_checkpointing=False), "not both"),
+        (overriding(recompute_method="blocks"), "recompute_method must be uniform or block"),
+        (overriding(recompute_num_layers=None), "recompute_num_layers must be set"),
     ],
 )
 def test_a_layout_that_cannot_work_is_refused_with_the_numbers(configure, config, message):

@@ -46,6 +46,8 @@ def transformer_config(arch: Architecture, config: BackendConfig, dtype: torch.d
     if overrides.get("recompute_granularity") == "selective":
         fields["recompute_num_layers"] = None
     fields |= overrides
+    if "recompute_granularity" not in overrides:
+        _check_recomputation(fields)
     _check_stages(arch.num_layers, config, fields)
     try:
         with warnings.catch_warnings(action="ignore"):  # Of its own defaults, and of TransformerEngine.
@@ -133,6 +135,14 @@ def _check_overrides(overrides: dict[str, Any], fields: dict[str, Any]) -> None:
                 raise UserError(f"override_transformer_config key {key}: {error.errors()[0]['msg']}.") from None
         elif value != current[key]:
             raise UserError(f"override_transformer_config cannot change {key}; it can change {', '.join(OVERRIDABLE)}.")
+
+
+def _check_recomputation(fields: dict[str, Any]) -> None:
+    """The trainer turns it on for single passes, long after megatron-core has checked its configuration."""
+    if fields["recompute_method"] not in ("uniform", "block"):
+        raise UserError("override_transformer_config: recompute_method must be uniform or block.")
+    if fields["recompute_num_layers"] is None:
+        raise UserError("override_transformer_config: recompute_num_layers must be set to a number.")
 
 
 def _check_stages(layers: int, config: BackendConfig, fields: dict[str, Any]) -> None:
