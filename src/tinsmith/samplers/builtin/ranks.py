@@ -39,7 +39,6 @@ def load_sampling_decoder(
     folder: Path, arch: Architecture, config: BackendConfig, device: torch.device, dtype: torch.dtype
 ) -> Decoder:
     """This rank's part of the base model."""
-    require_sampler_layout(arch, config, world_size())
     size = config.sampler_tensor_parallel_size
     nbytes = count_weights(TensorShard(arch, 0, size).local) * dtype.itemsize
     require_room(nbytes, device, "The sampler's copy of the base model", f"raise {KEY} above {size}")
