@@ -75,9 +75,9 @@ class ParallelTrainer(TorchTrainer):
         return self._gather(model_id, "weights")
 
     def idle(self) -> None:
-        super().idle()
         if self._config.offload and not self._shares_base and not self._parked_base.nbytes:
             self._parked_base = Parked(local_weights(self._decoder).values())
+        super().idle()
 
     def gauges(self) -> dict[str, float]:
         gauges = super().gauges()

@@ -85,6 +85,7 @@ class TorchTrainer:
             self._residents.evict_all()
             for model in self._full_models():
                 model.offload()
+            torch.cuda.empty_cache()  # Or another process on the GPU would gain nothing.
 
     def gauges(self) -> dict[str, float]:
         gauges = {"adapters_on_device": float(len(self._residents))}
