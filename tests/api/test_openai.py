@@ -68,10 +68,10 @@ def test_completions_of_several_prompts_as_text_or_tokens(client, guarded, base)
 
 def test_a_checkpoint_is_listed_and_scores_its_echo(client, guarded):
     trainer = trained(connect(guarded.url, guarded.alice), guarded)
-    path = trainer.save_weights_for_sampler("chat").result().path
+    path = trainer.save_weights_for_sampler("chat;v2").result().path
     assert {guarded.base_model, path} <= {model.id for model in client.models.list()}
     assert client.models.retrieve(path).owned_by == "alice"
-    for model in (path, f"{guarded.base_model};{path}"):
+    for model in (path, f"{guarded.base_model};{path}", f"{path};{guarded.base_model}"):
         [choice] = client.completions.create(model=model, prompt=PROMPT, max_tokens=0, echo=True, logprobs=1).choices
         assert (choice.text, choice.logprobs.text_offset[:3]) == (spelt(PROMPT), [0, 2, 5])
         assert choice.logprobs.token_logprobs[0] is None

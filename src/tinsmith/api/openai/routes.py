@@ -65,18 +65,20 @@ def _model(name: str, owner: str = "tinsmith", created: float = 0) -> Json:
 
 def _checkpoint_path(call: Call, model: str) -> str | None:
     """`model` is the base model, a checkpoint's path, or both joined by a semicolon."""
-    paths = []
-    for part in model.split(";"):
-        if part.startswith("tinker://"):
-            paths.append(part)
-            continue
+    first, _, rest = model.partition(";")
+    if not first.startswith("tinker://"):
         try:
-            call.check_base_model(part)
+            call.check_base_model(first)
+            if not rest.startswith("tinker://"):
+                call.check_base_model(rest or None)
+                return None
         except UserError as error:
             raise NotFoundError(str(error)) from None
-    if len(paths) > 1:
+        model = rest
+    if ";tinker://" in model:
         raise UserError("The model names more than one checkpoint.")
-    return paths[0] if paths else None
+    # A checkpoint's own name may hold semicolons too.
+    return model.removesuffix(f";{call.engine.base_model}")
 
 
 async def _answer(call: Call, request: ChatRequest | CompletionRequest) -> Response:
