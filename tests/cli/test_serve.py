@@ -94,6 +94,13 @@ def test_windows_is_named_before_a_posix_module_is_missed(monkeypatch):
         cli.main()
 
 
+def test_text_that_the_locale_cannot_encode_is_escaped(tmp_path, monkeypatch):
+    file = "--api-keys", tmp_path / "keys.json"
+    tinsmith("keys", "create", "ada", "--note", "café", *file)
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert tinsmith("keys", "list", *file).stdout.endswith("caf\\xe9\n")
+
+
 def test_keys_are_created_listed_and_revoked(tmp_path):
     file = "--api-keys", tmp_path / "keys.json"
     secret = tinsmith("keys", "create", "ada", "--note", "laptop", *file).stdout.strip()

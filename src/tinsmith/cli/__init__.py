@@ -1,6 +1,7 @@
 """The command line. Each module here defines `command`, and imports what is heavy only when that runs."""
 
 import importlib
+import io
 import pkgutil
 import sys
 
@@ -16,6 +17,8 @@ def _tinsmith() -> None:
 def main() -> None:
     if sys.platform == "win32":
         sys.exit("tinsmith: Windows is not supported; run this under WSL.")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Text that the locale cannot encode is escaped, as on stderr.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(callback=_tinsmith, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for module in pkgutil.iter_modules(__path__):
         command = importlib.import_module(f"{__name__}.{module.name}").command

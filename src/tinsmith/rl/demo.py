@@ -39,7 +39,7 @@ def sums(seed: int) -> tuple[list[Problem], list[Problem]]:
 def run_demo(seed: int, console: Console) -> None:
     started = time.monotonic()
     console.print(f"Teaching {MODEL} to add. A reply of at most {MAX_TOKENS} tokens is right if its last number is.")
-    with console.status("Starting a server; the first run downloads 270 MB") as status:
+    with console.status("Starting a server; the first run downloads 270 MB", spinner="line") as status:
         chat = Chat(MODEL)
         train, held_out = ([Prompt(each, chat.encode(each.messages)) for each in some] for some in sums(seed))
         with open_server(MODEL, Server()) as server:
