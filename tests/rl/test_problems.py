@@ -71,6 +71,35 @@ def test_parquet_in_the_layout_of_verl(tmp_path):
     assert read(tmp_path / "train.parquet", system_prompt="Only where there is none.") == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "a.jsonl",
+            '{"prompt": [{"role": "User ", "content": "One", "tool_calls": null}], "answer": 1, "Data_Source": "b"}',
+        ),
+        ("a.jsonl", '{"prompt": "One", "reward_model": {"ground_truth": "1"}, "data_source": "b"}'),
+        ("a.csv", 'prompt,answer,Data Source\n"[{""role"": ""user"", ""content"": ""One""}]",1,b'),
+    ],
+)
+def test_spellings_of_one_conversation(tmp_path, name, content):
+    assert read(tmp_path / name, content) == [Problem(user("One"), "1", "b", {})]
+
+
+@pytest.mark.parametrize(
+    ("cell", "answer"),
+    [
+        ("1.234.567", "1234567"),
+        ("-1.200,75", "-1200.75"),
+        ("1\u00a0200,5", "1200.5"),
+        ("0.125", "0.125"),
+        ("1.5", "1.5"),
+    ],
+)
+def test_numbers_in_a_file_with_semicolons(tmp_path, cell, answer):
+    assert read(tmp_path / "a.csv", f"prompt;answer\nOne;{cell}")[0].ground_truth == answer
+
+
 def test_named_columns_with_a_system_prompt_and_a_suffix(tmp_path):
     settings = {"prompt_column": "question", "answer_column": "sum", "system_prompt": "Add.", "prompt_suffix": " Go."}
     messages = [{"role": "system", "content": "Add."}, *user("1 + 1? Go.")]
@@ -89,6 +118,10 @@ def test_named_columns_with_a_system_prompt_and_a_suffix(tmp_path):
         ("a.csv", "question,answer\nOne,1\n", "has no column prompt (it starts with 'question,answer')"),
         ("a.csv", "prompt,answer,Answer\nOne,1,2\n", "line 1 names the column answer twice"),
         ("a.csv", "prompt,answer\n", "has no rows"),
+        ("a.csv", "", "is empty"),
+        ("a.csv", CSV + "[{'content': 'Three'}],3", "line 5 has chat messages that are not JSON"),
+        ("a.jsonl", '{"prompt": [{"role": "human", "content": "One"}], "answer": 1}', "line 1 has the role 'human'"),
+        ("a.jsonl", '{"prompt": "One \\ud83d", "answer": 1}', "line 1 has half of a Unicode surrogate pair"),
         ("a.csv", CSV.encode("cp1252"), "line 2 is not UTF-8 text"),
         ("a.jsonl", JSONL + '\n{"prompt": "Three"}\n', "line 4 has no column answer, only prompt"),
         ("a.jsonl", JSONL + '{"prompt": "Three", "answer": NaN}\n', "line 3 has an empty answer"),

@@ -30,6 +30,9 @@ class Row:
             return name
         return next((key for key in self.cells if _plain(key) == _plain(name)), None)
 
+    def get(self, name: str) -> Any:
+        return self.cells.get(self.column(name) or name)
+
 
 def read_rows(path: Path, key_column: str) -> Iterator[Row]:
     """In a CSV file, the header is the first line that names `key_column`."""
@@ -103,6 +106,8 @@ def _find_header(path: Path, lines: list[str], key_column: str) -> tuple[int, st
         if fitting:
             return index, max(fitting, key=lambda mark: len(splits[mark]))
     first = next((line.strip() for line in lines if line.strip()), "")
+    if not first:
+        raise UserError(f"{path} is empty.")
     raise UserError(f"{path} has no column {key_column} (it starts with {first[:80]!r}); set data.prompt_column.")
 
 
