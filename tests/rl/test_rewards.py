@@ -53,6 +53,12 @@ def scorer(folder, source):
         ),
         ("def f(solution_str): return solution_str == '3'", [0, 1]),
         ("def f(**facts): return len(facts)", [4, 4]),
+        ("def f(extra_info): return extra_info.pop('bonus', 0)", [10, 10]),
+        (
+            "import asyncio\nboth = asyncio.Barrier(2)\n"
+            "async def f(solution_str):\n    await asyncio.wait_for(both.wait(), 5)\n    return int(solution_str)",
+            [2, 3],
+        ),
     ],
 )
 def test_a_function_gets_what_it_asks_for(tmp_path, source, rewards):
@@ -66,6 +72,11 @@ def test_a_function_gets_what_it_asks_for(tmp_path, source, rewards):
         ("def f(:", "(?s)failed to load.*SyntaxError"),
         ("def f(reply): pass", "can only be given data_source, solution_str"),
         ("def f(): return 1 / 0", "(?s)failed on a reply to sums.csv, line 2.*ZeroDivisionError"),
+        ("async def f(): return 1 / 0", "(?s)failed on a reply to sums.csv, line 2.*ZeroDivisionError"),
+        ("def f(): raise SystemExit(0)", "(?s)failed on a reply to sums.csv, line 2.*SystemExit"),
+        ("raise SystemExit(0)", "(?s)failed to load.*SystemExit"),
+        ("def f(): return '1'", "must give a finite number, but gave '1'"),
+        ("import numpy\ndef f(): return numpy.ones(2)", "must give a finite number, but gave array"),
         ("def f(): pass", "must give a finite number, but gave None"),
         ("def f(): return float('nan')", "must give a finite number, but gave nan"),
     ],
@@ -73,3 +84,9 @@ def test_a_function_gets_what_it_asks_for(tmp_path, source, rewards):
 def test_a_bad_function_is_named(tmp_path, source, message):
     with pytest.raises(UserError, match=message):
         scorer(tmp_path, source)([PROBLEM], ["2"])
+
+
+def test_a_function_that_seems_stuck_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("tinsmith.rl.rewards.SLOW_REWARD_SECONDS", 0.01)
+    assert scorer(tmp_path, "import time\ndef f(): return time.sleep(0.3) or 1")([PROBLEM], ["2"]) == [1]
+    assert "f has been judging a reply to sums.csv, line 2" in capsys.readouterr().err

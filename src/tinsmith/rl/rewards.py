@@ -1,13 +1,19 @@
 """What a reply is worth: by a rule, by the user's function, or by a reward model."""
 
+import asyncio
+import atexit
+import copy
+import importlib.machinery
 import importlib.util
 import inspect
 import json
 import math
 import re
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,6 +34,8 @@ Scorer = Callable[[Sequence[Problem], Sequence[str]], np.ndarray]
 DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 NUMBER = rf"(?:(?<![\w)])[-\u2212])?\$?{DIGITS}"
 RULES = {"gsm8k": re.compile(rf"####\s*({NUMBER})"), "last_number": re.compile(f"({NUMBER})")}
+SLOW_REWARD_SECONDS = 60.0
+CONCURRENT_REWARDS = 64
 
 
 def find_number(rule: str, text: str) -> Decimal | None:
@@ -72,36 +80,75 @@ def function_scorer(file: Path, name: str) -> Scorer:
     except TypeError as error:
         raise UserError(f"{name} in {file} can only be given {', '.join(offered)}: {error}.") from None
 
-    def score_one(problem: Problem, reply: str) -> float:
+    def call(problem: Problem, reply: str) -> Any:
         facts = dict(zip(offered, (problem.data_source, reply, problem.ground_truth, problem.extra_info), strict=True))
-        try:
-            result = function(**{key: facts[key] for key in wanted})
-        except Exception as error:
-            raise UserError(f"{name} failed on a reply to {problem.where}:\n{_trace(error)}") from None
-        reward = result.get("score") if isinstance(result, dict) else result
-        if not (hasattr(reward, "__float__") and math.isfinite(reward)):  # type: ignore[arg-type]
-            raise UserError(f"{name} must give a finite number, but gave {result!r} for a reply to {problem.where}.")
-        return float(reward)  # type: ignore[arg-type]
+        # The same row serves every reply to its prompt, so the function must not be able to change it.
+        return function(**{key: copy.deepcopy(facts[key]) for key in wanted})
 
+    def score_one(problem: Problem, reply: str) -> float:
+        with _watched(name, problem):
+            result = call(problem, reply)
+        return _reward(result, name, problem)
+
+    async def await_one(problem: Problem, reply: str, turns: asyncio.Semaphore) -> float:
+        async with turns:
+            with _watched(name, problem):
+                result = await call(problem, reply)
+        return _reward(result, name, problem)
+
+    async def await_all(problems: Sequence[Problem], replies: Sequence[str]) -> np.ndarray:
+        turns = asyncio.Semaphore(CONCURRENT_REWARDS)
+        return np.array(
+            await asyncio.gather(*(await_one(*pair, turns) for pair in zip(problems, replies, strict=True)))
+        )
+
+    if inspect.iscoroutinefunction(function):
+        runner = asyncio.Runner()  # One loop for the whole run, since the function may keep connections open.
+        atexit.register(runner.close)
+        return lambda problems, replies: runner.run(await_all(problems, replies))
     return lambda problems, replies: np.array([score_one(*pair) for pair in zip(problems, replies, strict=True)])
 
 
+@contextmanager
+def _watched(name: str, problem: Problem) -> Iterator[None]:
+    """Name the row on which the user's function fails or seems stuck."""
+    slow = f"{name} has been judging a reply to {problem.where} for {SLOW_REWARD_SECONDS:g} s; still waiting."
+    notice = threading.Timer(SLOW_REWARD_SECONDS, lambda: print(slow, file=sys.stderr))
+    notice.daemon = True
+    notice.start()
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # An exit(0) in code under test would end the run as if it were done.
+        raise UserError(f"{name} failed on a reply to {problem.where}:\n{_trace(error)}") from None
+    finally:
+        notice.cancel()
+
+
+def _reward(result: Any, name: str, problem: Problem) -> float:
+    reward: Any = result.get("score") if isinstance(result, dict) else result
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(reward):
+            return float(reward)
+    raise UserError(f"{name} must give a finite number, but gave {result!r} for a reply to {problem.where}.")
+
+
 def _load_function(file: Path, name: str) -> Callable[..., Any]:
-    spec = importlib.util.spec_from_file_location("tinsmith_user_reward", file)
-    if spec is None or spec.loader is None or not file.is_file():
+    loader = importlib.machinery.SourceFileLoader("tinsmith_user_reward", str(file))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    if spec is None or not file.is_file():
         raise UserError(f"reward.file must name a Python file, and {file} is none.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(file.parent))  # As a script would, it may import the files beside it.
     try:
-        spec.loader.exec_module(module)
-    except Exception as error:
+        loader.exec_module(module)
+    except (Exception, SystemExit) as error:
         raise UserError(f"{file} failed to load:\n{_trace(error)}") from None
     if not callable(function := getattr(module, name, None)):
         raise UserError(f"{file} has no function {name}; name yours in reward.function.")
     return function
 
 
-def _trace(error: Exception) -> str:
+def _trace(error: BaseException) -> str:
     return "".join(traceback.format_exception(error, limit=-3)).rstrip()
 
 
