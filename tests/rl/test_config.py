@@ -37,6 +37,19 @@ def test_overrides_take_the_type_of_their_key(file):
     assert config.server.backend_config.model_dump(exclude_unset=True) == {"offload": True, "tensor_parallel_size": 2}
 
 
+def test_a_list_of_files_needs_no_quotes(file):
+    assert load_config(file, ["data.train=[a.parquet, b.parquet]"]).data.train == ["a.parquet", "b.parquet"]
+
+
+@pytest.mark.parametrize(
+    ("line", "name"), [("shuffle =\u00a0true", "no-break space"), ("overlong = “a”", "quotation mark")]
+)
+def test_a_pasted_lookalike_is_named(file, line, name):
+    file.write_text(SMALLEST + line, encoding="utf-8")
+    with pytest.raises(UserError, match=f"line 7.*retype the .*{name}"):
+        load_config(file)
+
+
 def test_an_empty_override_removes_the_key(file):
     assert load_config(file, ["reward.rule=gsm8k", "reward.rule=", "reward.file=mine.py"]).reward.file == "mine.py"
 

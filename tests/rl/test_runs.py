@@ -14,7 +14,7 @@ import tinker
 from tests.rl.runs import PPO, assert_same_run, exported, rows, run, small_model, write_task
 from tinsmith.errors import UserError
 from tinsmith.launch import LOCAL_KEY, free_port
-from tinsmith.rl import trainer
+from tinsmith.rl import checkpoints, trainer
 
 VALIDATING = ("data.validation=validation.jsonl", "validation.temperature=1", "validation.samples_per_prompt=8")
 
@@ -69,13 +69,78 @@ def test_only_the_last_checkpoints_are_kept(tmp_path, small_server, on_server):
     paths = {state["models"]["actor"] for state in states}
     rest = tinker.RestClient(base_url=small_server.url, api_key=LOCAL_KEY)
     listed = rest.list_checkpoints(min(paths).split("/")[2]).result().checkpoints
-    assert {checkpoint.tinker_path for checkpoint in listed} == paths
+    assert {checkpoint.tinker_path: checkpoint.expires_at for checkpoint in listed} == dict.fromkeys(paths)
 
     assert "already reached step 3" in run(tmp_path, "out", *on_server, "steps=3")
     with pytest.raises(UserError, match="holds a run whose seed is 0, not 1; choose another output_dir"):
         run(tmp_path, "out", *on_server, "steps=4", "seed=1")
     with pytest.raises(UserError, match="holds a run whose set of training prompts is 7 with"):
         run(tmp_path, "out", *on_server, "steps=4", "data.prompt_suffix= t5")
+
+
+def test_a_run_cut_off_before_a_commit_leaves_nothing_behind(tmp_path, small_server, on_server, monkeypatch):
+    out, lost = tmp_path / "out", []
+
+    def interrupted(self, state, rest, commit=checkpoints.Checkpoints.commit):
+        if state.step == 2:
+            lost.append(state.models["actor"])
+            raise KeyboardInterrupt
+        commit(self, state, rest)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoints.Checkpoints, "commit", interrupted)
+        run(tmp_path, "out", *on_server, "checkpoint.every=1", "checkpoint.export=true")
+    rest = tinker.RestClient(base_url=small_server.url, api_key=LOCAL_KEY)
+    listed = rest.list_checkpoints(lost[0].split("/")[2]).result().checkpoints
+    assert [checkpoint.tinker_path for checkpoint in listed if checkpoint.expires_at] == lost
+
+    before = rows(out)
+    (out / "rollouts.jsonl").write_bytes(b"\0\0\n" + (out / "rollouts.jsonl").read_bytes())
+    assert "Resuming after step 1" in run(tmp_path, "out", *on_server)
+    assert [row.get("actor/grad_norm") for row in rows(out)] == [row.get("actor/grad_norm") for row in before]
+    assert exported(out, 1).exists() and not exported(out, 2).exists()
+
+
+def test_a_failing_reward_loses_only_the_steps_since_the_clock_last_saved(tmp_path, on_server, monkeypatch):
+    monkeypatch.setattr("tinsmith.rl.run.SECONDS_BETWEEN_CHECKPOINTS", 0, raising=False)
+    (tmp_path / "brief.py").write_text("scores = list(range(12))\ndef compute_score(): return scores.pop()")
+    with pytest.raises(UserError, match="pop from empty list"):
+        run(tmp_path, "out", *on_server, f"reward.file={tmp_path / 'brief.py'}")
+    assert "Resuming after step 1" in run(tmp_path, "out", *on_server)
+
+
+def test_an_adaptive_kl_can_be_added_on_resuming(tmp_path, on_server):
+    run(tmp_path, "out", *on_server, "steps=1")
+    run(tmp_path, "out", *on_server, "kl.coefficient=0.1", "kl.target=0.01")
+    assert rows(tmp_path / "out")[2]["kl/coefficient"] == 0.1
+
+
+@pytest.mark.slow
+def test_a_second_run_in_one_folder_is_refused(tmp_path, on_server, monkeypatch):
+    command = [sys.executable, "-m", "tinsmith", "train", tmp_path / "run.toml", *on_server]
+    second = []
+
+    def step(self, step, take=trainer.Trainer.step):
+        second.append(subprocess.run([*command, f"output_dir={tmp_path / 'out'}"], capture_output=True, text=True))
+        return take(self, step)
+
+    monkeypatch.setattr(trainer.Trainer, "step", step)
+    run(tmp_path, "out", *on_server, "steps=1")
+    assert "Another run is using" in second[0].stderr
+
+
+def test_rollouts_ahead_end_before_newer_weights_can_evict_theirs(tmp_path, on_server, monkeypatch):
+    events = []
+
+    def slow(self, step, sampler, roll_out=trainer.Trainer._roll_out):
+        time.sleep(step - 1)
+        rollouts = roll_out(self, step, sampler)
+        events.append(sampler is self._sampler)
+        return rollouts
+
+    monkeypatch.setattr(trainer.Trainer, "_roll_out", slow)
+    run(tmp_path, "out", *on_server, "steps=1", "rollout.ahead=true")
+    assert events == [True, True]
 
 
 def test_overlong_prompts_are_filtered_and_counted(tmp_path, on_server):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -14,12 +13,13 @@ import tinker
 
 from tinsmith.errors import UserError
 from tinsmith.rl.config import Config
+from tinsmith.store.folder import sync
 from tinsmith.weights.merge import merge
 
 VERSION = 1
 STATE = "state.json"
-EXPORT_TTL_SECONDS = 24 * 3600
-"""An export that an interrupted run leaves on the server goes away by itself."""
+UNCOMMITTED_TTL_SECONDS = 24 * 3600
+"""What an interrupted run leaves on the server, and no state names, goes away by itself."""
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,21 @@ class Checkpoints:
                 )
         return state
 
-    def export(self, step: int, models: Mapping[str, tinker.TrainingClient], rest: tinker.RestClient) -> None:
+    def save(self, step: int, models: Mapping[str, tinker.TrainingClient], rest: tinker.RestClient) -> dict[str, str]:
+        """The server's path for each role. They count for nothing until `commit`."""
+        shutil.rmtree(self._folder(step), ignore_errors=True)  # An interrupted attempt may have left half an export.
+        saves = {role: client.save_state(f"step-{step}", UNCOMMITTED_TTL_SECONDS) for role, client in models.items()}
+        paths = {role: saved.result().path for role, saved in saves.items()}
+        if self._config.checkpoint.export:
+            self._export(step, models, rest)
+        return paths
+
+    def _export(self, step: int, models: Mapping[str, tinker.TrainingClient], rest: tinker.RestClient) -> None:
         """Write each model as a whole Hugging Face model, in the step's folder."""
         for role, client in models.items():
             folder = self._folder(step) / role
             download = folder.with_name(f"{role}-adapter")
-            for stale in (folder, download):
-                shutil.rmtree(stale, ignore_errors=True)
-            path = client.save_weights_external(f"export-{step}", EXPORT_TTL_SECONDS).result().path
+            path = client.save_weights_external(f"export-{step}", UNCOMMITTED_TTL_SECONDS).result().path
             _download(rest.get_external_weights_urls(path).result().urls, download)
             rest.delete_checkpoint_from_tinker_path(path).result()
             if getattr(self._config, role).lora_rank:
@@ -72,15 +79,19 @@ class Checkpoints:
         """Make this the state to resume from, and only then drop the oldest."""
         folder = self._folder(state.step)
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / f"{STATE}.new").open("w") as file:
-            json.dump({"version": VERSION, **asdict(state)}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        Path(file.name).replace(folder / STATE)
+        draft = folder / f"{STATE}.new"
+        draft.write_text(json.dumps({"version": VERSION, **asdict(state)}))
+        sync(*folder.rglob("*"), *self._config.output_dir.glob("*.jsonl"))
+        for path in state.models.values():
+            rest.set_checkpoint_ttl_from_tinker_path(path, None).result()
+        draft.replace(folder / STATE)
+        sync(folder, self._root, self._config.output_dir)
         for old in self._complete()[: -self._config.checkpoint.keep]:
             for path in _read_state(old).models.values():
                 with contextlib.suppress(tinker.NotFoundError):
                     rest.delete_checkpoint_from_tinker_path(path).result()
+            for export in old.glob("*/"):  # The state goes last, so that an interrupted removal is taken up again.
+                shutil.rmtree(export)
             shutil.rmtree(old)
 
     def _folder(self, step: int) -> Path:
@@ -103,5 +114,8 @@ def _read_state(folder: Path) -> State:
 def _download(urls: Mapping[str, str], folder: Path) -> None:
     folder.mkdir(parents=True)
     for name, url in urls.items():
-        with httpx.stream("GET", url, timeout=600) as response, (folder / Path(name).name).open("wb") as file:
-            file.writelines(response.raise_for_status().iter_bytes())
+        try:
+            with httpx.stream("GET", url, timeout=600) as response, (folder / Path(name).name).open("wb") as file:
+                file.writelines(response.raise_for_status().iter_bytes())
+        except httpx.HTTPError as error:
+            raise UserError(f"The export's {name} could not be downloaded: {error}") from None

@@ -2,7 +2,9 @@
 
 import difflib
 import json
+import re
 import tomllib
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -34,8 +36,15 @@ def _locate(name: str, info: ValidationInfo) -> str:
     return str(found[0].resolve()) if found else name
 
 
+def _listed(given: Any) -> Any:
+    """One name, or a list of them. On the command line it may lack quotes, as in `[a.parquet,b.parquet]`."""
+    if not isinstance(given, str):
+        return given
+    return [name.strip() for name in given[1:-1].split(",")] if given[:1] + given[-1:] == "[]" else [given]
+
+
 Located = Annotated[str, Field(min_length=1), AfterValidator(_locate)]
-Files = Annotated[list[Located], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+Files = Annotated[list[Located], BeforeValidator(_listed)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -193,7 +202,8 @@ class Validation(Section):
 
 
 class Checkpoint(Section):
-    every: NonNegativeInt = 0
+    every: NonNegativeInt | None = None
+    """`None` goes by the clock."""
     keep: PositiveInt = 2
     export: bool = False
 
@@ -241,10 +251,11 @@ class Config(Section):
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    text = read_text(path)
     try:
-        settings = tomllib.loads(read_text(path))
+        settings = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}.") from None
+        raise UserError(f"{path} is not valid TOML: {error}{_lookalike(text, error)}.") from None
     for override in overrides:
         _apply(settings, override)
     try:
@@ -253,6 +264,13 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         # A misspelt key also leaves the right one missing, and the misspelling is the more useful to hear of.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise UserError(f"{path}: {_explain(dict(problem))}.") from None
+
+
+def _lookalike(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Text pasted from a web page may hold characters that only look like TOML's own."""
+    place = re.search(r"at line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return "" if found.isascii() else f"; retype the {unicodedata.name(found, 'character').lower()} there"
 
 
 def _apply(settings: dict[str, Any], override: str) -> None:

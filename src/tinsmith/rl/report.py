@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class Report:
         self._folder = config.output_dir
         self._history = _truncate(self._folder / "metrics.jsonl", first_step)
         _truncate(self._folder / "rollouts.jsonl", first_step)
-        (self._folder / "config.json").write_text(config.model_dump_json(indent=1))
+        (self._folder / "config.json").write_text(config.model_dump_json(indent=1), encoding="utf-8")
         self._plotted = time.monotonic()
         self._loggers: list[Callable[[dict[str, float], int], None]] = []
         if config.logging.tensorboard:
@@ -92,9 +92,11 @@ def _truncate(path: Path, first_step: int) -> list[dict[str, Any]]:
         file.seek(0)
         size = 0
         for line in file:
-            if not line.endswith(b"\n") or (row := json.loads(line))["step"] >= first_step:
-                break
-            kept.append(row)
+            # A line that a power cut or an editor has spoilt is passed over.
+            with suppress(ValueError, KeyError, TypeError):
+                if not line.endswith(b"\n") or (row := json.loads(line))["step"] >= first_step:
+                    break
+                kept.append(row)
             size += len(line)
         file.truncate(size)
     return kept

@@ -1,9 +1,11 @@
 """A whole run of `tinsmith train`: check everything, start or reach the servers, resume, and take the steps."""
 
+import fcntl
 import hashlib
+import time
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ HEADLINES = {
     "validation/reward": "validation reward",
     "time/step": "seconds",
 }
+SECONDS_BETWEEN_CHECKPOINTS = 15 * 60
 
 
 def train(config: Config, console: Console) -> None:
@@ -50,13 +53,15 @@ def train(config: Config, console: Console) -> None:
         f"{counts['data/overlong_prompts']} left out for having over {config.data.max_prompt_tokens} tokens."
     )
     identity = _identity(config, training)
-    state = Checkpoints(config).latest(identity) or State(uuid.uuid4().hex, identity, config.kl.coefficient)
-    if state.step >= config.steps:
-        console.print(f"{config.output_dir} has already reached step {state.step}; raise steps to go on.")
-        return
-    _make_folder(config.output_dir)
     with ExitStack() as stack:
-        with console.status("Loading the model"):
+        stack.enter_context(_claim(config.output_dir))
+        state = Checkpoints(config).latest(identity) or State(uuid.uuid4().hex, identity, config.kl.coefficient)
+        if state.step >= config.steps:
+            console.print(f"{config.output_dir} has already reached step {state.step}; raise steps to go on.")
+            return
+        if not state.step and (config.output_dir / "metrics.jsonl").exists():
+            console.print(f"The earlier run in {config.output_dir} left no checkpoint, so this one starts again.")
+        with console.status("Loading the model", spinner="line"):
             if reward.model and judge:
                 service = stack.enter_context(open_server(reward.model, reward.server)).service
                 score = rewards.model_scorer(service, reward.model, judge)
@@ -81,6 +86,7 @@ class Run:
         self._trainer, self._rest, self._report, self._console = trainer, server.rest, report, console
         self._config = trainer.config
         self._checkpoints = Checkpoints(trainer.config)
+        self._saved = time.monotonic()
 
     def begin(self, metrics: Metrics) -> None:
         if self._config.validation.before_training:
@@ -94,12 +100,18 @@ class Run:
             self._report.rollouts(step, examples)
             if self._due(step, config.validation.every):
                 measured |= self._validate(step)
-            if saving := self._due(step, config.checkpoint.every):
+            if saving := self._checkpoint_due(step):
                 with timed(metrics, "checkpoint"):
                     state = self._save(state)
         self._log(step, measured | metrics)
         if saving:  # Only now, so that no step is resumed after without having been logged.
             self._checkpoints.commit(state, self._rest)
+            self._saved = time.monotonic()
+
+    def _checkpoint_due(self, step: int) -> bool:
+        every = self._config.checkpoint.every
+        overdue = every is None and time.monotonic() - self._saved > SECONDS_BETWEEN_CHECKPOINTS
+        return overdue or self._due(step, every or 0)
 
     def _due(self, step: int, every: int) -> bool:
         return step == self._config.steps or (every > 0 and step % every == 0)
@@ -113,10 +125,7 @@ class Run:
 
     def _save(self, state: State) -> State:
         trainer = self._trainer
-        saves = {role: client.save_state(f"step-{state.step}") for role, client in trainer.models.items()}
-        paths = {role: saved.result().path for role, saved in saves.items()}
-        if self._config.checkpoint.export:
-            self._checkpoints.export(state.step, trainer.models, self._rest)
+        paths = self._checkpoints.save(state.step, trainer.models, self._rest)
         return replace(state, models=paths, kl_coefficient=trainer.kl_coefficient, rollouts=trainer.rollouts_ahead())
 
     def _log(self, step: int, metrics: Metrics) -> None:
@@ -169,8 +178,16 @@ def _identity(config: Config, prompts: Sequence[Prompt]) -> dict[str, Any]:
     }
 
 
-def _make_folder(folder: Path) -> None:
+@contextmanager
+def _claim(folder: Path) -> Iterator[None]:
+    """Hold the output folder against a second run, which would cut short the logs and delete the checkpoints."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        with (folder / ".lock").open("w") as lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, not held by a reward's forked workers.
+            except (BlockingIOError, PermissionError):
+                raise UserError(f"Another run is using {folder}; stop it, or choose another output_dir.") from None
+            yield
     except OSError as error:
-        raise UserError(f"The output_dir {folder} cannot be made: {error.strerror}.") from None
+        raise UserError(f"The run in {folder} cannot go on: {error}.") from None

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Thread
@@ -38,7 +38,8 @@ class Trainer:
         self.config, self.task = config, task
         roles = ("actor", "critic") if config.algorithm == "ppo" else ("actor",)
         self.models = {role: open_model(service, config, role, state.models.get(role)) for role in roles}
-        self.kl_coefficient = state.kl_coefficient if config.kl.target else config.kl.coefficient
+        adapted = state.kl_coefficient if config.kl.target else 0.0
+        self.kl_coefficient = adapted or config.kl.coefficient
         self._reference = service.create_sampling_client(base_model=config.model).result()
         self._sampler = self.models["actor"].save_weights_and_get_sampling_client().result()
         self._ahead: Future[Rollouts] | None = None
@@ -57,6 +58,9 @@ class Trainer:
         experience = self._experience(rollouts, rewards, metrics)
         with timed(metrics, "update"):
             metrics |= self._update(step, experience)
+        if self._ahead:  # Publishing may evict the weights that those rollouts still need.
+            with timed(metrics, "rollout"):
+                wait([self._ahead])
         with timed(metrics, "publish"):
             self._sampler = self.models["actor"].save_weights_and_get_sampling_client().result()
         if kl := self.config.kl.target:
@@ -171,14 +175,14 @@ class Trainer:
                 if step > warmup:
                     actor, params = self.models["actor"], adam(config.actor, step - warmup, config.steps - warmup)
                     pending.append(("actor", update_actor(actor, config, experience, indices, params, kl_coefficient)))
-        return _means([(role, wait()) for role, wait in pending])
+        return _means([(role, finish()) for role, finish in pending])
 
 
 @contextmanager
 def timed(metrics: Metrics, phase: str) -> Iterator[None]:
     started = time.monotonic()
     yield
-    metrics[f"time/{phase}"] = time.monotonic() - started
+    metrics[f"time/{phase}"] = metrics.get(f"time/{phase}", 0.0) + time.monotonic() - started
 
 
 def _means(updates: Sequence[tuple[str, Metrics]]) -> Metrics:
