@@ -91,7 +91,7 @@ class Fake:
         tokens = np.concatenate([segment.examples.tokens for segment in segments])
         while HOLD in tokens and self.on("hold"):
             time.sleep(0.01)
-        self.misbehave(tokens)
+        self.misbehave([REFUSE] if self.on("refuse-run") else tokens)
         scores = []
         for segment in segments:
             model, examples = self.models[segment.model_id], segment.examples

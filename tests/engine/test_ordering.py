@@ -158,6 +158,25 @@ async def test_outcomes_outlast_delivery_for_a_while(rig, monkeypatch):
     assert isinstance(await rig.outcome(unfetched), Scored)
 
 
+async def test_samples_push_out_no_training_outcome(rig, monkeypatch):
+    monkeypatch.setattr(futures, "DELIVERED_COUNT", 2)
+    step, sampler = await rig.submit(await rig.model(), STEP), await rig.base_sampler()
+    stepped = await rig.outcome(step)
+    for _ in range(3):
+        await rig.sample(sampler)
+    assert await rig.outcome(step) is stepped
+
+
+async def test_unfetched_outcomes_are_bounded_in_bytes(rig, monkeypatch):
+    monkeypatch.setattr(futures, "UNCLAIMED_BYTES", 50)
+    model = await rig.model()
+    oldest, *others = [await rig.submit(model, forward([1] * 10)) for _ in range(3)]
+    await rig.settled()
+    with pytest.raises(GoneError):
+        await rig.outcome(oldest)
+    assert all([isinstance(await rig.outcome(other), Scored) for other in others])
+
+
 async def test_unloading_follows_the_earlier_requests(rig):
     model = await rig.model()
     earlier = await rig.submit(model, forward([1]))

@@ -11,13 +11,14 @@ import pytest
 from tests.engine.fake_worker import CRASH, HANG, HOLD, REFUSE
 from tests.engine.rig import ME, STEP, eventually, forward, job
 from tests.support.models import tiny_model
-from tinsmith.engine import Engine, replay, worker
+from tinsmith.engine import Engine, driver, replay, worker
 from tinsmith.engine.errors import BusyError
 from tinsmith.engine.lane import ORIGIN
 from tinsmith.engine.outcomes import Failure, Sampled, Saved, Scored
 from tinsmith.engine.requests import Load, Rejected, SaveCheckpoint
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.store.errors import StoreError
 from tinsmith.store.journal import Journal
 
 pytestmark = pytest.mark.anyio
@@ -247,6 +248,7 @@ async def test_a_corrupt_journal_entry_stops_its_model_by_name_and_no_other(rig)
 
 
 async def test_a_corrupt_recovery_snapshot_is_never_trained_on(rig, monkeypatch):
+    monkeypatch.setattr(driver, "RETRY_SECONDS", (0, 0))
     monkeypatch.setattr(replay, "REQUESTS", 3)
     model = await rig.model()
     lane = rig.engine.training.models[model].lane
@@ -285,6 +287,34 @@ async def test_a_save_that_a_full_disk_failed_never_comes_back_to_replace_a_late
     await rig.kill_server()
     await rig.settled()
     assert await rig.sampler_weight(await rig.base_sampler(path)) == 3
+
+
+async def test_an_unfetched_outcome_that_found_the_disk_full_outlasts_the_server(rig, monkeypatch):
+    monkeypatch.setattr(replay, "REQUESTS", 3)
+    model = await rig.model()
+    await rig.hold_worker()
+    unfetched = await rig.submit(model, forward([2]))
+    with rig.full_disk():
+        rig.switch("hold", False)
+        await rig.settled()
+        with pytest.raises(StoreError):
+            await rig.engine._journal.write({})
+    await rig.do(model, STEP)
+    await eventually(lambda: rig.engine.training.models[model].lane.origin.seq == 2)
+    await rig.kill_server()
+    assert isinstance(await rig.outcome(unfetched), Scored)
+
+
+async def test_a_replay_that_fails_for_a_passing_reason_is_tried_again(rig, monkeypatch):
+    monkeypatch.setattr(driver, "RETRY_SECONDS", (0.01,) * 10**4)
+    model = await rig.model()
+    await rig.do(model, forward([2]), STEP)
+    rig.switch("refuse-run", True)
+    await rig.kill_worker()
+    weight = asyncio.create_task(rig.weight(model))
+    await eventually(lambda: len(rig.commands("Create")) > 3 or weight.done())
+    rig.switch("refuse-run", False)
+    assert await weight == 3
 
 
 async def test_a_request_that_a_full_disk_refused_leaves_no_gap(rig):

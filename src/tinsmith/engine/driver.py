@@ -37,6 +37,8 @@ WEIGHTS: tuple[Part, ...] = ("weights",)
 WITH_OPTIMIZER: tuple[Part, ...] = (*WEIGHTS, "first_moments", "second_moments")
 WRITES = 2
 """How many saves of one model may be under way before its next one waits for the disk."""
+RETRY_SECONDS: tuple[float, ...] = (1, 4, 15, 40)
+"""The pauses before a failed replay is tried again. Its reason, such as a crowded device, may pass."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Driver:
         self._restoring = Suspicion()
         self._snapshotting = Suspicion()
         self._snapshot_seconds = 0.0
+        self._failed_replays = 0
         if lane.broken:
             self._mark_corrupted()
         self.restart()
@@ -76,7 +79,7 @@ class Driver:
         self._tasks.cancel()
         self._shared.passes.withdraw(self.lane.id)
 
-    def restart(self) -> None:
+    def restart(self, pause: float = 0) -> None:
         """Forget how far the model had come, and start again from its origin."""
         self.stop()
         self._next_seq = self.lane.origin.seq + 1
@@ -86,10 +89,11 @@ class Driver:
         self._debt = Debt()
         self._has_gradients = "gradients" in self.lane.origin.parts
         self._loss, self._tokens = 0.0, 0
-        self._tasks.spawn(self._drive())
+        self._tasks.spawn(self._drive(pause))
 
-    async def _drive(self) -> None:
+    async def _drive(self, pause: float) -> None:
         lane = self.lane
+        await asyncio.sleep(pause)
         while not lane.runnable:  # A model that nobody comes back to is never replayed.
             await self._grown()
         await self._worker.wait_until_started()
@@ -117,9 +121,14 @@ class Driver:
             failure, expected = Failure.of(error), isinstance(error, UserError | WorkerError)
             if not expected:
                 log.exception("A request of %s failed unexpectedly.", self.lane.id)
-            if job is None or job.concluding or not expected:
+            replaying = job is None or job.concluding
+            if replaying and expected and self._failed_replays < len(RETRY_SECONDS):
+                log.warning("The replay of %s failed, and is tried again. %s", self.lane.id, failure.message)
+                self.restart(RETRY_SECONDS[self._failed_replays])
+                self._failed_replays += 1
+            elif replaying or not expected:
                 self._break(Failure(f"The model could not be recovered. {failure.message}", by_user=False))
-            elif job.seq == 0:
+            elif job and job.seq == 0:
                 self._break(failure)
             if job:
                 self.lane.fail(job, failure)
@@ -215,7 +224,12 @@ class Driver:
                 self._loss += outcome.metrics["loss:sum"] if isinstance(outcome, Scored) else math.nan
                 self._tokens += len(request.examples.tokens)
             self.lane.tell(job, outcome)
-            self.lane.finish(job)
+            self._finish(job)
+
+    def _finish(self, job: Job) -> None:
+        if not job.concluding:  # Any replay has come to its end.
+            self._failed_replays = 0
+        self.lane.finish(job)
 
     async def _start_step(self, job: Job, request: requests.Optimize) -> None:
         if self._last_work:
@@ -241,7 +255,7 @@ class Driver:
         else:
             skipped = f"The gradient norm is not finite ({norm}), so this step was skipped and its gradients dropped."
             self.lane.tell(job, Failure(skipped, by_user=True))
-        self.lane.finish(job)
+        self._finish(job)
 
     async def _all_finished_before(self, job: Job, kind: type) -> None:
         for earlier in [other for other in self.lane.unfinished if other.seq < job.seq]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from tinsmith.engine.sessions import Sessions, session_of
 from tinsmith.store.journal import Damaged, Journal
 
 UNCLAIMED_SECONDS = 3600
+UNCLAIMED_BYTES = 2 << 30
 DELIVERED_SECONDS = 300
 DELIVERED_COUNT = 4096
 DELIVERED_BYTES = 256 << 20
@@ -29,14 +31,31 @@ class _Future:
     size: int = 0
 
 
+@dataclass
+class _Shelf:
+    """Outcomes, the oldest first."""
+
+    held: OrderedDict[str, _Future] = field(default_factory=OrderedDict)
+    bytes: int = 0
+
+    def put(self, request_id: str, future: _Future, clock: float) -> None:
+        self.held[request_id], future.since = future, clock
+        self.bytes += future.size
+
+    def take(self, request_id: str) -> bool:
+        if future := self.held.pop(request_id, None):
+            self.bytes -= future.size
+        return future is not None
+
+
 class Futures:
+    """Samples and training have shelves of their own, since the SDK can repeat only a sample whose outcome has gone."""
+
     def __init__(self, sessions: Sessions, journal: Journal) -> None:
         self._sessions = sessions
         self._journal = journal
         self._futures: dict[str, _Future] = {}
-        self._unclaimed: OrderedDict[str, _Future] = OrderedDict()
-        self._delivered: OrderedDict[str, _Future] = OrderedDict()
-        self._delivered_bytes = 0
+        self._training, self._samples = (_Shelf(), _Shelf()), (_Shelf(), _Shelf())
         self._clock = 0.0
         self._polls: Counter[asyncio.Event] = Counter()
         self._closed = False
@@ -54,16 +73,27 @@ class Futures:
         return request_id in self._futures and self._futures[request_id].outcome is None
 
     def open(self, request_id: str, on_claim: Callable[[], None] | None = None) -> None:
-        """Without `on_claim`, forgetting the future deletes its outcome from the journal."""
+        """Only samples have `on_claim`. Forgetting any other future deletes its outcome from the journal."""
         if request_id not in self._futures:
             self._futures[request_id] = _Future(on_claim)
 
     def resolve(self, request_id: str, outcome: Outcome) -> None:
         """Only the first outcome counts, so that a replay changes nothing that a client may have seen."""
         if self.is_pending(request_id):
-            self._unclaimed[request_id] = future = self._futures[request_id]
-            future.outcome, future.since, future.size = outcome, self._clock, _size_of(outcome)
+            future = self._futures[request_id]
+            future.outcome, future.size = outcome, _size_of(outcome)
+            unclaimed, _ = self._shelves(future)
+            self._make_room(unclaimed, math.inf, UNCLAIMED_BYTES)
+            unclaimed.put(request_id, future, self._clock)
             future.changed.set()
+
+    def _shelves(self, future: _Future) -> tuple[_Shelf, _Shelf]:
+        """Where its outcome lies before delivery, and after."""
+        return self._samples if future.on_claim else self._training
+
+    def _make_room(self, shelf: _Shelf, most: float, most_bytes: int) -> None:
+        while len(shelf.held) >= most or shelf.bytes > most_bytes:
+            self._forget(next(iter(shelf.held)))
 
     async def wait(self, owner: str, request_id: str, timeout: float) -> Outcome | None:  # noqa: ASYNC109
         """`None` if the request is still pending after the timeout."""
@@ -90,28 +120,30 @@ class Futures:
                 del self._polls[event]
 
     def claim(self, request_id: str) -> None:
-        if future := self._unclaimed.pop(request_id, None):
-            self._delivered[request_id], future.since = future, self._clock
-            self._delivered_bytes += future.size
+        if (future := self._futures.get(request_id)) is None:
+            return
+        unclaimed, delivered = self._shelves(future)
+        if unclaimed.take(request_id):
+            self._make_room(delivered, DELIVERED_COUNT, DELIVERED_BYTES)
+            delivered.put(request_id, future, self._clock)
             if future.on_claim:
                 future.on_claim()
-            while len(self._delivered) > DELIVERED_COUNT or self._delivered_bytes - future.size > DELIVERED_BYTES:
-                self._forget(next(iter(self._delivered)))
 
     def _forget(self, request_id: str) -> None:
         future = self._futures.pop(request_id)
-        if self._delivered.pop(request_id, None):
-            self._delivered_bytes -= future.size
-        if self._unclaimed.pop(request_id, None) and future.on_claim:
+        unclaimed, delivered = self._shelves(future)
+        delivered.take(request_id)
+        if unclaimed.take(request_id) and future.on_claim:
             future.on_claim()
         if not future.on_claim:
             self._journal.write_later({(request_id, OUTCOME): None})
 
     def sweep(self, seconds: float) -> None:
         self._clock += seconds
-        for held, limit in ((self._unclaimed, UNCLAIMED_SECONDS), (self._delivered, DELIVERED_SECONDS)):
-            while held and self._clock - next(iter(held.values())).since > limit:
-                self._forget(next(iter(held)))
+        for shelves in (self._training, self._samples):
+            for shelf, limit in zip(shelves, (UNCLAIMED_SECONDS, DELIVERED_SECONDS), strict=True):
+                while shelf.held and self._clock - next(iter(shelf.held.values())).since > limit:
+                    self._forget(next(iter(shelf.held)))
 
     def release(self, session_id: str) -> None:
         for request_id in [name for name in self._futures if session_of(name) == session_id]:

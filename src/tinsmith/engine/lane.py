@@ -135,7 +135,7 @@ class Lane:
                 self.fail(job, Failure(late, by_user=True))
 
     def tell(self, job: Job, outcome: Outcome) -> None:
-        """Resolve the future. If the journal misses this, a replay gives the outcome again."""
+        """Resolve the future. If a crash comes before the journal has this, a replay gives the outcome again."""
         if self._futures.is_pending(job.id):
             self._journal.write_later({(job.id, OUTCOME): outcome})
             self._futures.resolve(job.id, outcome)
@@ -165,10 +165,11 @@ class Lane:
     def _closing_entries(self, job: Job) -> Changes:
         if changes_model(job.request):
             return {(job.id, FINISHED): True}
-        job.request = None
         return {(job.id, FINISHED): True, (job.id, REQUEST): None}
 
     def _mark_finished(self, job: Job) -> None:
+        if not changes_model(job.request):  # Only now, as later saves and loads wait for the saves before them.
+            job.request = None
         self.unfinished.remove(job)
         self.queued_bytes -= job.size
         job.finished.set()
@@ -198,5 +199,5 @@ class Lane:
         jobs = [*self.jobs, *self.early.values()]
         entries = {(job.id, kind): None for job in jobs for kind in (REQUEST, FINISHED)}
         with contextlib.suppress(StoreError):
-            await self._journal.write({(self.id, ORIGIN): None, **entries})
+            await self._journal.write({(self.id, ORIGIN): None, **entries}, insist=True)
         self._state.discard(self.folder)

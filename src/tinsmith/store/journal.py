@@ -66,7 +66,7 @@ class Journal:
     def write(self, changes: Changes, *, forget: str | None = None, insist: bool = False) -> asyncio.Future[None]:
         """Done once the changes, and all before them, are on disk. `forget` first deletes all beneath a name.
 
-        `insist` is for small changes: if they fail, no later change is stored without them.
+        With `insist`, if the changes fail, no later change is stored without them.
         """
         stored = asyncio.get_running_loop().create_future()
         self._batches.append(_Batch(changes, forget, stored, insist))
@@ -74,8 +74,8 @@ class Journal:
         return stored
 
     def write_later(self, changes: Changes) -> None:
-        """For what a recovery can do without: it goes with the next `write` or `flush`."""
-        self._batches.append(_Batch(changes))
+        """It goes with the next `write` or `flush`, and insists: a crash may lose it, but only with all after it."""
+        self._batches.append(_Batch(changes, insist=True))
 
     def flush(self) -> None:
         if self._batches and not self._committing:
@@ -107,11 +107,17 @@ class Journal:
         finally:
             self.seconds += time.perf_counter() - started
         if len(batches) > 1:  # One that does not fit must not fail the others.
-            return [self._commit([batch])[0] for batch in batches]
+            return [self._commit_alone(batch, failure) for batch in batches]
         if batches and batches[0].insist and isinstance(failure, StoreError):
             self._owed.update(batches[0].changes)
         log.warning("%s", failure, exc_info=None if isinstance(failure, StoreError) else failure)
         return [failure]
+
+    def _commit_alone(self, batch: _Batch, shared_failure: Exception) -> Exception | None:
+        if batch.stored or not isinstance(shared_failure, StoreError):
+            return self._commit([batch])[0]
+        self._owed.update(batch.changes)  # Nobody waits for it, and each attempt would write all that is owed.
+        return None
 
     def _apply(self, batch: _Batch) -> None:
         execute = self._connection.execute
