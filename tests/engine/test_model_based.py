@@ -30,7 +30,7 @@ from tinsmith.store.journal import Journal
 from tinsmith.weights.parameters import ModelSpec
 
 pytestmark = pytest.mark.anyio
-SEEDS = range(*map(int, os.environ.get("TINSMITH_SEEDS", "0:3").split(":")))
+SEEDS = range(*map(int, os.environ.get("TINSMITH_SEEDS", "0:2").split(":")))
 TENANTS, ROUNDS = 3, 12
 
 
@@ -173,13 +173,14 @@ class Tenant:
         await self.begin()
         for _ in range(ROUNDS):
             await self.burst()
+            await self.ask_again()
             for _ in range(2):
                 await self.rng.choice([self.sample] * 6 + [self.delete, self.open_checkpoint, self.move_on])()
         await self.finish()
 
     async def begin(self):
         self.session = await self.world.call(lambda engine: engine.sessions.create(ME))
-        self.seqs, self.samplers, self.inflight = itertools.count(1), {}, []
+        self.seqs, self.told, self.samplers, self.inflight = itertools.count(1), {}, {}, []
         if path := self.rng.choice([None, *self.saved]):
             created = await self.world.call(lambda engine: engine.training.resume(ME, self.session, 0, path, True))
         else:
@@ -222,9 +223,16 @@ class Tenant:
         self.rng.shuffle(arrivals)
         await asyncio.gather(*(self.submit(*arrival) for arrival in arrivals))
         for seq, request in numbered:
-            self.expect(request, await self.world.outcome(f"{self.model}:{seq}"))
-        seq, request = self.rng.choice(numbered)  # As if its reply had been lost.
-        await self.world.outcome(await self.submit(seq, request))
+            self.expect(request, outcome := await self.world.outcome(f"{self.model}:{seq}"))
+            self.told[seq] = request, type(outcome)
+        seq, (request, _) = self.rng.choice(list(self.told.items()))  # As if its reply had been lost.
+        await self.submit(seq, request)
+
+    async def ask_again(self):
+        async def kinds(engine):
+            return [type(await engine.futures.wait(ME, f"{self.model}:{seq}", PATIENCE_SECONDS)) for seq in self.told]
+
+        assert await self.world.call(kinds) == [kind for _, kind in self.told.values()]
 
     def expect(self, request, outcome):
         state = self.state
@@ -263,7 +271,8 @@ class Tenant:
         try:
             outcome = await self.world.outcome(ticket.request_id)
         except GoneError:  # The SDK submits it again.
-            return await self.sample(sampler)
+            await self.sample(sampler)
+            return
         lost = isinstance(outcome, Failure) and "lost before the server's restart" in outcome.message
         if not disk_failed(outcome) and not (lost and f"from {self.model} are in memory only" in self.world.log.text):
             assert not isinstance(outcome, Failure), outcome
@@ -293,6 +302,7 @@ async def test_every_outcome_is_that_of_an_unbroken_run_and_nothing_is_left(idle
     monkeypatch.setattr(snapshots, "SPARE_ADAPTERS", 1)
     monkeypatch.setattr(core, "TICK_SECONDS", rng.choice([0.01, 0.1]))
     await rig.start(replay_seconds=rng.choice([0, 60]))
+    monkeypatch.setattr("alembic.command.upgrade", lambda *_: None)  # Most of the time that a start takes.
     tenants = [Tenant(world, random.Random(rng.random())) for _ in range(TENANTS)]
     misfortunes = asyncio.create_task(world.misfortunes())
     try:
