@@ -26,7 +26,7 @@ from tinsmith.engine.scoring import score
 from tinsmith.engine.sessions import session_of
 from tinsmith.engine.snapshots import Snapshot, Snapshots
 from tinsmith.engine.tasks import Tasks, is_cancelled
-from tinsmith.engine.worker import GUILTY, Call, Suspicion, Worker
+from tinsmith.engine.worker import Call, Suspicion, Worker
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Create, Delete, Save, Step
 from tinsmith.store.folder import StateFolder, digest
@@ -201,8 +201,7 @@ class Driver:
                 self._unload(job)
 
     def _start_forward(self, job: Job, request: requests.Forward) -> None:
-        if job.suspicion.guilty:
-            raise WorkerError(GUILTY)
+        job.suspicion.require_innocence()
         self._last_work = work = Work(self.lane.id, request.examples, request.backward, job.suspicion, job.shareable)
         self._has_gradients |= request.backward
         self._shared.passes.add(work)

@@ -73,8 +73,7 @@ class Passes:
     def _send(self) -> None:
         if not self._queues or self._under_way >= 2:
             return
-        assert self._worker.capabilities
-        budget = self._worker.capabilities.tokens_per_pass
+        budget = self._worker.tokens_per_pass
         if self._under_way and not self._worth_sending_early(budget):
             return
         works, segments = self._pack(budget)

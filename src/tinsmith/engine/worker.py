@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import signal
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -27,6 +28,8 @@ KILLED_STARTS = 5
 NARROWING = 16
 KILL_EVIDENCE = 0.25
 """A SIGKILL from outside may be the kernel's answer to a request that takes too much memory, but need not be."""
+MOST_SHRINKING = 32
+"""For lack of memory, passes shrink to no less than what the worker asked for, divided by this."""
 GUILTY = "This request crashed or hung the worker, also when run by itself, and was dropped; see the server's log."
 
 
@@ -45,10 +48,15 @@ class Suspicion:
     company: float = math.inf
     """The most calls that may be under way together with it, itself included."""
     guilt: float = 0.0
+    verdict: str = GUILTY
 
     @property
     def guilty(self) -> bool:
         return self.guilt >= 1
+
+    def require_innocence(self) -> None:
+        if self.guilty:
+            raise WorkerError(self.verdict)
 
     def blame(self, company: int, evidence: float) -> None:
         if self.company == 1:
@@ -100,6 +108,7 @@ class Worker:
         self._start_error = ""
         self._silence = 0.0
         self._last_answer = 0.0
+        self._most_tokens = sys.maxsize
         self.ready = False
         self.capabilities: Capabilities | None = None
         self.gauges: dict[str, float] = {}
@@ -113,11 +122,16 @@ class Worker:
             raise UserError(self._start_error)
         return self.capabilities
 
+    @property
+    def tokens_per_pass(self) -> int:
+        assert self.capabilities
+        return min(self.capabilities.tokens_per_pass, self._most_tokens)
+
     def call(
         self, command: Command, *suspects: Suspicion, on_progress: Callable[[SampleProgress], None] | None = None
     ) -> Call:
-        if any(suspect.guilty for suspect in suspects):
-            raise WorkerError(GUILTY)
+        for suspect in suspects:
+            suspect.require_innocence()
         self._outbox.append(call := Call(next(self._ids), command, suspects, on_progress))
         self._send_waiting()
         return call
@@ -176,7 +190,7 @@ class Worker:
 
     async def _live(self) -> tuple[str, int]:
         """Run one worker to its end. Returns why it could not start, if it said so, and its exit status."""
-        problem = ""
+        problem, shortage = "", None
         with self._state.drafting() as scratch:
             try:
                 scratch.mkdir()
@@ -191,29 +205,59 @@ class Worker:
                         self._become_ready(reply.capabilities)
                     elif isinstance(reply, Failed) and not self.ready:
                         problem = reply.message
+                    elif isinstance(reply, commands.OutOfMemory):
+                        shortage = reply
                     else:
                         self._take(reply)
             finally:
                 was_ready, self.ready, self._process = self.ready, False, None
                 status = await process.end()
         if was_ready:
-            self._lose_calls(KILL_EVIDENCE if status == -signal.SIGKILL and not process.killed else 1.0)
+            if not (shortage and self._answer_shortage(shortage)):
+                self._blame_all(KILL_EVIDENCE if status == -signal.SIGKILL and not process.killed else 1.0)
+            self._lose_calls()
         return problem, status
+
+    def _answer_shortage(self, shortage: commands.OutOfMemory) -> bool:
+        """Halve the passes, from which backends cut their micro-batches. Returns whether this death is dealt with."""
+        assert self.capabilities
+        if shortage.datums > 1:
+            if shortage.tokens <= (floor := self.capabilities.tokens_per_pass // MOST_SHRINKING):
+                return False
+            self._most_tokens = max(shortage.tokens // 2, floor)
+            log.warning(
+                "A pass of %d tokens ran out of memory, so passes now hold at most %d tokens. "
+                "A lower max_tokens_per_micro_batch spares the next start this.",
+                shortage.tokens,
+                self._most_tokens,
+            )
+            return True
+        for call in self._under_way.values():
+            if isinstance(call.command, commands.Run) and commands.OutOfMemory.of(call.command.segments) == shortage:
+                call.suspects[0].guilt += 0.5  # A fresh worker may have the room.
+                call.suspects[0].verdict = (
+                    f"A datum of {shortage.tokens} tokens does not fit into the device's memory, even by itself; "
+                    "shorten it, or spread the model over more devices."
+                )
+                return True
+        return False
 
     def _become_ready(self, capabilities: Capabilities) -> None:
         self.capabilities, self.ready, self._silence = capabilities, True, 0.0
         self._started.set()
         self._send_waiting()
 
-    def _lose_calls(self, evidence: float) -> None:
-        lost, unsent = list(self._under_way.values()), list(self._outbox)
+    def _blame_all(self, evidence: float) -> None:
+        for suspect in {suspect for call in self._under_way.values() for suspect in call.suspects}:
+            suspect.blame(len(self._under_way), evidence)
+
+    def _lose_calls(self) -> None:
+        lost = [*self._under_way.values(), *self._outbox]
         self.gauges = {}
         self.restarts += 1
         for waiting in (self._under_way, self._company, self._outbox):
             waiting.clear()
-        for suspect in {suspect for call in lost for suspect in call.suspects}:
-            suspect.blame(len(lost), evidence)
-        for call in lost + unsent:
+        for call in lost:
             call.answer.set_result(None)
         for listener in self.on_loss:
             listener()

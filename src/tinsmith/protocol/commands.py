@@ -5,9 +5,10 @@ The worker answers `Ready`, or `Failed` and exits. Then each `Call` gets exactly
 effect in the order sent; only `Save` and `Sample` answer out of that order. The worker exits when the socket closes.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tinsmith.protocol.sampling import SampleJob, SampleProgress
 from tinsmith.protocol.training import Adam, Segment
@@ -148,4 +149,17 @@ class Alive:
     """Such as `device_memory_bytes` and `kv_cache_used_fraction`."""
 
 
-Reply = Ready | Done | Failed | Progress | Alive
+@dataclass(frozen=True)
+class OutOfMemory:
+    """The worker's last message, if a rank ran out of memory in a `Run` of this size."""
+
+    tokens: int
+    datums: int
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment]) -> Self:
+        lengths = [segment.examples.lengths for segment in segments]
+        return cls(sum(int(each.sum()) for each in lengths), sum(map(len, lengths)))
+
+
+Reply = Ready | Done | Failed | Progress | Alive | OutOfMemory

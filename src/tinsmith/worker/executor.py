@@ -19,6 +19,7 @@ from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.checkpoint import Manifest, map_part, read_manifest, write_checkpoint
 from tinsmith.weights.parameters import ModelSpec, Part, random_weights, trainable_shapes
+from tinsmith.worker.process import in_pass
 from tinsmith.worker.saving import Saver
 
 Item = TypeVar("Item")
@@ -78,7 +79,8 @@ class Executor:
         match command:
             case commands.Run(segments, backward):
                 keyed = [Segment(self._model(segment.model_id).key, segment.examples) for segment in segments]
-                return self._trainer.run(keyed, backward)
+                with in_pass(segments):
+                    return self._trainer.run(keyed, backward)
             case commands.Step(model_id, adam):
                 return self._step(self._model(model_id), adam)
             case commands.Create():

@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import socket
+import sys
 import threading
 import traceback
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from tinsmith.protocol.channel import receive, send
 from tinsmith.protocol.commands import Alive, Ready, Reply
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.weights.base_model import fetch_model
-from tinsmith.worker.process import build_backend, exit_now, explain_start
+from tinsmith.worker.process import PassTooLargeError, build_backend, exit_now, explain_start
 from tinsmith.worker.relay import repeat
 
 HEARTBEAT_MILLISECONDS = 1000
@@ -52,6 +53,11 @@ def follow(connection: socket.socket, assignment: Assignment) -> NoReturn:
     report(Ready(backend.capabilities))
     try:
         repeat(backend, partial(_receive_or_exit, connection))
+    except PassTooLargeError as error:
+        print(f"Rank {assignment.ranks.rank}: {error.__cause__}", file=sys.stderr)
+        report(error.report)
+        watcher.join()  # As above.
+        exit_now(1)
     except BaseException:
         traceback.print_exc()
         exit_now(1)

@@ -11,7 +11,7 @@ from pathlib import Path
 from tinsmith.backends.base import Ranks
 from tinsmith.errors import UserError
 from tinsmith.protocol.channel import frame, receive, send
-from tinsmith.protocol.commands import Failed, Ready
+from tinsmith.protocol.commands import Failed, OutOfMemory, Ready
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.worker.follower import Assignment
 from tinsmith.worker.joining import Member, admit_members, resolve, this_machine
@@ -73,6 +73,8 @@ class Group:
                 match receive(connection):
                     case Ready():
                         self._ready.release()
+                    case OutOfMemory() as report:
+                        self._link.abort(report)
                     case Failed(_, message, by_user):
                         self._link.abort(Failed(0, f"Rank {rank}: {message}", by_user))
         except (EOFError, OSError):

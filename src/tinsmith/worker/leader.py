@@ -1,6 +1,7 @@
 """Rank 0: the one that the engine talks to."""
 
 import socket
+import sys
 import traceback
 from typing import NoReturn
 
@@ -11,7 +12,7 @@ from tinsmith.weights.base_model import fetch_model
 from tinsmith.worker.group import Group
 from tinsmith.worker.link import Link
 from tinsmith.worker.loop import Loop
-from tinsmith.worker.process import build_backend, explain_start
+from tinsmith.worker.process import PassTooLargeError, build_backend, explain_start
 from tinsmith.worker.relay import relayed
 
 
@@ -29,6 +30,9 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
         if group.ranks.size > 1:
             backend = relayed(backend, group.broadcast)
         Loop(link, backend, settings.base_model, read_architecture(folder), remote=bool(settings.vllm)).run()
+    except PassTooLargeError as error:
+        print(f"Rank 0: {error.__cause__}", file=sys.stderr)
+        link.abort(error.report)
     except BaseException:
         traceback.print_exc()
         link.abort()

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -17,11 +17,28 @@ import psutil
 
 from tinsmith.backends.base import Backend, Ranks
 from tinsmith.errors import UserError
-from tinsmith.protocol.commands import Failed
+from tinsmith.protocol.commands import Failed, OutOfMemory
 from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.protocol.training import Segment
 
 OUT_OF_MEMORY = ("MemoryError", "out of memory", "RESOURCE_EXHAUSTED", "can't allocate memory")
 """How Python, torch and JAX say it."""
+
+
+class PassTooLargeError(Exception):
+    def __init__(self, report: OutOfMemory) -> None:
+        self.report = report
+
+
+@contextlib.contextmanager
+def in_pass(segments: Sequence[Segment]) -> Iterator[None]:
+    """Tell a lack of memory that the backend could not get round from other crashes, as smaller passes may fit."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or not any(sign in repr(error) for sign in OUT_OF_MEMORY):
+            raise
+        raise PassTooLargeError(OutOfMemory.of(segments)) from error
 
 
 def start_rank(connection: socket.socket, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:

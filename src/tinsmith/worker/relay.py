@@ -1,6 +1,7 @@
 """Making every rank repeat rank 0's calls to its trainer and sampler, so that only rank 0 decides or opens a file."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, NoReturn, cast
 from tinsmith.backends.base import Backend, Trainer
 from tinsmith.errors import UserError
 from tinsmith.samplers.base import Sampler
+from tinsmith.worker.process import in_pass
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ def repeat(backend: Backend, receive: Callable[[], Any]) -> NoReturn:
         last = invocation.method
         items = _receive_items(receive) if any(isinstance(each, Stream) for each in invocation.arguments) else iter(())
         try:
-            if isinstance(result := _invoke(backend, invocation, items), Iterator):
+            with in_pass(invocation.arguments[0]) if invocation.method == "run" else contextlib.nullcontext():
+                result = _invoke(backend, invocation, items)
+            if isinstance(result, Iterator):
                 collections.deque(result, maxlen=0)
         except UserError as error:
             refusals, last = refusals + 1, f"{last}: {error}"
