@@ -13,7 +13,7 @@ from tests.engine.rig import ME, STEP, eventually, forward, job
 from tests.support.models import tiny_model
 from tinsmith.engine import Engine, driver, replay, worker
 from tinsmith.engine.errors import BusyError
-from tinsmith.engine.lane import ORIGIN
+from tinsmith.engine.lane import ORIGIN, Lane
 from tinsmith.engine.outcomes import Failure, Sampled, Saved, Scored
 from tinsmith.engine.requests import Load, Rejected, SaveCheckpoint
 from tinsmith.errors import NotFoundError, UserError
@@ -287,6 +287,21 @@ async def test_a_save_that_a_full_disk_failed_never_comes_back_to_replace_a_late
     await rig.kill_server()
     await rig.settled()
     assert await rig.sampler_weight(await rig.base_sampler(path)) == 3
+
+
+async def test_a_save_that_was_committed_before_a_kill_does_not_fail_in_the_replay(rig, monkeypatch):
+    model, committed = await rig.model(), asyncio.Event()
+
+    async def never(*_):
+        committed.set()
+        await asyncio.Future()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Lane, "conclude", never)
+        save = await rig.submit(model, SaveCheckpoint("weights", "a"))
+        await committed.wait()
+    await rig.kill_server(lambda: rig.switch("disk-full", True))
+    assert isinstance(await rig.outcome(save), Saved)
 
 
 async def test_an_unfetched_outcome_that_found_the_disk_full_outlasts_the_server(rig, monkeypatch):

@@ -102,6 +102,9 @@ class Checkpoints:
         await self._collect_garbage()
         return Saved(path, request.kind, size)
 
+    async def has(self, blob: str) -> bool:
+        return await self._db.run(partial(_in_use, blob))
+
     async def _put(self, blob: str, folder: Path) -> int:
         try:
             return await asyncio.to_thread(self._blobs.put, blob, folder)
@@ -248,7 +251,7 @@ class Checkpoints:
 
     async def sweep(self) -> None:
         for blob in list(self._doubtful):
-            if not await self._db.run(partial(_in_use, blob)):
+            if not await self.has(blob):
                 await asyncio.to_thread(self._blobs.remove, blob)
             self._doubtful.discard(blob)
         await self._db.run(_delete_expired)

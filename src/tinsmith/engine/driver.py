@@ -300,11 +300,15 @@ class Driver:
         return task
 
     async def _keep_checkpoint(self, job: Job, request: requests.SaveCheckpoint, call: Call, draft: Path) -> None:
-        await call.value()
+        blob = digest(f"{self.lane.origin.key}:{job.seq}")
+        try:
+            await call.value()
+        except (UserError, WorkerError):
+            if not await self._shared.checkpoints.has(blob):  # The server may have died just after committing it.
+                raise
         await self._all_finished_before(job, requests.SaveCheckpoint)
         job.concluding = True
         self._tasks.hand_over(self._shared.tasks)
-        blob = digest(f"{self.lane.origin.key}:{job.seq}")
         try:
             saved = await self._shared.checkpoints.commit(self._owner, self.lane.id, request, blob, draft)
         except Exception as error:
