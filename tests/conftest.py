@@ -17,6 +17,10 @@ os.environ.update(
 
 import hypothesis
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which PEFT and others bring about.
 
 from tests.support.models import tiny_model
 from tinsmith.launch import LocalServer, connect

@@ -146,7 +146,7 @@ def test_pickled_copies_poll_in_batches_and_each_get_their_own_answers(guarded, 
 
 def test_an_abandoned_sample_is_cancelled(service, server):
     sampler = service.create_sampling_client(base_model=server.base_model).result()
-    future = sampler.sample(text(), 256, types.SamplingParams(stop=[]))
+    future = sampler.sample(text(), 64, types.SamplingParams(stop=[]))  # Long, yet it leaves seats for the next.
     request = {"request_id": f"{sampler._sampling_session_id}:0"}
     sample(sampler)  # The first request has been acknowledged by the time that this one is answered.
     future.future().cancel()

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -116,7 +117,8 @@ def test_two_workers_join_a_server_and_training_outlives_the_loss_of_one(service
         group = stack.enter_context(LocalServer(server.base_model, "--backend-config", config))
 
         def replace_one():
-            workers[1].kill()
+            for process in (*psutil.Process(workers[1].pid).children(), workers[1]):
+                process.kill()
             stack.enter_context(python(*join, 2))
 
         interrupted = train(connect(group.url), replace_one)

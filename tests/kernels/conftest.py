@@ -1,14 +1,9 @@
 """Every kernel test runs twice: in Triton's interpreter on the CPU, and under the `gpu` marker on a real device."""
 
-import os
-
 import pytest
 import torch
 
 from tinsmith import kernels
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it has to precede their import.
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
