@@ -22,7 +22,8 @@ def exhausted(*_):
     raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1GiB.")
 
 
-def test_a_micro_batch_that_does_not_fit_is_split_and_counted_once(folder, monkeypatch):
+@pytest.mark.parametrize("ahead", [(), (128, 256)])
+def test_a_micro_batch_that_does_not_fit_is_split_and_counted_once(folder, monkeypatch, ahead):
     backward, lengths = passes.backward, []
 
     def within_memory(layout, frozen, trained, batch, *rest):
@@ -30,12 +31,13 @@ def test_a_micro_batch_that_does_not_fit_is_split_and_counted_once(folder, monke
         return (exhausted if lengths[-1] > 128 else backward)(layout, frozen, trained, batch, *rest)
 
     monkeypatch.setattr(passes, "backward", within_memory)
-    backend = make_backend(folder, make_layout(folder), max_tokens_per_micro_batch=256)
+    layout = make_layout(folder, row_lengths=(128, 256), compile_ahead=bool(ahead))
+    backend = make_backend(folder, layout, max_tokens_per_micro_batch=256)
     add_model(backend, folder, "model", LORA)
     expected = expected_pass(folder, LORA, lengths=(100, 90, 30, 120, 80))
     assert_scores_close(backend.trainer.run([Segment("model", expected.examples)], True)[0], expected.scores)
     assert_tensors_close(dict(backend.trainer.read("model", "gradients")), expected.gradients)
-    assert lengths == [256, 128, 128, 128, 128]
+    assert lengths == [*ahead, 256, 128, 128, 128, 128]
 
 
 def test_a_full_model_that_does_not_fit_is_refused(folder, monkeypatch):

@@ -153,8 +153,8 @@ class JaxTrainer:
         try:
             scores, gradients = self._compute(kind, batch, parts, pieces, backward)
         except Exception as error:
-            # Other hosts would not know of a retry, and a datum cannot be cut.
-            divisible = sum(len(part.examples.lengths) for part in parts) > 1 and self.tokens_per_row > 1
+            # Other hosts would not know of a retry, and a datum cannot be cut. Rows that only compile have none.
+            divisible = sum(len(part.examples.lengths) for part in parts) != 1 and self.tokens_per_row > 1
             if out_of_memory(error) and divisible and jax.process_count() == 1:
                 return None
             raise
