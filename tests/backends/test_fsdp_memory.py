@@ -1,12 +1,16 @@
 """What the trainer does when the device is full."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
 
 from tests.support.models import tiny_model
 from tests.support.tenants import add_tenant, backend_for, distance, flat
+from tinsmith.backends.fsdp.trunk import GraphedTrunk
 from tinsmith.kernels import lora
+from tinsmith.kernels.routing import FixedRouting
 
 
 def two_passes(lengths, **config):
@@ -58,3 +62,15 @@ def test_tenants_beyond_the_resident_limit_take_turns():
     _, limited, trainer = two_passes([9, 5], max_lora_adapters=2)
     assert trainer.gauges()["adapters_on_device"] == 2
     assert distance(limited, gradients) < 1e-4
+
+
+def test_a_graph_keeps_no_deleted_adapter_in_memory():
+    folder = tiny_model("qwen3")
+    trainer = backend_for(folder).trainer
+    model_id = add_tenant(trainer, folder, 2, [5])[2].model_id
+    graph = GraphedTrunk.__new__(GraphedTrunk)  # Only a GPU can capture one.
+    graph._routing, trainer._graphs = FixedRouting(16, 1, 2, torch.device("cpu")), [graph]
+    adapter = weakref.ref(trainer._models[model_id])
+    graph._routing.update([(adapter(), 5)])
+    trainer.delete(model_id)
+    assert adapter() is None

@@ -63,6 +63,8 @@ class TorchTrainer:
             model.free()
         else:
             self._residents.forget(model)
+            for graph in self._graphs:
+                graph.release_adapters()
 
     def write(self, model_id: str, part: Part, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
         self._model(model_id).write_part(part, tensors)

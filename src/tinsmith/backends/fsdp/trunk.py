@@ -75,6 +75,10 @@ class GraphedTrunk:
         self._forward.replay()
         return Activations(self._hidden[: len(tokens)], self._run_backward)
 
+    def release_adapters(self) -> None:
+        """Empty the routing, which would keep the last batch's adapters in memory until this graph is next used."""
+        self._routing.update([])
+
     def _run_backward(self, grad: torch.Tensor) -> None:
         self._grad[: len(grad)] = grad
         self._backward.replay()
