@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from tests.support.models import SMOL
 from tinsmith.api.openai.choices import Choice, Speller
-from tinsmith.api.openai.tokenizer import Tokenizer
 from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import Completion, SampleJob
 from tinsmith.weights.base_model import fetch_model
+from tinsmith.weights.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.slow
 MESSAGES = [{"role": "user", "content": "Grüß <dich> 🙂"}, {"role": "assistant", "content": "Hi"}]

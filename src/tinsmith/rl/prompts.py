@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-import jinja2
 import numpy as np
 
 from tinsmith.errors import UserError
 from tinsmith.rl.config import Data
 from tinsmith.rl.problems import Messages, Problem
 from tinsmith.weights.base_model import fetch_model
+from tinsmith.weights.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -23,23 +23,17 @@ class Chat:
     """A model's tokenizer with its chat template."""
 
     def __init__(self, model: str, template: str | None = None, setting: str = "data.chat_template") -> None:
-        from transformers import AutoTokenizer
-
         self.folder = fetch_model(model, weights=False)
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(self.folder)
-        except (OSError, ValueError) as error:
-            raise UserError(f"The tokenizer of {model} cannot be loaded: {str(error).splitlines()[0]}") from None
-        self._tokenizer.chat_template = template or self._tokenizer.chat_template
-        if not self._tokenizer.chat_template:
+        self._tokenizer = Tokenizer(self.folder, template)
+        if not self._tokenizer.has_template:
             raise UserError(f"{model} has no chat template; give one as {setting}.")
 
     def encode(self, messages: Messages, *, reply_follows: bool = True) -> list[int]:
-        text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=reply_follows, tokenize=False)
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        text = self._tokenizer.render(messages, {"add_generation_prompt": reply_follows})
+        return self._tokenizer.encode(text, special=False)
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        return self._tokenizer.decode(tokens, special=False)
 
 
 def encode_prompts(problems: Sequence[Problem], chat: Chat, data: Data) -> list[Prompt]:
@@ -48,8 +42,8 @@ def encode_prompts(problems: Sequence[Problem], chat: Chat, data: Data) -> list[
     for problem in problems:
         try:
             tokens = chat.encode(problem.messages)
-        except jinja2.TemplateError as error:
-            raise UserError(f"{problem.where} does not fit the chat template: {error}") from None
+        except UserError as error:
+            raise UserError(f"{problem.where}: {error}") from None
         if len(tokens) <= data.max_prompt_tokens:
             prompts.append(Prompt(problem, tokens))
         elif data.overlong == "refuse":

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tinsmith.api.openai.tokenizer import Tokenizer
 from tinsmith.protocol.sampling import Completion, PromptScores, SampleJob, TokenScores
+from tinsmith.weights.tokenizer import Tokenizer
 
 BROKEN_CHARACTER = "\ufffd"
 LOWEST_LOGPROB = -9999.0

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tinsmith.api.openai.choices import Choice, Piece, Speller, Token, echo
 from tinsmith.api.openai.requests import ChatRequest, CompletionRequest
-from tinsmith.api.openai.tokenizer import Tokenizer
 from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult
+from tinsmith.weights.tokenizer import Tokenizer
 
 Json = dict[str, object]
 CONTEXT_TOKENS = 4

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import ConfigDict, Field
 
-from tinsmith.api.openai.tokenizer import Tokenizer
 from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import PromptScoring, SampleJob
 from tinsmith.protocol.wire import limits
@@ -14,6 +13,7 @@ from tinsmith.protocol.wire.bodies import parse
 from tinsmith.protocol.wire.fields import Options, Request, Text, Tokens
 from tinsmith.protocol.wire.samples import Samples, SamplingParams, StopString, StopStrings, plain_job
 from tinsmith.weights.architecture import Architecture
+from tinsmith.weights.tokenizer import Tokenizer
 
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 CHARACTERS_PER_TOKEN = 128

@@ -13,11 +13,11 @@ from starlette.requests import ClientDisconnect
 from tinsmith.api.call import Call, Caller, reply
 from tinsmith.api.openai.replies import Json, Reply
 from tinsmith.api.openai.requests import ChatRequest, CompletionRequest
-from tinsmith.api.openai.tokenizer import Tokenizer
 from tinsmith.engine.errors import WorkerError
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult
 from tinsmith.protocol.wire import limits
+from tinsmith.weights.tokenizer import Tokenizer
 
 router = APIRouter()
 PREFIXES = ("/v1", "/oai/api/v1")

@@ -1,4 +1,7 @@
-"""A model's tokenizer and chat template. transformers would do this too, but it imports torch."""
+"""A model's tokenizer and chat template, as its files have them.
+
+transformers would import torch, and it rebuilds the tokenizers of some model types by rules of its own.
+"""
 
 import json
 import re
@@ -7,29 +10,39 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
+import jinja2
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tinsmith.errors import UserError
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, template: str | None = None) -> None:
+        """A `template` replaces the model's own."""
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"The OpenAI routes need the model's tokenizer.json: {error}.") from None
+            raise UserError(f"Text needs the model's tokenizer.json, which cannot be read: {error}.") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         config = json.loads(_read(folder / "tokenizer_config.json") or "{}")
         named = {name: config[name] for name in SPECIAL_TOKENS if config.get(name)}
         self._special = {name: token if isinstance(token, str) else token["content"] for name, token in named.items()}
-        source = _read(folder / "chat_template.jinja") or config.get("chat_template")
+        source = template or _read(folder / "chat_template.jinja") or config.get("chat_template")
         if isinstance(source, list):
             source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-        self._template = _environment().from_string(_without_generation_marks(source)) if source else None
+        try:
+            self._template = _environment().from_string(_without_generation_marks(source)) if source else None
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"The chat template is not valid Jinja, in line {error.lineno}: {error}") from None
+
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
 
     @property
     def end_of_turn(self) -> int | None:
@@ -40,17 +53,15 @@ class Tokenizer:
         """The batch call is the one that releases the GIL."""
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=False)
+    def decode(self, tokens: Sequence[int], *, special: bool = True) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=not special)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         """The prompt that asks for the assistant's next turn."""
         if self._template is None:
             raise UserError("This model has no chat template; use the completions route.")
         try:
-            return self._template.render(
-                {**self._special, "add_generation_prompt": True, **variables}, messages=messages
-            )
+            return self._template.render({**DEFAULTS, **self._special, **variables}, messages=messages)
         except Exception as error:  # A template is a program, and may fail in any way on what a client sends.
             raise UserError(f"The model's chat template refused these messages: {error}") from None
 
