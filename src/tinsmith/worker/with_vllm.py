@@ -8,7 +8,7 @@ import numpy as np
 
 from tinsmith.backends.base import Backend, Ranks, Trainer
 from tinsmith.errors import UserError
-from tinsmith.protocol.settings import VllmSettings, WorkerSettings
+from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.protocol.training import Examples, Segment
 from tinsmith.samplers.vllm.checks import Probe
 from tinsmith.samplers.vllm.fleet import Fleet, Server
@@ -37,21 +37,19 @@ def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks:
         return replace(backend, sampler=Bystander())
     assert settings.scratch_dir
     scratch = settings.scratch_dir.absolute()
-    servers = _servers(settings, vllm, folder, scratch)
+    process = None if vllm.urls else VllmProcess(vllm.python, server_flags(settings, vllm, folder), scratch / "vllm")
+    servers = [Server(f"The vLLM at {url}", url) for url in vllm.urls]
+    servers += [Server("vLLM", process.address, process.kill)] if process else []
     backend = build(replace(settings, config=trainers), folder, ranks)
     store = Store(scratch / "vllm-snapshots", arch)
     tokens, (scores,) = _probe(backend.trainer, arch)
     fleet = Fleet(servers, store, Probe(tokens, scores[:, 0]), config.sample_max_num_sequences or SEQUENCES)
-    sampler = VllmSampler(fleet, store, folder)
+    try:
+        sampler = VllmSampler(fleet, store, folder)
+    except UserError as error:  # The log goes with the scratch folder.
+        raise UserError(f"{error} {process.why()}" if process else str(error)) from None
     capabilities = replace(backend.capabilities, max_sample_tokens=min(sampler.max_tokens, arch.context_length))
     return Backend(backend.trainer, sampler, capabilities)
-
-
-def _servers(settings: WorkerSettings, vllm: VllmSettings, folder: Path, scratch: Path) -> list[Server]:
-    if vllm.urls:
-        return [Server(f"The vLLM at {url}", url) for url in vllm.urls]
-    process = VllmProcess(vllm.python, server_flags(settings, vllm, folder), scratch / "vllm")
-    return [Server("vLLM", process.address, process.kill)]
 
 
 def _probe(trainer: Trainer, arch: Architecture) -> tuple[np.ndarray, list[np.ndarray]]:

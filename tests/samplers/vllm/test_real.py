@@ -171,7 +171,7 @@ class TestSupervisedUnderFsdp(Everything):
     @pytest.fixture(scope="class")
     @classmethod
     def worker(cls):
-        with supervised(tiny_model("llama", num_key_value_heads=1), "fsdp") as worker:
+        with supervised(tiny_model("llama", num_key_value_heads=1, head_dim=32), "fsdp") as worker:
             yield worker
 
     def test_jobs_outlast_the_death_of_vllm_while_training_goes_on(self, worker, folder, create):

@@ -65,7 +65,7 @@ class VllmProcess:
             if self._process.poll() is not None:
                 self.kill()
                 raise UserError(
-                    f"vLLM did not start with {interpreter}; see --vllm-python and --vllm-args. {self._why()}"
+                    f"vLLM did not start with {interpreter}; see --vllm-python and --vllm-args. {self.why()}"
                 )
             time.sleep(0.1)
         threading.Thread(target=self._supervise, name="vllm-supervisor", daemon=True).start()
@@ -74,6 +74,12 @@ class VllmProcess:
         """End all its processes. Others take their place."""
         assert self._process.stdin
         self._process.stdin.close()
+
+    def why(self) -> str:
+        """The first error is the cause; the server's own comes after its engine's."""
+        lines = self._log.read_text(errors="replace").splitlines()
+        errors = [line for line in lines if ("Error: " in line or "error: " in line) and "WARNING" not in line]
+        return "Its log says:\n" + "\n".join([*errors[:1], "...", *lines[-10:]] if errors else lines[-10:])
 
     def _start(self) -> None:
         Path(self.address).unlink(missing_ok=True)
@@ -91,17 +97,11 @@ class VllmProcess:
         with socket.socket(socket.AF_UNIX) as probe:
             return probe.connect_ex(self.address) == 0
 
-    def _why(self) -> str:
-        """The first error is the cause; the server's own comes after its engine's."""
-        lines = self._log.read_text(errors="replace").splitlines()
-        errors = [line for line in lines if "Error: " in line or "error: " in line]
-        return "Its log says:\n" + "\n".join([*errors[:1], "...", *lines[-10:]] if errors else lines[-10:])
-
     def _supervise(self) -> None:
         while True:
             status = self._process.wait()
             self.kill()
             time.sleep(RESTART_SECONDS)
             with contextlib.suppress(OSError):  # A full disk, say. The next round tries again.
-                print(f"vLLM ended with status {status}; starting another. {self._why()}", file=sys.stderr)
+                print(f"vLLM ended with status {status}; starting another. {self.why()}", file=sys.stderr)
                 self._start()
