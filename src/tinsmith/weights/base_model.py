@@ -34,7 +34,10 @@ def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
     try:
-        with contextlib.nullcontext() if WEIGHT_FILES in patterns else utils.disable_progress_bars():
+        with contextlib.ExitStack() as stack:
+            if WEIGHT_FILES not in patterns and not utils.are_progress_bars_disabled():
+                utils.disable_progress_bars()  # It is a context manager only from version 2 on.
+                stack.callback(utils.enable_progress_bars)
             return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN.") from None

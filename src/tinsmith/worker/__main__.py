@@ -1,5 +1,6 @@
 """`python -m tinsmith.worker FD`: one rank. The first message on the socket says which."""
 
+import os
 import signal
 import socket
 import sys
@@ -9,6 +10,8 @@ from tinsmith.worker.follower import Assignment, follow
 from tinsmith.worker.leader import lead
 
 signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the server needs this one to drain.
+if "OMP_WAIT_POLICY" not in os.environ:  # By default torch's threads spin so long that a busy CPU halves their speed.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 connection = socket.socket(fileno=int(sys.argv[1]))
 connection.setblocking(True)
 connection.set_inheritable(False)
