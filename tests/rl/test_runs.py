@@ -97,7 +97,8 @@ def test_a_run_cut_off_before_a_commit_leaves_nothing_behind(tmp_path, small_ser
     before = rows(out)
     (out / "rollouts.jsonl").write_bytes(b"\0\0\n" + (out / "rollouts.jsonl").read_bytes())
     assert "Resuming after step 1" in run(tmp_path, "out", *on_server)
-    assert [row.get("actor/grad_norm") for row in rows(out)] == [row.get("actor/grad_norm") for row in before]
+    norms, earlier = ([row["actor/grad_norm"] for row in some[1:]] for some in (rows(out), before))
+    assert norms == pytest.approx(earlier, rel=1e-5)  # Rounding depends on which samples shared a batch.
     assert exported(out, 1).exists() and not exported(out, 2).exists()
 
 
