@@ -1,6 +1,7 @@
 """The file of keys, as people keep and edit it."""
 
 import json
+import os
 import stat
 
 import pytest
@@ -21,6 +22,14 @@ def test_revoking_through_a_link_reaches_the_file_and_keeps_its_permissions(keys
     KeyFile(link).revoke(1)
     assert keys.find(digest(secret)) is None
     assert stat.S_IMODE(keys.path.stat().st_mode) == 0o640
+
+
+def test_a_revocation_is_on_the_disk_before_it_is_reported(keys, monkeypatch):
+    keys.create("ada")
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, keys.read()[0].revoked)))
+    keys.revoke(1)
+    assert synced == [(keys.path.stat().st_ino, False), (keys.path.parent.stat().st_ino, True)]
 
 
 def test_the_first_key_may_go_into_an_empty_file(keys):

@@ -17,6 +17,7 @@ from pathlib import Path
 import orjson
 
 from tinsmith.errors import UserError
+from tinsmith.weights.disk import sync
 
 log = logging.getLogger(__name__)
 VERSION = 1
@@ -115,5 +116,6 @@ class KeyFile:
                         os.fchown(draft.fileno(), status.st_uid, status.st_gid)
                     os.fsync(draft.fileno())
                 Path(draft.name).replace(real)
+                sync(real.parent)
         except OSError as error:
             raise UserError(f"{self.path} cannot be written: {error.strerror}.") from None

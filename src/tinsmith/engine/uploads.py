@@ -13,10 +13,11 @@ from tinsmith.engine.checkpoints import Checkpoints
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.store.errors import storing
-from tinsmith.store.folder import StateFolder, sync
+from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Damaged, Journal
 from tinsmith.store.records import now
 from tinsmith.weights.architecture import Architecture
+from tinsmith.weights.disk import sync
 from tinsmith.weights.parameters import ModelSpec, base_shapes, trainable_shapes
 from tinsmith.weights.peft import ADAPTER_FILES
 

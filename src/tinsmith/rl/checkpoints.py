@@ -13,7 +13,7 @@ import tinker
 
 from tinsmith.errors import UserError
 from tinsmith.rl.config import Config
-from tinsmith.store.folder import sync
+from tinsmith.weights.disk import sync
 from tinsmith.weights.merge import merge
 
 VERSION = 1

@@ -12,7 +12,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from tinsmith.store.errors import storing
-from tinsmith.store.folder import sync
+from tinsmith.weights.disk import sync
 
 
 class Blobs:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import fcntl
 import hashlib
-import os
 import secrets
 import shutil
 import uuid
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from tinsmith.errors import UserError
 from tinsmith.store.errors import storing
+from tinsmith.weights.disk import sync
 
 VERSION = 1
 
@@ -27,15 +27,6 @@ def model_identity(base_model: str) -> str:
     """The same for every way to spell the path of one folder."""
     folder = Path(base_model).expanduser()
     return str(folder.resolve()) if folder.is_dir() else base_model
-
-
-def sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _move_unless_there(draft: Path, folder: Path) -> None:

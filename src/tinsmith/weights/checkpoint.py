@@ -16,6 +16,7 @@ import xxhash
 from tinsmith.errors import UserError
 from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.base_model import map_safetensors
+from tinsmith.weights.disk import sync
 from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
 from tinsmith.weights.shards import Tensors, encode_safetensors, group_by_size
 
@@ -82,8 +83,7 @@ def write_checkpoint(
         manifest = Manifest(base_model, _describe(arch), spec, steps, tuple(shards))
         content = {"version": VERSION, **asdict(manifest)}
         _write_durably(folder / MANIFEST, [json.dumps(content | {"checksum": _seal(content)}, indent=1).encode()])
-        for changed in (folder, folder.parent):
-            _sync_folder(changed)
+        sync(folder, folder.parent)
     return manifest
 
 
@@ -165,14 +165,6 @@ def _write_durably(path: Path, pieces: Sequence[bytes | memoryview]) -> None:
         file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _verify(path: Path, shard: Shard) -> None:
