@@ -148,7 +148,7 @@ async def test_a_tenant_is_told_of_numbers_that_are_not_finite_and_can_go_on(rig
 
 
 async def test_outcomes_outlast_delivery_for_a_while(rig, monkeypatch):
-    monkeypatch.setattr(futures, "DELIVERED_COUNT", 2)
+    monkeypatch.setattr(futures, "DELIVERED_TRAINING", 2)
     model = await rig.model()
     unfetched, first = await rig.submit(model, forward([1])), await rig.submit(model, forward([2]))
     assert await rig.outcome(first) is await rig.outcome(first)
@@ -159,7 +159,8 @@ async def test_outcomes_outlast_delivery_for_a_while(rig, monkeypatch):
 
 
 async def test_samples_push_out_no_training_outcome(rig, monkeypatch):
-    monkeypatch.setattr(futures, "DELIVERED_COUNT", 2)
+    monkeypatch.setattr(futures, "DELIVERED_TRAINING", 2)
+    monkeypatch.setattr(futures, "DELIVERED_SAMPLES", 2)
     step, sampler = await rig.submit(await rig.model(), STEP), await rig.base_sampler()
     stepped = await rig.outcome(step)
     for _ in range(3):

@@ -15,7 +15,7 @@ from tinsmith.store.journal import Damaged, Journal
 UNCLAIMED_SECONDS = 3600
 UNCLAIMED_BYTES = 2 << 30
 DELIVERED_SECONDS = 300
-DELIVERED_COUNT = 4096
+DELIVERED_TRAINING, DELIVERED_SAMPLES = 4096, 2048
 DELIVERED_BYTES = 256 << 20
 OUTCOME = "outcome"
 """The kind of their journal entries."""
@@ -124,7 +124,7 @@ class Futures:
             return
         unclaimed, delivered = self._shelves(future)
         if unclaimed.take(request_id):
-            self._make_room(delivered, DELIVERED_COUNT, DELIVERED_BYTES)
+            self._make_room(delivered, DELIVERED_SAMPLES if future.on_claim else DELIVERED_TRAINING, DELIVERED_BYTES)
             delivered.put(request_id, future, self._clock)
             if future.on_claim:
                 future.on_claim()
