@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from tests.engine.rig import Rig
-from tinsmith.engine import core, process
+from tinsmith.engine import core
+from tinsmith.engine.supervisor import process
 
 
 @pytest.fixture

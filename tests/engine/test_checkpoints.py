@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from tests.engine.rig import ME, STEP, STRANGER, eventually, forward
-from tinsmith.engine import exports
+from tinsmith.engine.catalog import exports
 from tinsmith.engine.outcomes import Failure
 from tinsmith.engine.requests import Load, SaveCheckpoint
 from tinsmith.errors import NotFoundError, UserError

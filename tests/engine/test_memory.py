@@ -6,8 +6,8 @@ import pytest
 
 from tests.engine.rig import STEP, Rig, forward
 from tests.worker.helpers import ENV
-from tinsmith.engine import worker
 from tinsmith.engine.outcomes import Scored
+from tinsmith.engine.supervisor import worker
 from tinsmith.protocol.settings import BackendConfig
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]

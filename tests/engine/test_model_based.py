@@ -19,10 +19,13 @@ import pytest
 
 from tests.engine.fake_worker import REFUSE, TOKENS_PER_PASS, Fake
 from tests.engine.rig import ME, PATIENCE_SECONDS, STEP, eventually, forward, job
-from tinsmith.engine import core, replay, snapshots, worker
+from tinsmith.engine import core
 from tinsmith.engine.errors import GoneError
 from tinsmith.engine.outcomes import Failure
 from tinsmith.engine.requests import Forward, Load, MakeSampler, Optimize, Rejected, SaveCheckpoint
+from tinsmith.engine.sampling import snapshots
+from tinsmith.engine.supervisor import worker
+from tinsmith.engine.training import recovery
 from tinsmith.errors import NotFoundError
 from tinsmith.protocol import commands
 from tinsmith.store.errors import StoreError
@@ -298,7 +301,7 @@ async def test_every_outcome_is_that_of_an_unbroken_run_and_nothing_is_left(idle
     world = World(rig, random.Random(rng.random()), caplog)
     monkeypatch.setattr(worker, "WorkerProcess", world.new_worker)
     monkeypatch.setattr(worker, "KILL_EVIDENCE", 0)
-    monkeypatch.setattr(replay, "REQUESTS", rng.choice([2, 5, 12]))
+    monkeypatch.setattr(recovery, "REQUESTS", rng.choice([2, 5, 12]))
     monkeypatch.setattr(snapshots, "SPARE_ADAPTERS", 1)
     monkeypatch.setattr(core, "TICK_SECONDS", rng.choice([0.01, 0.1]))
     await rig.start(replay_seconds=rng.choice([0, 60]))

@@ -7,11 +7,12 @@ import pytest
 
 from tests.engine.fake_worker import NAN, TOKENS_PER_PASS
 from tests.engine.rig import ME, STEP, eventually, forward
-from tinsmith.engine import futures, training
+from tinsmith.engine import futures
+from tinsmith.engine.catalog.history import POINTS, History
 from tinsmith.engine.errors import BusyError, GoneError
-from tinsmith.engine.history import POINTS, History
 from tinsmith.engine.outcomes import Failure, Scored, Unloaded
 from tinsmith.engine.requests import Rejected
+from tinsmith.engine.training import service
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.weights.parameters import ModelSpec
 
@@ -110,7 +111,7 @@ async def test_a_number_is_not_skipped_while_the_server_holds_up_its_batch(rig, 
     await rig.submit(model, forward([2]), 2)
     with monkeypatch.context() as patch:
         if reason == "full":
-            patch.setattr(training, "SERVER_BYTES", 1)
+            patch.setattr(service, "SERVER_BYTES", 1)
         else:
             patch.setattr(rig.engine.sessions, "draining", True)
         for _ in range(3):
@@ -124,7 +125,7 @@ async def test_a_number_is_not_skipped_while_the_server_holds_up_its_batch(rig, 
 
 
 async def test_a_full_queue_pushes_back_but_lets_in_the_number_it_waits_for(rig, monkeypatch):
-    monkeypatch.setattr(training, "MODEL_BYTES", 20)
+    monkeypatch.setattr(service, "MODEL_BYTES", 20)
     model, other = await rig.model(), await rig.model()
     await rig.submit(model, forward([1, 2]), 2)
     with pytest.raises(BusyError):

@@ -11,11 +11,13 @@ import pytest
 from tests.engine.fake_worker import CRASH, HANG, HOLD, REFUSE
 from tests.engine.rig import ME, STEP, eventually, forward, job
 from tests.support.models import tiny_model
-from tinsmith.engine import Engine, driver, replay, worker
+from tinsmith.engine import Engine
 from tinsmith.engine.errors import BusyError
-from tinsmith.engine.lane import ORIGIN, Lane
 from tinsmith.engine.outcomes import Failure, Sampled, Saved, Scored
 from tinsmith.engine.requests import Load, Rejected, SaveCheckpoint
+from tinsmith.engine.supervisor import worker
+from tinsmith.engine.training import driver, recovery
+from tinsmith.engine.training.request_log import ORIGIN, Lane
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.store.errors import StoreError
@@ -28,7 +30,7 @@ either_kill = pytest.mark.parametrize("kill", ["kill_worker", "kill_server"])
 @either_kill
 @pytest.mark.parametrize("requests_per_snapshot", [1000, 2, 3])
 async def test_weights_moments_gradients_and_pending_futures_come_back(rig, kill, requests_per_snapshot, monkeypatch):
-    monkeypatch.setattr(replay, "REQUESTS", requests_per_snapshot)
+    monkeypatch.setattr(recovery, "REQUESTS", requests_per_snapshot)
     model = await rig.model()
     for request in (forward([2]), STEP, Rejected("Bad."), forward([REFUSE]), forward([3])):
         await rig.do(model, request)
@@ -47,7 +49,7 @@ async def test_weights_moments_gradients_and_pending_futures_come_back(rig, kill
 
 @either_kill
 async def test_a_snapshot_holds_accumulated_gradients_and_spares_the_replay(rig, kill, monkeypatch):
-    monkeypatch.setattr(replay, "REQUESTS", 4)
+    monkeypatch.setattr(recovery, "REQUESTS", 4)
     model = await rig.model()
     await rig.do(model, forward([2]), STEP, forward([3]))
     await eventually(lambda: rig.engine.training.models[model].lane.origin.seq == 3)
@@ -58,7 +60,7 @@ async def test_a_snapshot_holds_accumulated_gradients_and_spares_the_replay(rig,
 
 
 async def test_old_recovery_snapshots_and_journal_entries_go(rig, monkeypatch):
-    monkeypatch.setattr(replay, "REQUESTS", 4)
+    monkeypatch.setattr(recovery, "REQUESTS", 4)
     model = await rig.model()
     lane = rig.engine.training.models[model].lane
     async with asyncio.timeout(60):
@@ -82,12 +84,12 @@ async def test_a_replay_never_takes_the_journal_back_to_before_a_trim_that_it_in
         apply(journal, batch)
 
     monkeypatch.setattr(Journal, "_apply", slow_to_trim)
-    monkeypatch.setattr(replay, "REQUESTS", 5)
+    monkeypatch.setattr(recovery, "REQUESTS", 5)
     await rig.do(model, forward([2]), STEP, forward([3]), STEP)
     await eventually(trimming.is_set)
     await rig.kill_worker()
     go_on.set()
-    monkeypatch.setattr(replay, "REQUESTS", 3)  # The replay finds a snapshot due sooner, as timings vary.
+    monkeypatch.setattr(recovery, "REQUESTS", 3)  # The replay finds a snapshot due sooner, as timings vary.
     weight = await rig.weight(model)
     budget = rig.engine._shared.budget
     await eventually(lambda: not budget.snapshot_under_way)
@@ -97,7 +99,7 @@ async def test_a_replay_never_takes_the_journal_back_to_before_a_trim_that_it_in
 
 
 async def test_a_deep_backlog_survives_the_workers_death(rig, monkeypatch):
-    monkeypatch.setattr(replay, "REQUESTS", 10**6)
+    monkeypatch.setattr(recovery, "REQUESTS", 10**6)
     model = await rig.model()
     await rig.hold_worker()
     await asyncio.gather(*(rig.submit(model, forward([1]), seq) for seq in range(1, 1201)))
@@ -249,7 +251,7 @@ async def test_a_corrupt_journal_entry_stops_its_model_by_name_and_no_other(rig)
 
 async def test_a_corrupt_recovery_snapshot_is_never_trained_on(rig, monkeypatch):
     monkeypatch.setattr(driver, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setattr(replay, "REQUESTS", 3)
+    monkeypatch.setattr(recovery, "REQUESTS", 3)
     model = await rig.model()
     lane = rig.engine.training.models[model].lane
     await rig.do(model, forward([2]), STEP)
@@ -261,7 +263,7 @@ async def test_a_corrupt_recovery_snapshot_is_never_trained_on(rig, monkeypatch)
 
 
 async def test_saves_that_find_the_disk_full_damage_nothing(rig, monkeypatch):
-    monkeypatch.setattr(replay, "REQUESTS", 2)
+    monkeypatch.setattr(recovery, "REQUESTS", 2)
     model = await rig.model()
     path = await rig.save(model, "a")
     rig.switch("disk-full", True)
@@ -305,7 +307,7 @@ async def test_a_save_that_was_committed_before_a_kill_does_not_fail_in_the_repl
 
 
 async def test_an_unfetched_outcome_that_found_the_disk_full_outlasts_the_server(rig, monkeypatch):
-    monkeypatch.setattr(replay, "REQUESTS", 3)
+    monkeypatch.setattr(recovery, "REQUESTS", 3)
     model = await rig.model()
     await rig.hold_worker()
     unfetched = await rig.submit(model, forward([2]))

@@ -8,10 +8,11 @@ import pytest
 
 from tests.engine.fake_worker import HOLD
 from tests.engine.rig import ME, STEP, STRANGER, eventually, forward, job
-from tinsmith.engine import core, samplers, sampling, snapshots, stability
+from tinsmith.engine import core
 from tinsmith.engine.errors import BusyError, GoneError, WorkerError
 from tinsmith.engine.outcomes import Failure, Sampled
 from tinsmith.engine.requests import Forward, MakeSampler, Rejected, Span
+from tinsmith.engine.sampling import samplers, service, snapshots, stability
 from tinsmith.errors import NotFoundError
 from tinsmith.protocol.sampling import SampleProgress, SampleResult
 from tinsmith.protocol.training import Examples
@@ -165,7 +166,7 @@ async def test_batched_polling_reports_each_client_its_own_requests_even_across_
 
 async def test_a_backlog_of_samples_waits_outside_the_worker_and_is_bounded(idle_rig, monkeypatch):
     monkeypatch.setattr(core, "SAMPLE_WINDOW", 8)
-    monkeypatch.setattr(sampling, "TENANT_REQUESTS", 20)
+    monkeypatch.setattr(service, "TENANT_REQUESTS", 20)
     rig = idle_rig
     await rig.start()
     big, small = await rig.base_sampler(), await rig.base_sampler(session=await rig.engine.sessions.create(ME))
@@ -174,7 +175,7 @@ async def test_a_backlog_of_samples_waits_outside_the_worker_and_is_bounded(idle
     with pytest.raises(BusyError):
         await rig.ask(big)
     await rig.sample(small)
-    monkeypatch.setattr(sampling, "TENANT_REQUESTS", 21)
+    monkeypatch.setattr(service, "TENANT_REQUESTS", 21)
     await rig.sample(await rig.sampler(await rig.model()))
     assert len(rig.commands("Sample")) == 2 + 2
     rig.switch("hold", False)

@@ -7,25 +7,25 @@ from collections.abc import Awaitable, Callable
 from typing import get_args
 
 from tinsmith.engine import requests
-from tinsmith.engine.checkpoints import Checkpoints, Source
-from tinsmith.engine.driver import Shared
+from tinsmith.engine.catalog.checkpoints import Checkpoints, Source
+from tinsmith.engine.catalog.runs import Runs
+from tinsmith.engine.catalog.uploads import Upload, Uploads
 from tinsmith.engine.futures import Futures
-from tinsmith.engine.lane import ORIGIN, Origin
 from tinsmith.engine.outcomes import Outcome
-from tinsmith.engine.passes import Passes
-from tinsmith.engine.replay import ReplayBudget
-from tinsmith.engine.runs import Runs
-from tinsmith.engine.samplers import Sampler, Samplers
-from tinsmith.engine.sampling import SampleRequest, Sampling
+from tinsmith.engine.sampling.limits import Windows
+from tinsmith.engine.sampling.samplers import Sampler, Samplers
+from tinsmith.engine.sampling.service import SampleRequest, Sampling
+from tinsmith.engine.sampling.snapshots import Snapshots
+from tinsmith.engine.sampling.stability import StabilityRecords
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.settings import EngineSettings
-from tinsmith.engine.snapshots import Snapshots
-from tinsmith.engine.stability import StabilityRecords
+from tinsmith.engine.supervisor.worker import Worker
 from tinsmith.engine.tasks import Tasks
-from tinsmith.engine.training import Training
-from tinsmith.engine.uploads import Upload, Uploads
-from tinsmith.engine.window import Windows
-from tinsmith.engine.worker import Worker
+from tinsmith.engine.training.driver import Shared
+from tinsmith.engine.training.passes import Passes
+from tinsmith.engine.training.recovery import ReplayBudget
+from tinsmith.engine.training.request_log import ORIGIN, Origin
+from tinsmith.engine.training.service import Training
 from tinsmith.protocol import sampling, training
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.store.blobs import Blobs

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Response
 
 from tinsmith.api.call import PREFIX, Caller, reply
-from tinsmith.engine.runs import RunInfo
+from tinsmith.engine.catalog.runs import RunInfo
 from tinsmith.protocol.wire import requests
 from tinsmith.store.records import Checkpoint, Kind
 

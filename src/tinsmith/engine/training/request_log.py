@@ -12,8 +12,8 @@ from typing import Self
 from tinsmith.engine.futures import OUTCOME, Futures
 from tinsmith.engine.outcomes import Failure, Outcome
 from tinsmith.engine.requests import Forward, Request, changes_model, size_of
+from tinsmith.engine.supervisor.worker import Suspicion
 from tinsmith.engine.tasks import Tasks
-from tinsmith.engine.worker import Suspicion
 from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Changes, Damaged, Journal

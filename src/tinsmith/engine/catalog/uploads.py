@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from math import prod
 
-from tinsmith.engine import exports
-from tinsmith.engine.checkpoints import Checkpoints
+from tinsmith.engine.catalog import exports
+from tinsmith.engine.catalog.checkpoints import Checkpoints
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.store.errors import storing

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tinsmith.engine.errors import WorkerError
-from tinsmith.engine.process import WorkerProcess
+from tinsmith.engine.supervisor.process import WorkerProcess
 from tinsmith.errors import UserError
 from tinsmith.protocol import commands
 from tinsmith.protocol.commands import Alive, Cancel, Capabilities, Command, Done, Failed, Progress, Ready, Reply

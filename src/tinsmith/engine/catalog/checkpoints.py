@@ -13,10 +13,10 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
-from tinsmith.engine import exports
+from tinsmith.engine.catalog import exports
+from tinsmith.engine.catalog.runs import in_projects, owned_run
 from tinsmith.engine.outcomes import Saved
 from tinsmith.engine.requests import SaveCheckpoint
-from tinsmith.engine.runs import in_projects, owned_run
 from tinsmith.engine.sessions import model_id_of, session_of
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.store import database

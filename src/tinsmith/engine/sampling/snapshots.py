@@ -5,10 +5,10 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tinsmith.engine.checkpoints import Checkpoints, Source
+from tinsmith.engine.catalog.checkpoints import Checkpoints, Source
 from tinsmith.engine.errors import WorkerError
+from tinsmith.engine.supervisor.worker import Suspicion, Worker, WorkerLostError
 from tinsmith.engine.tasks import Tasks
-from tinsmith.engine.worker import Suspicion, Worker, WorkerLostError
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import DropSnapshot, LoadSnapshot, Publish
 from tinsmith.store.folder import StateFolder

@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from functools import partial
 
 from tinsmith.engine import requests
-from tinsmith.engine.checkpoints import check_save
-from tinsmith.engine.driver import Driver, Shared
+from tinsmith.engine.catalog.checkpoints import check_save
+from tinsmith.engine.catalog.runs import Activity
 from tinsmith.engine.errors import BusyError
 from tinsmith.engine.futures import Futures
-from tinsmith.engine.lane import ORIGIN, REQUEST, Job, Lane, Origin
 from tinsmith.engine.outcomes import Failure, Unloaded
 from tinsmith.engine.requests import Rejected, Request
-from tinsmith.engine.runs import Activity
-from tinsmith.engine.samplers import SAMPLER, Sampler, sampler_id
+from tinsmith.engine.sampling.samplers import SAMPLER, Sampler, sampler_id
+from tinsmith.engine.sampling.stability import StabilityRecords
 from tinsmith.engine.sessions import Sessions, model_id_of, session_of
 from tinsmith.engine.settings import EngineSettings
-from tinsmith.engine.stability import StabilityRecords
+from tinsmith.engine.training.driver import Driver, Shared
+from tinsmith.engine.training.request_log import ORIGIN, REQUEST, Job, Lane, Origin
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.losses import LOSSES
 from tinsmith.protocol.commands import Delete

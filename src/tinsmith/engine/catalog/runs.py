@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tinsmith.engine.history import History
+from tinsmith.engine.catalog.history import History
 from tinsmith.store import database
 from tinsmith.store.database import Database, Page, Transaction
 from tinsmith.store.errors import StoreError

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tinsmith.engine.worker import Call, Suspicion, Worker
+from tinsmith.engine.supervisor.worker import Call, Suspicion, Worker
 from tinsmith.protocol.commands import Done, Failed, Run
 from tinsmith.protocol.training import Examples, Segment
 

@@ -14,19 +14,19 @@ from functools import partial
 from pathlib import Path
 
 from tinsmith.engine import requests
-from tinsmith.engine.checkpoints import Checkpoints, Source
+from tinsmith.engine.catalog.checkpoints import Checkpoints, Source
+from tinsmith.engine.catalog.runs import Activity, Runs
 from tinsmith.engine.errors import WorkerError
-from tinsmith.engine.lane import Job, Lane
 from tinsmith.engine.outcomes import Created, Failure, Loaded, SamplerMade, Scored, Stepped
-from tinsmith.engine.passes import Passes, Work
-from tinsmith.engine.replay import Debt, ReplayBudget
-from tinsmith.engine.runs import Activity, Runs
-from tinsmith.engine.samplers import Samplers, sampler_id
-from tinsmith.engine.scoring import score
+from tinsmith.engine.sampling.samplers import Samplers, sampler_id
+from tinsmith.engine.sampling.snapshots import Snapshot, Snapshots
 from tinsmith.engine.sessions import session_of
-from tinsmith.engine.snapshots import Snapshot, Snapshots
+from tinsmith.engine.supervisor.worker import Call, Suspicion, Worker
 from tinsmith.engine.tasks import Tasks, is_cancelled
-from tinsmith.engine.worker import Call, Suspicion, Worker
+from tinsmith.engine.training.passes import Passes, Work
+from tinsmith.engine.training.recovery import Debt, ReplayBudget
+from tinsmith.engine.training.request_log import Job, Lane
+from tinsmith.engine.training.scoring import score
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Create, Delete, Save, Step
 from tinsmith.store.folder import StateFolder, digest

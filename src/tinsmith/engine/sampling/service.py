@@ -12,13 +12,13 @@ from tinsmith.engine.errors import BusyError
 from tinsmith.engine.futures import Futures
 from tinsmith.engine.outcomes import Failure, Outcome, Sampled
 from tinsmith.engine.requests import Layout, Rejected
-from tinsmith.engine.samplers import Samplers
+from tinsmith.engine.sampling.limits import Windows
+from tinsmith.engine.sampling.samplers import Samplers
+from tinsmith.engine.sampling.snapshots import KEEP_THEM, Snapshot, Snapshots
+from tinsmith.engine.sampling.stability import TOP_K, StabilityRecords
 from tinsmith.engine.sessions import Sessions, session_of
-from tinsmith.engine.snapshots import KEEP_THEM, Snapshot, Snapshots
-from tinsmith.engine.stability import TOP_K, StabilityRecords
+from tinsmith.engine.supervisor.worker import Suspicion, Worker, WorkerLostError
 from tinsmith.engine.tasks import Tasks
-from tinsmith.engine.window import Windows
-from tinsmith.engine.worker import Suspicion, Worker, WorkerLostError
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Sample
 from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult, TokenScores

@@ -3,10 +3,10 @@
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 
-from tinsmith.engine.checkpoints import Checkpoints, Source
+from tinsmith.engine.catalog.checkpoints import Checkpoints, Source
+from tinsmith.engine.sampling.snapshots import KEEP_THEM, Snapshot, Snapshots
+from tinsmith.engine.sampling.stability import StabilityRecords
 from tinsmith.engine.sessions import Sessions, session_of
-from tinsmith.engine.snapshots import KEEP_THEM, Snapshot, Snapshots
-from tinsmith.engine.stability import StabilityRecords
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.store.journal import Damaged, Journal
 

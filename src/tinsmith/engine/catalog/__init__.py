@@ -1,0 +1,1 @@
+"""What users keep and look up: checkpoints, runs and their curves, uploads and exports."""
