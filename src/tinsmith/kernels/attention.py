@@ -4,6 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tinsmith.batching.packed import positions_in
 from tinsmith.kernels import refill, upload, uses_triton
 
 BLOCK = 128
@@ -31,11 +32,6 @@ class FixedPacking(Packing):
 
     def update(self, lengths: np.ndarray) -> None:
         refill(self.blocks, _blocks(lengths))
-
-
-def positions_in(lengths: np.ndarray) -> np.ndarray:
-    """Each token's position in its own sequence."""
-    return np.arange(lengths.sum()) - (np.cumsum(lengths) - lengths).repeat(lengths)
 
 
 def _blocks(lengths: np.ndarray) -> np.ndarray:
