@@ -22,6 +22,7 @@ SIZES = dict(
     pad_token_id=None,
 )
 LLAMA3_ROPE = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+YARN = dict(factor=16.0, original_max_position_embeddings=128, beta_fast=8)
 VARIANTS = {
     "qwen3": ("qwen3", dict(head_dim=32, tie_word_embeddings=True)),
     "qwen2": ("qwen2", dict(tie_word_embeddings=True)),
@@ -30,6 +31,8 @@ VARIANTS = {
         "llama",
         dict(rope_parameters=dict(rope_type="linear", rope_theta=1e4, factor=4.0), attention_bias=True, mlp_bias=True),
     ),
+    "qwen3-yarn": ("qwen3", dict(head_dim=16, rope_parameters=dict(rope_type="yarn", rope_theta=500.0, **YARN))),
+    "qwen2-windows": ("qwen2", dict(use_sliding_window=True, sliding_window=5, max_window_layers=1)),
 }
 CHAT_TEMPLATE = (
     "{% for message in messages %}{{ {'system': 't2', 'user': 't3', 'assistant': 't4'}[message.role] }} "

@@ -10,9 +10,10 @@ from tests.contract.tools import FULL, FULL_VALUE, LORA, VALUE
 from tests.support.models import VARIANTS, tiny_model
 from tests.support.reference import Reference, load_model
 from tinsmith.errors import UserError
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING
 from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import fetch_model, map_weights
-from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, ModelSpec, base_shapes, random_weights, trainable_shapes
+from tinsmith.weights.parameters import ModelSpec, base_shapes, random_weights, trainable_shapes
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -33,9 +34,11 @@ def test_names_shapes_and_rope_are_those_of_transformers_and_peft(variant):
         ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM"),
         ({"architectures": ["Qwen3ForTokenClassification"]}, "Qwen3ForTokenClassification"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "more than one label"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"use_sliding_window": True}, "sliding-window"),
+        ({"use_sliding_window": True, "sliding_window": 0}, "sliding_window"),
+        ({"layer_types": ["chunked_attention"] * 4}, "layer_types"),
+        ({"layer_types": ["sliding_attention"] * 4}, "no sliding window"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"attention_dropout": 0.1}, "dropout"),
     ],

@@ -13,11 +13,12 @@ from tests.contract.tools import FULL, FULL_VALUE, LORA, OTHER_LORA, VALUE
 from tests.support.models import tiny_model
 from tests.weights.helpers import assert_is_trained, trained_checkpoint
 from tinsmith.errors import UserError
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING
 from tinsmith.weights import merge as merging
 from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.checkpoint import write_checkpoint
 from tinsmith.weights.merge import differences, merge
-from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, ModelSpec, trainable_shapes
+from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 from tinsmith.weights.peft import export_adapter
 
 

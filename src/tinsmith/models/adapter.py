@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from tinsmith.families.tensors import VALUE_HEAD, lora_names
 from tinsmith.kernels.routing import Site, padded_rank
 from tinsmith.models.tensors import as_tensor
 from tinsmith.weights.architecture import Architecture
-from tinsmith.weights.parameters import VALUE_HEAD, ModelSpec, layer_linears, lora_names, trainable_shapes
+from tinsmith.weights.parameters import ModelSpec, layer_linears, trainable_shapes
 
 FUSED = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from tinsmith.families.tensors import Shape
 from tinsmith.models.optimizer import squared_norm
 from tinsmith.models.sharding import Region
-from tinsmith.weights.parameters import Shape
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 """A rank that waits longer for the others fails, and the worker starts again. Every new group must be given this."""

@@ -1,6 +1,5 @@
 """Between the decoder's fused parameters and Hugging Face's tensors."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD
 from tinsmith.models.adapter import FUSED
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.sharding import Region, TensorShard
@@ -16,7 +16,7 @@ from tinsmith.models.split_decoder import make_decoder
 from tinsmith.models.tensors import as_tensor
 from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.base_model import map_weights
-from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, VALUE_HEAD, Shape, base_shapes
+from tinsmith.weights.parameters import stored_shapes
 
 OUTER = {"embedding": EMBEDDING, "norm": "model.norm.weight", "lm_head": UNEMBEDDING, "score": VALUE_HEAD}
 NORMS = {
@@ -35,14 +35,6 @@ def sources(parameter: str) -> list[str]:
     if path[-1] in NORMS:
         return [f"model.layers.{index}.{NORMS[path[-1]]}.weight"]
     return [f"model.layers.{index}.{module}.{path[-1]}" for module in FUSED[path[-2]]]
-
-
-def stored_shapes(arch: Architecture) -> dict[str, Shape]:
-    return base_shapes(arch, "value" if arch.classifier else "logits")
-
-
-def count_weights(arch: Architecture) -> int:
-    return sum(map(math.prod, stored_shapes(arch).values()))
 
 
 def local(tensor: Any) -> torch.Tensor:

@@ -1,1 +1,1 @@
-"""What a model is and how its weights are named and stored. NumPy only: the server and every backend share it."""
+"""How a model's weights are found, stored and exported. NumPy only: the server and every backend share it."""

@@ -9,9 +9,10 @@ import ml_dtypes
 import numpy as np
 
 from tinsmith.errors import UserError
-from tinsmith.weights.architecture import read_architecture, read_json
+from tinsmith.families import read_description
+from tinsmith.families.config import read_json
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
-from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, Shape
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -24,9 +25,9 @@ def fetch_model(name: str, *, weights: bool = True) -> Path:
     """The folder of a model. Its architecture is checked before any weights are downloaded."""
     if Path(name).expanduser().is_dir():
         folder = Path(name).expanduser().resolve()
-        read_architecture(folder)
+        read_description(folder)
         return folder
-    read_architecture(_download(name, ["config.json"]))
+    read_description(_download(name, ["config.json"]))
     return _download(name, [*SMALL_FILES, WEIGHT_FILES] if weights else SMALL_FILES)
 
 
@@ -53,11 +54,14 @@ def map_safetensors(path: Path) -> dict[str, np.ndarray]:
     try:
         content = np.memmap(path, mode="c").view(np.ndarray)
         start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-        return {
-            name: content[start:][slice(*entry["data_offsets"])].view(DTYPES[entry["dtype"]]).reshape(entry["shape"])
-            for name, entry in json.loads(content[8:start].tobytes()).items()
-            if name != "__metadata__" and entry["dtype"] in DTYPES
-        }
+        header = json.loads(content[8:start].tobytes())
+        data = content[start:]
+        tensors = {}
+        for name, entry in header.items():
+            if name != "__metadata__" and entry["dtype"] in DTYPES:
+                first, end = entry["data_offsets"]
+                tensors[name] = data[first:end].view(DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        return tensors
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is not a readable safetensors file: {error}") from None
 
@@ -72,7 +76,7 @@ def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, np.nd
             raise UserError(f"The weights in {folder} lack the tensor {name}.")
         if stored[name].shape != shape:
             raise UserError(f"{name} in {folder} has the shape {stored[name].shape}, but config.json implies {shape}.")
-    if EMBEDDING in shapes and UNEMBEDDING in stored and read_architecture(folder).tied_embeddings:
+    if EMBEDDING in shapes and UNEMBEDDING in stored and read_description(folder).tied_embeddings:
         _require_tied(folder, stored[EMBEDDING], stored[UNEMBEDDING])
     return {name: stored[name] for name in shapes}
 
@@ -80,7 +84,8 @@ def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, np.nd
 def _weight_files(folder: Path) -> list[Path]:
     if not (folder / INDEX).exists():
         return [folder / "model.safetensors"]
-    if not isinstance(files := read_json(folder / INDEX).get("weight_map"), dict):
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict):
         raise UserError(f"{folder / INDEX} lacks its weight_map.")
     return sorted({folder / str(file) for file in files.values()})
 

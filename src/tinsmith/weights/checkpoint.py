@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from tinsmith.errors import UserError
-from tinsmith.weights.architecture import Architecture
+from tinsmith.families.description import ModelDescription
 from tinsmith.weights.base_model import map_safetensors
 from tinsmith.weights.disk import sync
 from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
@@ -24,12 +24,12 @@ VERSION = 1
 MANIFEST = "checkpoint.json"
 SHARD_BYTES = 256 << 20
 """A larger tensor gets a shard to itself. A writer holds one shard in memory."""
-NOT_COMPARED = ("context_length", "end_tokens", "classifier")
-"""The fields of an `Architecture` that do not change what the tensors mean."""
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One safetensors file of a checkpoint."""
+
     name: str
     part: Part
     size: int
@@ -38,8 +38,11 @@ class Shard:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a checkpoint holds, and what it was trained on."""
+
     base_model: str
     architecture: dict[str, Any]
+    """The base model's `stored_settings`."""
     spec: ModelSpec
     steps: int
     """Adam's step count."""
@@ -53,10 +56,13 @@ class Manifest:
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
 
-    def require(self, arch: Architecture, parts: Iterable[Part] = ("weights",)) -> None:
+    def require(self, arch: ModelDescription, parts: Iterable[Part] = ("weights",)) -> None:
         """Refuse a checkpoint of another architecture, or one that lacks a part."""
-        for key, value in _describe(arch).items():
-            if (saved := self.architecture.get(key)) != value:
+        settings = arch.stored_settings()
+        for key in settings | self.architecture:
+            saved = self.architecture.get(key)
+            value = settings.get(key)
+            if saved != value:
                 raise UserError(
                     f"The checkpoint was trained on {self.base_model}, whose {key} is {saved}; this model's is {value}."
                 )
@@ -68,21 +74,22 @@ class Manifest:
 def write_checkpoint(
     folder: Path,
     base_model: str,
-    arch: Architecture,
+    arch: ModelDescription,
     spec: ModelSpec,
     steps: int,
     tensors: Iterable[tuple[Part, str, np.ndarray]],
 ) -> Manifest:
     """Fill a new or empty folder, durably, with the manifest last. The tensors come part after part."""
     with new_folder(folder):
-        shards = [
-            _write_shard(folder / f"{part}-{index:05}.safetensors", part, group)
-            for part, entries in itertools.groupby(tensors, lambda entry: entry[0])
-            for index, group in enumerate(group_by_size(_complete(part, entries, arch, spec), SHARD_BYTES))
-        ]
-        manifest = Manifest(base_model, _describe(arch), spec, steps, tuple(shards))
-        content = {"version": VERSION, **asdict(manifest)}
-        _write_durably(folder / MANIFEST, [json.dumps(content | {"checksum": _seal(content)}, indent=1).encode()])
+        shards = []
+        for part, entries in itertools.groupby(tensors, lambda entry: entry[0]):
+            groups = group_by_size(_complete(part, entries, arch, spec), SHARD_BYTES)
+            for index, group in enumerate(groups):
+                shards.append(_write_shard(folder / f"{part}-{index:05}.safetensors", part, group))
+        manifest = Manifest(base_model, arch.stored_settings(), spec, steps, tuple(shards))
+        content = _encode(manifest)
+        content["checksum"] = _seal(content)
+        _write_durably(folder / MANIFEST, [json.dumps(content, indent=1).encode()])
         sync(folder, folder.parent)
     return manifest
 
@@ -106,14 +113,14 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
         content = json.loads(path.read_bytes())
-        if (version := content["version"]) > VERSION:
+        version = content["version"]
+        if version > VERSION:
             raise UserError(
                 f"{path} has format version {version}, and this Tinsmith reads up to {VERSION}; upgrade it."
             )
         if content.pop("checksum") != _seal(content):
             raise ValueError
-        spec, shards = ModelSpec(**content["spec"]), tuple(Shard(**shard) for shard in content["shards"])
-        return Manifest(content["base_model"], content["architecture"], spec, content["steps"], shards)
+        return _decode(content)
     except OSError as error:
         raise UserError(f"The checkpoint file {path} cannot be read: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError):
@@ -130,8 +137,43 @@ def map_part(folder: Path, part: Part) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _describe(arch: Architecture) -> dict[str, Any]:
-    return {key: value for key, value in asdict(arch).items() if key not in NOT_COMPARED}
+def _encode(manifest: Manifest) -> dict[str, Any]:
+    """The stored format. Every key is spelt out, so that a change to a class changes nothing on disk."""
+    spec = manifest.spec
+    return {
+        "version": VERSION,
+        "base_model": manifest.base_model,
+        "architecture": manifest.architecture,
+        "spec": {
+            "rank": spec.rank,
+            "seed": spec.seed,
+            "train_attn": spec.train_attn,
+            "train_mlp": spec.train_mlp,
+            "train_unembed": spec.train_unembed,
+            "head": spec.head,
+            "alpha": spec.alpha,
+        },
+        "steps": manifest.steps,
+        "shards": [
+            {"name": shard.name, "part": shard.part, "size": shard.size, "checksum": shard.checksum}
+            for shard in manifest.shards
+        ],
+    }
+
+
+def _decode(content: dict[str, Any]) -> Manifest:
+    stored = content["spec"]
+    spec = ModelSpec(
+        rank=stored["rank"],
+        seed=stored["seed"],
+        train_attn=stored["train_attn"],
+        train_mlp=stored["train_mlp"],
+        train_unembed=stored["train_unembed"],
+        head=stored["head"],
+        alpha=stored["alpha"],
+    )
+    shards = tuple(Shard(each["name"], each["part"], each["size"], each["checksum"]) for each in content["shards"])
+    return Manifest(content["base_model"], content["architecture"], spec, content["steps"], shards)
 
 
 def _seal(content: dict[str, Any]) -> str:
@@ -139,7 +181,7 @@ def _seal(content: dict[str, Any]) -> str:
 
 
 def _complete(
-    part: Part, entries: Iterable[tuple[Part, str, np.ndarray]], arch: Architecture, spec: ModelSpec
+    part: Part, entries: Iterable[tuple[Part, str, np.ndarray]], arch: ModelDescription, spec: ModelSpec
 ) -> Tensors:
     """Pass on the tensors of a part, making sure that they are exactly the model's."""
     missing = trainable_shapes(arch, spec)

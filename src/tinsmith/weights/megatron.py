@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from tinsmith.errors import UserError
-from tinsmith.weights.parameters import Shape
+from tinsmith.families.tensors import Shape
 
 VERSION = 1
 INDEX = "megatron.json"
@@ -30,7 +30,8 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
         """All the tensors, or only those in `shapes`."""
         try:
             index = json.loads((folder / INDEX).read_bytes())
-            if (version := index["version"]) > VERSION:
+            version = index["version"]
+            if version > VERSION:
                 raise UserError(f"{folder} has format version {version}, and this Tinsmith reads up to {VERSION}.")
             self._tensors = index["tensors"]
             self._files = {name: np.memmap(folder / name, mode="c").view(np.ndarray) for name in index["sizes"]}

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from tinsmith.errors import UserError
+from tinsmith.families import all_families, read_description
+from tinsmith.families.config import read_json
+from tinsmith.families.description import ModelDescription
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, lora_names
 from tinsmith.weights import megatron, peft
-from tinsmith.weights.architecture import FAMILIES, Architecture, read_architecture, read_json
 from tinsmith.weights.base_model import INDEX, SMALL_FILES, WEIGHT_FILES, fetch_model, map_safetensors, map_weights
 from tinsmith.weights.checkpoint import MANIFEST, map_part, new_folder, read_manifest
-from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, ModelSpec, base_shapes, lora_names
+from tinsmith.weights.parameters import ModelSpec, base_tensors
 from tinsmith.weights.shards import Tensors, group_by_size, write_safetensors
 
 SHARD_BYTES = 1 << 30
@@ -36,14 +39,19 @@ def merge(source: Path, folder: Path, base_model: str | Path | None = None, dtyp
     if (source / MANIFEST).exists():
         manifest = read_manifest(source)
         base = fetch_model(str(base_model or manifest.base_model), weights=manifest.spec.is_lora)
-        manifest.require(arch := read_architecture(base))
-        spec, trained = manifest.spec, map_part(source, "weights")
+        arch = read_description(base)
+        manifest.require(arch)
+        spec = manifest.spec
+        trained = map_part(source, "weights")
     elif (source / peft.CONFIG).exists():
-        if not (name := base_model or read_json(source / peft.CONFIG).get("base_model_name_or_path")):
+        name = base_model or read_json(source / peft.CONFIG).get("base_model_name_or_path")
+        if not name:
             raise UserError(f"{source / peft.CONFIG} names no base model; give --base-model.")
         base = fetch_model(str(name))
-        adapter = peft.read_adapter(source, str(name), arch := read_architecture(base))
-        spec, trained = adapter.spec, adapter.tensors
+        arch = read_description(base)
+        adapter = peft.read_adapter(source, str(name), arch)
+        spec = adapter.spec
+        trained = adapter.tensors
     elif (source / "config.json").exists():
         raise UserError("The source is a whole Hugging Face model already, and needs no merging.")
     else:
@@ -62,24 +70,29 @@ def write_model(folder: Path, base: Path, config: Mapping[str, Any], tensors: Te
         files: dict[str, str] = {}
         size = 0
         for number, group in enumerate(group_by_size(tensors, SHARD_BYTES), 1):
-            write_safetensors(path := folder / f"model-{number:05}.safetensors", group)
+            path = folder / f"model-{number:05}.safetensors"
+            write_safetensors(path, group)
             files |= dict.fromkeys(group, path.name)
             size += sum(tensor.nbytes for tensor in group.values())
         if number == 1:
             path.rename(folder / "model.safetensors")
         else:
             (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2))
-        for path in (path for pattern in SMALL_FILES for path in base.glob(pattern) if path.name not in NOT_COPIED):
-            shutil.copyfile(path, folder / path.name)
+        for pattern in SMALL_FILES:
+            for path in base.glob(pattern):
+                if path.name not in NOT_COPIED:
+                    shutil.copyfile(path, folder / path.name)
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def differences(folder: Path, other: Path) -> list[str]:
     """A line for each tensor that only one of two Hugging Face models has, or in which they differ."""
-    ours, theirs = _map_model(folder), _map_model(other)
+    ours = _map_model(folder)
+    theirs = _map_model(other)
     found = [f"{name} is only in {folder if name in ours else other}" for name in sorted(ours.keys() ^ theirs.keys())]
     for name in sorted(ours.keys() & theirs.keys()):
-        left, right = (tensors[name].astype(np.float32, copy=False) for tensors in (ours, theirs))
+        left = ours[name].astype(np.float32, copy=False)
+        right = theirs[name].astype(np.float32, copy=False)
         if left.shape != right.shape:
             found.append(f"{name} has the shapes {left.shape} and {right.shape}")
         elif not np.allclose(left, right, TOLERANCE, TOLERANCE):
@@ -96,33 +109,36 @@ def _restore_converted(source: Path, folder: Path, base_model: str | Path | None
     write_model(folder, source, config, tensors)
 
 
-def _merged_config(base: Path, arch: Architecture, spec: ModelSpec) -> dict[str, Any]:
+def _merged_config(base: Path, arch: ModelDescription, spec: ModelSpec) -> dict[str, Any]:
     config = read_json(base / "config.json")
     config.pop("torch_dtype", None)
     if spec.head == "value" and not arch.classifier:
-        config["architectures"] = [f"{FAMILIES[arch.family]}ForSequenceClassification"]
+        config["architectures"] = [f"{all_families()[arch.family].CLASS_PREFIX}ForSequenceClassification"]
         config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     return config
 
 
 def _add_adapter(
-    base: Path, arch: Architecture, tied: bool, spec: ModelSpec, adapter: Mapping[str, np.ndarray]
+    base: Path, arch: ModelDescription, tied: bool, spec: ModelSpec, adapter: Mapping[str, np.ndarray]
 ) -> Tensors:
-    shapes = base_shapes(dataclasses.replace(arch, tied_embeddings=tied), spec.head)
-    stored = {name: EMBEDDING if name == UNEMBEDDING and arch.tied_embeddings else name for name in shapes}
-    frozen = map_weights(base, {stored[name]: shape for name, shape in shapes.items() if name not in adapter})
-    for name in shapes:
-        tensor = adapter[name] if name in adapter else frozen[stored[name]]
-        down, up = lora_names(name.removesuffix(".weight"))
-        if down in adapter:
-            update = (spec.scale * adapter[up].astype(np.float32)) @ adapter[down].astype(np.float32)
+    """Each tensor of the merged model: the frozen one plus its adapter's product, or a trained value head."""
+    merged = base_tensors(dataclasses.replace(arch, tied_embeddings=tied), spec.head)
+    sources = {name: name for name in merged if name not in adapter}
+    if arch.tied_embeddings and UNEMBEDDING in sources:
+        sources[UNEMBEDDING] = EMBEDDING
+    frozen = map_weights(base, {source: merged[name].shape for name, source in sources.items()})
+    for name, entry in merged.items():
+        tensor = adapter[name] if name in adapter else frozen[sources[name]]
+        a_name, b_name = lora_names(entry.module)
+        if entry.lora_group and a_name in adapter:
+            update = (spec.scale * adapter[b_name].astype(np.float32)) @ adapter[a_name].astype(np.float32)
             tensor = np.add(update, tensor, out=update)
         yield name, tensor
 
 
 def _map_model(folder: Path) -> dict[str, np.ndarray]:
     """A tied output layer counts as present, whether or not the files repeat it."""
-    arch = read_architecture(folder)
+    arch = read_description(folder)
     tensors = {name: tensor for path in folder.glob(WEIGHT_FILES) for name, tensor in map_safetensors(path).items()}
     if arch.tied_embeddings and not arch.classifier and EMBEDDING in tensors:
         tensors.setdefault(UNEMBEDDING, tensors[EMBEDDING])

@@ -1,5 +1,6 @@
-"""The names, shapes and first values of a model's tensors. Every backend starts from these, so all agree."""
+"""Which tensors a model has and a tenant trains, and their first values. Every backend starts from these."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,15 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from tinsmith.weights.architecture import Architecture
+from tinsmith.families.description import ModelDescription
+from tinsmith.families.tensors import UNEMBEDDING, VALUE_HEAD, LoraGroup, Shape, TensorSpec, lora_tensors
 
-Shape = tuple[int, ...]
 Part = Literal["weights", "first_moments", "second_moments", "gradients"]
 """The four float32 values that training keeps for each trainable number."""
-
-EMBEDDING = "model.embed_tokens.weight"
-UNEMBEDDING = "lm_head.weight"
-VALUE_HEAD = "score.weight"
 
 
 @dataclass(frozen=True)
@@ -38,81 +35,81 @@ class ModelSpec:
     def scale(self) -> float:
         return self.alpha / self.rank
 
-
-def layer_linears(arch: Architecture) -> dict[str, tuple[int, int]]:
-    """The (outputs, inputs) of each linear module in a decoder layer."""
-    hidden, wide = arch.hidden_size, arch.intermediate_size
-    queries, keys = arch.num_heads * arch.head_dim, arch.num_kv_heads * arch.head_dim
-    return {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (wide, hidden),
-        "mlp.up_proj": (wide, hidden),
-        "mlp.down_proj": (hidden, wide),
-    }
+    @property
+    def lora_groups(self) -> set[LoraGroup]:
+        """The weights that carry an adapter. A value model has no output layer to adapt."""
+        chosen: dict[LoraGroup, bool] = {
+            "attn": self.train_attn,
+            "mlp": self.train_mlp,
+            "unembed": self.train_unembed and self.head == "logits",
+        }
+        return {group for group, is_trained in chosen.items() if is_trained}
 
 
-def base_shapes(arch: Architecture, head: str = "logits") -> dict[str, Shape]:
-    """Every tensor of the whole model under its Hugging Face name. A tied `lm_head` is left out."""
-    shapes: dict[str, Shape] = {EMBEDDING: (arch.vocab_size, arch.hidden_size)}
-    for index in range(arch.num_layers):
-        layer = f"model.layers.{index}"
-        for module, shape in layer_linears(arch).items():
-            shapes[f"{layer}.{module}.weight"] = shape
-            attention_bias = arch.output_bias if module.endswith("o_proj") else arch.qkv_bias
-            if arch.mlp_bias if module.startswith("mlp") else attention_bias:
-                shapes[f"{layer}.{module}.bias"] = shape[:1]
-        for norm in ("input_layernorm", "post_attention_layernorm"):
-            shapes[f"{layer}.{norm}.weight"] = (arch.hidden_size,)
-        for norm in ("q_norm", "k_norm") if arch.qk_norm else ():
-            shapes[f"{layer}.self_attn.{norm}.weight"] = (arch.head_dim,)
-    shapes["model.norm.weight"] = (arch.hidden_size,)
-    if head == "value":
-        shapes[VALUE_HEAD] = (1, arch.hidden_size)
-    elif not arch.tied_embeddings:
-        shapes[UNEMBEDDING] = (arch.vocab_size, arch.hidden_size)
-    return shapes
+def base_tensors(arch: ModelDescription, head: str = "logits") -> dict[str, TensorSpec]:
+    """Every tensor of the whole model with this head, under its Hugging Face name. A tied `lm_head` is left out."""
+    tensors = dict(arch.tensors)
+    if head != "value":
+        del tensors[VALUE_HEAD]
+    if head == "value" or arch.tied_embeddings:
+        del tensors[UNEMBEDDING]
+    return tensors
 
 
-def adapted_modules(arch: Architecture, spec: ModelSpec) -> dict[str, tuple[int, int]]:
-    """The (outputs, inputs) of each module that carries an adapter, such as `model.layers.0.mlp.up_proj`."""
-    modules = {
-        f"model.layers.{index}.{module}": shape
-        for index in range(arch.num_layers)
-        for module, shape in layer_linears(arch).items()
-        if (spec.train_mlp if module.startswith("mlp") else spec.train_attn)
-    }
-    if spec.train_unembed and spec.head == "logits":
-        modules["lm_head"] = (arch.vocab_size, arch.hidden_size)
-    return modules
+def adapted_weights(arch: ModelDescription, spec: ModelSpec) -> list[TensorSpec]:
+    """The base weights that carry this tenant's adapter."""
+    groups = spec.lora_groups
+    return [tensor for tensor in arch.tensors.values() if tensor.lora_group in groups]
 
 
-def lora_names(module: str) -> tuple[str, str]:
-    """PEFT's names for a module's two matrices: A is [rank, inputs] and B is [outputs, rank]."""
-    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
-
-
-def trainable_shapes(arch: Architecture, spec: ModelSpec) -> dict[str, Shape]:
-    """Exactly the tensors that a model trains, saves and publishes."""
+def trainable_tensors(arch: ModelDescription, spec: ModelSpec) -> dict[str, TensorSpec]:
+    """Exactly the tensors that a tenant trains, saves and publishes."""
     if not spec.is_lora:
-        return base_shapes(arch, spec.head)
-    shapes: dict[str, Shape] = {}
-    for module, (outputs, inputs) in adapted_modules(arch, spec).items():
-        down, up = lora_names(module)
-        shapes[down], shapes[up] = (spec.rank, inputs), (outputs, spec.rank)
+        return base_tensors(arch, spec.head)
+    tensors = [matrix for weight in adapted_weights(arch, spec) for matrix in lora_tensors(weight, spec.rank)]
     if spec.head == "value":
-        shapes[VALUE_HEAD] = (1, arch.hidden_size)
-    return shapes
+        tensors.append(arch.tensors[VALUE_HEAD])
+    return {tensor.name: tensor for tensor in tensors}
 
 
-def random_weights(arch: Architecture, spec: ModelSpec) -> Iterator[tuple[str, np.ndarray]]:
+def base_shapes(arch: ModelDescription, head: str = "logits") -> dict[str, Shape]:
+    return {name: tensor.shape for name, tensor in base_tensors(arch, head).items()}
+
+
+def stored_shapes(arch: ModelDescription) -> dict[str, Shape]:
+    """The tensors in the base model's own folder."""
+    return base_shapes(arch, "value" if arch.classifier else "logits")
+
+
+def trainable_shapes(arch: ModelDescription, spec: ModelSpec) -> dict[str, Shape]:
+    return {name: tensor.shape for name, tensor in trainable_tensors(arch, spec).items()}
+
+
+def count_weights(arch: ModelDescription) -> int:
+    """How many numbers the base model has."""
+    return sum(math.prod(shape) for shape in stored_shapes(arch).values())
+
+
+def adapted_modules(arch: ModelDescription, spec: ModelSpec) -> dict[str, Shape]:
+    """The (outputs, inputs) of each module that carries an adapter, such as `model.layers.0.mlp.up_proj`."""
+    return {weight.module: weight.shape for weight in adapted_weights(arch, spec)}
+
+
+def layer_linears(arch: ModelDescription) -> dict[str, tuple[int, int]]:
+    """The (outputs, inputs) of each linear module in the first layer."""
+    projections = [projection for block in arch.layers[0].blocks for projection in block.projections]
+    return {linear.module: (linear.outputs, linear.inputs) for each in projections for linear in each.linears}
+
+
+def random_weights(arch: ModelDescription, spec: ModelSpec) -> Iterator[tuple[str, np.ndarray]]:
     """The tensors that start at random, which are the LoRA A matrices. A new value head starts at zero.
 
     They are uniform within 1/sqrt(inputs), as in PEFT, and depend only on the seed, the name and the shape.
     """
-    for name, shape in trainable_shapes(arch, spec).items():
-        if name.endswith("lora_A.weight"):
-            generator = np.random.default_rng([spec.seed % 2**64, zlib.crc32(name.encode())])
-            yield name, (generator.random(shape, np.float32) * 2 - 1) * np.float32(shape[1] ** -0.5)
+    if not spec.is_lora:
+        return
+    for weight in adapted_weights(arch, spec):
+        a, _ = lora_tensors(weight, spec.rank)
+        generator = np.random.default_rng([spec.seed % 2**64, zlib.crc32(a.name.encode())])
+        bound = np.float32(a.shape[1] ** -0.5)
+        yield a.name, (generator.random(a.shape, np.float32) * 2 - 1) * bound

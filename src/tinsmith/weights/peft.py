@@ -11,13 +11,17 @@ from typing import Any
 import numpy as np
 
 from tinsmith.errors import UserError
-from tinsmith.weights.architecture import Architecture, read_json
+from tinsmith.families.config import read_json
+from tinsmith.families.description import ModelDescription
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD, Shape
 from tinsmith.weights.base_model import fetch_model, map_safetensors, map_weights
 from tinsmith.weights.checkpoint import Manifest, map_part, new_folder, read_manifest, write_checkpoint
-from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, VALUE_HEAD, ModelSpec, Part, Shape, trainable_shapes
+from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
 from tinsmith.weights.shards import write_safetensors
 
-ADAPTER_FILES = CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+TENSORS = "adapter_model.safetensors"
+ADAPTER_FILES = (CONFIG, TENSORS)
 PREFIX = "base_model.model."
 LORA_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 FROZEN_COPIES = {f"{PREFIX}lm_head.base_layer.weight": UNEMBEDDING, PREFIX + EMBEDDING: EMBEDDING}
@@ -40,6 +44,8 @@ UNDERSTOOD = {
 
 @dataclass(frozen=True)
 class PeftAdapter:
+    """An adapter as it was read from a PEFT folder."""
+
     spec: ModelSpec
     tensors: dict[str, np.ndarray]
     """Some or all of the spec's `trainable_shapes`."""
@@ -48,7 +54,8 @@ class PeftAdapter:
 def export_adapter(checkpoint: Path, folder: Path) -> None:
     """Write a LoRA checkpoint's weights into a new folder, as `ADAPTER_FILES`."""
     manifest = read_manifest(checkpoint)
-    spec, tensors = manifest.spec, map_part(checkpoint, "weights")
+    spec = manifest.spec
+    tensors = map_part(checkpoint, "weights")
     if not spec.is_lora:
         raise UserError("The checkpoint holds a whole model and no adapter; `tinsmith merge` exports it.")
     config = {
@@ -67,15 +74,17 @@ def export_adapter(checkpoint: Path, folder: Path) -> None:
         write_safetensors(folder / TENSORS, {PREFIX + name.removeprefix(PREFIX): tensors[name] for name in tensors})
 
 
-def import_adapter(adapter: Path, folder: Path, base_model: str, arch: Architecture) -> Manifest:
+def import_adapter(adapter: Path, folder: Path, base_model: str, arch: ModelDescription) -> Manifest:
     """Write a PEFT adapter into a new folder, as a checkpoint of weights."""
     found = read_adapter(adapter, base_model, arch)
-    if missing := [name for name in trainable_shapes(arch, found.spec) if name not in found.tensors]:
+    missing = [name for name in trainable_shapes(arch, found.spec) if name not in found.tensors]
+    if missing:
         raise UserError(
             f"The adapter leaves out {_modules(missing)[0]}; Tinsmith trains all attention projections or none, "
             "and all MLP projections or none, in every layer."
         )
-    if dropout := read_json(adapter / CONFIG).get("lora_dropout"):  # The SDK has no way to show a mere warning.
+    dropout = read_json(adapter / CONFIG).get("lora_dropout")
+    if dropout:  # The SDK has no way to show a mere warning.
         raise UserError(
             f"{CONFIG} sets lora_dropout to {dropout!r:.60}, and Tinsmith trains without dropout; "
             "set it to 0, which changes none of the adapter's outputs, and upload that file again."
@@ -85,7 +94,7 @@ def import_adapter(adapter: Path, folder: Path, base_model: str, arch: Architect
     return write_checkpoint(folder, base_model, arch, found.spec, 0, entries)
 
 
-def read_adapter(adapter: Path, base_model: str, arch: Architecture) -> PeftAdapter:
+def read_adapter(adapter: Path, base_model: str, arch: ModelDescription) -> PeftAdapter:
     """Refuses by name whatever is not plain LoRA on this base model."""
     config = read_json(adapter / CONFIG)
     rank, alpha = _read_rank_and_alpha(config)
@@ -97,11 +106,13 @@ def read_adapter(adapter: Path, base_model: str, arch: Architecture) -> PeftAdap
     for name in FROZEN_COPIES.keys() & tensors.keys():
         _require_unchanged(name, tensors.pop(name), base_model, arch)
     modules = _modules(tensors)
+    adapted = {f"{module}.weight" for module in modules}
+    groups = {tensor.lora_group for name, tensor in arch.tensors.items() if name in adapted}
     spec = ModelSpec(
         rank,
-        train_attn=any(".self_attn." in module for module in modules),
-        train_mlp=any(".mlp." in module for module in modules),
-        train_unembed="lm_head" in modules,
+        train_attn="attn" in groups,
+        train_mlp="mlp" in groups,
+        train_unembed="unembed" in groups,
         head="value" if VALUE_HEAD in tensors else "logits",
         alpha=alpha,
     )
@@ -120,17 +131,21 @@ def _read_rank_and_alpha(config: dict[str, Any]) -> tuple[int, float]:
     for key, value in config.items():
         if value and key not in UNDERSTOOD and value not in CHOICES.get(key, ()):
             raise UserError(f"{CONFIG} sets {key} to {value!r:.60}, which is not supported: only plain LoRA is.")
-    rank, alpha = config.get("r"), config.get("lora_alpha")
+    rank = config.get("r")
+    alpha = config.get("lora_alpha")
     if type(rank) is not int or not 0 < rank < 2**31:
         raise UserError(f"r in {CONFIG} must be a positive integer, not {rank!r:.60}.")
     if not isinstance(alpha, int | float) or isinstance(alpha, bool) or not 0 < alpha < 2**63:
         raise UserError(f"lora_alpha in {CONFIG} must be a positive number, not {alpha!r:.60}.")
-    if not isinstance(stabilised := config.get("use_rslora") or False, bool):
+    stabilised = config.get("use_rslora") or False
+    if not isinstance(stabilised, bool):
         raise UserError(f"use_rslora in {CONFIG} must be true or false, not {stabilised!r:.60}.")
-    return rank, alpha * math.sqrt(rank) if stabilised else float(alpha)
+    if stabilised:
+        return rank, alpha * math.sqrt(rank)
+    return rank, float(alpha)
 
 
-def _require_unchanged(name: str, tensor: np.ndarray, base_model: str, arch: Architecture) -> None:
+def _require_unchanged(name: str, tensor: np.ndarray, base_model: str, arch: ModelDescription) -> None:
     original = EMBEDDING if arch.tied_embeddings else FROZEN_COPIES[name]
     base = map_weights(fetch_model(base_model), {original: (arch.vocab_size, arch.hidden_size)})[original]
     if not np.array_equal(base.astype(tensor.dtype, copy=False), tensor):
@@ -154,5 +169,6 @@ def _require_targeted(modules: list[str], targets: object) -> None:
     """PEFT would ignore the tensors of other modules. A regular expression is not run: it could take for ever."""
     if isinstance(targets, list):
         endings = tuple(f".{target}".replace("unembed_tokens", "lm_head") for target in targets)
-        if stray := [module for module in modules if not f".{module}".endswith(endings)]:
+        stray = [module for module in modules if not f".{module}".endswith(endings)]
+        if stray:
             raise UserError(f"The adapter has tensors for {stray[0]}, which target_modules in {CONFIG} leaves out.")

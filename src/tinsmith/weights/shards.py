@@ -33,7 +33,8 @@ def encode_safetensors(tensors: Mapping[str, np.ndarray]) -> list[bytes | memory
     pieces = []
     offset = 0
     for name, tensor in tensors.items():
-        span = [offset, offset := offset + tensor.nbytes]
+        span = [offset, offset + tensor.nbytes]
+        offset += tensor.nbytes
         header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
         pieces.append(tensor.ravel().view(np.uint8).data)
     text = json.dumps(header, separators=(",", ":")).encode()

@@ -12,14 +12,14 @@ from tinsmith.backends.fsdp.trunk import capture_graphs
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.device import describe, open_device, require_room
-from tinsmith.models.loading import count_weights, map_base, write_weights
+from tinsmith.models.loading import map_base, write_weights
 from tinsmith.models.sharding import TensorShard, require_divisible
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.samplers.base import NoSampler, Sampler
 from tinsmith.samplers.builtin.ranks import build_sampler_on_ranks, load_sampling_decoder, require_sampler_layout
 from tinsmith.weights.architecture import read_architecture
-from tinsmith.weights.parameters import ModelSpec
+from tinsmith.weights.parameters import ModelSpec, count_weights
 
 HONOURED = (
     "tensor_parallel_size",

@@ -8,8 +8,8 @@ from tinsmith.backends.memory import SNAPSHOTS, STATE_BYTES, MemoryPlan, activat
 from tinsmith.errors import UserError
 from tinsmith.models.collectives import smallest
 from tinsmith.models.device import in_gib
-from tinsmith.models.loading import count_weights
 from tinsmith.weights.architecture import Architecture
+from tinsmith.weights.parameters import count_weights
 
 UNFUSED = 1.25
 """How much more a full model keeps for the backward pass, as its norms are trained and so not fused."""

@@ -15,6 +15,7 @@ from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.trunk import GraphedTrunk, run_eagerly
 from tinsmith.backends.micro_batches import micro_batches, rejoin
 from tinsmith.errors import UserError
+from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.full_model import FullModel
 from tinsmith.models.loading import map_base
@@ -22,7 +23,7 @@ from tinsmith.models.optimizer import squared_norm
 from tinsmith.models.trained_adapter import Residents, TrainedAdapter
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Adam, Segment
-from tinsmith.weights.parameters import VALUE_HEAD, ModelSpec, Part
+from tinsmith.weights.parameters import ModelSpec, Part
 
 log = logging.getLogger(__name__)
 

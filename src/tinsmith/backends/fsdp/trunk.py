@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from tinsmith.batching.packed import positions_in
 from tinsmith.kernels import refill, upload
-from tinsmith.kernels.attention import FixedPacking, Packing, packed_attention, positions_in
+from tinsmith.kernels.attention import FixedPacking, Packing, packed_attention
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
 from tinsmith.models.decoder import Decoder
 

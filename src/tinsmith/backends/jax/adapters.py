@@ -12,7 +12,8 @@ import numpy as np
 from tinsmith.backends.jax.decoder import Adapt
 from tinsmith.backends.jax.layout import Layout, compiled, power_of_two
 from tinsmith.backends.jax.tensors import STACKED, Arrays, stacked_shapes, zeros
-from tinsmith.weights.parameters import VALUE_HEAD, ModelSpec, Shape, trainable_shapes
+from tinsmith.families.tensors import VALUE_HEAD, Shape
+from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
 SCALES = "scales"
 NO_SLOT = 1 << 20

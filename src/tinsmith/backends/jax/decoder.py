@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from tinsmith.backends.jax.layout import Layout
 from tinsmith.backends.jax.tensors import Arrays
-from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING
 
 Adapt = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 """From an input and every slot's A and B, the two factors of what the adapters add to a module's output."""

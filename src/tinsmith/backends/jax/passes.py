@@ -15,7 +15,7 @@ from tinsmith.backends.jax.decoder import Decoder, embed, final_norm, logits, ou
 from tinsmith.backends.jax.layout import FSDP, TP, Layout, compiled
 from tinsmith.backends.jax.packing import Batch
 from tinsmith.backends.jax.tensors import STACKED, Arrays, pin_arrays, split_layers
-from tinsmith.weights.parameters import EMBEDDING, VALUE_HEAD
+from tinsmith.families.tensors import EMBEDDING, VALUE_HEAD
 
 ROWS = (FSDP,)
 

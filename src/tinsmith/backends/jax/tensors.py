@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tinsmith.backends.jax.layout import FSDP, TP, Axes, Layout, compiled
-from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, Shape
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape
 
 Arrays = dict[str, Any]
 """By key: a tensor's name without PEFT's prefix, and with `STACKED` in place of `model.layers.N.`."""

@@ -15,14 +15,13 @@ from tinsmith.backends.megatron import cpu
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.errors import UserError
 from tinsmith.models.device import describe, open_device
-from tinsmith.models.loading import count_weights
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.samplers.base import NoSampler, Sampler
 from tinsmith.samplers.builtin.ranks import build_sampler_on_ranks, load_sampling_decoder, require_sampler_layout
 from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import fetch_model
-from tinsmith.weights.parameters import ModelSpec
+from tinsmith.weights.parameters import ModelSpec, count_weights
 
 NOT_HONOURED = {"fully_sharded_data_parallel_size", "expert_parallel_size"}
 

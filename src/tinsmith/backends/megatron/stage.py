@@ -16,11 +16,12 @@ from torch import nn
 
 from tinsmith.backends.megatron.checkpoint import load_pieces
 from tinsmith.backends.megatron.modules import Layer, block_spec
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD, Shape
 from tinsmith.models.adapter import FUSED, sites_of
 from tinsmith.models.loading import NORMS
 from tinsmith.models.sharding import TensorShard
 from tinsmith.weights.architecture import Architecture
-from tinsmith.weights.parameters import EMBEDDING, UNEMBEDDING, VALUE_HEAD, Shape, base_shapes
+from tinsmith.weights.parameters import base_shapes
 
 ALIGNMENT = 64
 """In numbers. Fast kernels need aligned weights."""

@@ -14,11 +14,12 @@ from tinsmith.backends.megatron.memory import Budget
 from tinsmith.backends.megatron.pipeline import Pass
 from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.megatron.tenants import Tenant
+from tinsmith.families.tensors import EMBEDDING, VALUE_HEAD
 from tinsmith.models.collectives import Share, assemble_all, global_norm, neighbours, sum_together, world_rank
 from tinsmith.models.trained_adapter import HOST, Residents
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Adam, Segment
-from tinsmith.weights.parameters import EMBEDDING, VALUE_HEAD, ModelSpec, Part, trainable_shapes
+from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
 
 BATCHES_PER_STAGE = 4
 """With this many micro-batches for each stage, a pipeline stands idle for less than a fifth of a pass."""

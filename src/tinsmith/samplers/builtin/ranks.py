@@ -13,7 +13,7 @@ from tinsmith.errors import UserError
 from tinsmith.models.collectives import from_every_rank, smallest, world_rank, world_size
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.device import require_room
-from tinsmith.models.loading import count_weights, load_decoder
+from tinsmith.models.loading import load_decoder
 from tinsmith.models.sharding import TensorShard, require_divisible
 from tinsmith.protocol.sampling import SampleJob, SampleProgress
 from tinsmith.protocol.settings import BackendConfig
@@ -21,7 +21,7 @@ from tinsmith.samplers.base import Event, Sampler
 from tinsmith.samplers.builtin.build import build_sampler
 from tinsmith.samplers.builtin.scheduler import Scheduler
 from tinsmith.weights.architecture import Architecture
-from tinsmith.weights.parameters import ModelSpec
+from tinsmith.weights.parameters import ModelSpec, count_weights
 
 KEY = "sampler_tensor_parallel_size"
 

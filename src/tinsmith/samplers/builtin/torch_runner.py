@@ -15,14 +15,14 @@ from tinsmith.kernels.routing import SMALL_BATCH, Routing, Run
 from tinsmith.models.adapter import Adapter
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.device import require_room
-from tinsmith.models.loading import allocate, count_weights, write_weights
+from tinsmith.models.loading import allocate, write_weights
 from tinsmith.models.split_decoder import make_decoder
 from tinsmith.protocol.sampling import PromptScores
 from tinsmith.samplers.builtin.decode import DecodeSteps
 from tinsmith.samplers.builtin.graphs import Graphs
 from tinsmith.samplers.builtin.runner import BASE, Batch, Drawn, Limits, Piece
 from tinsmith.samplers.builtin.scoring import score_prompt
-from tinsmith.weights.parameters import ModelSpec
+from tinsmith.weights.parameters import ModelSpec, count_weights
 
 
 @dataclass(frozen=True)

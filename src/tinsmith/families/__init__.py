@@ -1,0 +1,86 @@
+"""What a model is: each family turns its Hugging Face `config.json` into one `ModelDescription`. No torch, no JAX.
+
+A family is a module of this package that is named after its `model_type`, and has:
+
+- `CLASS_PREFIX`, with which the names of its classes in transformers begin, such as "Llama";
+- `read_layers(config)`, which returns a `LayerConfig` for each layer.
+"""
+
+import importlib
+import pkgutil
+from functools import cache
+from pathlib import Path
+from typing import Protocol
+
+from tinsmith.errors import UserError
+from tinsmith.families.blocks import LayerConfig
+from tinsmith.families.config import Config, read_end_tokens, read_json
+from tinsmith.families.description import ModelDescription
+
+HEADS = ("ForCausalLM", "ForSequenceClassification")
+"""How the name of a supported class in transformers ends."""
+
+
+class Family(Protocol):
+    """A family's module."""
+
+    CLASS_PREFIX: str
+
+    def read_layers(self, config: Config) -> list[LayerConfig]: ...
+
+
+@cache
+def all_families() -> dict[str, Family]:
+    """Every family, by its `model_type`."""
+    families: dict[str, Family] = {}
+    for entry in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{entry.name}")
+        if hasattr(module, "CLASS_PREFIX"):
+            families[entry.name] = module
+    return families
+
+
+def read_description(folder: Path) -> ModelDescription:
+    """Read a model's `config.json`, and refuse by name whatever Tinsmith would not compute exactly."""
+    config = read_json(folder / "config.json")
+    model_type = config.get("model_type", "unknown")
+    class_name = _read_class_name(model_type, config)
+    _refuse_variants(class_name, config)
+    try:
+        layers = tuple(all_families()[model_type].read_layers(config))
+        return ModelDescription(
+            family=model_type,
+            vocab_size=config["vocab_size"],
+            hidden_size=config["hidden_size"],
+            layers=layers,
+            norm_eps=config.get("rms_norm_eps", 1e-6),
+            context_length=max(config["max_position_embeddings"], *(layer.mixer.rope.reach for layer in layers)),
+            tied_embeddings=bool(config.get("tie_word_embeddings")),
+            end_tokens=read_end_tokens(folder, config),
+            classifier=class_name.endswith("ForSequenceClassification"),
+        )
+    except KeyError as key:
+        raise UserError(f"{folder / 'config.json'} lacks the key {key}.") from None
+
+
+def _read_class_name(model_type: str, config: Config) -> str:
+    prefixes = {name: family.CLASS_PREFIX for name, family in all_families().items()}
+    prefix = prefixes.get(model_type, model_type)
+    class_name = (config.get("architectures") or [f"{prefix}ForCausalLM"])[0]
+    if model_type not in prefixes or class_name not in [prefix + head for head in HEADS]:
+        supported = ", ".join(prefixes.values())
+        raise UserError(f"The architecture {class_name} is not supported; Tinsmith runs {supported}.")
+    return class_name
+
+
+def _refuse_variants(class_name: str, config: Config) -> None:
+    is_classifier = class_name.endswith("ForSequenceClassification")
+    variants = {
+        "quantised weights": config.get("quantization_config"),
+        f"the activation {config.get('hidden_act')}": config.get("hidden_act", "silu") != "silu",
+        "attention dropout": config.get("attention_dropout"),
+        "more than one label": is_classifier and len(config.get("id2label", "01")) != 1,
+    }
+    for variant, present in variants.items():
+        if present:
+            raise UserError(f"{class_name} with {variant} is not supported.")

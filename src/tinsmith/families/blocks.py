@@ -1,0 +1,220 @@
+"""The blocks that layers are made of. Each lists its own tensors, so no other code needs to know their names."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Protocol, Self
+
+from tinsmith.errors import UserError
+from tinsmith.families.rope import Rope
+from tinsmith.families.tensors import INPUTS, OUTPUTS, FusedLinear, Linear, LoraGroup, Norm, Split, TensorSpec
+
+
+class BlockConfig(Protocol):
+    """One half of a layer: its sizes and options. The torch and JAX decoders each have its arithmetic."""
+
+    name: ClassVar[str]
+    """The block's module in a torch layer."""
+    lora_group: ClassVar[LoraGroup]
+
+    @property
+    def projections(self) -> tuple[FusedLinear, ...]: ...
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        """Those within the block, which act on what tensor parallelism has split."""
+
+    @property
+    def activation_width(self) -> int:
+        """How many numbers the backward pass keeps for one token, besides the block's input and output."""
+
+    def require_divisible(self, size: int, key: str) -> None:
+        """Refuse a count of tensor-parallel ranks. `key` is the one of `--backend-config` that asked for it."""
+
+    def narrowed(self, size: int) -> Self:
+        """The part that each of `size` tensor-parallel ranks computes."""
+
+    def stored_settings(self) -> dict[str, Any]:
+        """What a checkpoint records of the block. The keys are a stored format, and never change.
+
+        An option that is added later is left out while it is off, so that older checkpoints still match.
+        """
+
+
+@dataclass(frozen=True)
+class KVState:
+    """What attention remembers of a sequence while it is sampled: a key and a value for each token, kept in pages."""
+
+    num_kv_heads: int
+    head_dim: int
+    window: int | None
+    """With a window, only that many of the latest tokens are ever read again."""
+
+    @property
+    def numbers_per_token(self) -> int:
+        return 2 * self.num_kv_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """Causal grouped-query attention with rotary position embeddings."""
+
+    name: ClassVar[str] = "attention"
+    lora_group: ClassVar[LoraGroup] = "attn"
+
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope
+    window: int | None = None
+    """How many tokens a token attends to, itself included. `None` is all the tokens before it."""
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+
+    @property
+    def state(self) -> KVState:
+        return KVState(self.num_kv_heads, self.head_dim, self.window)
+
+    @property
+    def projections(self) -> tuple[FusedLinear, ...]:
+        hidden = self.hidden_size
+        queries = self.num_heads * self.head_dim
+        keys = self.num_kv_heads * self.head_dim
+        q = Linear("self_attn.q_proj", queries, hidden, Split(OUTPUTS, self.num_heads))
+        k = Linear("self_attn.k_proj", keys, hidden, Split(OUTPUTS, self.num_kv_heads))
+        v = Linear("self_attn.v_proj", keys, hidden, Split(OUTPUTS, self.num_kv_heads))
+        o = Linear("self_attn.o_proj", hidden, queries, Split(INPUTS, self.num_heads))
+        return FusedLinear("qkv", (q, k, v), self.qkv_bias), FusedLinear("output", (o,), self.output_bias)
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        if not self.qk_norm:
+            return ()
+        return Norm("q_norm", "self_attn.q_norm", self.head_dim), Norm("k_norm", "self_attn.k_norm", self.head_dim)
+
+    @property
+    def activation_width(self) -> int:
+        return 3 * (self.num_heads + self.num_kv_heads) * self.head_dim
+
+    def require_divisible(self, size: int, key: str) -> None:
+        if self.num_heads % size:
+            raise UserError(f"{key} is {size}, which must divide the model's {self.num_heads} attention heads.")
+        if self.num_kv_heads % size and size % self.num_kv_heads:
+            raise UserError(
+                f"{key} is {size}, which must divide the model's {self.num_kv_heads} key-value heads or be a multiple."
+            )
+
+    def narrowed(self, size: int) -> Self:
+        return replace(self, num_heads=self.num_heads // size, num_kv_heads=max(1, self.num_kv_heads // size))
+
+    def stored_settings(self) -> dict[str, Any]:
+        settings = {
+            "num_heads": self.num_heads,
+            "num_kv_heads": self.num_kv_heads,
+            "head_dim": self.head_dim,
+            "rope": self.rope.stored_settings(),
+            "qk_norm": self.qk_norm,
+            "qkv_bias": self.qkv_bias,
+            "output_bias": self.output_bias,
+        }
+        if self.window is not None:
+            settings["sliding_window"] = self.window
+        return settings
+
+
+@dataclass(frozen=True)
+class MlpConfig:
+    """A dense SwiGLU MLP."""
+
+    name: ClassVar[str] = "mlp"
+    lora_group: ClassVar[LoraGroup] = "mlp"
+
+    hidden_size: int
+    intermediate_size: int
+    bias: bool = False
+
+    @property
+    def projections(self) -> tuple[FusedLinear, ...]:
+        hidden = self.hidden_size
+        width = self.intermediate_size
+        gate = Linear("mlp.gate_proj", width, hidden, Split(OUTPUTS, width))
+        up = Linear("mlp.up_proj", width, hidden, Split(OUTPUTS, width))
+        down = Linear("mlp.down_proj", hidden, width, Split(INPUTS, width))
+        return FusedLinear("gate_up", (gate, up), self.bias), FusedLinear("down", (down,), self.bias)
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        return ()
+
+    @property
+    def activation_width(self) -> int:
+        return 3 * self.intermediate_size
+
+    def require_divisible(self, size: int, key: str) -> None:
+        if self.intermediate_size % size:
+            raise UserError(f"{key} is {size}, which must divide the model's MLP width of {self.intermediate_size}.")
+
+    def narrowed(self, size: int) -> Self:
+        return replace(self, intermediate_size=self.intermediate_size // size)
+
+    def stored_settings(self) -> dict[str, Any]:
+        return {"intermediate_size": self.intermediate_size, "mlp_bias": self.bias}
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """A pre-norm decoder layer: a mixer, which carries information between tokens, and then an MLP."""
+
+    mixer: AttentionConfig
+    mlp: MlpConfig
+
+    @property
+    def blocks(self) -> tuple[BlockConfig, ...]:
+        return self.mixer, self.mlp
+
+    @property
+    def norms(self) -> tuple[Norm, ...]:
+        """The one before each block."""
+        return (
+            Norm(f"{self.mixer.name}_norm", "input_layernorm", self.mixer.hidden_size),
+            Norm(f"{self.mlp.name}_norm", "post_attention_layernorm", self.mlp.hidden_size),
+        )
+
+    def narrowed(self, size: int) -> "LayerConfig":
+        return LayerConfig(self.mixer.narrowed(size), self.mlp.narrowed(size))
+
+    def tensors(self, index: int) -> Iterator[TensorSpec]:
+        """The table entries of this layer, if it is the model's layer number `index`."""
+
+        def entry(local_name: str, shape: tuple[int, ...], parameter: str, **role: Any) -> TensorSpec:
+            name = f"model.layers.{index}.{local_name}"
+            return TensorSpec(name, shape, index, local_name, f"layers.{index}.{parameter}", **role)
+
+        for block in self.blocks:
+            for projection in block.projections:
+                path = f"{block.name}.{projection.name}"
+                for linear in projection.linears:
+                    yield entry(
+                        f"{linear.module}.weight",
+                        (linear.outputs, linear.inputs),
+                        f"{path}.weight",
+                        split=linear.split,
+                        partial_gradient=True,
+                        lora_group=block.lora_group,
+                    )
+                    if projection.bias:
+                        # A row-parallel product's bias is added after the ranks' outputs have been summed.
+                        is_split = linear.split.axis == OUTPUTS
+                        yield entry(
+                            f"{linear.module}.bias",
+                            (linear.outputs,),
+                            f"{path}.bias",
+                            split=linear.split if is_split else None,
+                            partial_gradient=is_split,
+                        )
+        for norm in self.norms:
+            yield entry(f"{norm.module}.weight", (norm.size,), norm.name)
+        for block in self.blocks:
+            for norm in block.norms:
+                yield entry(f"{norm.module}.weight", (norm.size,), f"{block.name}.{norm.name}", partial_gradient=True)

@@ -1,0 +1,90 @@
+"""The one description of a base model, from which loading, sharding, adapters and memory plans are derived."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tinsmith.errors import UserError
+from tinsmith.families.blocks import LayerConfig
+from tinsmith.families.tensors import EMBEDDING, FINAL_NORM, OUTPUTS, UNEMBEDDING, VALUE_HEAD, Split, TensorSpec
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """The architecture of a decoder: an embedding, a list of layers, a final norm and an output layer.
+
+    It holds sizes and options, and no weights. Variables of this type are named `arch`.
+    """
+
+    family: str
+    """The `model_type` of its config."""
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[LayerConfig, ...]
+    norm_eps: float
+    context_length: int
+    tied_embeddings: bool
+    end_tokens: tuple[int, ...]
+    classifier: bool
+    """The folder holds a scalar `score` layer in place of `lm_head`, as a reward model does."""
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @cached_property
+    def tensors(self) -> Mapping[str, TensorSpec]:
+        """The tensor table: every base tensor by its Hugging Face name, with both kinds of output layer.
+
+        `tinsmith.weights.parameters` picks out those that a folder holds, or that a tenant trains.
+        """
+        table = (self.vocab_size, self.hidden_size)
+        by_vocabulary = Split(OUTPUTS, self.vocab_size, padded=True)
+        specs = [TensorSpec(EMBEDDING, table, None, EMBEDDING, "embedding", by_vocabulary)]
+        for index, layer in enumerate(self.layers):
+            specs += layer.tensors(index)
+        specs += [
+            TensorSpec(FINAL_NORM, (self.hidden_size,), None, FINAL_NORM, "norm"),
+            TensorSpec(UNEMBEDDING, table, None, UNEMBEDDING, "lm_head", by_vocabulary, lora_group="unembed"),
+            TensorSpec(VALUE_HEAD, (1, self.hidden_size), None, VALUE_HEAD, "score"),
+        ]
+        return {spec.name: spec for spec in specs}
+
+    def with_layers(self, layers: Collection[LayerConfig]) -> "ModelDescription":
+        """The same model with other layers, such as those of one pipeline stage."""
+        return replace(self, layers=tuple(layers))
+
+    def narrowed(self, size: int) -> "ModelDescription":
+        """What each of `size` tensor-parallel ranks computes, as a model of its own. The vocabulary is rounded up."""
+        layers = tuple(layer.narrowed(size) for layer in self.layers)
+        return replace(self, vocab_size=-(-self.vocab_size // size), layers=layers)
+
+    def require_blocks(self, implemented: Collection[type], backend: str) -> None:
+        """Refuse a model with a kind of block that a backend does not have."""
+        for layer in self.layers:
+            for block in layer.blocks:
+                if type(block) not in implemented:
+                    kind = type(block).__name__.removesuffix("Config")
+                    raise UserError(f"The {backend} backend cannot run {self.family} models: it has no {kind} block.")
+
+    def stored_settings(self) -> dict[str, Any]:
+        """What a checkpoint records of its base model: all that changes what its tensors mean.
+
+        The keys are a stored format, and never change. A block's setting is one value if all layers agree, and
+        otherwise a list with an entry for each layer.
+        """
+        settings = {
+            "family": self.family,
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.hidden_size,
+            "num_layers": self.num_layers,
+            "norm_eps": self.norm_eps,
+            "tied_embeddings": self.tied_embeddings,
+        }
+        by_layer = [layer.mixer.stored_settings() | layer.mlp.stored_settings() for layer in self.layers]
+        for key in dict.fromkeys(key for layer in by_layer for key in layer):
+            values = [layer.get(key) for layer in by_layer]
+            all_agree = all(value == values[0] for value in values)
+            settings[key] = values[0] if all_agree else values
+        return settings

@@ -1,0 +1,13 @@
+"""Llama 2 and 3, and the models that use their class, such as SmolLM2."""
+
+from tinsmith.families.blocks import LayerConfig
+from tinsmith.families.config import Config
+from tinsmith.families.dense import dense_layers
+
+CLASS_PREFIX = "Llama"
+
+
+def read_layers(config: Config) -> list[LayerConfig]:
+    attention_bias = bool(config.get("attention_bias"))
+    mlp_bias = bool(config.get("mlp_bias"))
+    return dense_layers(config, qkv_bias=attention_bias, output_bias=attention_bias, mlp_bias=mlp_bias)

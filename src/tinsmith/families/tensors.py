@@ -1,0 +1,115 @@
+"""The terms in which a block lists its tensors, and the table entry that each tensor gets."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Shape = tuple[int, ...]
+LoraGroup = Literal["attn", "mlp", "unembed"]
+"""Which of the SDK's `train_attn`, `train_mlp` and `train_unembed` puts an adapter on a weight."""
+
+OUTPUTS, INPUTS = 0, 1
+"""The axes of a linear module's weight."""
+
+EMBEDDING = "model.embed_tokens.weight"
+FINAL_NORM = "model.norm.weight"
+UNEMBEDDING = "lm_head.weight"
+VALUE_HEAD = "score.weight"
+
+
+@dataclass(frozen=True)
+class Split:
+    """How tensor parallelism divides a tensor among ranks."""
+
+    axis: int
+    units: int
+    """The indivisible pieces along that axis, such as heads. With more ranks than units, ranks hold copies."""
+    padded: bool = False
+    """Whether the units need not divide evenly, because the last rank fills its share up with zeros."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear module of the Hugging Face model."""
+
+    module: str
+    """Its name within a layer, such as "self_attn.q_proj"."""
+    outputs: int
+    inputs: int
+    split: Split
+
+
+@dataclass(frozen=True)
+class FusedLinear:
+    """Linear modules that read the same input. The torch backends stack their weights into one product."""
+
+    name: str
+    linears: tuple[Linear, ...]
+    bias: bool
+
+    @property
+    def split_axis(self) -> int:
+        """`OUTPUTS` for a column-parallel product, `INPUTS` for a row-parallel one."""
+        return self.linears[0].split.axis
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm of the Hugging Face model."""
+
+    name: str
+    """Its parameter in the torch block."""
+    module: str
+    """Its name within a layer, such as "self_attn.q_norm"."""
+    size: int
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One named tensor of a model or of an adapter, with all that code may want to know of its role."""
+
+    name: str
+    """As Hugging Face or PEFT has it."""
+    shape: Shape
+    layer: int | None
+    local_name: str
+    """The name without PEFT's prefix and the layer's, such as "mlp.up_proj.lora_A.weight"."""
+    parameter: str
+    """The torch decoder's parameter. Tensors with the same one are fused: they are stacked in the table's order."""
+    split: Split | None = None
+    """`None` if every tensor-parallel rank holds all of it."""
+    partial_gradient: bool = False
+    """Whether each rank that holds a copy computes only its own term of the gradient."""
+    lora_group: LoraGroup | None = None
+    """Set for a weight that can carry an adapter, and for that adapter's two matrices."""
+
+    @property
+    def module(self) -> str:
+        """The Hugging Face module that a base tensor belongs to, such as "model.layers.0.mlp.up_proj"."""
+        return self.name.rpartition(".")[0]
+
+
+def lora_names(module: str) -> tuple[str, str]:
+    """PEFT's names for a module's two matrices: A is [rank, inputs] and B is [outputs, rank]."""
+    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+
+
+def lora_tensors(weight: TensorSpec, rank: int) -> tuple[TensorSpec, TensorSpec]:
+    """The A and B of an adapter on a weight.
+
+    The matrix that shares the weight's split side is split with it, and the other is copied to every rank.
+    """
+    outputs, inputs = weight.shape
+
+    def matrix(name: str, kind: str, shape: Shape, shared_axis: int) -> TensorSpec:
+        is_split = weight.split is not None and weight.split.axis == shared_axis
+        return replace(
+            weight,
+            name=name,
+            shape=shape,
+            local_name=f"{weight.local_name.removesuffix('.weight')}.{kind}.weight",
+            split=weight.split if is_split else None,
+            partial_gradient=True,
+        )
+
+    a_name, b_name = lora_names(weight.module)
+    return matrix(a_name, "lora_A", (rank, inputs), INPUTS), matrix(b_name, "lora_B", (outputs, rank), OUTPUTS)
