@@ -22,9 +22,9 @@ from tests.support.models import tiny_model
 from tests.support.tenants import backend_for
 from tests.support.worker import Worker
 from tinsmith.backends.fsdp import budget, trunk
+from tinsmith.devices.offload import Parked
 from tinsmith.errors import UserError
 from tinsmith.models import device
-from tinsmith.models.parking import Parked
 from tinsmith.protocol.commands import Call, Create, Done, Failed, Run
 from tinsmith.protocol.training import Segment
 from tinsmith.weights.architecture import read_architecture

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tinsmith.backends.base import Ranks
-from tinsmith.models.collectives import COLLECTIVE_TIMEOUT
+from tinsmith.devices.collectives import COLLECTIVE_TIMEOUT
 
 
 def start_process_group(ranks: Ranks, device: torch.device) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tinsmith.models.device import free_bytes
+from tinsmith.devices.device import free_bytes
 from tinsmith.weights.architecture import Architecture
 
 ACTIVATION_SHARE, CACHE_SHARE, ADAPTER_SHARE = 0.45, 0.30, 0.13

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from tinsmith.devices.tensors import as_tensor
 from tinsmith.families.tensors import VALUE_HEAD, lora_names
 from tinsmith.kernels.routing import Site, padded_rank
-from tinsmith.models.tensors import as_tensor
 from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.parameters import ModelSpec, layer_linears, trainable_shapes
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from tinsmith.devices.tensors import as_tensor
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD
 from tinsmith.models.adapter import FUSED
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.sharding import Region, TensorShard
 from tinsmith.models.split_decoder import make_decoder
-from tinsmith.models.tensors import as_tensor
 from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.base_model import map_weights
 from tinsmith.weights.parameters import stored_shapes

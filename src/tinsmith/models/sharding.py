@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tinsmith.devices.tensors import as_tensor
 from tinsmith.errors import UserError
-from tinsmith.models.tensors import as_tensor
 from tinsmith.weights.architecture import Architecture
 
 Region = tuple[slice, ...]

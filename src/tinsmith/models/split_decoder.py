@@ -7,9 +7,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed import ProcessGroup
 
+from tinsmith.devices.collectives import neighbours
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.routing import Routing
-from tinsmith.models.collectives import neighbours
 from tinsmith.models.decoder import Decoder, Projection
 from tinsmith.models.sharding import TensorShard
 

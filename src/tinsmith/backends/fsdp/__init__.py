@@ -10,8 +10,8 @@ from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
 from tinsmith.backends.fsdp.trainer import TorchTrainer
 from tinsmith.backends.fsdp.trunk import capture_graphs
 from tinsmith.backends.warm_up import warm_up
+from tinsmith.devices.device import describe, open_device, require_room
 from tinsmith.models.decoder import Decoder
-from tinsmith.models.device import describe, open_device, require_room
 from tinsmith.models.loading import map_base, write_weights
 from tinsmith.models.sharding import TensorShard, require_divisible
 from tinsmith.protocol.commands import Capabilities

@@ -5,9 +5,9 @@ from dataclasses import astuple, dataclass, field, replace
 import torch
 
 from tinsmith.backends.memory import SNAPSHOTS, STATE_BYTES, MemoryPlan, activation_bytes, plan_memory
+from tinsmith.devices.collectives import smallest
+from tinsmith.devices.device import in_gib
 from tinsmith.errors import UserError
-from tinsmith.models.collectives import smallest
-from tinsmith.models.device import in_gib
 from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.parameters import count_weights
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tinsmith.backends.full_model import FullModel
+from tinsmith.backends.trained_adapter import TrainedAdapter
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels.routing import LowRank
 from tinsmith.models.decoder import Decoder
-from tinsmith.models.full_model import FullModel
 from tinsmith.models.scoring import OutputLayer, SplitOutputLayer, score_values
 from tinsmith.models.split_decoder import SplitDecoder
-from tinsmith.models.trained_adapter import TrainedAdapter
 from tinsmith.protocol.training import Examples
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tinsmith.models.collectives import COLLECTIVE_TIMEOUT, world_size
+from tinsmith.devices.collectives import COLLECTIVE_TIMEOUT, world_size
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.loading import allocate, local_weights
 from tinsmith.models.sharding import TensorShard

@@ -15,13 +15,13 @@ import torch.distributed as dist
 from tinsmith.backends.fsdp.budget import Budget
 from tinsmith.backends.fsdp.layout import REPLICAS, SHARDS, Layout
 from tinsmith.backends.fsdp.trainer import Model, TorchTrainer
+from tinsmith.backends.full_model import FullModel
 from tinsmith.backends.micro_batches import rejoin
-from tinsmith.models.collectives import Share, assemble_all, global_norm, neighbours, smallest, sum_together
+from tinsmith.backends.trained_adapter import TrainedAdapter
+from tinsmith.devices.collectives import Share, assemble_all, global_norm, neighbours, smallest, sum_together
+from tinsmith.devices.offload import Parked
 from tinsmith.models.decoder import Decoder
-from tinsmith.models.full_model import FullModel
 from tinsmith.models.loading import local_weights
-from tinsmith.models.parking import Parked
-from tinsmith.models.trained_adapter import TrainedAdapter
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Examples, Segment
 from tinsmith.weights.parameters import Part, trainable_shapes

@@ -13,14 +13,14 @@ from tinsmith.backends.fsdp.budget import Budget
 from tinsmith.backends.fsdp.heads import Heads
 from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.trunk import GraphedTrunk, run_eagerly
+from tinsmith.backends.full_model import FullModel
 from tinsmith.backends.micro_batches import micro_batches, rejoin
+from tinsmith.backends.optimizer import squared_norm
+from tinsmith.backends.trained_adapter import Residents, TrainedAdapter
 from tinsmith.errors import UserError
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.models.decoder import Decoder
-from tinsmith.models.full_model import FullModel
 from tinsmith.models.loading import map_base
-from tinsmith.models.optimizer import squared_norm
-from tinsmith.models.trained_adapter import Residents, TrainedAdapter
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.parameters import ModelSpec, Part

@@ -13,8 +13,8 @@ from tinsmith.backends.base import Backend, Ranks
 from tinsmith.backends.distributed import start_process_group
 from tinsmith.backends.megatron import cpu
 from tinsmith.backends.warm_up import warm_up
+from tinsmith.devices.device import describe, open_device
 from tinsmith.errors import UserError
-from tinsmith.models.device import describe, open_device
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.samplers.base import NoSampler, Sampler

@@ -15,11 +15,11 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTenso
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 from torch.distributed.checkpoint import FileSystemReader
 
+from tinsmith.devices.tensors import as_tensor
 from tinsmith.errors import UserError
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD, Shape
 from tinsmith.models.adapter import FUSED
 from tinsmith.models.sharding import TensorShard
-from tinsmith.models.tensors import as_tensor
 from tinsmith.weights.architecture import Architecture, read_architecture
 from tinsmith.weights.base_model import SMALL_FILES, map_weights
 from tinsmith.weights.checkpoint import new_folder

@@ -12,8 +12,8 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
 
+from tinsmith.devices.collectives import COLLECTIVE_TIMEOUT
 from tinsmith.errors import UserError
-from tinsmith.models.collectives import COLLECTIVE_TIMEOUT
 from tinsmith.models.sharding import require_divisible
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.weights.architecture import Architecture

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.memory import MAX_TOKENS, SNAPSHOTS, STATE_BYTES, activation_bytes, plan_memory
+from tinsmith.devices.collectives import smallest
+from tinsmith.devices.device import in_gib, require_room
 from tinsmith.errors import UserError
-from tinsmith.models.collectives import smallest
-from tinsmith.models.device import in_gib, require_room
 
 FEWEST_TOKENS = 256
 """A layout that leaves no room for the activations of this many tokens is refused."""

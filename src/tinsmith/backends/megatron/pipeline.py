@@ -15,13 +15,13 @@ from tinsmith.backends.megatron.modules import Packed, gather_tokens
 from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.megatron.tenants import Tenant
 from tinsmith.batching.packed import positions_in
+from tinsmith.devices.collectives import sum_together
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD
 from tinsmith.kernels import upload
 from tinsmith.kernels.attention import Packing
 from tinsmith.kernels.routing import Routing
 from tinsmith.losses import LOSSES, evaluate
 from tinsmith.models.adapter import sites_of
-from tinsmith.models.collectives import sum_together
 from tinsmith.models.scoring import OutputLayer, SplitOutputLayer, score_values
 
 

@@ -7,8 +7,8 @@ import torch
 
 from tinsmith.backends.megatron.memory import largest
 from tinsmith.backends.megatron.stage import Stage
+from tinsmith.backends.trained_adapter import TrainedAdapter
 from tinsmith.models.adapter import AdapterLayout
-from tinsmith.models.trained_adapter import TrainedAdapter
 from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
 
 LAYER_NUMBER = re.compile(r"(?<=\.layers\.)\d+")

@@ -14,9 +14,9 @@ from tinsmith.backends.megatron.memory import Budget
 from tinsmith.backends.megatron.pipeline import Pass
 from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.megatron.tenants import Tenant
+from tinsmith.backends.trained_adapter import HOST, Residents
+from tinsmith.devices.collectives import Share, assemble_all, global_norm, neighbours, sum_together, world_rank
 from tinsmith.families.tensors import EMBEDDING, VALUE_HEAD
-from tinsmith.models.collectives import Share, assemble_all, global_norm, neighbours, sum_together, world_rank
-from tinsmith.models.trained_adapter import HOST, Residents
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from tinsmith.devices.collectives import from_every_rank, smallest, world_rank, world_size
+from tinsmith.devices.device import require_room
 from tinsmith.errors import UserError
-from tinsmith.models.collectives import from_every_rank, smallest, world_rank, world_size
 from tinsmith.models.decoder import Decoder
-from tinsmith.models.device import require_room
 from tinsmith.models.loading import load_decoder
 from tinsmith.models.sharding import TensorShard, require_divisible
 from tinsmith.protocol.sampling import SampleJob, SampleProgress

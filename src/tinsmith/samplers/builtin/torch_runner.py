@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from tinsmith.devices.device import require_room
 from tinsmith.errors import UserError
 from tinsmith.kernels import upload
 from tinsmith.kernels.paged_attention import KVCache, Spans, prefill_attention
 from tinsmith.kernels.routing import SMALL_BATCH, Routing, Run
 from tinsmith.models.adapter import Adapter
 from tinsmith.models.decoder import Decoder
-from tinsmith.models.device import require_room
 from tinsmith.models.loading import allocate, write_weights
 from tinsmith.models.split_decoder import make_decoder
 from tinsmith.protocol.sampling import PromptScores

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from tinsmith.backends.optimizer import squared_norm
 from tinsmith.families.tensors import Shape
-from tinsmith.models.optimizer import squared_norm
 from tinsmith.models.sharding import Region
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)

@@ -8,9 +8,9 @@ import sys
 import psutil
 import torch
 
+from tinsmith.devices.collectives import smallest, world_size
 from tinsmith.errors import UserError
 from tinsmith.kernels.attention import HEAD_DIMS
-from tinsmith.models.collectives import smallest, world_size
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.weights.architecture import Architecture
 

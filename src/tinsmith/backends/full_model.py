@@ -7,10 +7,10 @@ from typing import get_args
 import numpy as np
 import torch
 
+from tinsmith.backends.optimizer import adamw_step
+from tinsmith.devices.offload import Parked
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.loading import Placement, local, local_weights
-from tinsmith.models.optimizer import adamw_step
-from tinsmith.models.parking import Parked
 from tinsmith.protocol.training import Adam
 from tinsmith.weights.parameters import ModelSpec, Part
 

@@ -8,8 +8,8 @@ from typing import get_args
 import numpy as np
 import torch
 
+from tinsmith.backends.optimizer import adamw_step
 from tinsmith.models.adapter import Adapter
-from tinsmith.models.optimizer import adamw_step
 from tinsmith.protocol.training import Adam
 from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.parameters import ModelSpec, Part

@@ -1,0 +1,1 @@
+"""What torch code needs of the hardware, in trainers and samplers alike: devices, memory and collectives."""
