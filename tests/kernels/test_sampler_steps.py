@@ -36,7 +36,7 @@ def test_padded_and_replayed_steps_match_one_pass(device, monkeypatch):
     folder = tiny_model("qwen3") if on_gpu else tiny_model("qwen3", num_hidden_layers=1)
     decoder = load_decoder(folder, read_architecture(folder), device, torch.float32)
     sampler, adapters = make_sampler(
-        decoder, Graphs(device) if on_gpu else Replays(), seats=12 if on_gpu else 7, overlap=True
+        decoder, Graphs(device) if on_gpu else Replays(), max_sequences=12 if on_gpu else 7, overlap=True
     )
     jobs = mixed_jobs()
     if not on_gpu:  # The interpreter is slow.

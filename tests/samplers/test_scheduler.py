@@ -13,7 +13,7 @@ from tests.support.models import tiny_model
 from tests.support.sampling import LIMITS, finish
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.sampling import PromptScores, PromptScoring, SampleJob, SampleProgress
-from tinsmith.samplers.builtin.runner import BASE, Drawn, Limits
+from tinsmith.samplers.builtin.runner import BASE, DecodeOutput, Limits
 from tinsmith.samplers.builtin.scheduler import Scheduler
 from tinsmith.weights.parameters import ModelSpec
 
@@ -52,12 +52,12 @@ class ToyRunner:
         self._check({snapshot for snapshot, _ in batch.runs})
         self.batches.append(batch.runs)
         for row, snapshot in enumerate(np.repeat(*zip(*batch.runs, strict=True))):
-            token = self.last[batch.seats[row]] if batch.tokens[row] < 0 else batch.tokens[row]
+            token = self.last[batch.slots[row]] if batch.tokens[row] < 0 else batch.tokens[row]
             self._write(snapshot, batch.pages[row], batch.positions[row], token)
         states = np.array([self._read(*row) for row in zip(batch.pages, batch.positions, strict=True)])
         tokens = ((states + (batch.keys >> 40).astype(int)) % 12).astype(np.int32)
-        self.last |= dict(zip(batch.seats, tokens, strict=True))
-        return lambda: Drawn(tokens, -states.astype(np.float32))
+        self.last |= dict(zip(batch.slots, tokens, strict=True))
+        return lambda: DecodeOutput(tokens, -states.astype(np.float32))
 
     def _check(self, snapshots):
         assert len({self.bases[snapshot] for snapshot in snapshots}) == 1
@@ -113,7 +113,9 @@ def random_jobs(draw):
 @st.composite
 def tight_limits(draw):
     page_size = draw(st.sampled_from([1, 2, 4]))
-    sizes = {name: draw(st.integers(1, most)) for name, most in dict(seats=9, snapshots=3, prefill_tokens=20).items()}
+    sizes = {
+        name: draw(st.integers(1, most)) for name, most in dict(max_sequences=9, snapshots=3, prefill_tokens=20).items()
+    }
     pages = 24 // page_size + draw(st.integers(1, 12))
     return dict(pages=pages, page_size=page_size, overlap=draw(st.booleans()), **sizes)
 
@@ -187,7 +189,7 @@ def test_a_name_that_is_published_again_finds_nothing_cached():
 
 @pytest.mark.parametrize("snapshots", [1, 2])
 def test_a_backlog_does_not_starve_another_snapshot(snapshots):
-    sampler, runner = toy(seats=4, snapshots=snapshots)
+    sampler, runner = toy(max_sequences=4, snapshots=snapshots)
     for number in range(100):
         sampler.submit(number, job("a", seed=number))
     sampler.step()
@@ -197,7 +199,7 @@ def test_a_backlog_does_not_starve_another_snapshot(snapshots):
 
 
 def test_snapshots_that_take_turns_still_fill_their_batches():
-    sampler, runner = toy(seats=4, snapshots=1)
+    sampler, runner = toy(max_sequences=4, snapshots=1)
     finish(sampler, [job("ab"[number % 2]) for number in range(16)])
     assert len(runner.batches) == 4 * 5
 

@@ -31,7 +31,7 @@ def decoder():
 
 @pytest.mark.parametrize(
     "limits",
-    [{}, dict(pages=14, prefill_tokens=7), dict(seats=2, snapshots=1), dict(pages=16, overlap=True)],
+    [{}, dict(pages=14, prefill_tokens=7), dict(max_sequences=2, snapshots=1), dict(pages=16, overlap=True)],
     ids=["roomy", "preempting", "few seats", "overlapped"],
 )
 def test_a_mixed_batch_matches_one_pass(decoder, limits):

@@ -14,7 +14,7 @@ from tinsmith.samplers.builtin.scheduler import Scheduler
 from tinsmith.samplers.builtin.torch_runner import TorchRunner
 from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
-LIMITS = dict(pages=200, page_size=4, seats=16, snapshots=4, prefill_tokens=64, context_length=2048)
+LIMITS = dict(pages=200, page_size=4, max_sequences=16, snapshots=4, prefill_tokens=64, context_length=2048)
 
 
 def random_adapter(arch, rank):

@@ -15,7 +15,7 @@ from tinsmith.backends.jax.layout import TP, Layout, power_of_two
 from tinsmith.backends.jax.tensors import AdapterTensors, Arrays, ShardedTensors, zeros
 from tinsmith.protocol.sampling import PromptScores, TokenScores
 from tinsmith.samplers.builtin.jobs import join_prompt_scores
-from tinsmith.samplers.builtin.runner import BASE, Batch, Drawn, Limits, Piece, Scoring
+from tinsmith.samplers.builtin.runner import BASE, DecodeBatch, DecodeOutput, Limits, PrefillChunk, Scoring
 from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
 PAGES_PER_COPY = 32
@@ -57,7 +57,7 @@ class JaxRunner:
         self._adapters.pop(snapshot, None)
         self._bank.forget(snapshot)
 
-    def prefill(self, pieces: Sequence[Piece]) -> list[PromptScores | None]:
+    def prefill(self, pieces: Sequence[PrefillChunk]) -> list[PromptScores | None]:
         tile, count = self._layout.sizes.tile, self._layout.sizes.prefill_tiles
         weights, slots = self._weights([piece.snapshot for piece in pieces])
         tiles = [(number, first) for number, piece in enumerate(pieces) for first in range(0, len(piece.tokens), tile)]
@@ -87,14 +87,14 @@ class JaxRunner:
             contents = decoding.read_pages(self._layout, self._cache, chunk[:, 0])
             self._cache = decoding.write_pages(self._layout, self._cache, chunk[:, 1], contents)
 
-    def decode(self, batch: Batch) -> Callable[[], Drawn]:
-        layout, count = self._layout, len(batch.seats)
+    def decode(self, batch: DecodeBatch) -> Callable[[], DecodeOutput]:
+        layout, count = self._layout, len(batch.slots)
         size = self._size_for(count)
         snapshots, run_lengths = zip(*batch.runs, strict=True)
         weights, slots = self._weights(snapshots)
         rows = self._empty_rows(size, 1)
         rows.tokens[:count, 0], rows.positions[:count, 0] = batch.tokens, batch.positions
-        rows.slots[:count], rows.seats[:count] = np.repeat(slots, run_lengths), batch.seats
+        rows.slots[:count], rows.seats[:count] = np.repeat(slots, run_lengths), batch.slots
         rows.pages[:count, : batch.pages.shape[1]] = batch.pages
         logits = decoding.output_layer(layout, weights, self._advance(weights, rows), rows.slots)
         draws = _draws(size, batch.keys, batch.temperature, batch.top_k, batch.top_p)
@@ -105,9 +105,9 @@ class JaxRunner:
         for array in results:
             array.copy_to_host_async()
 
-        def wait() -> Drawn:
+        def wait() -> DecodeOutput:
             tokens, logprobs, *top_k = (np.asarray(array)[:count] for array in results)
-            return Drawn(tokens, logprobs, TokenScores(*top_k) if top_k else None)
+            return DecodeOutput(tokens, logprobs, TokenScores(*top_k) if top_k else None)
 
         return wait
 
@@ -152,7 +152,7 @@ class JaxRunner:
 
     def _score(self, weights: Arrays, slot: int, hidden: np.ndarray, scoring: Scoring) -> PromptScores:
         count = len(scoring.next_tokens)
-        size, parts = self._size_for(min(count, self.limits.seats)), []
+        size, parts = self._size_for(min(count, self.limits.max_sequences)), []
         for start in range(0, count, size):
             cells = slice(start, start + size)
             inputs = _padded(hidden[-count:][cells, None], size), np.full(size, slot, np.int32)

@@ -8,7 +8,7 @@ import numpy as np
 from tinsmith.protocol.sampling import PromptScores
 from tinsmith.samplers.builtin.jobs import Job, Sample
 from tinsmith.samplers.builtin.pages import PagePool
-from tinsmith.samplers.builtin.runner import BASE, Piece, Runner
+from tinsmith.samplers.builtin.runner import BASE, PrefillChunk, Runner
 from tinsmith.samplers.builtin.seats import Seats
 
 
@@ -86,8 +86,8 @@ class Admission:
         if copies:
             self._runner.copy_pages(*zip(*copies, strict=True))
 
-    def _plan(self) -> list[tuple[Job, Piece]]:
-        planned: list[tuple[Job, Piece]] = []
+    def _plan(self) -> list[tuple[Job, PrefillChunk]]:
+        planned: list[tuple[Job, PrefillChunk]] = []
         budget = self._limits.prefill_tokens
         unfinished = deque(group for group in self._started if not group.ready)
         # A full house prefills in bulk once its stock is seated, not a little for each seat that falls vacant.
@@ -101,18 +101,18 @@ class Admission:
                 budget -= len(piece.tokens)
         return planned
 
-    def _next_piece(self, group: Group, budget: int) -> Piece:
+    def _next_piece(self, group: Group, budget: int) -> PrefillChunk:
         start, handle = group.cached, group.job.snapshot.handle
         end = group.cached = min(len(group.tokens), start + budget)
         # Remembered before they are filled, so that equal prompts which arrive together are computed once.
         self._pool.remember(handle, group.tokens[:end], group.pages)
         pages = np.array(group.pages[: self._pool.pages_for(end)], np.int32)
-        return Piece(handle, group.tokens[start:end], start, pages, group.job.scoring_through(end))
+        return PrefillChunk(handle, group.tokens[start:end], start, pages, group.job.scoring_through(end))
 
     def _start(self) -> Group | None:
         """Give pages to the next group. Nobody overtakes one that does not fit, so a long prompt cannot starve."""
         promised = sum(len(group.samples) for group in self._started)
-        if not self._queues or promised > self._seats.vacant + self._limits.seats // 4:
+        if not self._queues or promised > self._seats.vacant + self._limits.max_sequences // 4:
             return None
         load = Counter(self._seats.snapshot[self._seats.ticket > 0].tolist())
         for group in self._started:
@@ -137,7 +137,7 @@ class Admission:
         handle = min(self._queues, key=load.__getitem__)
         if len({*load, handle} - {BASE}) <= self._limits.snapshots:
             return handle
-        allowed = (h for h in self._queues if h in load and self._served[h] < self._limits.seats)
+        allowed = (h for h in self._queues if h in load and self._served[h] < self._limits.max_sequences)
         return min(allowed, key=load.__getitem__, default=None)
 
     def _reserve(self, group: Group, others: int) -> bool:

@@ -28,7 +28,7 @@ def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_b
     limits = Limits(
         pages=pages,
         page_size=PAGE_SIZE,
-        seats=seats,
+        max_sequences=seats,
         snapshots=config.max_lora_adapters or SNAPSHOTS,
         prefill_tokens=GPU_PREFILL_TOKENS if on_gpu else CPU_PREFILL_TOKENS,
         context_length=arch.context_length,

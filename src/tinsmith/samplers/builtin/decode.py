@@ -14,11 +14,11 @@ from tinsmith.kernels.sampling import Draws, draw, inverse_temperature, top_logi
 from tinsmith.models.decoder import Attend, Decoder
 from tinsmith.protocol.sampling import TokenScores
 from tinsmith.samplers.builtin.graphs import Graphs
-from tinsmith.samplers.builtin.runner import Batch, Drawn, Limits
+from tinsmith.samplers.builtin.runner import DecodeBatch, DecodeOutput, Limits
 
 FEW_RUNS = 3
 """Routing tables come in two sizes, as each unused entry costs a little in every LoRA kernel."""
-WORDS = ("seats", "tokens", "positions", "page_starts", "top_k")
+WORDS = ("slots", "tokens", "positions", "page_starts", "top_k")
 FLOATS = ("temperature", "top_p")
 
 
@@ -32,21 +32,21 @@ class Inputs:
     """A batch on the device. It is one buffer, filled by one copy: a column for each field, then the page lists."""
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
-        self._rows = max(16, bucket_of(limits.seats))
+        self._rows = max(16, bucket_of(limits.max_sequences))
         self._header = (2 + len(WORDS) + len(FLOATS)) * self._rows
-        most_pages = limits.seats * -(-limits.max_tokens // limits.page_size)
+        most_pages = limits.max_sequences * -(-limits.max_tokens // limits.page_size)
         self._buffer = torch.zeros(self._header + 1 + most_pages, dtype=torch.int32, device=device)
         self.columns, self.pages = self._split(self._buffer), self._buffer[self._header :]
 
         # A row of padding draws greedily into a spare seat, and caches its one token in a spare page.
         self._padding = torch.zeros(self._header + 1, dtype=torch.int32)
-        self._split(self._padding)["seats"][:] = limits.seats
+        self._split(self._padding)["slots"][:] = limits.max_sequences
         self._padding[-1] = limits.pages
         self._staging = torch.zeros_like(self._padding)
         self._host = {name: column.numpy() for name, column in self._split(self._staging).items()}
         self._buffer[: len(self._padding)] = self._padding
 
-    def upload(self, batch: Batch) -> None:
+    def upload(self, batch: DecodeBatch) -> None:
         rows, width = batch.pages.shape
         derived = {"keys": batch.keys.view(np.int64), "page_starts": 1 + width * np.arange(rows)}
         self._staging.copy_(self._padding)
@@ -67,12 +67,12 @@ class DecodeSteps:
     """The cache must have a spare page after those of `limits`."""
 
     def __init__(self, decoder: Decoder, cache: KVCache, limits: Limits, max_rank: int, graphs: Graphs | None) -> None:
-        device, rows = decoder.device, bucket_of(limits.seats)
+        device, rows = decoder.device, bucket_of(limits.max_sequences)
         self._decoder, self._cache, self._limits, self._max_rank, self._graphs = (
             decoder, cache, limits, max_rank, graphs,
         )  # fmt: skip
         self._inputs = Inputs(limits, device)
-        self._last_drawn = torch.zeros(limits.seats + 1, dtype=torch.int32, device=device)
+        self._last_drawn = torch.zeros(limits.max_sequences + 1, dtype=torch.int32, device=device)
         self._tokens = torch.zeros(rows, dtype=torch.int32, device=device)
         self._logprobs = torch.zeros(rows, dtype=torch.float32, device=device)
         self._hidden = torch.zeros(rows, decoder.arch.hidden_size, dtype=decoder.dtype, device=device)
@@ -81,11 +81,11 @@ class DecodeSteps:
     def warm_up(self) -> None:
         """Capture the usual graphs, on padding alone. The largest comes first, so that the others fit in its memory."""
         self._cache.allocate()
-        for rows in sorted({bucket_of(rows + 1) for rows in range(self._limits.seats)}, reverse=True):
+        for rows in sorted({bucket_of(rows + 1) for rows in range(self._limits.max_sequences)}, reverse=True):
             self._run_padded(rows, self._fixed_routing(rows, FEW_RUNS))
 
-    def launch(self, batch: Batch, runs: Sequence[Run]) -> Callable[[], Drawn]:
-        rows = len(batch.seats)
+    def launch(self, batch: DecodeBatch, runs: Sequence[Run]) -> Callable[[], DecodeOutput]:
+        rows = len(batch.slots)
         self._cache.allocate()
         self._inputs.upload(batch)
         if uses_triton(self._decoder.device):
@@ -134,7 +134,7 @@ class DecodeSteps:
 
     def _compute(self, rows: int, routing: Routing, attend: Attend) -> Tensor:
         inputs = {name: column[:rows] for name, column in self._inputs.columns.items()}
-        seats = inputs["seats"].long()
+        seats = inputs["slots"].long()
         tokens = torch.where(inputs["tokens"] < 0, self._last_drawn[seats], inputs["tokens"])
         hidden = self._decoder.hidden(tokens, inputs["positions"], routing, attend)
         logits = self._decoder.logits(hidden, routing)
@@ -152,15 +152,15 @@ class DecodeSteps:
         return [ids, gaps * scale + self._logprobs[:rows, None]]
 
 
-def _download(results: list[Tensor]) -> Callable[[], Drawn]:
+def _download(results: list[Tensor]) -> Callable[[], DecodeOutput]:
     """Start copying to the host. Waiting for that does not wait for what is launched after it."""
     copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in results]
     arrived = torch.cuda.current_stream(results[0].device).record_event() if results[0].is_cuda else None
 
-    def wait() -> Drawn:
+    def wait() -> DecodeOutput:
         if arrived is not None:
             arrived.synchronize()
         tokens, logprobs, *top_k = (copy.numpy().copy() for copy in copies)
-        return Drawn(tokens, logprobs, TokenScores(*top_k) if top_k else None)
+        return DecodeOutput(tokens, logprobs, TokenScores(*top_k) if top_k else None)
 
     return wait

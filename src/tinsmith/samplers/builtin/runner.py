@@ -15,27 +15,36 @@ BASE = 0
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes that a runner was built for. The scheduler never asks it for more."""
+
     pages: int
     """Pages are numbered from 0. Position p of a sequence lies in its page p // page_size, at p % page_size."""
     page_size: int
-    seats: int
-    """How many sequences decode at once."""
+    max_sequences: int
+    """How many sequences decode at once: the number of slots in the running batch."""
     snapshots: int
     """How many snapshots, besides the base model, may be in use at once."""
     prefill_tokens: int
+    """The most tokens in all the chunks of one call of `Runner.prefill`."""
     context_length: int
     overlap: bool = False
     """Launch each decode step before reading the one before, which pays when the device runs on its own."""
+    window: int | None = None
+    """A promise that no layer reads further back: position p attends to nothing before p - window + 1.
+
+    The scheduler then gives a sequence's earlier pages to others. Their entries stay in its page list, so positions
+    are looked up as before, but those pages may hold anything, NaN included. `None` keeps every page.
+    """
 
     @property
     def max_tokens(self) -> int:
-        """The longest prompt plus reply. One page is spare, for a sample to branch off its group's prompt."""
+        """The longest prompt plus reply. One page is spare, for a sequence to fork from its group's prompt."""
         return min(self.context_length, (self.pages - 1) * self.page_size)
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """What to report about the last `len(next_tokens)` rows of a piece. Each row scores the token after it."""
+    """What to report about the last `len(next_tokens)` rows of a prefill chunk. Each row scores the token after it."""
 
     next_tokens: np.ndarray
     wanted: PromptScoring
@@ -46,7 +55,7 @@ class Scoring:
 
 
 @dataclass(frozen=True)
-class Piece:
+class PrefillChunk:
     """Consecutive tokens of one sequence, to be put in the cache."""
 
     snapshot: int
@@ -59,14 +68,15 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """One token to cache and one to draw for each row. Every array has an entry per row."""
+class DecodeBatch:
+    """The input of a decode step: one token to cache and one to draw for each row. Every array has an entry per row."""
 
     runs: list[tuple[int, int]]
     """(snapshot, number of rows), in the order of the rows. No snapshot comes twice."""
-    seats: np.ndarray
+    slots: np.ndarray
+    """Each row's slot in the running batch, below `Limits.max_sequences`. A sequence keeps it from step to step."""
     tokens: np.ndarray
-    """The input, where -1 stands for the token that was last drawn for the row's seat."""
+    """The input, where -1 stands for the token that was last drawn for the row's slot."""
     positions: np.ndarray
     pages: np.ndarray
     """int32 [rows, width]. Past a row's position, pages and their contents are stale and may hold NaN."""
@@ -80,8 +90,11 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Drawn:
-    """A row whose logits are not finite gets a token within the vocabulary, and a logprob that is not finite."""
+class DecodeOutput:
+    """What a decode step drew for each row.
+
+    A row whose logits are not finite gets a token within the vocabulary, and a logprob that is not finite.
+    """
 
     tokens: np.ndarray
     logprobs: np.ndarray
@@ -89,24 +102,29 @@ class Drawn:
 
 
 class Runner(Protocol):
-    """Calls take effect in order. The snapshots of one call share their base weights."""
+    """Holds the weights and the memory of the KV cache, and runs the model on the batches that the scheduler forms.
+
+    Calls take effect in order. The snapshots of one call share their base weights.
+    """
 
     limits: Limits
 
     def publish(self, snapshot: int, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> int:
         """Keep a copy of the weights. Returns whose base weights they run on: `BASE`, or `snapshot` itself."""
 
-    def drop(self, snapshot: int) -> None: ...
+    def drop(self, snapshot: int) -> None:
+        """Forget a snapshot that no sequence uses any more."""
 
-    def prefill(self, pieces: Sequence[Piece]) -> list[PromptScores | None]:
-        """Cache the pieces, of which those of one snapshot are adjacent, and score those that ask for it.
+    def prefill(self, pieces: Sequence[PrefillChunk]) -> list[PromptScores | None]:
+        """Cache the chunks, of which those of one snapshot are adjacent, and score those that ask for it.
 
-        A piece may read pages that another one fills, so each layer must store all its keys and values first.
+        A chunk may read pages that another one fills, so each layer must store all its keys and values first.
         """
 
-    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy the contents of each source page to its target page, in every layer."""
 
-    def decode(self, batch: Batch) -> Callable[[], Drawn]:
+    def decode(self, batch: DecodeBatch) -> Callable[[], DecodeOutput]:
         """Launch a step, and return a function that waits for it. At most two steps are unread at any time."""
 
     def sleep(self) -> None:

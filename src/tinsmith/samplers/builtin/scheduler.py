@@ -14,7 +14,7 @@ from tinsmith.samplers.base import Event
 from tinsmith.samplers.builtin.admission import Admission
 from tinsmith.samplers.builtin.jobs import Job, Snapshot, StopReason
 from tinsmith.samplers.builtin.pages import PagePool
-from tinsmith.samplers.builtin.runner import BASE, Drawn, Runner
+from tinsmith.samplers.builtin.runner import BASE, DecodeOutput, Runner
 from tinsmith.samplers.builtin.seats import Seats
 from tinsmith.samplers.builtin.stops import Vocabulary
 from tinsmith.weights.parameters import ModelSpec
@@ -28,7 +28,7 @@ class Flight:
 
     seats: np.ndarray
     tickets: np.ndarray
-    wait: Callable[[], Drawn]
+    wait: Callable[[], DecodeOutput]
 
 
 class Scheduler:
@@ -137,7 +137,7 @@ class Scheduler:
         self._seats.extend(growing)
         self._last_base = int(self._seats.base[seats[0]])
         batch = self._seats.advance(seats)
-        return Flight(batch.seats, self._seats.ticket[batch.seats], self._runner.decode(batch))
+        return Flight(batch.slots, self._seats.ticket[batch.slots], self._runner.decode(batch))
 
     def _next_seats(self) -> np.ndarray:
         """A step runs on one set of base weights, and those take turns."""
@@ -169,7 +169,7 @@ class Scheduler:
         for seat, row, is_full in zip(*(column[notable].tolist() for column in (seats, rows, full)), strict=True):
             self._attend_to(seat, drawn, row, is_full)
 
-    def _attend_to(self, seat: int, drawn: Drawn, row: int, full: bool) -> None:
+    def _attend_to(self, seat: int, drawn: DecodeOutput, row: int, full: bool) -> None:
         sample = self._seats.samples[seat]
         job, cell = sample.job, slice(row, row + 1)
         reason: StopReason | None = "stop" if sample.stops_at(int(drawn.tokens[row])) else "length" if full else None

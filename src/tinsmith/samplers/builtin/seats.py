@@ -5,7 +5,7 @@ import numpy as np
 from tinsmith.protocol.randomness import mix
 from tinsmith.samplers.builtin.jobs import Sample
 from tinsmith.samplers.builtin.pages import PagePool
-from tinsmith.samplers.builtin.runner import Batch, Limits
+from tinsmith.samplers.builtin.runner import DecodeBatch, Limits
 
 STOP_COLUMNS = 8
 
@@ -18,7 +18,7 @@ class Seats:
         """By seat, the longest seated first."""
 
         def column(dtype: type = np.int32) -> np.ndarray:
-            return np.zeros(limits.seats, dtype)
+            return np.zeros(limits.max_sequences, dtype)
 
         self.ticket = column(np.int64)
         """Counts up with each sample seated, and is 0 for an empty seat."""
@@ -29,12 +29,12 @@ class Seats:
         self._generated, self._max_tokens = column(), column()
         self._key, self._temperature, self._top_p = column(np.uint64), column(np.float32), column(np.float32)
         self._top_k, self._top_k_logprobs = column(), column()
-        self._stops = np.zeros((limits.seats, STOP_COLUMNS), np.int32)
+        self._stops = np.zeros((limits.max_sequences, STOP_COLUMNS), np.int32)
         self._page_count = column()
-        self._pages = np.zeros((limits.seats, pool.pages_for(limits.max_tokens)), np.int32)
+        self._pages = np.zeros((limits.max_sequences, pool.pages_for(limits.max_tokens)), np.int32)
         # Seats vary fastest, so that short replies touch little of this memory.
-        self._tokens = np.zeros((limits.max_tokens, limits.seats), np.int32)
-        self._logprobs = np.zeros((limits.max_tokens, limits.seats), np.float32)
+        self._tokens = np.zeros((limits.max_tokens, limits.max_sequences), np.int32)
+        self._logprobs = np.zeros((limits.max_tokens, limits.max_sequences), np.float32)
 
     @property
     def vacant(self) -> int:
@@ -80,13 +80,13 @@ class Seats:
         self._pages[seats, self._page_count[seats]] = self._pool.take(len(seats))
         self._page_count[seats] += 1
 
-    def advance(self, seats: np.ndarray) -> Batch:
+    def advance(self, seats: np.ndarray) -> DecodeBatch:
         """The next step of these seats. A group's samples are neighbours, so a GPU's L2 serves their shared pages."""
         seats = seats[np.lexsort((self.ticket[seats], self.snapshot[seats]))]
         snapshots, counts = np.unique(self.snapshot[seats], return_counts=True)
-        batch = Batch(
+        batch = DecodeBatch(
             runs=list(zip(snapshots.tolist(), counts.tolist(), strict=True)),
-            seats=seats,
+            slots=seats,
             tokens=self._token[seats],
             positions=self._position[seats],
             pages=self._pages[seats, : self._page_count[seats].max()],

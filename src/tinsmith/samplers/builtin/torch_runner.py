@@ -20,7 +20,7 @@ from tinsmith.models.split_decoder import make_decoder
 from tinsmith.protocol.sampling import PromptScores
 from tinsmith.samplers.builtin.decode import DecodeSteps
 from tinsmith.samplers.builtin.graphs import Graphs
-from tinsmith.samplers.builtin.runner import BASE, Batch, Drawn, Limits, Piece
+from tinsmith.samplers.builtin.runner import BASE, DecodeBatch, DecodeOutput, Limits, PrefillChunk
 from tinsmith.samplers.builtin.scoring import score_prompt
 from tinsmith.weights.parameters import ModelSpec, count_weights
 
@@ -52,7 +52,7 @@ class TorchRunner:
         adapter = Adapter(decoder.arch, ModelSpec(rank=1), decoder.device, decoder.dtype)
         for rows in (SMALL_BATCH, SMALL_BATCH + 1):
             spare_pages = np.full(rows, self.limits.pages, np.int32)
-            self._forward([Piece(BASE, np.zeros(rows, np.int32), 0, spare_pages)], [(adapter, rows)])
+            self._forward([PrefillChunk(BASE, np.zeros(rows, np.int32), 0, spare_pages)], [(adapter, rows)])
 
     def publish(self, snapshot: int, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> int:
         if spec.rank > self._max_rank:  # It was trained before the limit was lowered.
@@ -76,7 +76,7 @@ class TorchRunner:
             self._resident.pop(snapshot, None)
             self._weights[BASE].steps.release_adapters()
 
-    def prefill(self, pieces: Sequence[Piece]) -> list[PromptScores | None]:
+    def prefill(self, pieces: Sequence[PrefillChunk]) -> list[PromptScores | None]:
         runs = self._route([(piece.snapshot, len(piece.tokens)) for piece in pieces])
         states = self._forward(pieces, runs).split([count for _, count in runs])
         return [
@@ -89,7 +89,7 @@ class TorchRunner:
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._cache.copy_pages(*upload(np.array([sources, targets], np.int64), self._decoder.device))
 
-    def decode(self, batch: Batch) -> Callable[[], Drawn]:
+    def decode(self, batch: DecodeBatch) -> Callable[[], DecodeOutput]:
         return self._under(batch.runs[0][0]).steps.launch(batch, self._route(batch.runs))
 
     def sleep(self) -> None:
@@ -111,7 +111,7 @@ class TorchRunner:
         graphs = self._graphs and self._graphs.sibling()
         return Weights(decoder, DecodeSteps(decoder, self._cache, self.limits, self._max_rank, graphs))
 
-    def _forward(self, pieces: Sequence[Piece], runs: Sequence[Run]) -> torch.Tensor:
+    def _forward(self, pieces: Sequence[PrefillChunk], runs: Sequence[Run]) -> torch.Tensor:
         device, page_counts = self._decoder.device, np.array([len(piece.pages) for piece in pieces])
         spans = Spans(
             starts=np.array([piece.start for piece in pieces]),
