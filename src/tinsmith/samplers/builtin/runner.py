@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import PromptScores, PromptScoring, TokenScores
 from tinsmith.weights.parameters import ModelSpec
 
@@ -40,6 +41,16 @@ class Limits:
     def max_tokens(self) -> int:
         """The longest prompt plus reply. One page is spare, for a sequence to fork from its group's prompt."""
         return min(self.context_length, (self.pages - 1) * self.page_size)
+
+
+def common_window(arch: ModelDescription) -> int | None:
+    """A model's `Limits.window`: its largest window, if every layer has one. A page holds the keys of all layers."""
+    windows = []
+    for layer in arch.layers:
+        if layer.mixer.state.window is None:
+            return None
+        windows.append(layer.mixer.state.window)
+    return max(windows)
 
 
 @dataclass(frozen=True)
