@@ -11,7 +11,7 @@ import yaml
 
 from tinsmith.cli import serve, worker
 from tinsmith.protocol.settings import BackendConfig
-from tinsmith.worker.joining import place_in_group
+from tinsmith.worker.ranks.joining import place_in_group
 
 ROOT = Path(__file__).parents[1]
 STAND_INS = {

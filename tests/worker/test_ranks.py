@@ -18,8 +18,8 @@ from tinsmith.protocol.channel import frame
 from tinsmith.protocol.commands import Create, LoadSnapshot, Publish, Run, Step
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.protocol.training import Adam, Segment
-from tinsmith.worker import joining
-from tinsmith.worker.group import count_ranks
+from tinsmith.worker.ranks import joining
+from tinsmith.worker.ranks.group import count_ranks
 
 SECRET = {joining.SECRET: "a secret of some length"}
 

@@ -15,7 +15,7 @@ def command(
     """Join a server as one of its ranks, and again whenever it restarts them. All settings come from the server."""
     import os
 
-    from tinsmith.worker.joining import join_forever, place_in_group
+    from tinsmith.worker.ranks.joining import join_forever, place_in_group
 
     rank, size = place_in_group(process_id, num_processes, os.environ)
     if rank == 0:

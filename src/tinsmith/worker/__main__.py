@@ -6,8 +6,8 @@ import socket
 import sys
 
 from tinsmith.protocol.channel import receive
-from tinsmith.worker.follower import Assignment, follow
-from tinsmith.worker.leader import lead
+from tinsmith.worker.ranks.follower import Assignment, follow
+from tinsmith.worker.ranks.leader import lead
 
 signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the server needs this one to drain.
 if "OMP_WAIT_POLICY" not in os.environ:  # By default torch's threads spin so long that a busy CPU halves their speed.

@@ -17,7 +17,7 @@ from tinsmith.protocol.commands import Alive, Ready, Reply
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.weights.base_model import fetch_model
 from tinsmith.worker.process import PassTooLargeError, build_backend, exit_now, explain_start
-from tinsmith.worker.relay import repeat
+from tinsmith.worker.ranks.relay import repeat
 
 HEARTBEAT_MILLISECONDS = 1000
 

@@ -9,11 +9,11 @@ from tinsmith.protocol.commands import Ready
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import fetch_model
-from tinsmith.worker.group import Group
 from tinsmith.worker.link import Link
 from tinsmith.worker.loop import Loop
 from tinsmith.worker.process import PassTooLargeError, build_backend, explain_start
-from tinsmith.worker.relay import relayed
+from tinsmith.worker.ranks.group import Group
+from tinsmith.worker.ranks.relay import relayed
 
 
 def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:

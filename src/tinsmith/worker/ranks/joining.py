@@ -25,7 +25,7 @@ from tinsmith.worker.process import start_rank
 
 SECRET = "TINSMITH_CLUSTER_SECRET"
 SHORTEST_SECRET = 16
-GREETING = b"tinsmith ranks 1"
+GREETING = b"tinsmith ranks 2"
 """Ends in the version of this exchange."""
 TOKEN_BYTES = 32
 HANDSHAKE_SECONDS = 10
@@ -115,7 +115,7 @@ def _say(news: str) -> None:
 
 def _hash_source() -> str:
     """Stands in for a version number, which installs from different commits would share."""
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))).hexdigest()
 
 
 def _split(address: str) -> tuple[str, int]:

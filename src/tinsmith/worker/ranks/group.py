@@ -13,10 +13,10 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.channel import frame, receive, send
 from tinsmith.protocol.commands import Failed, OutOfMemory, Ready
 from tinsmith.protocol.settings import WorkerSettings
-from tinsmith.worker.follower import Assignment
-from tinsmith.worker.joining import Member, admit_members, resolve, this_machine
 from tinsmith.worker.link import Link
 from tinsmith.worker.process import start_rank
+from tinsmith.worker.ranks.follower import Assignment
+from tinsmith.worker.ranks.joining import Member, admit_members, resolve, this_machine
 
 MAX_LOCAL_RANKS = 32
 SILENCE_SECONDS = 60
