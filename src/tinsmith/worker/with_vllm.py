@@ -10,11 +10,11 @@ from tinsmith.backends.base import Backend, Ranks, Trainer
 from tinsmith.errors import UserError
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.protocol.training import Examples, Segment
-from tinsmith.samplers.vllm.checks import Probe
-from tinsmith.samplers.vllm.fleet import Fleet, Server
+from tinsmith.samplers.remote.checks import Probe
+from tinsmith.samplers.remote.pool import Fleet, Server
+from tinsmith.samplers.remote.sampler import Bystander, VllmSampler
+from tinsmith.samplers.remote.snapshots import Store
 from tinsmith.samplers.vllm.process import SEQUENCES, VllmProcess, server_flags
-from tinsmith.samplers.vllm.sampler import Bystander, VllmSampler
-from tinsmith.samplers.vllm.snapshots import Store
 from tinsmith.weights.architecture import Architecture, read_architecture
 from tinsmith.weights.parameters import ModelSpec
 

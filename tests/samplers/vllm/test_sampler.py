@@ -13,8 +13,9 @@ from tests.samplers.vllm.fake import MAX_TOKENS, TABLE, FakeVllm, logprobs_after
 from tests.support.models import VOCAB, tiny_model
 from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import PromptScoring, SampleJob, SampleProgress
-from tinsmith.samplers.vllm import connection, dialect, fleet, sampler, snapshots
-from tinsmith.samplers.vllm.checks import Probe
+from tinsmith.samplers.remote import connection, pool, sampler, snapshots
+from tinsmith.samplers.remote.checks import Probe
+from tinsmith.samplers.vllm import dialect
 from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.parameters import ModelSpec
 
@@ -33,8 +34,8 @@ class Driver:
         folder = tiny_model("qwen3")
         self.root, self.fakes, self.fake, self.restarts = root, fakes, fakes[0], []
         store = snapshots.Store(root, read_architecture(folder))
-        servers = [fleet.Server("The fake", fake.url, lambda: self.restarts.append(None)) for fake in fakes]
-        self.sampler = sampler.VllmSampler(fleet.Fleet(servers, store, PROBE, 16), store, folder)
+        servers = [pool.Server("The fake", fake.url, lambda: self.restarts.append(None)) for fake in fakes]
+        self.sampler = sampler.VllmSampler(pool.Fleet(servers, store, PROBE, 16), store, folder)
         self.tensors, self.answers, self.pieces, self._ids = {None: []}, {}, [], itertools.count()
 
     def publish(self, name, spec):
@@ -80,7 +81,7 @@ class Driver:
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    for module, name in ((fleet, "RECONNECT_SECONDS"), (sampler, "LINGER_SECONDS")):
+    for module, name in ((pool, "RECONNECT_SECONDS"), (sampler, "LINGER_SECONDS")):
         monkeypatch.setattr(module, name, 0.01)
     fakes, drivers = [], []
 
@@ -216,7 +217,7 @@ def test_a_server_that_returns_with_another_model_is_not_used(start, monkeypatch
     job_id = driver.submit(job := make_job(driver.publish("a", LORA)))
     driver.until(lambda: sum("prompt_logprobs" in request for request in driver.fake.requests) > 2)
     assert job_id not in driver.answers
-    monkeypatch.setattr(fleet, "OUTAGE_SECONDS", 0.01)
+    monkeypatch.setattr(pool, "OUTAGE_SECONDS", 0.01)
     with pytest.raises(UserError, match=r"has been down.*does not hold the base model"):
         driver.finish(make_job())
     driver.fake.table = TABLE
@@ -231,7 +232,7 @@ def test_a_job_that_keeps_breaking_the_server_is_given_up(start):
             raise ConnectionResetError
 
     driver.fake.before_token = crash
-    with pytest.raises(UserError, match=f"lost {fleet.ATTEMPTS} times"):
+    with pytest.raises(UserError, match=f"lost {pool.ATTEMPTS} times"):
         driver.finish(make_job())
     driver.finish(make_job(max_tokens=2))
 

@@ -9,10 +9,10 @@ from typing import NoReturn
 
 from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import SampleJob
-from tinsmith.samplers.vllm.checks import Probe
-from tinsmith.samplers.vllm.connection import Connection, Result
+from tinsmith.samplers.remote.checks import Probe
+from tinsmith.samplers.remote.connection import Connection, Result
+from tinsmith.samplers.remote.snapshots import Snapshot, Store
 from tinsmith.samplers.vllm.dialect import Client, HungError, UnavailableError
-from tinsmith.samplers.vllm.snapshots import Snapshot, Store
 
 OUTAGE_SECONDS = 900
 """How long a job waits while no server is up."""

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tinsmith.errors import UserError
-from tinsmith.samplers.vllm.checks import Abilities, Probe, examine
+from tinsmith.samplers.remote.checks import Abilities, Probe, examine
+from tinsmith.samplers.remote.snapshots import Snapshot, Store
 from tinsmith.samplers.vllm.dialect import Client, UnavailableError
-from tinsmith.samplers.vllm.snapshots import Snapshot, Store
 
 PREFIX = "tinsmith-"
 WATCH_SECONDS = 5.0

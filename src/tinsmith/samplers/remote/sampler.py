@@ -14,9 +14,9 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import SampleJob, SampleProgress
 from tinsmith.samplers.base import Event, NoSampler
 from tinsmith.samplers.builtin.stops import Vocabulary
-from tinsmith.samplers.vllm.fleet import Fleet
-from tinsmith.samplers.vllm.jobs import Job
-from tinsmith.samplers.vllm.snapshots import Snapshot, Store
+from tinsmith.samplers.remote.jobs import Job
+from tinsmith.samplers.remote.pool import Fleet
+from tinsmith.samplers.remote.snapshots import Snapshot, Store
 from tinsmith.weights.parameters import ModelSpec
 
 STEP_SECONDS = 0.002

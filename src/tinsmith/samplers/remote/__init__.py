@@ -1,0 +1,1 @@
+"""What all samplers that live in a separate inference server share. Nothing here knows a route, a field or a flag."""
