@@ -16,7 +16,7 @@ BUFFER_BYTES = 1 << 20
 FLUSH_SECONDS = 10
 
 
-class Link:
+class EngineLink:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._inbox: queue.SimpleQueue[Call] = queue.SimpleQueue()

@@ -10,7 +10,7 @@ from tinsmith.protocol import commands
 from tinsmith.protocol.commands import Alive, Call
 from tinsmith.weights.architecture import Architecture
 from tinsmith.worker.executor import Executor
-from tinsmith.worker.link import Link
+from tinsmith.worker.link import EngineLink
 
 ALIVE_SECONDS = 1.0
 IDLE_SECONDS = 0.25
@@ -25,7 +25,7 @@ class Loop:
     A `remote` sampler computes elsewhere, so it is only asked for its news, between commands.
     """
 
-    def __init__(self, link: Link, backend: Backend, base_model: str, arch: Architecture, remote: bool) -> None:
+    def __init__(self, link: EngineLink, backend: Backend, base_model: str, arch: Architecture, remote: bool) -> None:
         self._link, self._remote = link, remote
         self._trainer, self._sampler = backend.trainer, backend.sampler
         self._executor = Executor(backend, base_model, arch, link.send, self._pulse)

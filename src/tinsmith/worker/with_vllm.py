@@ -11,9 +11,9 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.protocol.training import Examples, Segment
 from tinsmith.samplers.remote.checks import Probe
-from tinsmith.samplers.remote.pool import Fleet, Server
-from tinsmith.samplers.remote.sampler import Bystander, VllmSampler
-from tinsmith.samplers.remote.snapshots import Store
+from tinsmith.samplers.remote.pool import Server, ServerPool
+from tinsmith.samplers.remote.sampler import FollowerSampler, RemoteSampler
+from tinsmith.samplers.remote.snapshots import SnapshotStore
 from tinsmith.samplers.vllm.process import SEQUENCES, VllmProcess, server_flags
 from tinsmith.weights.architecture import Architecture, read_architecture
 from tinsmith.weights.parameters import ModelSpec
@@ -34,18 +34,18 @@ def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks:
     if ranks.rank:
         backend = build(replace(settings, config=trainers), folder, ranks)
         _probe(backend.trainer, arch)
-        return replace(backend, sampler=Bystander())
+        return replace(backend, sampler=FollowerSampler())
     assert settings.scratch_dir
     scratch = settings.scratch_dir.absolute()
     process = None if vllm.urls else VllmProcess(vllm.python, server_flags(settings, vllm, folder), scratch / "vllm")
     servers = [Server(f"The vLLM at {url}", url) for url in vllm.urls]
     servers += [Server("vLLM", process.address, process.kill)] if process else []
     backend = build(replace(settings, config=trainers), folder, ranks)
-    store = Store(scratch / "vllm-snapshots", arch)
+    store = SnapshotStore(scratch / "vllm-snapshots", arch)
     tokens, (scores,) = _probe(backend.trainer, arch)
-    fleet = Fleet(servers, store, Probe(tokens, scores[:, 0]), config.sample_max_num_sequences or SEQUENCES)
+    fleet = ServerPool(servers, store, Probe(tokens, scores[:, 0]), config.sample_max_num_sequences or SEQUENCES)
     try:
-        sampler = VllmSampler(fleet, store, folder)
+        sampler = RemoteSampler(fleet, store, folder)
     except UserError as error:  # The log goes with the scratch folder.
         raise UserError(f"{error} {process.why()}" if process else str(error)) from None
     capabilities = replace(backend.capabilities, max_sample_tokens=min(sampler.max_tokens, arch.context_length))

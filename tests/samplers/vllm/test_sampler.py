@@ -33,9 +33,9 @@ class Driver:
     def __init__(self, root, fakes):
         folder = tiny_model("qwen3")
         self.root, self.fakes, self.fake, self.restarts = root, fakes, fakes[0], []
-        store = snapshots.Store(root, read_architecture(folder))
+        store = snapshots.SnapshotStore(root, read_architecture(folder))
         servers = [pool.Server("The fake", fake.url, lambda: self.restarts.append(None)) for fake in fakes]
-        self.sampler = sampler.VllmSampler(pool.Fleet(servers, store, PROBE, 16), store, folder)
+        self.sampler = sampler.RemoteSampler(pool.ServerPool(servers, store, PROBE, 16), store, folder)
         self.tensors, self.answers, self.pieces, self._ids = {None: []}, {}, [], itertools.count()
 
     def publish(self, name, spec):
@@ -274,7 +274,7 @@ def test_a_dropped_snapshot_leaves_the_server_and_the_disk_after_its_jobs(start)
 
 
 def test_full_weights_pass_through_memory_a_tensor_at_a_time(tmp_path):
-    store, size = snapshots.Store(tmp_path, read_architecture(tiny_model("qwen3"))), 1 << 20
+    store, size = snapshots.SnapshotStore(tmp_path, read_architecture(tiny_model("qwen3"))), 1 << 20
     tracemalloc.start()
     snapshot = store.write(FULL, ((str(index), np.ones(size // 4, np.float32)) for index in range(20)))
     peak = tracemalloc.get_traced_memory()[1]
@@ -290,7 +290,7 @@ def test_a_full_disk_fails_the_snapshot_and_keeps_the_ranks_in_step(start, monke
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(snapshots, "write_safetensors", write)
-    for rank in (driver.sampler, sampler.Bystander()):
+    for rank in (driver.sampler, sampler.FollowerSampler()):
         stream = iter([("tensor", np.ones(1, np.float32))] * 3)
         rank.publish("a", FULL, stream)
         assert next(stream, None) is None

@@ -7,7 +7,7 @@ import numpy as np
 
 from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import PromptScoring, SampleJob
-from tinsmith.samplers.vllm.dialect import TEMPERATURES, Client, Models, is_native
+from tinsmith.samplers.vllm.dialect import TEMPERATURES, Client, ServerInfo, is_native
 
 MODEL_TOLERANCE = 0.25
 """The mean difference of logprobs. It has to allow for bfloat16 on either side."""
@@ -24,7 +24,7 @@ class Probe:
 
 @dataclass(frozen=True)
 class Abilities:
-    models: Models
+    models: ServerInfo
     tempered: bool
     """Its logprobs come after temperature."""
     uncut: bool
@@ -50,7 +50,7 @@ class Abilities:
                 raise UserError(f"This vLLM cannot honour {option}; {EXTENDED}.")
 
 
-async def examine(client: Client, base: str, noise: str, probe: Probe, models: Models) -> Abilities:
+async def examine(client: Client, base: str, noise: str, probe: Probe, models: ServerInfo) -> Abilities:
     """`base` names an adapter of zeros, and `noise` one that changes only the output layer."""
 
     async def top_logprobs(model: str, temperature: float, top_k: int = 0) -> np.ndarray:

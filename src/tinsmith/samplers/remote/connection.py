@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tinsmith.errors import UserError
 from tinsmith.samplers.remote.checks import Abilities, Probe, examine
-from tinsmith.samplers.remote.snapshots import Snapshot, Store
+from tinsmith.samplers.remote.snapshots import Snapshot, SnapshotStore
 from tinsmith.samplers.vllm.dialect import Client, UnavailableError
 
 PREFIX = "tinsmith-"
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
-class Turn:
+class WeightsGroup:
     """The jobs that share one set of full weights. A server holds one set at a time."""
 
     weights: Path | None
@@ -30,7 +30,7 @@ class Turn:
 class Connection:
     abilities: Abilities
 
-    def __init__(self, client: Client, store: Store) -> None:
+    def __init__(self, client: Client, store: SnapshotStore) -> None:
         self.client, self._store = client, store
         self._lost: asyncio.Future[UnavailableError] = asyncio.Future()
         self._changing = asyncio.Lock()
@@ -38,7 +38,7 @@ class Connection:
         self._weights: Path | None = None
         self._names: dict[Snapshot, str] = {}
         """Each load has a new name. It is part of the prefix cache's key, so no stale page can match."""
-        self._turns: list[Turn] = []
+        self._turns: list[WeightsGroup] = []
 
     async def open(self, probe: Probe) -> None:
         store, models = self._store, await self.client.models()
@@ -71,7 +71,7 @@ class Connection:
         """`work` is given the snapshot's name in the server, which keeps those weights until it returns."""
         turn = next((turn for turn in self._turns[1:] or self._turns if turn.weights == snapshot.weights), None)
         if turn is None:
-            self._turns.append(turn := Turn(snapshot.weights))
+            self._turns.append(turn := WeightsGroup(snapshot.weights))
         turn.jobs += 1
         self._turns[0].started.set()
 

@@ -28,7 +28,7 @@ STOP_STRING_INTERVAL = 8
 SAMPLES, ALTERNATIVES = range(2)
 
 
-class Job:
+class RemoteJob:
     """Each sample is a request of its own, so that it can be ended and retried alone.
 
     Stop strings are matched here, by the built-in sampler's code. vLLM takes only four, and decodes differently.
@@ -60,7 +60,7 @@ class Job:
         if not request.stream:
             pieces.clear()
         earlier = [token for piece in pieces for token in piece.tokens.tolist()]
-        ending = Ending(request, self._vocabulary)
+        ending = StopChecker(request, self._vocabulary)
         for token in earlier:
             ending.after(token)
         prompt, seed = np.append(request.prompt, np.array(earlier, np.int32)), self._seed(SAMPLES, index, len(earlier))
@@ -104,7 +104,7 @@ class Job:
                     drawn.logprobs[row, reply.index] = reply.completion.logprobs[0]
 
 
-class Ending:
+class StopChecker:
     """Watches one sample for its end."""
 
     def __init__(self, request: SampleJob, vocabulary: Vocabulary) -> None:

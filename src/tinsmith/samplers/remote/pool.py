@@ -11,7 +11,7 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import SampleJob
 from tinsmith.samplers.remote.checks import Probe
 from tinsmith.samplers.remote.connection import Connection, Result
-from tinsmith.samplers.remote.snapshots import Snapshot, Store
+from tinsmith.samplers.remote.snapshots import Snapshot, SnapshotStore
 from tinsmith.samplers.vllm.dialect import Client, HungError, UnavailableError
 
 OUTAGE_SECONDS = 900
@@ -30,8 +30,8 @@ class Server:
     problem: str = ""
 
 
-class Fleet:
-    def __init__(self, servers: Sequence[Server], store: Store, probe: Probe, sequences: int) -> None:
+class ServerPool:
+    def __init__(self, servers: Sequence[Server], store: SnapshotStore, probe: Probe, sequences: int) -> None:
         self._servers, self._store, self._probe, self._sequences = servers, store, probe, sequences
         self._returned = asyncio.Condition()
         self.retries = 0

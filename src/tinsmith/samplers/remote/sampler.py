@@ -14,9 +14,9 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import SampleJob, SampleProgress
 from tinsmith.samplers.base import Event, NoSampler
 from tinsmith.samplers.builtin.stops import Vocabulary
-from tinsmith.samplers.remote.jobs import Job
-from tinsmith.samplers.remote.pool import Fleet
-from tinsmith.samplers.remote.snapshots import Snapshot, Store
+from tinsmith.samplers.remote.jobs import RemoteJob
+from tinsmith.samplers.remote.pool import ServerPool
+from tinsmith.samplers.remote.snapshots import Snapshot, SnapshotStore
 from tinsmith.weights.parameters import ModelSpec
 
 STEP_SECONDS = 0.002
@@ -25,7 +25,7 @@ LINGER_SECONDS = 10.0
 """vLLM may read an adapter's files again for a request that was just abandoned, and would crash without them."""
 
 
-class Bystander(NoSampler):
+class FollowerSampler(NoSampler):
     """A rank other than 0, which only helps to gather the weights."""
 
     def publish(self, snapshot: str, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> None:
@@ -37,18 +37,18 @@ class Bystander(NoSampler):
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningJob:
     snapshot: Snapshot
     future: Future[None]
 
 
-class VllmSampler:
+class RemoteSampler:
     """Every rank must refuse the same calls, so what only this one knows fails a job through `step`."""
 
-    def __init__(self, fleet: Fleet, store: Store, folder: Path) -> None:
+    def __init__(self, fleet: ServerPool, store: SnapshotStore, folder: Path) -> None:
         self._fleet, self._store, self._vocabulary = fleet, store, Vocabulary(folder)
         self._snapshots: dict[str | None, Snapshot] = {None: store.base}
-        self._jobs: dict[int, Running] = {}
+        self._jobs: dict[int, RunningJob] = {}
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._bug: BaseException | None = None
         self._loop = asyncio.new_event_loop()
@@ -78,7 +78,7 @@ class VllmSampler:
         unknown = f"The sampler holds no snapshot {job.snapshot}."
         snapshot = self._snapshots.get(job.snapshot) or Snapshot(Path(), problem=unknown)
         snapshot.jobs += 1
-        self._jobs[job_id] = Running(snapshot, self._spawn(self._run(job_id, job, snapshot)))
+        self._jobs[job_id] = RunningJob(snapshot, self._spawn(self._run(job_id, job, snapshot)))
 
     def cancel(self, job_id: int) -> None:
         if job_id in self._jobs:
@@ -137,7 +137,7 @@ class VllmSampler:
         return future
 
     async def _run(self, job_id: int, request: SampleJob, snapshot: Snapshot) -> None:
-        job = Job(request, self._vocabulary, lambda progress: self._events.put((job_id, progress)))
+        job = RemoteJob(request, self._vocabulary, lambda progress: self._events.put((job_id, progress)))
         try:
             if snapshot.problem:
                 raise UserError(snapshot.problem)

@@ -35,7 +35,7 @@ class Snapshot:
     dropped: bool = False
 
 
-class Store:
+class SnapshotStore:
     """Writes into `root`, which every server must see under the same path."""
 
     def __init__(self, root: Path, arch: Architecture) -> None:

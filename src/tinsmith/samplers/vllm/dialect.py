@@ -44,7 +44,7 @@ class HungError(UnavailableError):
 
 
 @dataclass(frozen=True)
-class Models:
+class ServerInfo:
     max_tokens: int
     """The longest prompt plus reply."""
     extended: bool
@@ -53,7 +53,7 @@ class Models:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ReplyChunk:
     """The next tokens of one sample. After the last comes a piece with only `cached_tokens`."""
 
     index: int = 0
@@ -79,11 +79,11 @@ class Client:
     async def close(self) -> None:
         await self._session.close()
 
-    async def models(self) -> Models:
+    async def models(self) -> ServerInfo:
         try:
             cards = (await asyncio.wait_for(self._call("/v1/models"), ANSWER_SECONDS))["data"]
             adapters = {card["id"] for card in cards if card.get("parent")}
-            return Models(int(cards[0]["max_model_len"]), cards[0]["id"] == EXTENDED_MODEL, adapters)
+            return ServerInfo(int(cards[0]["max_model_len"]), cards[0]["id"] == EXTENDED_MODEL, adapters)
         except TimeoutError:
             raise HungError(f"no answer for {ANSWER_SECONDS} s") from None
         except (LookupError, TypeError, ValueError):
@@ -104,7 +104,7 @@ class Client:
         await self._call_extension("tinsmith_load", str(folder or ""))
         await self._call("/reset_prefix_cache?reset_running_requests=true", {})
 
-    async def generate(self, model: str, job: SampleJob, interval: int) -> AsyncGenerator[Piece, None]:
+    async def generate(self, model: str, job: SampleJob, interval: int) -> AsyncGenerator[ReplyChunk, None]:
         """Pieces of about `interval` tokens, with no stop reason. Stop strings are left to the caller."""
         body = _request(model, job) | {"stream": True, "stream_interval": interval}
         body["stream_options"] = {"include_usage": True}
@@ -136,14 +136,16 @@ class Client:
             targets = np.where(wanted.targets < 0, np.float32(0), _look_up(rows, wanted.targets.clip(min=0)))
         return PromptScores(_look_up(rows, prompt[wanted.first :, None])[:, 0], _top(rows, wanted.top_k), targets)
 
-    async def _read_chunk(self, chunk: dict[str, Any], top_k: int) -> list[Piece]:
+    async def _read_chunk(self, chunk: dict[str, Any], top_k: int) -> list[ReplyChunk]:
         if "error" in chunk:
             raise await self._explain(500, orjson.dumps(chunk))
         if not chunk["choices"]:
-            return [Piece(cached_tokens=(chunk["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0))]
+            return [
+                ReplyChunk(cached_tokens=(chunk["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0))
+            ]
         if any(choice.get("finish_reason") == "abort" for choice in chunk["choices"]):
             raise UnavailableError("it aborted a request")
-        return [Piece(choice["index"], _read_logprobs(choice["logprobs"], top_k)) for choice in chunk["choices"]]
+        return [ReplyChunk(choice["index"], _read_logprobs(choice["logprobs"], top_k)) for choice in chunk["choices"]]
 
     async def _call_extension(self, method: str, *arguments: str) -> Any:
         results = (await self._call("/collective_rpc", {"method": method, "args": arguments}))["results"]

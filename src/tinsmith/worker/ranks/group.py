@@ -13,10 +13,10 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.channel import frame, receive, send
 from tinsmith.protocol.commands import Failed, OutOfMemory, Ready
 from tinsmith.protocol.settings import WorkerSettings
-from tinsmith.worker.link import Link
+from tinsmith.worker.link import EngineLink
 from tinsmith.worker.process import start_rank
 from tinsmith.worker.ranks.follower import Assignment
-from tinsmith.worker.ranks.joining import Member, admit_members, resolve, this_machine
+from tinsmith.worker.ranks.joining import Follower, admit_followers, resolve, this_machine
 
 MAX_LOCAL_RANKS = 32
 SILENCE_SECONDS = 60
@@ -35,13 +35,13 @@ def count_ranks(settings: WorkerSettings) -> int:
     return size
 
 
-class Group:
-    def __init__(self, settings: WorkerSettings, link: Link) -> None:
+class RankGroup:
+    def __init__(self, settings: WorkerSettings, link: EngineLink) -> None:
         size, address = count_ranks(settings), settings.config.coordinator_address
         self._link = link
         self._ready = threading.Semaphore(0)
         self._running = False
-        self._members = admit_members(address, size) if address else _start_members(size)
+        self._members = admit_followers(address, size) if address else _start_members(size)
         rendezvous = _free_address(address or "127.0.0.1:0") if size > 1 else ""
         self.ranks = Ranks(0, size, 0, rendezvous)
         if (folder := Path(settings.base_model).expanduser()).is_dir():
@@ -88,7 +88,7 @@ class Group:
         self._link.abort()
 
 
-def _start_members(size: int) -> list[Member]:
+def _start_members(size: int) -> list[Follower]:
     if size > MAX_LOCAL_RANKS:
         raise UserError(f"The layout has {size} ranks; more than {MAX_LOCAL_RANKS} need a coordinator_address.")
     if size > 1:
@@ -97,7 +97,7 @@ def _start_members(size: int) -> list[Member]:
     for _ in range(size - 1):
         ours, theirs = socket.socketpair()
         start_rank(theirs)
-        members.append(Member(ours, this_machine()))
+        members.append(Follower(ours, this_machine()))
     return members
 
 

@@ -35,7 +35,7 @@ LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
 
 
 @dataclass(frozen=True)
-class Member:
+class Follower:
     connection: socket.socket
     machine: str
 
@@ -76,9 +76,9 @@ def place_in_group(rank: int | None, size: int | None, env: Mapping[str, str]) -
     return rank, size
 
 
-def admit_members(address: str, size: int) -> list[Member]:
+def admit_followers(address: str, size: int) -> list[Follower]:
     """Listen until ranks 1 to `size` - 1 are all connected."""
-    members: dict[int, Member] = {}
+    members: dict[int, Follower] = {}
     with _listen(address) as listener:
         while missing := [str(rank) for rank in range(1, size) if rank not in members]:
             _say(f"Waiting at {address} for `tinsmith worker` with the process ids {', '.join(missing)}.")
@@ -143,7 +143,7 @@ def _listen(address: str) -> socket.socket:
         raise UserError(f"The coordinator cannot listen at {address}: {error.strerror}.") from None
 
 
-def _admit(connection: socket.socket, size: int, members: dict[int, Member]) -> None:
+def _admit(connection: socket.socket, size: int, members: dict[int, Follower]) -> None:
     with contextlib.suppress(OSError, EOFError):
         _tune(connection)
         secret, challenge = read_secret(connection.getsockname()[0]), secrets.token_bytes(TOKEN_BYTES)
@@ -158,12 +158,12 @@ def _admit(connection: socket.socket, size: int, members: dict[int, Member]) -> 
                 connection.settimeout(None)
                 # Closing then resets the connection, which the rank notices even behind messages that it has not read.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                members[hello.rank] = Member(connection, hello.machine)
+                members[hello.rank] = Follower(connection, hello.machine)
                 return
     connection.close()
 
 
-def _objection(hello: Hello, size: int, members: dict[int, Member]) -> str | None:
+def _objection(hello: Hello, size: int, members: dict[int, Follower]) -> str | None:
     if hello.source != _hash_source():
         return "The server runs another version of Tinsmith; install the same on every machine."
     if hello.size != size:

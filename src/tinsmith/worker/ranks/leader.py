@@ -9,18 +9,18 @@ from tinsmith.protocol.commands import Ready
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import fetch_model
-from tinsmith.worker.link import Link
+from tinsmith.worker.link import EngineLink
 from tinsmith.worker.loop import Loop
 from tinsmith.worker.process import PassTooLargeError, build_backend, explain_start
-from tinsmith.worker.ranks.group import Group
+from tinsmith.worker.ranks.group import RankGroup
 from tinsmith.worker.ranks.relay import relayed
 
 
 def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
-    link = Link(connection)
+    link = EngineLink(connection)
     try:
         folder = fetch_model(settings.base_model)
-        group = Group(settings, link)
+        group = RankGroup(settings, link)
         backend = build_backend(settings, folder, group.ranks)
         group.wait_until_ready()
     except Exception as error:
