@@ -18,10 +18,10 @@ from tinsmith.protocol.channel import frame
 from tinsmith.protocol.commands import Create, LoadSnapshot, Publish, Run, Step
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.protocol.training import Adam, Segment
-from tinsmith.worker.ranks import joining
+from tinsmith.worker.ranks import handshake, joining
 from tinsmith.worker.ranks.group import count_ranks
 
-SECRET = {joining.SECRET: "a secret of some length"}
+SECRET = {handshake.SECRET: "a secret of some length"}
 
 
 def pids(worker, size):
@@ -130,12 +130,12 @@ def test_strangers_and_misfits_are_turned_away_and_the_group_still_forms(tmp_pat
     worker = fake_worker(data_parallel_size=2, coordinator_address=address, env=SECRET)
     with contextlib.ExitStack() as stack:
         stack.push(worker)
-        for size, env, message in [("2", {joining.SECRET: "other"}, "is not the same"), ("4", SECRET, "has 2 proc")]:
+        for size, env, message in [("2", {handshake.SECRET: "other"}, "is not the same"), ("4", SECRET, "has 2 proc")]:
             with joiner(address, "--num-processes", size, "--process-id", "1", env=env) as process:
                 assert message in process.communicate(timeout=PATIENCE_SECONDS)[1]
                 assert process.returncode == 1
         with socket.create_connection(("127.0.0.1", port)) as stranger, contextlib.suppress(ConnectionError):
-            stranger.sendall(bytes(2 * joining.TOKEN_BYTES) + b"".join(frame(Trace())))
+            stranger.sendall(bytes(2 * handshake.TOKEN_BYTES) + b"".join(frame(Trace())))
             stranger.makefile("rb").read()
         stack.enter_context(joiner(address, "--num-processes", "2", "--process-id", "1"))
         worker.result(0)
@@ -145,10 +145,10 @@ def test_strangers_and_misfits_are_turned_away_and_the_group_still_forms(tmp_pat
 
 
 def test_beyond_loopback_a_secret_is_required(monkeypatch):
-    monkeypatch.setenv(joining.SECRET, "short")
-    assert joining.read_secret("127.0.0.1") == b"short"
-    with pytest.raises(UserError, match=joining.SECRET):
-        joining.read_secret("192.0.2.1")
+    monkeypatch.setenv(handshake.SECRET, "short")
+    assert handshake.read_secret("127.0.0.1") == b"short"
+    with pytest.raises(UserError, match=handshake.SECRET):
+        handshake.read_secret("192.0.2.1")
 
 
 @pytest.mark.parametrize("address", ["localhost", ":80", "localhost:http", "localhost:99999"])

@@ -7,15 +7,17 @@ import asyncio
 import pickle
 import socket
 import struct
+from collections.abc import Callable
 from typing import Any
 
 COUNT = struct.Struct("<I")
+_SIZE_BYTES = 8
 SMALL_BYTES = 1 << 16
 """A smaller array stays inside the pickle, which saves system calls."""
 
 
 def frame(message: object) -> list[bytes | memoryview]:
-    """The pieces to write: a count, that many sizes, the pickle, and its large buffers."""
+    """The buffers to write: a count, that many sizes, the pickle, and its large buffers."""
     buffers: list[memoryview] = []
 
     def keep_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -26,34 +28,42 @@ def frame(message: object) -> list[bytes | memoryview]:
 
     body = pickle.dumps(message, protocol=5, buffer_callback=keep_inside)
     sizes = [len(body), *(buffer.nbytes for buffer in buffers)]
-    return [COUNT.pack(len(sizes)) + struct.pack(f"<{len(sizes)}Q", *sizes) + body, *buffers]
+    header = COUNT.pack(len(sizes)) + struct.pack(f"<{len(sizes)}Q", *sizes)
+    return [header + body, *buffers]
 
 
 def send(connection: socket.socket, message: object) -> None:
-    for piece in frame(message):
-        connection.sendall(piece)
+    for buffer in frame(message):
+        connection.sendall(buffer)
 
 
 def receive(connection: socket.socket) -> Any:
     """The next message. Raises `EOFError` once the other side has gone."""
+    return read_message(connection.recv_into)
+
+
+def read_message(read_into: Callable[[memoryview], int]) -> Any:
+    """As `receive`, from anything that fills a buffer and returns how many bytes it wrote, or 0 at the end."""
 
     def read(size: int) -> bytearray:
         content = bytearray(size)
         missing = memoryview(content)
         while missing:
-            if not (count := connection.recv_into(missing)):
+            received = read_into(missing)
+            if not received:
                 raise EOFError
-            missing = missing[count:]
+            missing = missing[received:]
         return content
 
     (count,) = COUNT.unpack(read(COUNT.size))
-    body, *buffers = [read(size) for size in struct.unpack(f"<{count}Q", read(8 * count))]
+    sizes = struct.unpack(f"<{count}Q", read(_SIZE_BYTES * count))
+    body, *buffers = [read(size) for size in sizes]
     return pickle.loads(body, buffers=buffers)
 
 
 async def receive_async(reader: asyncio.StreamReader) -> Any:
     """As `receive`. Large arrays come back read-only."""
     (count,) = COUNT.unpack(await reader.readexactly(COUNT.size))
-    sizes = struct.unpack(f"<{count}Q", await reader.readexactly(8 * count))
+    sizes = struct.unpack(f"<{count}Q", await reader.readexactly(_SIZE_BYTES * count))
     body, *buffers = [await reader.readexactly(size) for size in sizes]
     return pickle.loads(body, buffers=buffers)

@@ -28,6 +28,8 @@ class Create:
 
 @dataclass(frozen=True)
 class Delete:
+    """Free a model. An unknown id is no error."""
+
     model_id: str
 
 
@@ -81,7 +83,7 @@ class DropSnapshot:
 
 @dataclass(frozen=True)
 class Sample:
-    """The answer is a `SampleResult`; a streamed job gets `Progress` before it."""
+    """Generate replies to a prompt. The answer is a `SampleResult`; a streamed job gets `Progress` before it."""
 
     job: SampleJob
 
@@ -98,34 +100,46 @@ Command = Create | Delete | Run | Step | Save | Publish | LoadSnapshot | DropSna
 
 @dataclass(frozen=True)
 class Call:
+    """A command as it is sent, under the id that its replies will carry."""
+
     call_id: int
     command: Command
 
 
 @dataclass(frozen=True)
 class Done:
+    """The answer to a call that succeeded."""
+
     call_id: int
     value: Any = None
 
 
 @dataclass(frozen=True)
 class Failed:
-    """The command changed nothing. After an error that may have changed something, the worker exits instead."""
+    """The answer to a call that failed and changed nothing.
+
+    After an error that may have changed something, the worker exits instead.
+    """
 
     call_id: int
     """0 for a failure to start."""
     message: str
     by_user: bool
+    """Whether the request or the settings were at fault, and not the server."""
 
 
 @dataclass(frozen=True)
 class Progress:
+    """The new tokens of a streamed `Sample` call, which is not answered yet."""
+
     call_id: int
     progress: SampleProgress
 
 
 @dataclass(frozen=True)
 class Capabilities:
+    """What a worker can do, as its backend found at start."""
+
     device: str
     """In words, such as "1 x NVIDIA H100, bfloat16"."""
     tokens_per_pass: int
@@ -138,12 +152,17 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class Ready:
+    """The worker's first message, once every rank has built its backend."""
+
     capabilities: Capabilities
 
 
 @dataclass(frozen=True)
 class Alive:
-    """Sent about once a second by the loop that computes, so that silence means a hang or one long command."""
+    """The worker's heartbeat.
+
+    The loop that computes sends it about once a second, so silence means a hang or one long command.
+    """
 
     gauges: dict[str, float] = field(default_factory=dict)
     """Such as `device_memory_bytes` and `kv_cache_used_fraction`."""
@@ -158,8 +177,9 @@ class OutOfMemory:
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> Self:
-        lengths = [segment.examples.lengths for segment in segments]
-        return cls(sum(int(each.sum()) for each in lengths), sum(map(len, lengths)))
+        tokens = sum(int(segment.examples.lengths.sum()) for segment in segments)
+        datums = sum(len(segment.examples.lengths) for segment in segments)
+        return cls(tokens, datums)
 
 
 Reply = Ready | Done | Failed | Progress | Alive | OutOfMemory

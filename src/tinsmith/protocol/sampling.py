@@ -21,6 +21,8 @@ class PromptScoring:
 
 @dataclass(frozen=True)
 class SampleJob:
+    """One checked sampling request, as a sampler gets it: `num_samples` replies to one prompt."""
+
     snapshot: str | None
     """The id of published weights, or `None` for the base model."""
     prompt: np.ndarray
@@ -38,6 +40,7 @@ class SampleJob:
     """Complete: the sampler adds no end tokens of its own. A stop stays in the output."""
     stop_strings: tuple[str, ...] = ()
     top_k_logprobs: int = 0
+    """How many of the likeliest tokens to report at each position of a reply."""
     scoring: PromptScoring | None = None
     stream: bool = False
     """Report tokens as they come, besides the result."""
@@ -53,7 +56,10 @@ class TokenScores:
 
 @dataclass(frozen=True)
 class Completion:
-    """Logprobs are those after temperature and before top-k and top-p; at temperature 0, the raw model's."""
+    """The tokens of one reply, or of a piece of a streamed one, with their logprobs.
+
+    Logprobs are those after temperature and before top-k and top-p. At temperature 0 they are the raw model's.
+    """
 
     tokens: np.ndarray
     logprobs: np.ndarray
@@ -74,9 +80,12 @@ class PromptScores:
 
 @dataclass(frozen=True)
 class SampleResult:
+    """The answer to a `SampleJob`: a completion for each sample, and the prompt's scores if they were asked for."""
+
     completions: list[Completion]
     prompt: PromptScores | None = None
     cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,10 @@ from tinsmith.errors import UserError
 
 
 class BackendConfig(BaseModel):
-    """A `None` leaves the choice to the backend."""
+    """The keys of `--backend-config`: the parallel layout and the limits of a worker.
+
+    A `None` leaves the choice to the backend.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
@@ -51,8 +54,10 @@ class BackendConfig(BaseModel):
             if problem["type"] == "extra_forbidden":
                 known = ", ".join(cls.model_fields)
                 raise UserError(f"--backend-config has no key {problem['loc'][0]}; it knows {known}.") from None
-            where = "".join(f" key {key}" for key in problem["loc"][:1])
-            raise UserError(f"--backend-config{where}: {problem['msg']}.") from None
+            where = "--backend-config"
+            if problem["loc"]:
+                where += f" key {problem['loc'][0]}"
+            raise UserError(f"{where}: {problem['msg']}.") from None
 
     def refuse_all_but(self, honoured: Collection[str], backend: str) -> None:
         """Refuse each key that differs from its default and that the backend would ignore."""
@@ -63,6 +68,8 @@ class BackendConfig(BaseModel):
 
 @dataclass(frozen=True)
 class VllmSettings:
+    """Which vLLM servers sample in place of the built-in sampler."""
+
     urls: tuple[str, ...] = ()
     """Running servers. Without any, the worker starts one."""
     python: str | None = None
@@ -74,15 +81,17 @@ class VllmSettings:
     def from_flags(
         cls, sampler: str | None, urls: Sequence[str], python: str | None, arguments: str | None
     ) -> "VllmSettings | None":
+        """The settings that `tinsmith serve`'s flags ask for, or `None` for the built-in sampler."""
         if urls and sampler == "builtin":
             raise UserError("--external-inference-url replaces the built-in sampler; leave out --sampler builtin.")
         if (python or arguments) and (urls or sampler != "vllm"):
             raise UserError("--vllm-python and --vllm-args need --sampler vllm, and no --external-inference-url.")
         if not urls and sampler != "vllm":
             return None
-        roots = dict.fromkeys(_server_root(url) for listed in urls for url in listed.split(","))
+        roots = [_server_root(url) for listed in urls for url in listed.split(",")]
+        distinct_roots = tuple(dict.fromkeys(roots))
         try:
-            return cls(tuple(roots), python, tuple(shlex.split(arguments or "")))
+            return cls(distinct_roots, python, tuple(shlex.split(arguments or "")))
         except ValueError as error:
             raise UserError(f"--vllm-args cannot be split into flags: {error}.") from None
 
@@ -99,6 +108,8 @@ def _server_root(url: str) -> str:
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    """All that a worker needs to start. It is the engine's first message."""
+
     base_model: str
     """A hub name or a folder, as the user gave it."""
     backend: str = "fsdp"

@@ -25,10 +25,11 @@ class Examples:
 
     @cached_property
     def offsets(self) -> np.ndarray:
-        """Where each datum starts, and last T."""
+        """Where each datum starts. One more entry at the end is T."""
         return np.concatenate([[0], np.cumsum(self.lengths)])
 
     def datums(self, start: int, stop: int) -> "Examples":
+        """The datums from `start` up to `stop`, as views of these arrays."""
         rows = slice(self.offsets[start], self.offsets[stop])
         inputs = {name: values[rows] for name, values in self.inputs.items()}
         return Examples(self.lengths[start:stop], self.tokens[rows], self.targets[rows], self.loss, self.config, inputs)
@@ -54,4 +55,7 @@ class Adam:
     grad_clip_norm: float = 0.0
 
     def clip_factor(self, norm: float) -> float:
-        return min(1.0, self.grad_clip_norm / (norm + 1e-6)) if self.grad_clip_norm > 0 else 1.0
+        """What gradients of this norm are multiplied by."""
+        if self.grad_clip_norm > 0:
+            return min(1.0, self.grad_clip_norm / (norm + 1e-6))
+        return 1.0

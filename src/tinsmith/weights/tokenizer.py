@@ -21,6 +21,8 @@ DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
 
 
 class Tokenizer:
+    """Turns text into a model's tokens and back, and chat messages into the text of its prompt."""
+
     def __init__(self, folder: Path, template: str | None = None) -> None:
         """A `template` replaces the model's own."""
         try:
@@ -29,16 +31,10 @@ class Tokenizer:
             raise UserError(f"Text needs the model's tokenizer.json, which cannot be read: {error}.") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        config = json.loads(_read(folder / "tokenizer_config.json") or "{}")
-        named = {name: config[name] for name in SPECIAL_TOKENS if config.get(name)}
-        self._special = {name: token if isinstance(token, str) else token["content"] for name, token in named.items()}
-        source = template or _read(folder / "chat_template.jinja") or config.get("chat_template")
-        if isinstance(source, list):
-            source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-        try:
-            self._template = _environment().from_string(_without_generation_marks(source)) if source else None
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"The chat template is not valid Jinja, in line {error.lineno}: {error}") from None
+        config = json.loads(_read_if_present(folder / "tokenizer_config.json") or "{}")
+        self._special_tokens = _special_tokens(config)
+        source = template or _template_source(folder, config)
+        self._template = _compile(source) if source else None
 
     @property
     def has_template(self) -> bool:
@@ -46,11 +42,12 @@ class Tokenizer:
 
     @property
     def end_of_turn(self) -> int | None:
-        """Chat models often end a turn with a token that their `config.json` does not list."""
-        return self._tokenizer.token_to_id(self._special.get("eos_token", ""))
+        """The tokenizer's `eos_token`. Chat models often end a turn with it, though `config.json` may not list it."""
+        return self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
-        """The batch call is the one that releases the GIL."""
+        """With `special`, the tokenizer adds its own tokens, such as the one that begins a text."""
+        # Only the batch call releases the GIL.
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
 
     def decode(self, tokens: Sequence[int], *, special: bool = True) -> str:
@@ -61,13 +58,40 @@ class Tokenizer:
         if self._template is None:
             raise UserError("This model has no chat template; use the completions route.")
         try:
-            return self._template.render({**DEFAULTS, **self._special, **variables}, messages=messages)
+            return self._template.render({**DEFAULTS, **self._special_tokens, **variables}, messages=messages)
         except Exception as error:  # A template is a program, and may fail in any way on what a client sends.
             raise UserError(f"The model's chat template refused these messages: {error}") from None
 
 
-def _read(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig") if path.exists() else ""
+def _read_if_present(path: Path) -> str:
+    if not path.exists():
+        return ""
+    return path.read_text(encoding="utf-8-sig")
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """The text of each special token. A config gives either that, or an object with it as its `content`."""
+    tokens = {}
+    for name in SPECIAL_TOKENS:
+        token = config.get(name)
+        if token:
+            tokens[name] = token if isinstance(token, str) else token["content"]
+    return tokens
+
+
+def _template_source(folder: Path, config: Mapping[str, Any]) -> str | None:
+    """The model's own template. Of a list of named ones, it is the default."""
+    source = _read_if_present(folder / "chat_template.jinja") or config.get("chat_template")
+    if isinstance(source, list):
+        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source
+
+
+def _compile(source: str) -> jinja2.Template:
+    try:
+        return _environment().from_string(_without_generation_marks(source))
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"The chat template is not valid Jinja, in line {error.lineno}: {error}") from None
 
 
 def _without_generation_marks(source: str) -> str:
@@ -82,9 +106,16 @@ def _environment() -> ImmutableSandboxedEnvironment:
     def refuse(message: str) -> NoReturn:
         raise ValueError(message)
 
+    def to_json(value: Any, **options: Any) -> str:
+        options.setdefault("ensure_ascii", False)
+        return json.dumps(value, **options)
+
+    def format_now(form: str) -> str:
+        return datetime.now().strftime(form)
+
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.filters["tojson"] = to_json
+    environment.globals.update(raise_exception=refuse, strftime_now=format_now)
     return environment

@@ -9,17 +9,20 @@ from tinsmith.protocol.channel import receive
 from tinsmith.worker.ranks.follower import Assignment, follow
 from tinsmith.worker.ranks.leader import lead
 
-signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the server needs this one to drain.
-if "OMP_WAIT_POLICY" not in os.environ:  # By default torch's threads spin so long that a busy CPU halves their speed.
+# Ctrl-C reaches every process, and the server needs this one to drain.
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+# By default torch's threads spin so long that a busy CPU halves their speed.
+if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
 connection = socket.socket(fileno=int(sys.argv[1]))
 connection.setblocking(True)
 connection.set_inheritable(False)
 try:
-    first = receive(connection)
+    _first_message = receive(connection)
 except (EOFError, OSError):
     sys.exit()
-if isinstance(first, Assignment):
-    follow(connection, first)
+if isinstance(_first_message, Assignment):
+    follow(connection, _first_message)
 else:
-    lead(connection, first)
+    lead(connection, _first_message)

@@ -20,21 +20,29 @@ from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.checkpoint import Manifest, map_part, read_manifest, write_checkpoint
 from tinsmith.weights.parameters import ModelSpec, Part, random_weights, trainable_shapes
 from tinsmith.worker.process import in_pass
-from tinsmith.worker.saving import Saver
+from tinsmith.worker.saving import Entry, Saver
 
 Item = TypeVar("Item")
+Tensors = Iterator[tuple[str, np.ndarray]]
 
 
 @dataclass
 class Model:
+    """What the worker knows of one tenant's model. Its tensors are in the trainer."""
+
     key: str
     """Its id in the trainer, under which it can stand beside the model that it replaces."""
     spec: ModelSpec
     steps: int = 0
+    """The optimiser steps that it has taken."""
 
 
 class Executor:
-    """`pulse` is called for each tensor of a load or a save, to show that a long one is no hang."""
+    """Carries out the engine's commands on a backend, one at a time, and sends their replies through `send`.
+
+    It does all that is the same for every backend: first values, checkpoints and step counts. `pulse` sends a
+    heartbeat. It is called for each tensor of a load or a save, to show that a long one is no hang.
+    """
 
     def __init__(
         self,
@@ -44,12 +52,16 @@ class Executor:
         send: Callable[..., None],
         pulse: Callable[[], None],
     ) -> None:
-        self._trainer, self._sampler = backend.trainer, backend.sampler
-        self._base_model, self._arch = base_model, arch
-        self._send, self._pulse = send, pulse
+        self._trainer = backend.trainer
+        self._sampler = backend.sampler
+        self._base_model = base_model
+        self._description = arch
+        self._send = send
+        self._send_heartbeat = pulse
         self._saver = Saver(send)
         self._models: dict[str, Model] = {}
-        self._sampling: set[int] = set()
+        self._open_samples: set[int] = set()
+        """The `Sample` calls that have not been answered. A call's id is also its job's id in the sampler."""
 
     def execute(self, call: Call) -> None:
         """Any error but a `UserError` may have changed something, and is left to end the process."""
@@ -57,25 +69,30 @@ class Executor:
             match call.command:
                 case commands.Sample(job):
                     self._sampler.submit(call.call_id, job)
-                    self._sampling.add(call.call_id)
+                    self._open_samples.add(call.call_id)
                 case commands.Save(model_id, folder, parts):
-                    self._save(call.call_id, self._model(model_id), folder, parts)
+                    self._start_save(call.call_id, self._model(model_id), folder, parts)
                 case command:
                     self._send(Done(call.call_id, self._answer(command)))
         except UserError as error:
             self._send(Failed(call.call_id, str(error), by_user=True))
 
     def step_sampler(self) -> None:
+        """Let the sampler do one piece of work, and send what comes of it."""
         replies: list[Reply] = []
-        for call_id, news in self._sampler.step():
-            if isinstance(news, SampleProgress):
-                replies.append(Progress(call_id, news))
+        for call_id, event in self._sampler.step():
+            if isinstance(event, SampleProgress):
+                replies.append(Progress(call_id, event))
                 continue
-            self._sampling.remove(call_id)
-            replies.append(Failed(call_id, str(news), True) if isinstance(news, UserError) else Done(call_id, news))
+            self._open_samples.remove(call_id)
+            if isinstance(event, UserError):
+                replies.append(Failed(call_id, str(event), by_user=True))
+            else:
+                replies.append(Done(call_id, event))
         self._send(*replies)
 
     def _answer(self, command: commands.Command) -> Any:
+        """Carry out a command that is answered at once, and return the answer's value."""
         match command:
             case commands.Run(segments, backward):
                 keyed = [Segment(self._model(segment.model_id).key, segment.examples) for segment in segments]
@@ -93,9 +110,9 @@ class Executor:
                 self._sampler.publish(snapshot, model.spec, self._trainer.weights(model.key))
             case commands.LoadSnapshot(snapshot, folder):
                 manifest = read_manifest(folder)
-                manifest.require(self._arch)
+                manifest.require(self._description)
                 _require_logits(manifest.spec)
-                self._sampler.publish(snapshot, manifest.spec, self._copies(map_part(folder, "weights")))
+                self._sampler.publish(snapshot, manifest.spec, self._read_part(folder, "weights"))
             case commands.DropSnapshot(snapshot):
                 self._sampler.drop(snapshot)
             case commands.Cancel(call_id):
@@ -110,21 +127,28 @@ class Executor:
         return self._models[model_id]
 
     def _create(self, command: commands.Create) -> None:
-        if self._arch.classifier and command.spec.head != "value":
+        """A model that replaces another is built beside it where possible, so that a failure leaves the old one."""
+        if self._description.classifier and command.spec.head != "value":
             raise UserError('The base model is a classifier: create models with user_metadata={"head": "value"}.')
         old = self._models.get(command.model_id)
-        model = Model(f"{command.model_id}#{uuid.uuid4().hex}" if old else command.model_id, command.spec)
-        contents: dict[Part, Iterator[tuple[str, np.ndarray]]] = {"weights": random_weights(self._arch, model.spec)}
+        model = Model(command.model_id, command.spec)
+        if old:
+            model.key = f"{command.model_id}#{uuid.uuid4().hex}"
+
+        contents: dict[Part, Tensors] = {"weights": random_weights(self._description, model.spec)}
         if command.checkpoint:
             manifest = read_manifest(command.checkpoint)
             self._require_fit(manifest, command)
-            for part in self._pulsing(command.parts):
-                contents[part] = self._copies(map_part(command.checkpoint, part))
-            model.steps = manifest.steps if "first_moments" in command.parts else 0
-        if old and old.spec == model.spec and not old.spec.is_lora:  # The devices may have room for only one.
+            for part in self._with_heartbeats(command.parts):
+                contents[part] = self._read_part(command.checkpoint, part)
+            if "first_moments" in command.parts:
+                model.steps = manifest.steps
+
+        # The devices may have room for only one copy of all the weights.
+        if old and old.spec == model.spec and not old.spec.is_lora:
             self._delete(command.model_id)
         try:
-            self._fill(model, contents)
+            self._create_in_trainer(model, contents)
         except UserError as error:
             if old and command.model_id not in self._models:
                 raise RuntimeError(f"The model {command.model_id} was lost while it was replaced.") from error
@@ -132,7 +156,7 @@ class Executor:
         self._delete(command.model_id)
         self._models[command.model_id] = model
 
-    def _fill(self, model: Model, contents: dict[Part, Iterator[tuple[str, np.ndarray]]]) -> None:
+    def _create_in_trainer(self, model: Model, contents: dict[Part, Tensors]) -> None:
         self._trainer.create(model.key, model.spec)
         try:
             for part, tensors in contents.items():
@@ -142,41 +166,53 @@ class Executor:
             raise
 
     def _require_fit(self, manifest: Manifest, command: commands.Create) -> None:
-        manifest.require(self._arch, command.parts)
-        saved, wanted = manifest.spec, command.spec
-        other_scale = wanted.is_lora and saved.alpha != wanted.alpha
-        if other_scale or trainable_shapes(self._arch, saved) != trainable_shapes(self._arch, wanted):
-            key = next(key for key, value in vars(saved).items() if key != "seed" and value != getattr(wanted, key))
-            raise UserError(f"The checkpoint has {key} {getattr(saved, key)}, but the model {getattr(wanted, key)}.")
+        """Refuse a checkpoint whose tensors or LoRA scale are not the model's, naming the first field that differs."""
+        manifest.require(self._description, command.parts)
+        saved = manifest.spec
+        wanted = command.spec
+        same_scale = not wanted.is_lora or saved.alpha == wanted.alpha
+        if same_scale and trainable_shapes(self._description, saved) == trainable_shapes(self._description, wanted):
+            return
+        key = next(key for key, value in vars(saved).items() if key != "seed" and value != getattr(wanted, key))
+        raise UserError(f"The checkpoint has {key} {getattr(saved, key)}, but the model {getattr(wanted, key)}.")
 
     def _delete(self, model_id: str) -> None:
-        if model := self._models.pop(model_id, None):
+        model = self._models.pop(model_id, None)
+        if model:
             self._trainer.delete(model.key)
 
     def _step(self, model: Model, adam: Adam) -> float:
-        norm = float(self._trainer.step(model.key, adam, model.steps + 1))
-        if math.isfinite(norm):
+        grad_norm = float(self._trainer.step(model.key, adam, model.steps + 1))
+        if math.isfinite(grad_norm):
             model.steps += 1
-        return norm
+        return grad_norm
 
-    def _save(self, call_id: int, model: Model, folder: Path, parts: tuple[Part, ...]) -> None:
-        entries = ((part, name, tensor) for part in parts for name, tensor in self._trainer.read(model.key, part))
-        write = partial(write_checkpoint, folder, self._base_model, self._arch, model.spec, model.steps)
-        self._saver.save(call_id, self._pulsing(entries), write)
+    def _start_save(self, call_id: int, model: Model, folder: Path, parts: tuple[Part, ...]) -> None:
+        write = partial(write_checkpoint, folder, self._base_model, self._description, model.spec, model.steps)
+        self._saver.save(call_id, self._with_heartbeats(self._entries(model, parts)), write)
+
+    def _entries(self, model: Model, parts: tuple[Part, ...]) -> Iterator[Entry]:
+        for part in parts:
+            for name, tensor in self._trainer.read(model.key, part):
+                yield part, name, tensor
 
     def _cancel(self, call_id: int) -> None:
-        if call_id in self._sampling:
-            self._sampling.remove(call_id)
+        if call_id in self._open_samples:
+            self._open_samples.remove(call_id)
             self._sampler.cancel(call_id)
             self._send(Failed(call_id, "The sample was cancelled.", by_user=True))
 
-    def _copies(self, mapped: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-        """A backend may keep what it is given, which must not hold on to a file. Each shard is unmapped once read."""
-        return ((name, mapped.pop(name).copy()) for name in self._pulsing(list(mapped)))
+    def _read_part(self, checkpoint: Path, part: Part) -> Tensors:
+        """A damaged part is refused at once. Its tensors are copied as they are asked for.
 
-    def _pulsing(self, items: Iterable[Item]) -> Iterator[Item]:
+        A backend may keep what it is given, which must not hold on to a file. Each shard is unmapped once read.
+        """
+        mapped = map_part(checkpoint, part)
+        return ((name, mapped.pop(name).copy()) for name in self._with_heartbeats(list(mapped)))
+
+    def _with_heartbeats(self, items: Iterable[Item]) -> Iterator[Item]:
         for item in items:
-            self._pulse()
+            self._send_heartbeat()
             yield item
 
 

@@ -13,6 +13,7 @@ from tinsmith.worker.executor import Executor
 from tinsmith.worker.link import EngineLink
 
 ALIVE_SECONDS = 1.0
+"""The time between heartbeats, and between readings of the gauges."""
 IDLE_SECONDS = 0.25
 """How long after its last work the trainer is told that it is idle: more than a client's round trip."""
 USES_TRAINER = (commands.Create, commands.Run, commands.Step, commands.Save, commands.Publish)
@@ -20,83 +21,96 @@ CHANGES_SNAPSHOT = (commands.Publish, commands.LoadSnapshot, commands.DropSnapsh
 
 
 class Loop:
-    """While both have work, commands and the sampler get equal time, however long a piece of either takes.
+    """Rank 0's main loop: it queues the engine's calls, and decides whether a command or the sampler runs next.
 
-    A `remote` sampler computes elsewhere, so it is only asked for its news, between commands.
+    While both have work, they get equal time, however long a piece of either takes. A `remote` sampler computes
+    elsewhere, so it is only polled between commands.
     """
 
     def __init__(self, link: EngineLink, backend: Backend, base_model: str, arch: Architecture, remote: bool) -> None:
-        self._link, self._remote = link, remote
-        self._trainer, self._sampler = backend.trainer, backend.sampler
-        self._executor = Executor(backend, base_model, arch, link.send, self._pulse)
+        self._link = link
+        self._trainer = backend.trainer
+        self._sampler = backend.sampler
+        self._sampler_is_remote = remote
+        self._executor = Executor(backend, base_model, arch, link.send, self._send_heartbeat)
         self._waiting: deque[Call] = deque()
-        self._changing: Counter[str | None] = Counter()
-        """The snapshots that waiting commands will make or drop."""
-        self._owed = 0.0
-        """Seconds that the sampler is behind."""
+        self._snapshot_changes: Counter[str | None] = Counter()
+        """For each snapshot, how many waiting commands will make or drop it."""
+        self._sampler_credit = 0.0
+        """How many seconds longer the commands have run than the sampler, while both had work."""
         self._gauges: dict[str, float] = {}
-        self._idle_at = math.inf
-        self._gauge_at = self._alive_at = 0.0
+        self._idle_due = math.inf
+        self._gauges_due = 0.0
+        self._heartbeat_due = 0.0
 
     def run(self) -> NoReturn:
         while True:
-            has_work = self._waiting or self._sampler.busy
-            for call in self._link.take(0 if has_work else min(self._idle_at, self._gauge_at) - time.monotonic()):
+            for call in self._link.take(self._seconds_to_wait()):
                 self._admit(call)
             self._work()
-            self._keep_house()
+            self._run_timers()
+
+    def _seconds_to_wait(self) -> float:
+        if self._waiting or self._sampler.busy:
+            return 0
+        return min(self._idle_due, self._gauges_due) - time.monotonic()
 
     def _admit(self, call: Call) -> None:
         """A sample goes ahead of the waiting commands, unless one concerns its snapshot. Its result is the same."""
-        if isinstance(call.command, commands.Sample) and call.command.job.snapshot not in self._changing:
+        command = call.command
+        if isinstance(command, commands.Sample) and command.job.snapshot not in self._snapshot_changes:
             self._executor.execute(call)
             return
-        if isinstance(call.command, CHANGES_SNAPSHOT):
-            self._changing[call.command.snapshot] += 1
+        if isinstance(command, CHANGES_SNAPSHOT):
+            self._snapshot_changes[command.snapshot] += 1
         self._waiting.append(call)
 
     def _work(self) -> None:
         started = time.monotonic()
         if not self._sampler.busy:
-            self._owed = 0.0
-            self._take_turn()
-        elif self._remote:
-            self._take_turn()
+            self._sampler_credit = 0.0
+            self._run_commands()
+        elif self._sampler_is_remote:
+            self._run_commands()
             self._executor.step_sampler()
-        elif self._waiting and self._owed <= 0:
-            self._take_turn()
-            self._owed += time.monotonic() - started
+        elif self._waiting and self._sampler_credit <= 0:
+            self._run_commands()
+            self._sampler_credit += time.monotonic() - started
         else:
             self._executor.step_sampler()
-            self._owed -= time.monotonic() - started
-            if not self._waiting:  # Time that no command wanted is not saved up.
-                self._owed = max(self._owed, 0.0)
+            self._sampler_credit -= time.monotonic() - started
+            if not self._waiting:
+                # Time that no command wanted is not saved up for later commands.
+                self._sampler_credit = max(self._sampler_credit, 0.0)
 
-    def _take_turn(self) -> None:
+    def _run_commands(self) -> None:
         """Execute the first command and those up to the next pass, so that a step or a burst is not held back."""
         while self._waiting:
             call = self._waiting.popleft()
             self._executor.execute(call)
             if isinstance(call.command, CHANGES_SNAPSHOT):
-                self._changing -= Counter([call.command.snapshot])
+                # Subtracting a Counter also removes a key whose count reaches zero.
+                self._snapshot_changes -= Counter([call.command.snapshot])
             if isinstance(call.command, USES_TRAINER):
-                self._idle_at = time.monotonic() + IDLE_SECONDS
+                self._idle_due = time.monotonic() + IDLE_SECONDS
             if self._waiting and isinstance(self._waiting[0].command, commands.Run):
                 return
-            self._pulse()
+            self._send_heartbeat()
 
-    def _keep_house(self) -> None:
+    def _run_timers(self) -> None:
         now = time.monotonic()
-        if now >= self._idle_at and not self._waiting:
-            self._idle_at = math.inf
+        if now >= self._idle_due and not self._waiting:
+            self._idle_due = math.inf
             self._trainer.idle()
-        if now >= self._gauge_at:
+        if now >= self._gauges_due:
             self._gauges = self._trainer.gauges() | self._sampler.gauges()
-            self._gauge_at, self._alive_at = now + ALIVE_SECONDS, now
-            self._pulse()
+            self._gauges_due = now + ALIVE_SECONDS
+            self._heartbeat_due = now
+            self._send_heartbeat()
 
-    def _pulse(self) -> None:
-        """Send the last gauges, for the backend may be in the middle of a call."""
-        if (now := time.monotonic()) >= self._alive_at:
-            self._alive_at = now + ALIVE_SECONDS
+    def _send_heartbeat(self) -> None:
+        """Send one if it is due. It has the last gauges, for the backend may be in the middle of a call."""
+        now = time.monotonic()
+        if now >= self._heartbeat_due:
+            self._heartbeat_due = now + ALIVE_SECONDS
             self._link.send(Alive(self._gauges))

@@ -26,6 +26,8 @@ OUT_OF_MEMORY = ("MemoryError", "out of memory", "RESOURCE_EXHAUSTED", "can't al
 
 
 class PassTooLargeError(Exception):
+    """A rank ran out of memory in a pass. It ends the worker, and `report` tells the engine the pass's size."""
+
     def __init__(self, report: OutOfMemory) -> None:
         self.report = report
 
@@ -36,19 +38,24 @@ def in_pass(segments: Sequence[Segment]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, UserError) or not any(sign in repr(error) for sign in OUT_OF_MEMORY):
+        if isinstance(error, UserError) or not _is_out_of_memory(repr(error)):
             raise
         raise PassTooLargeError(OutOfMemory.of(segments)) from error
 
 
+def _is_out_of_memory(message: str) -> bool:
+    return any(sign in message for sign in OUT_OF_MEMORY)
+
+
 def start_rank(connection: socket.socket, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
-    """Hand a connection over to a new process."""
+    """Start a rank in a new process, and hand the connection over to it."""
     with connection:
         command = [sys.executable, "-m", "tinsmith.worker", str(connection.fileno())]
         return subprocess.Popen(command, pass_fds=[connection.fileno()], env=env)
 
 
 def build_backend(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
+    """Import the backend that the settings name, and build this rank's part of it."""
     package = f"tinsmith.backends.{settings.backend}"
     try:
         build = importlib.import_module(package).build
@@ -63,8 +70,9 @@ def build_backend(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backe
         extra = "" if settings.backend == "fsdp" else f"[{settings.backend}]"
         remedy = f"run pip install '.{extra}' in Tinsmith's checkout"
         raise UserError(f"The {settings.backend} backend needs the package {error.name}; {remedy}.") from None
+    # Otherwise each full collection would walk the libraries' million objects, in the middle of some step.
     gc.collect()
-    gc.freeze()  # Or each full collection walks the libraries' million objects, in the middle of some step.
+    gc.freeze()
     return backend
 
 
@@ -73,7 +81,7 @@ def explain_start(error: Exception, settings: WorkerSettings) -> Failed:
     if isinstance(error, UserError):
         return Failed(0, str(error), by_user=True)
     summary = f"{type(error).__name__}: {error}".partition("\n")[0]
-    if any(sign in summary for sign in OUT_OF_MEMORY):
+    if _is_out_of_memory(summary):
         advice = "free some, choose a smaller model, or spread it over more devices with --backend-config"
         return Failed(0, f"There is too little memory for {settings.base_model}: {advice}.", by_user=True)
     traceback.print_exception(error)

@@ -14,39 +14,51 @@ from tinsmith.weights.checkpoint import Manifest
 from tinsmith.weights.parameters import Part
 
 Entry = tuple[Part, str, np.ndarray]
+"""One tensor of a checkpoint, with its part and its name."""
+_Copies = queue.SimpleQueue[Entry | UserError | None]
+"""The tensors of one save on their way to the writer. They end in `None`, or in the error that stopped the reading."""
 WAITING_BYTES = 2 << 30
 """A model within this is copied at once, and training goes on. A larger one is copied as fast as the disk takes it."""
 
 
 class Saver:
+    """Writes checkpoints on a thread of its own, one after another, and answers each `Save` once it is on disk."""
+
     def __init__(self, send: Callable[[Reply], None]) -> None:
         self._send = send
-        self._thread = ThreadPoolExecutor(1, "saver")
+        self._writer = ThreadPoolExecutor(1, "saver")
         self._room = threading.Condition()
         self._waiting_bytes = 0
 
     def save(self, call_id: int, entries: Iterable[Entry], write: Callable[[Iterable[Entry]], Manifest]) -> None:
         """Run `entries` to its end on this thread, for `write` to consume on the other, which answers the call."""
-        copies: queue.SimpleQueue[Entry | UserError | None] = queue.SimpleQueue()
-        self._thread.submit(self._write, call_id, self._collect(copies), write)
+        copies: _Copies = queue.SimpleQueue()
+        self._writer.submit(self._write, call_id, self._take_copies(copies), write)
         try:
-            for entry in entries:
-                with self._room:
-                    self._room.wait_for(lambda: self._waiting_bytes < WAITING_BYTES)
-                    self._waiting_bytes += entry[2].nbytes
-                copies.put(entry)
+            for part, name, tensor in entries:
+                self._reserve(tensor.nbytes)
+                copies.put((part, name, tensor))
         except UserError as error:
             copies.put(error)
         else:
             copies.put(None)
 
-    def _collect(self, copies: "queue.SimpleQueue[Entry | UserError | None]") -> Iterator[Entry]:
-        while (entry := copies.get()) is not None:
+    def _reserve(self, size: int) -> None:
+        with self._room:
+            self._room.wait_for(lambda: self._waiting_bytes < WAITING_BYTES)
+            self._waiting_bytes += size
+
+    def _release(self, size: int) -> None:
+        with self._room:
+            self._waiting_bytes -= size
+            self._room.notify()
+
+    def _take_copies(self, copies: _Copies) -> Iterator[Entry]:
+        for entry in iter(copies.get, None):
             if isinstance(entry, UserError):
                 raise entry
-            with self._room:
-                self._waiting_bytes -= entry[2].nbytes
-                self._room.notify()
+            _, _, tensor = entry
+            self._release(tensor.nbytes)
             yield entry
 
     def _write(self, call_id: int, entries: Iterator[Entry], write: Callable[[Iterable[Entry]], Manifest]) -> None:

@@ -8,7 +8,6 @@ import sys
 import threading
 import traceback
 from dataclasses import dataclass
-from functools import partial
 from typing import NoReturn
 
 from tinsmith.backends.base import Ranks
@@ -24,47 +23,63 @@ HEARTBEAT_MILLISECONDS = 1000
 
 @dataclass(frozen=True)
 class Assignment:
+    """Rank 0's first message to a follower: what to build, and its place in the group."""
+
     settings: WorkerSettings
     ranks: Ranks
 
 
 def follow(connection: socket.socket, assignment: Assignment) -> NoReturn:
-    settings, sending = assignment.settings, threading.Lock()
-
-    def report(reply: Reply) -> None:
-        with sending, contextlib.suppress(OSError):
-            send(connection, reply)
-
-    def watch(parent: int) -> None:
-        hang_up = select.poll()
-        hang_up.register(connection, getattr(select, "POLLRDHUP", select.POLLHUP))
-        while not hang_up.poll(HEARTBEAT_MILLISECONDS) and os.getppid() == parent:
-            report(Alive())
-        exit_now(0)
-
-    watcher = threading.Thread(target=watch, args=[os.getppid()], name="watcher", daemon=True)
-    watcher.start()
+    """The whole life of a follower: build the backend, and repeat rank 0's calls on it."""
+    settings = assignment.settings
+    leader = _LeaderLink(connection)
     try:
         backend = build_backend(settings, fetch_model(settings.base_model), assignment.ranks)
     except Exception as error:
-        report(explain_start(error, settings))
-        watcher.join()  # Leaving now would break rank 0's collectives, and it would report that instead.
-        exit_now(1)
-    report(Ready(backend.capabilities))
+        leader.fail(explain_start(error, settings))
+    leader.send(Ready(backend.capabilities))
     try:
-        repeat(backend, partial(_receive_or_exit, connection))
+        repeat(backend, leader.receive)
     except PassTooLargeError as error:
         print(f"Rank {assignment.ranks.rank}: {error.__cause__}", file=sys.stderr)
-        report(error.report)
-        watcher.join()  # As above.
-        exit_now(1)
+        leader.fail(error.report)
     except BaseException:
         traceback.print_exc()
         exit_now(1)
 
 
-def _receive_or_exit(connection: socket.socket) -> object:
-    try:
-        return receive(connection)
-    except (EOFError, OSError):
+class _LeaderLink:
+    """A follower's socket to rank 0. A thread sends heartbeats on it, and ends the process when rank 0 hangs up."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._parent = os.getppid()
+        self._watcher = threading.Thread(target=self._watch, name="watcher", daemon=True)
+        self._watcher.start()
+
+    def send(self, reply: Reply) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            send(self._connection, reply)
+
+    def receive(self) -> object:
+        try:
+            return receive(self._connection)
+        except (EOFError, OSError):
+            exit_now(0)
+
+    def fail(self, report: Reply) -> NoReturn:
+        """Say why this rank cannot go on, and wait for rank 0 to end the group.
+
+        Leaving at once would break rank 0's collectives, and it would report that instead.
+        """
+        self.send(report)
+        self._watcher.join()
+        exit_now(1)
+
+    def _watch(self) -> None:
+        hang_up = select.poll()
+        hang_up.register(self._connection, getattr(select, "POLLRDHUP", select.POLLHUP))
+        while not hang_up.poll(HEARTBEAT_MILLISECONDS) and os.getppid() == self._parent:
+            self.send(Alive())
         exit_now(0)

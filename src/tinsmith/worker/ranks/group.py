@@ -1,5 +1,6 @@
 """Rank 0's hold on the other ranks: it starts or admits them, and ends the group when one is lost."""
 
+import contextlib
 import dataclasses
 import os
 import select
@@ -20,7 +21,7 @@ from tinsmith.worker.ranks.joining import Follower, admit_followers, resolve, th
 
 MAX_LOCAL_RANKS = 32
 SILENCE_SECONDS = 60
-"""A running rank reports every second, from a thread of its own."""
+"""After this long without a message a rank counts as lost. Each sends a heartbeat every second, from its own thread."""
 
 
 def count_ranks(settings: WorkerSettings) -> int:
@@ -36,49 +37,65 @@ def count_ranks(settings: WorkerSettings) -> int:
 
 
 class RankGroup:
+    """The other ranks, as rank 0 holds them. Making one starts or admits them, and sends each its assignment.
+
+    A thread watches each rank. When one fails or is lost, the whole worker exits, since the others may be waiting for
+    it in a collective.
+    """
+
     def __init__(self, settings: WorkerSettings, link: EngineLink) -> None:
-        size, address = count_ranks(settings), settings.config.coordinator_address
         self._link = link
-        self._ready = threading.Semaphore(0)
+        self._ready_followers = threading.Semaphore(0)
         self._running = False
-        self._members = admit_followers(address, size) if address else _start_members(size)
-        rendezvous = _free_address(address or "127.0.0.1:0") if size > 1 else ""
-        self.ranks = Ranks(0, size, 0, rendezvous)
-        if (folder := Path(settings.base_model).expanduser()).is_dir():
-            settings = dataclasses.replace(settings, base_model=str(folder.absolute()))
-        machines = [this_machine()]
-        for rank, member in enumerate(self._members, 1):
-            ranks = Ranks(rank, size, machines.count(member.machine), rendezvous)
-            machines.append(member.machine)
-            send(member.connection, Assignment(settings, ranks))
-            threading.Thread(target=self._watch, args=[rank, member.connection], daemon=True).start()
+
+        size = count_ranks(settings)
+        coordinator_address = settings.config.coordinator_address
+        if coordinator_address:
+            self._followers = admit_followers(coordinator_address, size)
+        else:
+            self._followers = _start_followers(size)
+        rendezvous = ""
+        if size > 1:
+            rendezvous = _free_address(coordinator_address or "127.0.0.1:0")
+        self.ranks = Ranks(rank=0, size=size, local_rank=0, rendezvous=rendezvous)
+        self._assign(_with_absolute_folder(settings))
 
     def wait_until_ready(self) -> None:
-        for _ in self._members:
-            self._ready.acquire()
+        """Return once every follower has built its backend."""
+        for _ in self._followers:
+            self._ready_followers.acquire()
         self._running = True
 
     def broadcast(self, message: object) -> None:
-        pieces = frame(message)
-        for rank, member in enumerate(self._members, 1):
+        buffers = frame(message)
+        for rank, follower in enumerate(self._followers, 1):
             try:
-                for piece in pieces:
-                    member.connection.sendall(piece)
+                for buffer in buffers:
+                    follower.connection.sendall(buffer)
             except OSError:
                 self._lose(rank)
 
+    def _assign(self, settings: WorkerSettings) -> None:
+        machines = [this_machine()]
+        for rank, follower in enumerate(self._followers, 1):
+            ranks = dataclasses.replace(self.ranks, rank=rank, local_rank=machines.count(follower.machine))
+            machines.append(follower.machine)
+            send(follower.connection, Assignment(settings, ranks))
+            threading.Thread(target=self._watch, args=[rank, follower.connection], daemon=True).start()
+
     def _watch(self, rank: int, connection: socket.socket) -> None:
-        try:
-            while select.select([connection], [], [], SILENCE_SECONDS)[0] or not self._running:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                readable, _, _ = select.select([connection], [], [], SILENCE_SECONDS)
+                if self._running and not readable:
+                    break
                 match receive(connection):
                     case Ready():
-                        self._ready.release()
+                        self._ready_followers.release()
                     case OutOfMemory() as report:
                         self._link.abort(report)
                     case Failed(_, message, by_user):
                         self._link.abort(Failed(0, f"Rank {rank}: {message}", by_user))
-        except (EOFError, OSError):
-            pass
         self._lose(rank)
 
     def _lose(self, rank: int) -> None:
@@ -88,21 +105,34 @@ class RankGroup:
         self._link.abort()
 
 
-def _start_members(size: int) -> list[Follower]:
+def _start_followers(size: int) -> list[Follower]:
+    """Start ranks 1 to `size` - 1 on this machine."""
     if size > MAX_LOCAL_RANKS:
         raise UserError(f"The layout has {size} ranks; more than {MAX_LOCAL_RANKS} need a coordinator_address.")
     if size > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // size)))
-    members = []
+        threads_per_rank = max(1, (os.cpu_count() or 1) // size)
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_rank))
+    followers = []
     for _ in range(size - 1):
         ours, theirs = socket.socketpair()
         start_rank(theirs)
-        members.append(Follower(ours, this_machine()))
-    return members
+        followers.append(Follower(ours, this_machine()))
+    return followers
+
+
+def _with_absolute_folder(settings: WorkerSettings) -> WorkerSettings:
+    """A rank that was started by hand may have another current folder."""
+    folder = Path(settings.base_model).expanduser()
+    if not folder.is_dir():
+        return settings
+    return dataclasses.replace(settings, base_model=str(folder.absolute()))
 
 
 def _free_address(beside: str) -> str:
+    """HOST:PORT of a free port on the host of `beside`."""
     family, (host, _) = resolve(beside)
     with socket.create_server((host, 0), family=family) as probe:
         port = probe.getsockname()[1]
-    return f"[{host}]:{port}" if family == socket.AF_INET6 else f"{host}:{port}"
+    if family == socket.AF_INET6:
+        return f"[{host}]:{port}"
+    return f"{host}:{port}"

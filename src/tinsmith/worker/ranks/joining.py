@@ -1,14 +1,9 @@
-"""How ranks that were started by hand find rank 0, and how both sides prove that they know the shared secret.
-
-The messages between ranks are pickles, which can run code: none is read before the proof.
-"""
+"""How ranks that were started by hand, with `tinsmith worker`, find rank 0 at the coordinator address."""
 
 import contextlib
 import hashlib
-import hmac
 import ipaddress
 import os
-import secrets
 import select
 import socket
 import struct
@@ -19,33 +14,38 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+import tinsmith
 from tinsmith.errors import UserError
 from tinsmith.protocol.channel import receive, send
 from tinsmith.worker.process import start_rank
+from tinsmith.worker.ranks.handshake import authenticate_follower, authenticate_leader, read_secret
 
-SECRET = "TINSMITH_CLUSTER_SECRET"
-SHORTEST_SECRET = 16
-GREETING = b"tinsmith ranks 2"
-"""Ends in the version of this exchange."""
-TOKEN_BYTES = 32
 HANDSHAKE_SECONDS = 10
 RETRY_SECONDS = 0.5
 TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}
+UNACKNOWLEDGED_MILLISECONDS = 60_000
+"""A follower ends when rank 0's machine has not taken its heartbeats for this long."""
 LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
+"""The variables in which torchrun and Slurm give a task's index and the number of tasks."""
 
 
 @dataclass(frozen=True)
 class Follower:
+    """A rank other than 0, as rank 0 sees it."""
+
     connection: socket.socket
     machine: str
 
 
 @dataclass(frozen=True)
 class Hello:
+    """What a joining rank says of itself, after the handshake."""
+
     rank: int
     size: int
     machine: str
     source: str
+    """A hash of its Tinsmith's source files."""
 
 
 def this_machine() -> str:
@@ -54,9 +54,10 @@ def this_machine() -> str:
 
 
 def resolve(address: str) -> tuple[socket.AddressFamily, tuple[str, int]]:
+    """The family, IP address and port of HOST:PORT. IPv4 is preferred."""
     host, port = _split(address)
-    family, *_, found = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-    return family, (str(found[0]), port)
+    family, _, _, _, socket_address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    return family, (str(socket_address[0]), port)
 
 
 def place_in_group(rank: int | None, size: int | None, env: Mapping[str, str]) -> tuple[int, int]:
@@ -64,10 +65,12 @@ def place_in_group(rank: int | None, size: int | None, env: Mapping[str, str]) -
 
     A launcher that starts fewer tasks than the group has ranks starts the last ones.
     """
-    for index, count in LAUNCHERS:
-        if index in env and count in env:
-            size = size or int(env[count])
-            rank = size - int(env[count]) + int(env[index]) if rank is None else rank
+    for index_variable, count_variable in LAUNCHERS:
+        if index_variable in env and count_variable in env:
+            size = size or int(env[count_variable])
+            if rank is None:
+                first_launched_rank = size - int(env[count_variable])
+                rank = first_launched_rank + int(env[index_variable])
             break
     if rank is None or size is None:
         raise UserError("Give --process-id and --num-processes, or start this command with torchrun or srun.")
@@ -77,30 +80,23 @@ def place_in_group(rank: int | None, size: int | None, env: Mapping[str, str]) -
 
 
 def admit_followers(address: str, size: int) -> list[Follower]:
-    """Listen until ranks 1 to `size` - 1 are all connected."""
-    members: dict[int, Follower] = {}
+    """Rank 0's side: listen until ranks 1 to `size` - 1 are all connected, and return them in that order."""
+    followers: dict[int, Follower] = {}
     with _listen(address) as listener:
-        while missing := [str(rank) for rank in range(1, size) if rank not in members]:
+        while len(followers) < size - 1:
+            missing = [str(rank) for rank in range(1, size) if rank not in followers]
             _say(f"Waiting at {address} for `tinsmith worker` with the process ids {', '.join(missing)}.")
-            while len(members) == size - 1 - len(missing):
-                readable, _, _ = select.select([listener, *(each.connection for each in members.values())], [], [])
-                gone = [rank for rank, member in members.items() if member.connection in readable]
-                for rank in gone:
-                    members.pop(rank).connection.close()
-                if not gone:
-                    _admit(listener.accept()[0], size, members)
-    return [members[rank] for rank in range(1, size)]
+            _wait_for_change(listener, size, followers)
+    return [followers[rank] for rank in range(1, size)]
 
 
 def join_forever(address: str, rank: int, size: int) -> NoReturn:
-    """Be one rank of each group that forms at the address, in a fresh process each time."""
+    """A follower's side: be one rank of each group that forms at the address, in a fresh process each time."""
     # torch.distributed would otherwise meet at torchrun's store, which rank 0 knows nothing of.
     env = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
     while True:
         _say(f"Rank {rank} of {size} is waiting for the server at {address}.")
-        hello = Hello(rank, size, this_machine(), _hash_source())
-        while not (connection := _try_to_join(address, hello)):
-            time.sleep(RETRY_SECONDS)
+        connection = _join(address, Hello(rank, size, this_machine(), _hash_source()))
         _say(f"Rank {rank} of {size} has joined.")
         process = start_rank(connection, env)
         try:
@@ -109,13 +105,95 @@ def join_forever(address: str, rank: int, size: int) -> NoReturn:
             process.kill()
 
 
-def _say(news: str) -> None:
-    print(news, file=sys.stderr, flush=True)
+def _listen(address: str) -> socket.socket:
+    try:
+        family, (host, port) = resolve(address)
+        if ipaddress.ip_address(host).is_unspecified:
+            raise UserError(f"coordinator_address must be where the other machines reach this one, unlike {address}.")
+        read_secret(host)  # Refuses a missing secret before anyone can connect.
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise UserError(f"The coordinator cannot listen at {address}: {error.strerror}.") from None
 
 
-def _hash_source() -> str:
-    """Stands in for a version number, which installs from different commits would share."""
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))).hexdigest()
+def _wait_for_change(listener: socket.socket, size: int, followers: dict[int, Follower]) -> None:
+    """Return once a rank has been added to `followers`, or one that had joined has left."""
+    count = len(followers)
+    while len(followers) == count:
+        connections = [follower.connection for follower in followers.values()]
+        readable, _, _ = select.select([listener, *connections], [], [])
+        # A follower sends nothing before its assignment, so a readable socket is one that has closed.
+        gone = [rank for rank, follower in followers.items() if follower.connection in readable]
+        for rank in gone:
+            followers.pop(rank).connection.close()
+        if not gone:
+            connection, _ = listener.accept()
+            _admit(connection, size, followers)
+
+
+def _admit(connection: socket.socket, size: int, followers: dict[int, Follower]) -> None:
+    """Add the other side to `followers` if it knows the secret and fits the group, and hang up if not."""
+    with contextlib.suppress(OSError, EOFError):
+        _set_options(connection)
+        own_host = connection.getsockname()[0]
+        if authenticate_follower(connection, read_secret(own_host)):
+            hello = receive(connection)
+            objection = _objection(hello, size, followers)
+            send(connection, objection)
+            if not objection:
+                connection.settimeout(None)
+                # Closing then resets the connection, which the rank notices even behind messages that it has not read.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                followers[hello.rank] = Follower(connection, hello.machine)
+                return
+    connection.close()
+
+
+def _objection(hello: Hello, size: int, followers: dict[int, Follower]) -> str | None:
+    if hello.source != _hash_source():
+        return "The server runs another version of Tinsmith; install the same on every machine."
+    if hello.size != size:
+        return f"The server's layout has {size} processes, but this one was told {hello.size}."
+    if hello.rank in followers:
+        return f"Another process has already joined with the id {hello.rank}."
+    return None
+
+
+def _join(address: str, hello: Hello) -> socket.socket:
+    """A connection on which the assignment is waiting. Tries again while rank 0 is not there, or goes away."""
+    while True:
+        try:
+            return _try_to_join(address, hello)
+        except (OSError, EOFError):
+            time.sleep(RETRY_SECONDS)
+
+
+def _try_to_join(address: str, hello: Hello) -> socket.socket:
+    family, (host, port) = resolve(address)
+    secret = read_secret(host)
+    with socket.socket(family) as connection:
+        _set_options(connection)
+        connection.connect((host, port))
+        authenticate_leader(connection, secret, address)
+        send(connection, hello)
+        objection = receive(connection)
+        if objection:
+            raise UserError(objection)
+        connection.settimeout(None)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNACKNOWLEDGED_MILLISECONDS)
+        # The assignment comes once all ranks have joined. It stays unread, for the rank's own process.
+        if not connection.recv(1, socket.MSG_PEEK):
+            raise EOFError
+        return connection.dup()
+
+
+def _set_options(connection: socket.socket) -> None:
+    connection.settimeout(HANDSHAKE_SECONDS)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in TCP_OPTIONS.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _split(address: str) -> tuple[str, int]:
@@ -125,95 +203,13 @@ def _split(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def read_secret(host: str) -> bytes:
-    secret = os.environ.get(SECRET, "")
-    if len(secret) < SHORTEST_SECRET and not ipaddress.ip_address(host).is_loopback:
-        raise UserError(f"Set {SECRET} to the same {SHORTEST_SECRET} or more random characters on every machine.")
-    return secret.encode()
+def _hash_source() -> str:
+    """Stands in for a version number, which installs from different commits would share."""
+    digest = hashlib.sha256()
+    for file in sorted(Path(tinsmith.__file__).parent.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
-def _listen(address: str) -> socket.socket:
-    try:
-        family, (host, port) = resolve(address)
-        if ipaddress.ip_address(host).is_unspecified:
-            raise UserError(f"coordinator_address must be where the other machines reach this one, unlike {address}.")
-        read_secret(host)
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise UserError(f"The coordinator cannot listen at {address}: {error.strerror}.") from None
-
-
-def _admit(connection: socket.socket, size: int, members: dict[int, Follower]) -> None:
-    with contextlib.suppress(OSError, EOFError):
-        _tune(connection)
-        secret, challenge = read_secret(connection.getsockname()[0]), secrets.token_bytes(TOKEN_BYTES)
-        connection.sendall(GREETING + challenge)
-        challenges = challenge + _read(connection, TOKEN_BYTES)
-        proven = hmac.compare_digest(_read(connection, TOKEN_BYTES), _proof(secret, b"member", challenges))
-        connection.sendall(_proof(secret, b"leader", challenges) if proven else bytes(TOKEN_BYTES))
-        if proven:
-            hello = receive(connection)
-            send(connection, objection := _objection(hello, size, members))
-            if not objection:
-                connection.settimeout(None)
-                # Closing then resets the connection, which the rank notices even behind messages that it has not read.
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                members[hello.rank] = Follower(connection, hello.machine)
-                return
-    connection.close()
-
-
-def _objection(hello: Hello, size: int, members: dict[int, Follower]) -> str | None:
-    if hello.source != _hash_source():
-        return "The server runs another version of Tinsmith; install the same on every machine."
-    if hello.size != size:
-        return f"The server's layout has {size} processes, but this one was told {hello.size}."
-    if hello.rank in members:
-        return f"Another process has already joined with the id {hello.rank}."
-    return None
-
-
-def _try_to_join(address: str, hello: Hello) -> socket.socket | None:
-    """A connection on which the assignment is waiting, or `None` if rank 0 is not there or went away."""
-    with contextlib.suppress(OSError, EOFError):
-        family, (host, port) = resolve(address)
-        secret, challenge = read_secret(host), secrets.token_bytes(TOKEN_BYTES)
-        with socket.socket(family) as connection:
-            _tune(connection)
-            connection.connect((host, port))
-            if _read(connection, len(GREETING)) != GREETING:
-                raise UserError(f"What listens at {address} is not the coordinator of this version of Tinsmith.")
-            challenges = _read(connection, TOKEN_BYTES) + challenge
-            connection.sendall(challenge + _proof(secret, b"member", challenges))
-            if not hmac.compare_digest(_read(connection, TOKEN_BYTES), _proof(secret, b"leader", challenges)):
-                raise UserError(f"{SECRET} is not the same here and at {address}.")
-            send(connection, hello)
-            if objection := receive(connection):
-                raise UserError(objection)
-            connection.settimeout(None)
-            if hasattr(socket, "TCP_USER_TIMEOUT"):  # Heartbeats that rank 0's machine does not take end this rank.
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
-            if connection.recv(1, socket.MSG_PEEK):
-                return connection.dup()
-    return None
-
-
-def _tune(connection: socket.socket) -> None:
-    connection.settimeout(HANDSHAKE_SECONDS)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in TCP_OPTIONS.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-def _proof(secret: bytes, role: bytes, challenges: bytes) -> bytes:
-    return hmac.digest(secret, role + challenges, "sha256")
-
-
-def _read(connection: socket.socket, size: int) -> bytes:
-    content = b""
-    while len(content) < size:
-        if not (piece := connection.recv(size - len(content))):
-            raise EOFError
-        content += piece
-    return content
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

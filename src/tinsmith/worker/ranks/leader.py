@@ -17,6 +17,7 @@ from tinsmith.worker.ranks.relay import relayed
 
 
 def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
+    """The whole life of rank 0: form the group, build the backend, and serve the engine's calls."""
     link = EngineLink(connection)
     try:
         folder = fetch_model(settings.base_model)
@@ -29,7 +30,8 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
     try:
         if group.ranks.size > 1:
             backend = relayed(backend, group.broadcast)
-        Loop(link, backend, settings.base_model, read_architecture(folder), remote=bool(settings.vllm)).run()
+        description = read_architecture(folder)
+        Loop(link, backend, settings.base_model, description, remote=bool(settings.vllm)).run()
     except PassTooLargeError as error:
         print(f"Rank 0: {error.__cause__}", file=sys.stderr)
         link.abort(error.report)
