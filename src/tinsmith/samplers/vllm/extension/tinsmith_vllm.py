@@ -3,6 +3,7 @@
 `python -m tinsmith_vllm FLAGS` is vLLM's server with this module's `Extension` and the settings that it needs.
 """
 
+import contextlib
 import os
 import sys
 import traceback
@@ -10,7 +11,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
@@ -42,7 +42,8 @@ class Extension:
 
     def tinsmith_prepare(self) -> dict[str, Any]:
         """Give logprobs Tinsmith's meaning, and undo what an earlier client did to the weights."""
-        runner, config = self.model_runner, self.vllm_config
+        runner = self.model_runner
+        config = self.vllm_config
         if config.speculative_config or not config.lora_config or not hasattr(runner, "_get_prompt_logprobs_dict"):
             return {"problem": "It needs --enable-lora, the V1 model runner, and no speculative decoding."}
         if not self.tinsmith_prepared:
@@ -50,15 +51,19 @@ class Extension:
             runner._bookkeeping_sync = partial(_without_generators, runner, runner._bookkeeping_sync)
             runner._get_prompt_logprobs_dict = partial(_score_prompts, runner, runner._get_prompt_logprobs_dict)
             self.tinsmith_prepared = True
-        return {"max_rank": config.lora_config.max_lora_rank} | (
-            self.tinsmith_load("") if self.tinsmith_changed else {}
-        )
+        result = {"max_rank": config.lora_config.max_lora_rank}
+        if self.tinsmith_changed:
+            result |= self.tinsmith_load("")
+        return result
 
     def tinsmith_load(self, folder: str) -> dict[str, Any]:
         """Replace all the weights, a file at a time. No folder means those that the server started with."""
         self.tinsmith_changed = True
         try:
-            self.reload_weights(weights_iterator=_read(sorted(Path(folder).iterdir())) if folder else None)
+            weights = None
+            if folder:
+                weights = _read(sorted(Path(folder).iterdir()))
+            self.reload_weights(weights_iterator=weights)
             _refresh_tied_head(self.model_runner.get_model())
         except Exception as error:
             traceback.print_exc()
@@ -79,8 +84,25 @@ def _refresh_tied_head(model: Any) -> None:
         head.quant_method.process_weights_after_loading(head)
 
 
+@contextlib.contextmanager
+def _replaced(target: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an object another attribute within the block. A method of its class is only shadowed."""
+    original = getattr(target, name)
+    is_own = name in vars(target)
+    setattr(target, name, value)
+    try:
+        yield
+    finally:
+        if is_own:
+            setattr(target, name, original)
+        else:
+            delattr(target, name)
+
+
 def _option(runner: Any, request_id: str, name: str, default: Any = None) -> Any:
-    return (runner.requests[request_id].sampling_params.extra_args or {}).get(name, default)
+    """What Tinsmith sent for a request in `vllm_xargs`."""
+    options = runner.requests[request_id].sampling_params.extra_args or {}
+    return options.get(name, default)
 
 
 def _draw(runner: Any, draw: Callable[..., Any], logits: torch.Tensor, generators: dict[int, Any], *cuts: Any) -> Any:
@@ -92,13 +114,15 @@ def _draw(runner: Any, draw: Callable[..., Any], logits: torch.Tensor, generator
     if any(temperature != 1 for temperature in temperatures):
         logits = logits / logits.new_tensor(temperatures)[:, None]
     logprobs = logits.log_softmax(-1)
+    # A request that is still in prefill draws nothing, so its generator must not advance.
     drawing = {row: generator for row, generator in generators.items() if not runner.discard_request_mask.np[row]}
-    return draw(logits, drawing, *cuts)[0], logprobs
+    tokens = draw(logits, drawing, *cuts)[0]
+    return tokens, logprobs
 
 
 def _without_generators(runner: Any, keep_books: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """vLLM rewinds the generator of a request that is still in prefill, which crashes on a CPU. `_draw` spares it."""
-    with patch.object(runner.input_batch, "generators", {}):
+    with _replaced(runner.input_batch, "generators", {}):
         return keep_books(*arguments, **options)
 
 
@@ -106,15 +130,20 @@ def _score_prompts(runner: Any, score: Callable[..., Any], hidden: torch.Tensor,
     """One request at a time. vLLM would give a prompt's row i the output-layer adapter of the batch's request i."""
     results: dict[str, Any] = {}
     for request_id in [each for each in runner.num_prompt_logprobs if each in scheduled]:
-        request, adapters = runner.requests[request_id], runner.lora_manager._adapter_manager
-        slot = adapters.lora_index_to_id.index(request.lora_request.lora_int_id) if request.lora_request else None
+        request = runner.requests[request_id]
+        adapters = runner.lora_manager._adapter_manager
+        slot = None
+        if request.lora_request:
+            slot = adapters.lora_index_to_id.index(request.lora_request.lora_int_id)
         gather = runner.sampler.gather_logprobs
-        if targets := _option(runner, request_id, "tinsmith_targets"):
+        targets = _option(runner, request_id, "tinsmith_targets")
+        if targets:
             rows = torch.tensor(targets).view(len(request.prompt_token_ids) - 1, -1)
             gather = partial(_gather_with_targets, gather, rows[request.num_computed_tokens :])
+        lora_kernels = runner.get_model().logits_processor.punica_wrapper
         with (
-            patch.object(runner.get_model().logits_processor.punica_wrapper, "add_lora_logits", partial(_adapt, slot)),
-            patch.object(runner.sampler, "gather_logprobs", gather),
+            _replaced(lora_kernels, "add_lora_logits", partial(_adapt, slot)),
+            _replaced(runner.sampler, "gather_logprobs", gather),
         ):
             results |= score(hidden, {request_id: scheduled[request_id]})
     return results
@@ -123,6 +152,7 @@ def _score_prompts(runner: Any, score: Callable[..., Any], hidden: torch.Tensor,
 def _adapt(
     slot: int | None, logits: torch.Tensor, hidden: torch.Tensor, down: torch.Tensor, up: torch.Tensor, scale: float
 ) -> torch.Tensor:
+    """Add the output layer's adapter in `slot` to the logits of every row."""
     if slot is not None:
         logits[:, : up.shape[2]] += scale * (hidden @ down[slot, 0].T) @ up[slot, 0].T
     return logits
@@ -132,7 +162,8 @@ def _gather_with_targets(
     gather: Callable[..., Any], targets: torch.Tensor, logprobs: torch.Tensor, width: int, actual: torch.Tensor
 ) -> Any:
     """The targets take the last columns of the top-k."""
-    found, targets = gather(logprobs, width, actual), targets[: len(logprobs)].to(logprobs.device)
+    found = gather(logprobs, width, actual)
+    targets = targets[: len(logprobs)].to(logprobs.device)
     found.logprob_token_ids[:, -targets.shape[1] :] = targets
     found.logprobs[:, -targets.shape[1] :] = logprobs.gather(1, targets)
     return found
@@ -145,11 +176,19 @@ def main() -> None:
     from vllm.entrypoints.launchers.api_server.entry import main as serve
     from vllm.platforms import current_platform
 
-    sys.argv[1:1] = [  # A flag that is given again wins.
-        *("--worker-extension-cls", "tinsmith_vllm.Extension", "--served-model-name", MODEL_NAME),
-        *("--host", "127.0.0.1", "--dtype", "float32" if current_platform.is_cpu() else "bfloat16"),
-        *("--generation-config", "vllm", "--max-logprobs", "-1"),
-        *("--enable-lora", "--enable-prompt-tokens-details", "--skip-tokenizer-init", "--disable-uvicorn-access-log"),
+    dtype = "float32" if current_platform.is_cpu() else "bfloat16"
+    # These go before the user's flags, because a flag that is given again wins.
+    sys.argv[1:1] = [
+        *("--worker-extension-cls", "tinsmith_vllm.Extension"),
+        *("--served-model-name", MODEL_NAME),
+        *("--host", "127.0.0.1"),
+        *("--dtype", dtype),
+        *("--generation-config", "vllm"),
+        *("--max-logprobs", "-1"),
+        "--enable-lora",
+        "--enable-prompt-tokens-details",
+        "--skip-tokenizer-init",
+        "--disable-uvicorn-access-log",
     ]
     serve()
 
