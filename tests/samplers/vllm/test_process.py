@@ -26,10 +26,11 @@ time.sleep(600)
 """
 WORKER = """
 import pathlib, sys
-from tinsmith.samplers.vllm import process
+from tinsmith.samplers.remote import process
+from tinsmith.samplers.vllm.process import VllmProcess
 from tinsmith.worker import with_vllm
 process.RESTART_SECONDS = 0.01
-process.VllmProcess(sys.argv[1], [], pathlib.Path(sys.argv[2]))
+VllmProcess(sys.argv[1], [], pathlib.Path(sys.argv[2]))
 print("heavy" if {"torch", "vllm", "jax"} & sys.modules.keys() else "light", flush=True)
 sys.stdin.read()
 """

@@ -21,7 +21,8 @@ from tinsmith.launch import LocalServer, connect, free_port
 from tinsmith.protocol.commands import Sample
 from tinsmith.protocol.sampling import PromptScoring
 from tinsmith.protocol.settings import VllmSettings
-from tinsmith.samplers.vllm.process import EXTENSION, GUARDED
+from tinsmith.samplers.remote.process import GUARDED
+from tinsmith.samplers.vllm.process import EXTENSION
 from tinsmith.weights.parameters import ModelSpec
 
 pytestmark = pytest.mark.vllm

@@ -35,7 +35,7 @@ class Driver:
         self.root, self.fakes, self.fake, self.restarts = root, fakes, fakes[0], []
         store = snapshots.SnapshotStore(root, read_architecture(folder))
         servers = [pool.Server("The fake", fake.url, lambda: self.restarts.append(None)) for fake in fakes]
-        self.sampler = sampler.RemoteSampler(pool.ServerPool(servers, store, PROBE, 16), store, folder)
+        self.sampler = sampler.RemoteSampler(dialect.VllmPool(servers, store, PROBE, 16), store, folder)
         self.tensors, self.answers, self.pieces, self._ids = {None: []}, {}, [], itertools.count()
 
     def publish(self, name, spec):

@@ -1,4 +1,4 @@
-"""Snapshots as the files that vLLM reads. They stay on disk, so that a server can be given them again."""
+"""Snapshots as the files that a server reads. They stay on disk, so that it can be given them again."""
 
 import json
 import shutil
@@ -16,13 +16,15 @@ from tinsmith.weights.peft import CONFIG, TENSORS
 from tinsmith.weights.shards import write_safetensors
 
 OUTPUT_LAYER = ModelSpec(rank=1, train_attn=False, train_mlp=False)
+"""The smallest adapter: rank 1, on the output layer alone."""
 
 
 @dataclass(eq=False)
 class Snapshot:
-    """Each has an adapter, if only of zeros: a server that has restarted then refuses its name.
+    """Published weights on disk, and how many jobs still use them.
 
-    Without one, it would answer from whatever weights it holds.
+    Each has an adapter, if only of zeros: a server that has restarted then refuses its name. Without one, it would
+    answer from whatever weights it holds.
     """
 
     adapter: Path
@@ -36,23 +38,34 @@ class Snapshot:
 
 
 class SnapshotStore:
-    """Writes into `root`, which every server must see under the same path."""
+    """Writes and deletes snapshots in `root`, which every server must see under the same path.
 
-    def __init__(self, root: Path, arch: Architecture) -> None:
-        self._root, self._arch, self._count = root, arch, 0
-        shapes, generator = trainable_shapes(arch, OUTPUT_LAYER), np.random.default_rng(0)
+    `reader` names the kind of server, for messages.
+    """
+
+    def __init__(self, root: Path, arch: Architecture, reader: str = "the inference server") -> None:
+        self._root = root
+        self._description = arch
+        self._reader = reader
+        self._written = 0
+        shapes = trainable_shapes(arch, OUTPUT_LAYER)
+        generator = np.random.default_rng(0)
         zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         noise = {name: generator.normal(0, 0.1, shape).astype(np.float32) for name, shape in shapes.items()}
-        self.base, self.noise = Snapshot(root / "base"), Snapshot(root / "noise")
-        for snapshot, tensors in ((self.base, zeros), (self.noise, noise)):
-            snapshot.adapter.mkdir(parents=True)
-            self._write_adapter(snapshot.adapter, OUTPUT_LAYER, tensors)
+        self.base = self._write_output_adapter(root / "base", zeros)
+        """The base model, as an adapter that changes nothing."""
+        self.noise = self._write_output_adapter(root / "noise", noise)
+        """An adapter that must change a server's logprobs, for testing it."""
 
     def write(self, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> Snapshot:
         """Runs the stream to its end whatever happens here, as the other ranks do."""
-        self._count += 1
-        folder, stream = self._root / str(self._count), iter(tensors)
-        snapshot = Snapshot(folder, rank=spec.rank) if spec.is_lora else Snapshot(self.base.adapter, folder)
+        self._written += 1
+        folder = self._root / str(self._written)
+        if spec.is_lora:
+            snapshot = Snapshot(adapter=folder, rank=spec.rank)
+        else:
+            snapshot = Snapshot(adapter=self.base.adapter, weights=folder)
+        stream = iter(tensors)
         arrays = ((name, _finite_array(tensor)) for name, tensor in stream)
         try:
             folder.mkdir()
@@ -61,10 +74,12 @@ class SnapshotStore:
             else:
                 for index, (name, array) in enumerate(arrays):
                     write_safetensors(folder / f"{index:06}.safetensors", {name: array})
-        except FloatingPointError:  # Kept from vLLM, where the NaN would stay in pages that others use next.
+        except FloatingPointError:
+            # Kept from the server, where the NaN would stay in pages that others use next.
             snapshot.problem = NOT_FINITE
         except OSError as error:
-            snapshot.problem = f"These weights could not be written for vLLM ({error.strerror}); save them again."
+            reason = error.strerror
+            snapshot.problem = f"These weights could not be written for {self._reader} ({reason}); save them again."
         except BaseException:
             self.delete(snapshot)
             raise
@@ -77,15 +92,24 @@ class SnapshotStore:
     def delete(self, snapshot: Snapshot) -> None:
         shutil.rmtree(snapshot.weights or snapshot.adapter, ignore_errors=True)
 
+    def _write_output_adapter(self, folder: Path, tensors: dict[str, np.ndarray]) -> Snapshot:
+        folder.mkdir(parents=True)
+        self._write_adapter(folder, OUTPUT_LAYER, tensors)
+        return Snapshot(folder)
+
     def _write_adapter(self, folder: Path, spec: ModelSpec, tensors: dict[str, np.ndarray]) -> None:
-        modules = sorted({module.rpartition(".")[2] for module in adapted_modules(self._arch, spec)})
-        (folder / CONFIG).write_text(json.dumps({"r": spec.rank, "lora_alpha": spec.alpha, "target_modules": modules}))
+        # PEFT's config names the adapted modules by the last part of their paths.
+        modules = sorted({module.rpartition(".")[2] for module in adapted_modules(self._description, spec)})
+        config = {"r": spec.rank, "lora_alpha": spec.alpha, "target_modules": modules}
+        (folder / CONFIG).write_text(json.dumps(config))
         write_safetensors(folder / TENSORS, tensors)
 
 
 def _finite_array(tensor: Any) -> np.ndarray:
-    """Of NumPy's, torch's or JAX's array. Torch's own `numpy()` would stop the trainer from freeing the tensor."""
-    array = np.from_dlpack(tensor.detach().cpu()) if hasattr(tensor, "detach") else np.asarray(tensor)
+    """NumPy's, torch's or JAX's array as NumPy's. Raises `FloatingPointError` if it holds a NaN or an infinity."""
+    is_torch = hasattr(tensor, "detach")
+    # Torch's own `numpy()` would stop the trainer from freeing the tensor.
+    array = np.from_dlpack(tensor.detach().cpu()) if is_torch else np.asarray(tensor)
     if not np.isfinite([array.min(), array.max()]).all():
         raise FloatingPointError
     return array

@@ -1,1 +1,1 @@
-"""vLLM in place of any backend's own sampler. Only `extension/` imports vLLM or torch, and it runs in the server."""
+"""What is particular to vLLM as a remote sampler. Only `extension/` imports vLLM or torch; it runs in the server."""
