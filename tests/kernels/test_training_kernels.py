@@ -82,6 +82,43 @@ def test_reference_attention_treats_each_sequence_by_itself():
         torch.testing.assert_close(got, wanted.transpose(0, 1))
 
 
+def naive_attention(q, k, v, lengths, window):
+    """Attention as its definition reads, with one mask over all tokens."""
+    sequence = torch.tensor(np.repeat(np.arange(len(lengths)), lengths), device=q.device)
+    row = torch.arange(len(q), device=q.device)
+    distance = row[:, None] - row[None, :]
+    visible = (sequence[:, None] == sequence[None, :]) & (distance >= 0) & (distance < window)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[2] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(dim=2), v)
+
+
+# The kernels step by 32 or 64 tokens, and the table's blocks hold 128. At 34 and 66, one token needs a further step.
+@pytest.mark.parametrize("window", [1, 5, 32, 34, 64, 66, 128, 150, 4096])
+def test_sliding_window_attention(check, device, window):
+    lengths = np.array([1, 163, 7] + [128, 700, 257] * (device.type == "cuda"))
+    qkv, split = heads_for(lengths, 2, 1, 128 if device.type == "cuda" else 16)
+
+    def function(x):
+        if x.dtype == torch.float64:
+            return naive_attention(*x.split(split, dim=1), lengths, window)
+        return packed_attention(*x.split(split, dim=1), Packing(lengths, device), window)
+
+    check(function, qkv)
+
+
+@pytest.mark.parametrize("window", [1, 5, 39, 40, 128, 150, 4096])
+def test_reference_sliding_window_attention(window):
+    lengths = np.array([5, 1, 6, 40, 300, 33, 270])
+    qkv, split = heads_for(lengths, 4, 2, 16)
+    qkv = qkv.double().requires_grad_()
+    got = packed_attention(*qkv.split(split, dim=1), Packing(lengths, qkv.device), window)
+    wanted = naive_attention(*qkv.split(split, dim=1), lengths, window)
+    torch.testing.assert_close(got, wanted)
+    seed = torch.randn_like(got)
+    torch.testing.assert_close(torch.autograd.grad(got, qkv, seed), torch.autograd.grad(wanted, qkv, seed))
+
+
 def test_attention_keeps_nan_inside_its_sequence(device):
     lengths = np.array([9, 5, 9])
     qkv, split = heads_for(lengths, 2, 1, 16)

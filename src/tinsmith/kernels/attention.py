@@ -57,15 +57,46 @@ def _groups(lengths: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     return groups, order
 
 
-def packed_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: Packing) -> torch.Tensor:
-    """`q` and the result are [T, heads, dim]; `k` and `v` are [T, kv_heads, dim]."""
+def packed_attention(
+    q: torch.Tensor,  # [tokens, heads, head_dim]
+    k: torch.Tensor,  # [tokens, kv_heads, head_dim]
+    v: torch.Tensor,  # [tokens, kv_heads, head_dim]
+    packing: Packing,
+    window: int | None = None,
+) -> torch.Tensor:
+    """Causal attention within each sequence, shaped like `q`.
+
+    With a sliding `window`, a token attends to that many tokens, itself included.
+    """
     if uses_triton(q.device):
         from tinsmith.kernels.attention_triton import Attention
 
-        return Attention.apply(q, k, v, packing.blocks)
+        return Attention.apply(q, k, v, packing.blocks, window)
     outputs = []
     for rows in packing.groups:
         batch = [x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2) for x in (q, k, v)]
-        output = F.scaled_dot_product_attention(batch[0], batch[1], batch[2], is_causal=True, enable_gqa=True)
+        if window is None or window >= rows.shape[1]:
+            output = F.scaled_dot_product_attention(batch[0], batch[1], batch[2], is_causal=True, enable_gqa=True)
+        else:
+            output = _windowed_attention(batch[0], batch[1], batch[2], window)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, packing.order)
+
+
+def _windowed_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, window: int) -> torch.Tensor:
+    """Attend one block of queries at a time, so that no mask is quadratic in the length.
+
+    The tensors are [sequences, heads, length, head_dim].
+    """
+    positions = torch.arange(q.shape[2], device=q.device)
+    outputs = []
+    for first in range(0, len(positions), BLOCK):
+        queries = slice(first, first + BLOCK)
+        keys = slice(max(first - window + 1, 0), first + BLOCK)
+        distance = positions[queries, None] - positions[None, keys]
+        visible = (distance >= 0) & (distance < window)
+        output = F.scaled_dot_product_attention(
+            q[:, :, queries], k[:, :, keys], v[:, :, keys], attn_mask=visible, enable_gqa=True
+        )
+        outputs.append(output)
+    return torch.cat(outputs, dim=2)
