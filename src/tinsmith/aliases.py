@@ -1,0 +1,202 @@
+"""Keeps every released public name importable after it has been moved or renamed.
+
+`TABLE` lists the changes, without the leading `tinsmith.`. Tinsmith's own code uses only the new names. A module gets
+its aliases when it is imported, and an alias imports its target only when it is used.
+
+    old.module -> new.module                      The whole module moved.
+    old.module: A B -> new.module                 These names moved.
+    old.module: Old -> new.module: New            A name changed.
+    new.module: Class.old -> Class.new            A method, attribute or field changed its name.
+"""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+TABLE = """
+engine.checkpoints -> engine.catalog.checkpoints
+engine.driver -> engine.training.driver
+engine.exports -> engine.catalog.exports
+engine.history -> engine.catalog.history
+engine.lane -> engine.training.request_log
+engine.passes -> engine.training.passes
+engine.process -> engine.supervisor.process
+engine.replay -> engine.training.recovery
+engine.runs -> engine.catalog.runs
+engine.samplers -> engine.sampling.samplers
+engine.sampling: SAMPLE TENANT_REQUESTS SERVER_REQUESTS SERVER_BYTES CLONE_NUMBERS Ticket -> engine.sampling.service
+engine.sampling: Sampling -> engine.sampling.service
+engine.scoring -> engine.training.scoring
+engine.snapshots -> engine.sampling.snapshots
+engine.stability -> engine.sampling.stability
+engine.training: MODEL_REQUESTS MODEL_BYTES SERVER_BYTES Training -> engine.training.service
+engine.uploads -> engine.catalog.uploads
+engine.window -> engine.sampling.limits
+engine.worker -> engine.supervisor.worker
+
+kernels.attention: positions_in -> batching.packed
+
+models.loading: stored_shapes count_weights -> weights.parameters
+
+samplers.builtin.runner: Batch -> samplers.builtin.runner: DecodeBatch
+samplers.builtin.runner: Drawn -> samplers.builtin.runner: DecodeOutput
+samplers.builtin.runner: Piece -> samplers.builtin.runner: PrefillChunk
+samplers.vllm.checks -> samplers.remote.checks
+samplers.vllm.checks: EXTENDED Abilities -> samplers.vllm.abilities
+samplers.vllm.connection -> samplers.remote.connection
+samplers.vllm.connection: Turn -> samplers.remote.connection: WeightsGroup
+samplers.vllm.dialect: UnavailableError HungError -> samplers.remote.client
+samplers.vllm.dialect: Models -> samplers.remote.client: ServerInfo
+samplers.vllm.dialect: Piece -> samplers.remote.client: ReplyChunk
+samplers.vllm.dialect: TEMPERATURES is_native -> samplers.vllm.abilities
+samplers.vllm.dialect: Client -> samplers.vllm.dialect: VllmClient
+samplers.vllm.fleet -> samplers.remote.pool
+samplers.vllm.fleet: Fleet -> samplers.vllm.dialect: VllmPool
+samplers.vllm.jobs -> samplers.remote.jobs
+samplers.vllm.jobs: Ending -> samplers.remote.jobs: StopChecker
+samplers.vllm.jobs: Job -> samplers.remote.jobs: RemoteJob
+samplers.vllm.process: GUARDED RESTART_SECONDS -> samplers.remote.process
+samplers.vllm.sampler -> samplers.remote.sampler
+samplers.vllm.sampler: Bystander -> samplers.remote.sampler: FollowerSampler
+samplers.vllm.sampler: Running -> samplers.remote.sampler: RunningJob
+samplers.vllm.sampler: VllmSampler -> samplers.remote.sampler: RemoteSampler
+samplers.vllm.snapshots -> samplers.remote.snapshots
+samplers.vllm.snapshots: Store -> samplers.remote.snapshots: SnapshotStore
+
+weights.architecture: HEADS -> families
+weights.architecture: read_json -> families.config
+weights.architecture: ROPE_TYPES Rope -> families.rope
+weights.parameters: Shape EMBEDDING UNEMBEDDING VALUE_HEAD lora_names -> families.tensors
+
+worker.follower -> worker.ranks.follower
+worker.group -> worker.ranks.group
+worker.group: Group -> worker.ranks.group: RankGroup
+worker.joining -> worker.ranks.joining
+worker.joining: SECRET SHORTEST_SECRET GREETING TOKEN_BYTES read_secret -> worker.ranks.handshake
+worker.joining: Member -> worker.ranks.joining: Follower
+worker.joining: admit_members -> worker.ranks.joining: admit_followers
+worker.leader -> worker.ranks.leader
+worker.link: Link -> worker.link: EngineLink
+worker.relay -> worker.ranks.relay
+worker.relay: Invocation Stream OwnWeights -> worker.ranks.calls
+
+samplers.builtin.runner: DecodeBatch.seats -> DecodeBatch.slots
+samplers.builtin.runner: Limits.seats -> Limits.max_sequences
+"""
+
+
+class Aliases:
+    """The aliases of one package's table, and the import hook that serves them."""
+
+    def __init__(self, package: str, table: str) -> None:
+        self.modules: dict[str, str] = {}
+        """The new name of each module that moved."""
+        self.names: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        """For each module, the names that it no longer has, and where each is now: `module` or `module:Name`."""
+        self.members: defaultdict[str, list[tuple[str, str, str]]] = defaultdict(list)
+        """For each module, its renamed members: the class, the old name and the new name."""
+        for line in table.splitlines():
+            if line and not line.startswith("#"):
+                self._add(package, line)
+
+    def _add(self, package: str, line: str) -> None:
+        left, right = line.split(" -> ")
+        old_module, _, old_names = f"{package}.{left}".partition(": ")
+        new_module, _, new_names = f"{package}.{right}".partition(": ")
+        if not old_names:
+            self.modules[old_module] = new_module
+            parent, _, child = old_module.rpartition(".")
+            self.names[parent][child] = new_module
+        elif "." in old_names:
+            class_name, old_member = old_names.split(".")
+            self.members[old_module].append((class_name, old_member, right.rpartition(".")[2]))
+        else:
+            # The old and the new name of a moved module are one object, so its move must stand above this line.
+            holder = self.modules.get(old_module, old_module)
+            for old, new in zip(old_names.split(), (new_names or old_names).split(), strict=True):
+                self.names[holder][old] = f"{new_module}:{new}"
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """Python asks this first on every import. A module that the table does not name is left to Python."""
+        if name in self.modules:
+            return ModuleSpec(name, _Loader(name, "", self))
+        if name not in self.names and name not in self.members:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None:  # It is gone, and its names went to several places.
+            return ModuleSpec(name, _Loader(name, "", self), is_package=True)
+        spec.loader = _Loader(name, spec.origin, self)
+        return spec
+
+    def add_to(self, module: ModuleType) -> None:
+        if module.__name__ in self.names:
+            vars(module)["__getattr__"] = functools.partial(self._look_up, module)
+        for class_name, old, new in self.members.get(module.__name__, []):
+            _alias_member(getattr(module, class_name), old, new)
+
+    def _look_up(self, module: ModuleType, name: str) -> Any:
+        """Python calls this only for a name that the module does not have."""
+        moved = self.names[module.__name__]
+        if name == "__all__":  # For `import *`.
+            return [public for public in [*vars(module), *moved] if not public.startswith("_")]
+        if name not in moved:
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(moved[name])
+
+
+class _Loader(SourceFileLoader):
+    """Loads a module that the table names. One that has no file any more has an empty `path`."""
+
+    def __init__(self, name: str, path: str, aliases: Aliases) -> None:
+        super().__init__(name, path)
+        self._aliases = aliases
+
+    def exec_module(self, module: ModuleType) -> None:
+        if self.name in self._aliases.modules:
+            sys.modules[self.name] = importlib.import_module(self._aliases.modules[self.name])
+            return
+        if self.path:
+            super().exec_module(module)
+        self._aliases.add_to(module)
+
+
+class _RenamedMember:
+    """Passes reads and writes of a member's old name on to its new name."""
+
+    def __init__(self, new: str) -> None:
+        self._new = new
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return getattr(owner if instance is None else instance, self._new)
+
+    def __set__(self, instance: object, value: object) -> None:
+        setattr(instance, self._new, value)
+
+
+def _alias_member(owner: Any, old: str, new: str) -> None:
+    """Where the constructor takes the new name as a keyword, it is made to take the old one too."""
+    setattr(owner, old, _RenamedMember(new))
+    constructor = owner.__init__
+    if new not in inspect.signature(constructor).parameters:
+        return
+
+    @functools.wraps(constructor)
+    def accept_old_keyword(self: object, *arguments: Any, **keywords: Any) -> None:
+        if old in keywords:
+            keywords[new] = keywords.pop(old)
+        constructor(self, *arguments, **keywords)
+
+    owner.__init__ = accept_old_keyword
+
+
+ALIASES = Aliases("tinsmith", TABLE)
