@@ -17,7 +17,9 @@ from tinsmith.launch import free_port
 
 @pytest.fixture(scope="session")
 def postgres_url():
-    programs = next(Path("/usr/lib/postgresql").glob("*/bin"), None) or Path(shutil.which("initdb")).resolve().parent
+    initdb = next(Path("/usr/lib/postgresql").glob("*/bin/initdb"), None) or shutil.which("initdb")
+    assert initdb, "These tests need PostgreSQL's server, which scripts/test installs."
+    programs = Path(initdb).resolve().parent
     user, port = "postgres" if os.geteuid() == 0 else None, free_port()  # It refuses to run as root.
     with tempfile.TemporaryDirectory() as folder:
         if user:
