@@ -7,6 +7,7 @@ The files stand for what users have on their disks, so a test that fails on them
 """
 
 import json
+import lzma
 import os
 import shutil
 import signal
@@ -173,12 +174,18 @@ def write_trainer():
     pack("trainer")
 
 
+def write_programs(checkout):
+    command = ["git", "archive", "--prefix=programs/", RELEASE, "examples", "benchmarks"]
+    (DATA / "programs.tar.xz").write_bytes(lzma.compress(subprocess.check_output(command, cwd=checkout)))
+
+
 def main():
     checkout = Path(tinsmith.__file__).parent
     commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=checkout, capture_output=True, text=True).stdout
     if not commit.startswith(RELEASE):
         sys.exit(f"Put the src folder of commit {RELEASE} on PYTHONPATH.")
     DATA.mkdir(exist_ok=True)
+    write_programs(checkout.parents[1])
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(PYTHONPATH=str(checkout.parent), OMP_NUM_THREADS="1", TINKER_TELEMETRY="0")
         os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TINKER_BASE_URL="http://127.0.0.1:9", GLOO_SOCKET_IFNAME="lo")
