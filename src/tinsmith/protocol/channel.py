@@ -42,7 +42,7 @@ def receive(connection: socket.socket) -> Any:
     return read_message(connection.recv_into)
 
 
-def read_message(read_into: Callable[[memoryview], int]) -> Any:
+def read_message(read_into: Callable[[memoryview], int | None]) -> Any:
     """As `receive`, from anything that fills a buffer and returns how many bytes it wrote, or 0 at the end."""
 
     def read(size: int) -> bytearray:
