@@ -24,9 +24,11 @@ UNCOMMITTED_TTL_SECONDS = 24 * 3600
 
 @dataclass(frozen=True)
 class State:
+    """All that a run needs to go on after a step, beside the weights and optimisers on the server."""
+
     run_id: str
     identity: dict[str, Any]
-    """The settings under which alone the run can go on."""
+    """The settings that must not change when the run is resumed."""
     kl_coefficient: float
     step: int = 0
     models: dict[str, str] = field(default_factory=dict)
@@ -36,13 +38,20 @@ class State:
 
 
 class Checkpoints:
+    """Saves, finds and deletes the checkpoints in a run's output folder.
+
+    Saving takes two calls, `save` and `commit`. A checkpoint counts once its `state.json` exists, so a run may be
+    killed at any moment.
+    """
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._root = config.output_dir / "checkpoints"
 
     def latest(self, identity: Mapping[str, Any]) -> State | None:
         """The state to resume from. One from a different run is refused."""
-        if not (folders := self._complete()):
+        folders = self._committed_folders()
+        if not folders:
             return None
         state = _read_state(folders[-1])
         for key, value in identity.items():
@@ -54,7 +63,7 @@ class Checkpoints:
         return state
 
     def save(self, step: int, models: Mapping[str, tinker.TrainingClient], rest: tinker.RestClient) -> dict[str, str]:
-        """The server's path for each role. They count for nothing until `commit`."""
+        """Save the models on the server, and return the path for each role. They expire unless `commit` follows."""
         shutil.rmtree(self._folder(step), ignore_errors=True)  # An interrupted attempt may have left half an export.
         saves = {role: client.save_state(f"step-{step}", UNCOMMITTED_TTL_SECONDS) for role, client in models.items()}
         paths = {role: saved.result().path for role, saved in saves.items()}
@@ -86,18 +95,22 @@ class Checkpoints:
             rest.set_checkpoint_ttl_from_tinker_path(path, None).result()
         draft.replace(folder / STATE)
         sync(folder, self._root, self._config.output_dir)
-        for old in self._complete()[: -self._config.checkpoint.keep]:
-            for path in _read_state(old).models.values():
-                with contextlib.suppress(tinker.NotFoundError):
-                    rest.delete_checkpoint_from_tinker_path(path).result()
-            for export in old.glob("*/"):  # The state goes last, so that an interrupted removal is taken up again.
-                shutil.rmtree(export)
-            shutil.rmtree(old)
+        for old in self._committed_folders()[: -self._config.checkpoint.keep]:
+            self._delete(old, rest)
+
+    def _delete(self, folder: Path, rest: tinker.RestClient) -> None:
+        """The state goes last, so that an interrupted removal is taken up again."""
+        for path in _read_state(folder).models.values():
+            with contextlib.suppress(tinker.NotFoundError):
+                rest.delete_checkpoint_from_tinker_path(path).result()
+        for export in folder.glob("*/"):
+            shutil.rmtree(export)
+        shutil.rmtree(folder)
 
     def _folder(self, step: int) -> Path:
         return self._root / f"step_{step:06}"
 
-    def _complete(self) -> list[Path]:
+    def _committed_folders(self) -> list[Path]:
         return sorted(path.parent for path in self._root.glob(f"step_*/{STATE}"))
 
 
@@ -115,7 +128,9 @@ def _download(urls: Mapping[str, str], folder: Path) -> None:
     folder.mkdir(parents=True)
     for name, url in urls.items():
         try:
-            with httpx.stream("GET", url, timeout=600) as response, (folder / Path(name).name).open("wb") as file:
-                file.writelines(response.raise_for_status().iter_bytes())
+            path = folder / Path(name).name
+            with httpx.stream("GET", url, timeout=600) as response, path.open("wb") as file:
+                response.raise_for_status()
+                file.writelines(response.iter_bytes())
         except httpx.HTTPError as error:
             raise UserError(f"The export's {name} could not be downloaded: {error}") from None

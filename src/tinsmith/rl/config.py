@@ -1,10 +1,5 @@
-"""The trainer's settings: a TOML file, then `key=value` overrides. docs/trainer.md explains each key."""
+"""The trainer's settings: one class for each section of the config file. docs/trainer.md explains each key."""
 
-import difflib
-import json
-import re
-import tomllib
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -26,21 +21,26 @@ from pydantic import (
 
 from tinsmith.errors import UserError
 from tinsmith.protocol.settings import BackendConfig
-from tinsmith.rl.text_files import read_text
+from tinsmith.rl.config_file import explain_invalid, read_settings
 
 
 def _locate(name: str, info: ValidationInfo) -> str:
     """A file or folder in the current folder or else beside the config file; anything else may be a hub name."""
     path = Path(name).expanduser()
-    found = [place for place in (path, Path(info.context or ".", path)) if place.exists()]
-    return str(found[0].resolve()) if found else name
+    config_folder = Path(info.context or ".")
+    for place in (path, config_folder / path):
+        if place.exists():
+            return str(place.resolve())
+    return name
 
 
 def _listed(given: Any) -> Any:
     """One name, or a list of them. On the command line it may lack quotes, as in `[a.parquet,b.parquet]`."""
     if not isinstance(given, str):
         return given
-    return [name.strip() for name in given[1:-1].split(",")] if given[:1] + given[-1:] == "[]" else [given]
+    if given.startswith("[") and given.endswith("]"):
+        return [name.strip() for name in given[1:-1].split(",")]
+    return [given]
 
 
 Located = Annotated[str, Field(min_length=1), AfterValidator(_locate)]
@@ -50,6 +50,8 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Section(BaseModel):
+    """A table of the config. It refuses keys that it does not know, and keys that would have no effect."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     def refuse(self, *keys: str, reason: str) -> None:
@@ -60,6 +62,8 @@ class Section(BaseModel):
 
 
 class Server(Section):
+    """A running server to use, or how to start one for the run."""
+
     url: Annotated[str, Field(pattern=r"^https?://")] | None = None
     backend: Literal["fsdp", "megatron", "jax"] = "fsdp"
     dtype: Literal["bfloat16", "float32"] | None = None
@@ -74,6 +78,8 @@ class Server(Section):
 
 
 class Data(Section):
+    """The data files, and how their rows become prompts."""
+
     train: Annotated[Files, Field(min_length=1)]
     validation: Files = []
     prompt_column: str = "prompt"
@@ -87,6 +93,8 @@ class Data(Section):
 
 
 class Rollout(Section):
+    """How many replies a step samples, and how."""
+
     prompts_per_step: PositiveInt = 64
     samples_per_prompt: PositiveInt = 8
     max_tokens: PositiveInt = 512
@@ -101,6 +109,8 @@ class Rollout(Section):
 
 
 class Reward(Section):
+    """What judges a reply: a rule, a function in a Python file, or a reward model."""
+
     rule: Literal["gsm8k", "last_number"] = "gsm8k"
     file: Located | None = None
     function: str = "compute_score"
@@ -122,7 +132,7 @@ class Reward(Section):
 
 
 class Learner(Section):
-    """What the actor and the critic have in common."""
+    """What the actor and the critic have in common: the adapter's rank, AdamW and the learning rate's schedule."""
 
     lora_rank: NonNegativeInt = 32
     learning_rate: PositiveFloat = 1e-5
@@ -143,6 +153,8 @@ class Learner(Section):
 
 
 class Actor(Learner):
+    """The policy, and the clipping of its probability ratio."""
+
     clip_low: Fraction = 0.2
     clip_high: NonNegativeFloat = 0.2
     dual_clip: NonNegativeFloat = 3.0
@@ -155,10 +167,14 @@ class Actor(Learner):
 
 
 class Critic(Learner):
+    """PPO's value model."""
+
     clip_range: PositiveFloat = 0.5
 
 
 class Ppo(Section):
+    """How PPO estimates advantages."""
+
     gamma: Fraction = 1.0
     lam: Fraction = 1.0
     whiten: bool = True
@@ -166,16 +182,22 @@ class Ppo(Section):
 
 
 class Grpo(Section):
+    """How GRPO estimates advantages."""
+
     divide_by_std: bool = True
 
 
 class Update(Section):
+    """How a step's replies are divided into optimiser steps, and how their loss is averaged."""
+
     epochs: PositiveInt = 1
     mini_batches: PositiveInt = 1
     aggregation: Literal["token-mean", "sequence-mean"] = "token-mean"
 
 
 class Kl(Section):
+    """The penalty for moving away from the base model."""
+
     coefficient: NonNegativeFloat = 0.0
     apply_to: Literal["loss", "reward"] = "loss"
     estimator: Literal["k1", "k2", "k3"] = "k3"
@@ -194,6 +216,8 @@ class Kl(Section):
 
 
 class Validation(Section):
+    """When the validation prompts are answered, and how."""
+
     before_training: bool = True
     every: NonNegativeInt = 0
     max_prompts: PositiveInt | None = None
@@ -202,6 +226,8 @@ class Validation(Section):
 
 
 class Checkpoint(Section):
+    """When a checkpoint is saved, and how many are kept."""
+
     every: NonNegativeInt | None = None
     """`None` goes by the clock."""
     keep: PositiveInt = 2
@@ -209,12 +235,16 @@ class Checkpoint(Section):
 
 
 class Logging(Section):
+    """What is logged beside the metrics file."""
+
     rollouts: NonNegativeInt = 8
     tensorboard: bool = False
     wandb_project: str | None = None
 
 
 class Config(Section):
+    """All the settings of one run of `tinsmith train`."""
+
     model: Located
     algorithm: Annotated[Literal["grpo", "ppo"], BeforeValidator(lambda name: str(name).lower())]
     steps: PositiveInt
@@ -236,8 +266,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        others = ("critic", "ppo") if self.algorithm == "grpo" else ("grpo",)
-        self.refuse(*others, reason=f"when algorithm is {self.algorithm}")
+        if self.algorithm == "grpo":
+            self.refuse("critic", "ppo", reason="when algorithm is grpo")
+        else:
+            self.refuse("grpo", reason="when algorithm is ppo")
         if not self.data.validation:
             self.refuse("validation", reason="without data.validation")
         if self.algorithm == "grpo" and self.rollout.samples_per_prompt < 2:
@@ -251,73 +283,9 @@ class Config(Section):
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    text = read_text(path)
-    try:
-        settings = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}{_lookalike(text, error)}.") from None
-    for override in overrides:
-        _apply(settings, override)
+    """Read and check a config file, with overrides such as `actor.learning_rate=1e-5`."""
+    settings = read_settings(path, overrides)
     try:
         return Config.model_validate(settings, context=path.parent)
     except ValidationError as error:
-        # A misspelt key also leaves the right one missing, and the misspelling is the more useful to hear of.
-        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise UserError(f"{path}: {_explain(dict(problem))}.") from None
-
-
-def _lookalike(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """Text pasted from a web page may hold characters that only look like TOML's own."""
-    place = re.search(r"at line (\d+), column (\d+)", str(error))
-    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
-    return "" if found.isascii() else f"; retype the {unicodedata.name(found, 'character').lower()} there"
-
-
-def _apply(settings: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals:
-        raise UserError(f"The override {override} must have the form key=value, such as actor.learning_rate=1e-5.")
-    *sections, name = key.strip().split(".")
-    for section in sections:
-        settings = settings.setdefault(section, {})
-        if not isinstance(settings, dict):
-            raise UserError(f"The override {override} cannot apply, because {section} is not a section.")
-    if not text:
-        if settings.pop(name, None) is None:
-            raise UserError(f"The override {override} has no value, and the config has no {key} to remove.")
-    elif text[0] in "[{\"'" or "backend_config" in sections:  # Other keys convert plain text to their own type.
-        settings[name] = _parse_value(text)
-    else:
-        settings[name] = text
-
-
-def _parse_value(text: str) -> Any:
-    for parse in (lambda: tomllib.loads(f"value = {text}")["value"], lambda: json.loads(text)):
-        try:
-            return parse()
-        except ValueError:
-            continue
-    return text
-
-
-def _explain(problem: dict[str, Any]) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "missing":
-        return f"the key {key} is required"
-    if problem["type"] == "extra_forbidden":
-        known = _keys(Config)
-        alike = [other for other in known if other.rpartition(".")[2] == problem["loc"][-1]]
-        alike = alike or difflib.get_close_matches(key.lower(), known, n=1)
-        return f"there is no key {key}" + (f"; the nearest is {' or '.join(alike)}" if alike else "")
-    if problem["type"] == "value_error":
-        return f"{key}{'.' if key else ''}{problem['ctx']['error']}"
-    expected = "should be a section" if problem["type"] == "model_type" else problem["msg"].partition(" ")[2]
-    return f"{key} {expected}, but is {problem['input']!r}"
-
-
-def _keys(section: type[BaseModel]) -> list[str]:
-    keys = list(section.model_fields)
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys += [f"{name}.{key}" for key in _keys(field.annotation)]
-    return keys
+        raise UserError(f"{path}: {explain_invalid(error, Config)}.") from None

@@ -19,7 +19,8 @@ Pending = Callable[[], Metrics]
 """Waits for an update that has been sent."""
 
 # The SDK's type lists the vendor's losses, but it sends any name.
-PPO_KL, VALUE = cast("LossFnType", "ppo_kl"), cast("LossFnType", "value")
+PPO_KL = cast("LossFnType", "ppo_kl")
+VALUE = cast("LossFnType", "value")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,10 @@ class Experience:
 def open_model(
     service: tinker.ServiceClient, config: Config, role: str, checkpoint: str | None
 ) -> tinker.TrainingClient:
-    metadata = {"name": f"{config.output_dir.name} {role}"} | ({"head": "value"} if role == "critic" else {})
+    """The "actor" or the "critic" on the server: new, or with its optimiser from a `tinker://` checkpoint."""
+    metadata = {"name": f"{config.output_dir.name} {role}"}
+    if role == "critic":
+        metadata["head"] = "value"
     if checkpoint:
         return service.create_training_client_from_state_with_optimizer(checkpoint, user_metadata=metadata).result()
     rank = getattr(config, role).lora_rank
@@ -48,14 +52,23 @@ def read_values(client: tinker.TrainingClient, sequences: Sequence[list[int]]) -
     """A value model's output after each token."""
     datums = []
     for tokens in sequences:
-        nothing = tinker.TensorData.from_numpy(np.zeros(len(tokens), np.float32))
-        datums.append(tinker.Datum(tinker.ModelInput.from_ints(tokens), {"returns": nothing, "weights": nothing}))
-    return [output["values"].to_numpy() for output in client.forward(datums, VALUE).result().loss_fn_outputs]
+        # The loss needs these inputs, but only the values are wanted.
+        zeros = tinker.TensorData.from_numpy(np.zeros(len(tokens), np.float32))
+        datums.append(tinker.Datum(tinker.ModelInput.from_ints(tokens), {"returns": zeros, "weights": zeros}))
+    result = client.forward(datums, VALUE).result()
+    return [output["values"].to_numpy() for output in result.loss_fn_outputs]
 
 
 def adam(learner: Learner, step: int, steps: int) -> tinker.AdamParams:
-    shared = learner.model_dump(include={"beta1", "beta2", "eps", "weight_decay", "grad_clip_norm"})
-    return tinker.AdamParams(learning_rate=learning_rate(learner, step, steps), **shared)
+    """The optimiser's settings in step `step` of `steps`."""
+    return tinker.AdamParams(
+        learning_rate=learning_rate(learner, step, steps),
+        beta1=learner.beta1,
+        beta2=learner.beta2,
+        eps=learner.eps,
+        weight_decay=learner.weight_decay,
+        grad_clip_norm=learner.grad_clip_norm,
+    )
 
 
 def update_actor(
@@ -67,28 +80,47 @@ def update_actor(
     kl_coefficient: float,
 ) -> Pending:
     """Send one optimiser step on the replies at `indices`."""
-    rollouts, actor = experience.rollouts, config.actor
+    rollouts = experience.rollouts
+    actor = config.actor
     weights = dict(zip(indices, token_weights(rollouts.mask[indices], config.update.aggregation), strict=True))
     # A reply with no advantage and no KL term has no gradient. It still counts in the weights of the others.
-    sent = [index for index in indices if kl_coefficient or experience.advantages[index].any()] or [indices[0]]
-    inputs = {name: getattr(experience, name) for name in ("logprobs", "reference_logprobs", "advantages")}
-    datums = [rollouts.datum(i, weights=weights[i], **{name: rows[i] for name, rows in inputs.items()}) for i in sent]
-    low, high = 1 - actor.clip_low, 1 + actor.clip_high
-    settings = {"clip_low_threshold": low, "clip_high_threshold": high, "dual_clip": actor.dual_clip}
-    passed = client.forward_backward(datums, PPO_KL, settings | {config.kl.estimator: kl_coefficient})
-    stepped = client.optim_step(params)
+    sent = [index for index in indices if kl_coefficient or experience.advantages[index].any()]
+    if not sent:
+        sent = [indices[0]]  # A pass needs a datum, and the optimiser takes its step all the same.
+    datums = [
+        rollouts.datum(
+            index,
+            weights=weights[index],
+            logprobs=experience.logprobs[index],
+            reference_logprobs=experience.reference_logprobs[index],
+            advantages=experience.advantages[index],
+        )
+        for index in sent
+    ]
+    low = 1 - actor.clip_low
+    high = 1 + actor.clip_high
+    loss_config = {
+        "clip_low_threshold": low,
+        "clip_high_threshold": high,
+        "dual_clip": actor.dual_clip,
+        config.kl.estimator: kl_coefficient,
+    }
+    pass_future = client.forward_backward(datums, PPO_KL, loss_config)
+    step_future = client.optim_step(params)
 
     def wait() -> Metrics:
-        drift = _reply_outputs(passed.result(), "logprobs", rollouts.lengths[sent])
-        drift = drift - experience.logprobs[sent][rollouts.mask[sent]]
-        ratio, advantages = np.exp(drift), experience.advantages[sent][rollouts.mask[sent]]
-        tokens = rollouts.lengths[indices].sum()
+        mask = rollouts.mask[sent]
+        new_logprobs = _reply_outputs(pass_future.result(), "logprobs", rollouts.lengths[sent])
+        log_ratio = new_logprobs - experience.logprobs[sent][mask]
+        ratio = np.exp(log_ratio)
+        advantages = experience.advantages[sent][mask]
         clipped = ((advantages > 0) & (ratio > high)) | ((advantages < 0) & (ratio < low))
-        capped = (advantages < 0) & (ratio > (actor.dual_clip or np.inf))
-        return _step_metrics(passed.result(), stepped.result(), params) | {
+        dual_clipped = (advantages < 0) & (ratio > (actor.dual_clip or np.inf))
+        tokens = rollouts.lengths[indices].sum()
+        return _step_metrics(pass_future.result(), step_future.result(), params) | {
             "clip_fraction": clipped.sum() / tokens,
-            "dual_clip_fraction": capped.sum() / tokens,
-            "kl": (ratio - 1 - drift).mean(),
+            "dual_clip_fraction": dual_clipped.sum() / tokens,
+            "kl": (ratio - 1 - log_ratio).mean(),
         }
 
     return wait
@@ -102,34 +134,39 @@ def update_critic(
     params: tinker.AdamParams,
 ) -> Pending:
     """Send one optimiser step on the replies at `indices`."""
-    rollouts, clip_range = experience.rollouts, config.critic.clip_range
+    rollouts = experience.rollouts
+    clip_range = config.critic.clip_range
     mask = rollouts.mask[indices]
     datums = [
         rollouts.datum(i, targets=False, weights=weights, returns=experience.returns[i], values=experience.values[i])
         for i, weights in zip(indices, token_weights(mask, config.update.aggregation), strict=True)
     ]
-    passed = client.forward_backward(datums, VALUE, {"clip_range": clip_range})
-    stepped = client.optim_step(params)
+    pass_future = client.forward_backward(datums, VALUE, {"clip_range": clip_range})
+    step_future = client.optim_step(params)
 
     def wait() -> Metrics:
-        values = _reply_outputs(passed.result(), "values", rollouts.lengths[indices])
-        old, returns = experience.values[indices][mask], experience.returns[indices][mask]
-        clipped = abs(values.clip(old - clip_range, old + clip_range) - returns) > abs(values - returns)
-        return _step_metrics(passed.result(), stepped.result(), params) | {"clip_fraction": clipped.mean()}
+        values = _reply_outputs(pass_future.result(), "values", rollouts.lengths[indices])
+        old_values = experience.values[indices][mask]
+        returns = experience.returns[indices][mask]
+        clipped_values = values.clip(old_values - clip_range, old_values + clip_range)
+        # The loss takes the larger of the two errors.
+        clipped = abs(clipped_values - returns) > abs(values - returns)
+        return _step_metrics(pass_future.result(), step_future.result(), params) | {"clip_fraction": clipped.mean()}
 
     return wait
 
 
 def _reply_outputs(result: tinker.ForwardBackwardOutput, name: str, lengths: np.ndarray) -> np.ndarray:
+    """One output of the loss for all the replies' tokens, end to end and without the prompts'."""
     outputs = zip(result.loss_fn_outputs, lengths, strict=True)
     return np.concatenate([output[name].to_numpy()[-length:] for output, length in outputs], dtype=np.float64)
 
 
 def _step_metrics(
-    passed: tinker.ForwardBackwardOutput, stepped: tinker.OptimStepResponse, params: tinker.AdamParams
+    pass_result: tinker.ForwardBackwardOutput, step_result: tinker.OptimStepResponse, params: tinker.AdamParams
 ) -> Metrics:
     return {
-        "loss": passed.metrics["loss:sum"],
-        "grad_norm": (stepped.metrics or {})["grad_norm"],
+        "loss": pass_result.metrics["loss:sum"],
+        "grad_norm": (step_result.metrics or {})["grad_norm"],
         "learning_rate": params.learning_rate,
     }

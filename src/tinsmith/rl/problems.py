@@ -17,14 +17,18 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 @dataclass(frozen=True)
 class Problem:
+    """One row of the data: the chat messages to reply to, and what verl's reward functions are given."""
+
     messages: Messages
     ground_truth: Any = None
     data_source: str = ""
     extra_info: Any = None
     where: str = field(default="", compare=False)
+    """The file and the line or row, for messages."""
 
 
 def read_problems(files: Sequence[str], data: Data, *, answers: bool) -> list[Problem]:
+    """The problems of all the files. With `answers`, a row must have one."""
     problems = []
     for file in files:
         found = [_problem(row, Path(file).stem, data, answers) for row in read_rows(Path(file), data.prompt_column)]
@@ -37,23 +41,32 @@ def read_problems(files: Sequence[str], data: Data, *, answers: bool) -> list[Pr
 def _problem(row: Row, file_name: str, data: Data, answers: bool) -> Problem:
     messages = _messages(row, data)
     source = str(row.get("data_source") or file_name)
-    if isinstance(judge := row.get("reward_model"), dict) and "answer_column" not in data.model_fields_set:
-        if answers and judge.get("ground_truth") is None:
+    # verl keeps the answer in a column named reward_model.
+    verl_reward = row.get("reward_model")
+    if isinstance(verl_reward, dict) and "answer_column" not in data.model_fields_set:
+        ground_truth = verl_reward.get("ground_truth")
+        if answers and ground_truth is None:
             raise UserError(f"{row.where} has no reward_model.ground_truth.")
-        return Problem(messages, judge.get("ground_truth"), source, row.get("extra_info") or {}, row.where)
-    answer = _answer(row, data.answer_column) if answers and data.answer_column else None
+        return Problem(messages, ground_truth, source, row.get("extra_info") or {}, row.where)
+
+    answer = None
+    if answers and data.answer_column:
+        answer = _answer(row, data.answer_column)
     used = [row.column(name) for name in (data.prompt_column, data.answer_column, "data_source", "extra_info")]
     others = {name: cell for name, cell in row.cells.items() if name not in used}
     return Problem(messages, answer, source, row.get("extra_info") or others, row.where)
 
 
 def _cell(row: Row, name: str, setting: str) -> Any:
+    """A cell that must be there and filled. `setting` is the config key that names its column."""
     column = row.column(name)
     if column is None:
         raise UserError(f"{row.where} has no column {name}, only {', '.join(row.cells)}; see data.{setting}.")
     cell = row.cells[column]
-    cell = cell.strip() if isinstance(cell, str) else cell
-    if cell in (None, "", []) or cell != cell:  # pandas writes a missing value as NaN.
+    if isinstance(cell, str):
+        cell = cell.strip()
+    is_nan = cell != cell  # pandas writes a missing value as NaN.
+    if is_nan or cell in (None, "", []):
         raise UserError(f"{row.where} has an empty {name}.")
     return cell
 
@@ -66,7 +79,8 @@ def _messages(row: Row, data: Data) -> Messages:
     messages = [_clean(message, row) for message in messages]
     if data.system_prompt is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": data.system_prompt}, *messages]
-    return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + data.prompt_suffix}]
+    messages[-1]["content"] += data.prompt_suffix
+    return messages
 
 
 def _text_as_messages(text: str, row: Row) -> Any:
@@ -82,6 +96,7 @@ def _text_as_messages(text: str, row: Row) -> Any:
 
 
 def _clean(message: dict[str, Any], row: Row) -> dict[str, Any]:
+    """A checked copy of a message, with its role in lower case."""
     role = message["role"].strip().lower()
     if role not in ROLES:  # Some chat templates leave out such a message without a word.
         raise UserError(f"{row.where} has the role {message['role']!r}; use one of {', '.join(ROLES)}.")
@@ -101,11 +116,21 @@ def _answer(row: Row, column: str) -> Any:
     if isinstance(answer, list | dict | bool):
         return answer
     text = str(answer)
-    if row.semicolons and re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text):
+    if row.semicolons:
+        text = _with_decimal_point(text, row)
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
+def _with_decimal_point(text: str, row: Row) -> str:
+    """A number such as 1.200,75 becomes 1200.75. Other text stays as it is."""
+    is_ambiguous = re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text)
+    if is_ambiguous:
         raise UserError(
             f"{row.where}: {text} may have a decimal mark or a thousands separator; "
             "write it without the separator, or with a fourth decimal."
         )
-    if row.semicolons and re.fullmatch(r"[-+]?(\d+|[1-9]\d{0,2}([.\u00a0\u202f]\d{3})+)(,\d+)?", text):
-        text = re.sub(r"[.\u00a0\u202f]", "", text).replace(",", ".")
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+    thousands_separator = r"[.\u00a0\u202f]"
+    whole_part = rf"\d+|[1-9]\d{{0,2}}({thousands_separator}\d{{3}})+"
+    if not re.fullmatch(rf"[-+]?({whole_part})(,\d+)?", text):
+        return text
+    return re.sub(thousands_separator, "", text).replace(",", ".")

@@ -4,14 +4,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 
 @contextmanager
 def track_steps(console: Console, done: int, steps: int) -> Iterator[Iterator[int]]:
     """The steps after `done`, counted from 1. What the console prints meanwhile appears above the bar."""
-    times = TimeElapsedColumn(), "elapsed,", TimeRemainingColumn(), "left"
-    columns = "Training", BarColumn(), MofNCompleteColumn(), *times
+    columns: list[str | ProgressColumn] = [
+        "Training",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        "elapsed,",
+        TimeRemainingColumn(),
+        "left",
+    ]
     # The default window for the estimate is half a minute, which may not hold one step.
     with Progress(*columns, console=console, speed_estimate_period=3600, refresh_per_second=2) as bar:
         task = bar.add_task("", total=steps, completed=done)

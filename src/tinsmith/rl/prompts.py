@@ -15,12 +15,17 @@ from tinsmith.weights.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Prompt:
+    """A problem, and the tokens of its messages in the model's chat template."""
+
     problem: Problem
     tokens: list[int]
 
 
 class Chat:
-    """A model's tokenizer with its chat template."""
+    """Turns chat messages into a model's tokens, and its replies into text.
+
+    A `template` replaces the model's own. `setting` is the config key that gives one, for messages.
+    """
 
     def __init__(self, model: str, template: str | None = None, setting: str = "data.chat_template") -> None:
         self.folder = fetch_model(model, weights=False)
@@ -63,8 +68,13 @@ def generator(seed: int, purpose: str, number: int) -> np.random.Generator:
 
 def prompts_of_step(step: int, per_step: int, count: int, seed: int | None) -> list[int]:
     """Indices for a step, counted from 1. Epochs follow each other without a gap; no seed means file order."""
-    places = (divmod(place, count) for place in range((step - 1) * per_step, step * per_step))
-    return [index if seed is None else int(_shuffled(seed, epoch, count)[index]) for epoch, index in places]
+    indices = []
+    for place in range((step - 1) * per_step, step * per_step):
+        epoch, index = divmod(place, count)
+        if seed is not None:
+            index = int(_shuffled(seed, epoch, count)[index])
+        indices.append(index)
+    return indices
 
 
 @lru_cache(maxsize=2)

@@ -22,24 +22,31 @@ CURVES = {
     "Reply tokens": ("length/reply_mean", "length/reply_max"),
     "Seconds": ("time/step", "time/rollout", "time/update"),
 }
+"""The panels of `curves.png`, and the metrics in each."""
 SECONDS_BETWEEN_PLOTS = 60
+_PANELS_PER_ROW = 3
 
 
 def check_loggers(config: Config) -> None:
-    for package, wanted in {"tensorboard": config.logging.tensorboard, "wandb": config.logging.wandb_project}.items():
+    """Refuse a logger whose package is not installed."""
+    loggers = {"tensorboard": config.logging.tensorboard, "wandb": config.logging.wandb_project}
+    for package, wanted in loggers.items():
         if wanted and importlib.util.find_spec(package) is None:
             raise UserError(f"Logging to {package} needs its extra; in Tinsmith's folder, pip install '.[{package}]'.")
 
 
 class Report:
-    """Opening one drops what an interrupted run logged from `first_step` on, as those steps run again."""
+    """Writes a run's metrics and sample rollouts to its output folder and its loggers, and plots the metrics.
+
+    Opening one drops what an interrupted run logged from `first_step` on, as those steps run again.
+    """
 
     def __init__(self, config: Config, run_id: str, first_step: int, stack: ExitStack) -> None:
         self._folder = config.output_dir
         self._history = _truncate(self._folder / "metrics.jsonl", first_step)
         _truncate(self._folder / "rollouts.jsonl", first_step)
         (self._folder / "config.json").write_text(config.model_dump_json(indent=1), encoding="utf-8")
-        self._plotted = time.monotonic()
+        self._last_plotted_at = time.monotonic()
         self._loggers: list[Callable[[dict[str, float], int], None]] = []
         if config.logging.tensorboard:
             self._loggers.append(_tensorboard(self._folder / "tensorboard", first_step, stack))
@@ -52,7 +59,7 @@ class Report:
         self._history += _append(self._folder / "metrics.jsonl", step, [numbers])
         for logger in self._loggers:
             logger(numbers, step)
-        if time.monotonic() - self._plotted > SECONDS_BETWEEN_PLOTS:
+        if time.monotonic() - self._last_plotted_at > SECONDS_BETWEEN_PLOTS:
             self._plot()
 
     def rollouts(self, step: int, rollouts: Iterable[dict[str, Any]]) -> None:
@@ -63,20 +70,21 @@ class Report:
         from matplotlib.ticker import MaxNLocator
 
         logged = {name for row in self._history for name in row}
-        panels = {title: shown for title, names in CURVES.items() if (shown := [n for n in names if n in logged])}
+        panels = {title: names for title, names in CURVES.items() if logged.intersection(names)}
         if not panels:
             return
-        rows = math.ceil(len(panels) / 3)
-        figure = Figure(figsize=(12, 3 * rows), layout="constrained")
+        panel_rows = math.ceil(len(panels) / _PANELS_PER_ROW)
+        figure = Figure(figsize=(12, 3 * panel_rows), layout="constrained")
         for number, (title, names) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(rows, 3, number, title=title, xlabel="step")
+            axes = figure.add_subplot(panel_rows, _PANELS_PER_ROW, number, title=title, xlabel="step")
             for name in names:
-                steps, values = zip(*((row["step"], row[name]) for row in self._history if name in row), strict=True)
-                axes.plot(steps, values, marker=".", label=name)
+                rows = [row for row in self._history if name in row]
+                if rows:
+                    axes.plot([row["step"] for row in rows], [row[name] for row in rows], marker=".", label=name)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             axes.legend()
         figure.savefig(self._folder / "curves.png")
-        self._plotted = time.monotonic()
+        self._last_plotted_at = time.monotonic()
 
 
 def _append(path: Path, step: int, records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -87,14 +95,18 @@ def _append(path: Path, step: int, records: Iterable[dict[str, Any]]) -> list[di
 
 
 def _truncate(path: Path, first_step: int) -> list[dict[str, Any]]:
+    """Cut a log before `first_step`, or before a line that was left unfinished. Returns the rows that remain."""
     kept = []
     with path.open("a+b") as file:
         file.seek(0)
         size = 0
         for line in file:
+            if not line.endswith(b"\n"):
+                break
             # A line that a power cut or an editor has spoilt is passed over.
             with suppress(ValueError, KeyError, TypeError):
-                if not line.endswith(b"\n") or (row := json.loads(line))["step"] >= first_step:
+                row = json.loads(line)
+                if row["step"] >= first_step:
                     break
                 kept.append(row)
             size += len(line)
@@ -117,15 +129,14 @@ def _tensorboard(folder: Path, first_step: int, stack: ExitStack) -> Callable[[d
 def _wandb(config: Config, run_id: str, stack: ExitStack) -> Callable[[dict[str, float], int], None]:
     import wandb
 
-    folder, settings = config.output_dir, config.model_dump(mode="json")
     try:
         run = wandb.init(
             project=config.logging.wandb_project,
-            name=folder.name,
+            name=config.output_dir.name,
             id=run_id,
             resume="allow",
-            dir=folder,
-            config=settings,
+            dir=config.output_dir,
+            config=config.model_dump(mode="json"),
         )
     except wandb.Error as error:
         raise UserError(f"Weights & Biases did not start: {error}") from None

@@ -31,11 +31,15 @@ if TYPE_CHECKING:
 Scorer = Callable[[Sequence[Problem], Sequence[str]], np.ndarray]
 """Takes a problem for each reply, and gives a reward for each."""
 
+# Such as 12, 1,200.5 or .5. NUMBER adds a dollar sign, and a minus sign where that is not a subtraction.
 DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 NUMBER = rf"(?:(?<![\w)])[-\u2212])?\$?{DIGITS}"
 RULES = {"gsm8k": re.compile(rf"####\s*({NUMBER})"), "last_number": re.compile(f"({NUMBER})")}
 SLOW_REWARD_SECONDS = 60.0
 CONCURRENT_REWARDS = 64
+"""How many calls of an `async` reward function may run at once."""
+_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+"""What verl gives a reward function."""
 
 
 def find_number(rule: str, text: str) -> Decimal | None:
@@ -61,6 +65,8 @@ def expected_number(problem: Problem) -> Decimal:
 
 
 def rule_scorer(rule: str) -> Scorer:
+    """Gives 1 if the number that the rule finds in a reply is the answer, and 0 if not."""
+
     def score(problems: Sequence[Problem], replies: Sequence[str]) -> np.ndarray:
         pairs = zip(problems, replies, strict=True)
         return np.array([find_number(rule, reply) == expected_number(problem) for problem, reply in pairs], float)
@@ -71,42 +77,64 @@ def rule_scorer(rule: str) -> Scorer:
 def function_scorer(file: Path, name: str) -> Scorer:
     """The function has verl's signature, and gives a number or a dict with a `score`."""
     function = _load_function(file, name)
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    offered = ("data_source", "solution_str", "ground_truth", "extra_info")
-    wanted = [key for key in offered if takes_all or key in parameters]
-    try:
-        inspect.signature(function).bind(**dict.fromkeys(wanted))
-    except TypeError as error:
-        raise UserError(f"{name} in {file} can only be given {', '.join(offered)}: {error}.") from None
+    wanted = _wanted_arguments(function, file, name)
 
     def call(problem: Problem, reply: str) -> Any:
-        facts = dict(zip(offered, (problem.data_source, reply, problem.ground_truth, problem.extra_info), strict=True))
+        offered = {
+            "data_source": problem.data_source,
+            "solution_str": reply,
+            "ground_truth": problem.ground_truth,
+            "extra_info": problem.extra_info,
+        }
         # The same row serves every reply to its prompt, so the function must not be able to change it.
-        return function(**{key: copy.deepcopy(facts[key]) for key in wanted})
+        return function(**{key: copy.deepcopy(offered[key]) for key in wanted})
 
-    def score_one(problem: Problem, reply: str) -> float:
-        with _watched(name, problem):
-            result = call(problem, reply)
-        return _reward(result, name, problem)
+    if inspect.iscoroutinefunction(function):
+        return _concurrent_scorer(call, name)
+    return _serial_scorer(call, name)
 
-    async def await_one(problem: Problem, reply: str, turns: asyncio.Semaphore) -> float:
-        async with turns:
+
+def _wanted_arguments(function: Callable[..., Any], file: Path, name: str) -> list[str]:
+    """Those of verl's arguments that the function takes. One that needs any other is refused."""
+    signature = inspect.signature(function)
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    wanted = [key for key in _ARGUMENTS if takes_all or key in signature.parameters]
+    try:
+        signature.bind(**dict.fromkeys(wanted))
+    except TypeError as error:
+        raise UserError(f"{name} in {file} can only be given {', '.join(_ARGUMENTS)}: {error}.") from None
+    return wanted
+
+
+def _serial_scorer(call: Callable[[Problem, str], Any], name: str) -> Scorer:
+    def score(problems: Sequence[Problem], replies: Sequence[str]) -> np.ndarray:
+        rewards = []
+        for problem, reply in zip(problems, replies, strict=True):
+            with _watched(name, problem):
+                result = call(problem, reply)
+            rewards.append(_reward(result, name, problem))
+        return np.array(rewards)
+
+    return score
+
+
+def _concurrent_scorer(call: Callable[[Problem, str], Any], name: str) -> Scorer:
+    # One event loop serves the whole run, since the function may keep connections open.
+    runner = asyncio.Runner()
+    atexit.register(runner.close)
+
+    async def score_one(problem: Problem, reply: str, slots: asyncio.Semaphore) -> float:
+        async with slots:
             with _watched(name, problem):
                 result = await call(problem, reply)
         return _reward(result, name, problem)
 
-    async def await_all(problems: Sequence[Problem], replies: Sequence[str]) -> np.ndarray:
-        turns = asyncio.Semaphore(CONCURRENT_REWARDS)
-        return np.array(
-            await asyncio.gather(*(await_one(*pair, turns) for pair in zip(problems, replies, strict=True)))
-        )
+    async def score_all(problems: Sequence[Problem], replies: Sequence[str]) -> np.ndarray:
+        slots = asyncio.Semaphore(CONCURRENT_REWARDS)
+        calls = [score_one(problem, reply, slots) for problem, reply in zip(problems, replies, strict=True)]
+        return np.array(await asyncio.gather(*calls))
 
-    if inspect.iscoroutinefunction(function):
-        runner = asyncio.Runner()  # One loop for the whole run, since the function may keep connections open.
-        atexit.register(runner.close)
-        return lambda problems, replies: runner.run(await_all(problems, replies))
-    return lambda problems, replies: np.array([score_one(*pair) for pair in zip(problems, replies, strict=True)])
+    return lambda problems, replies: runner.run(score_all(problems, replies))
 
 
 @contextmanager
@@ -137,13 +165,15 @@ def _load_function(file: Path, name: str) -> Callable[..., Any]:
     spec = importlib.util.spec_from_loader(loader.name, loader)
     if spec is None or not file.is_file():
         raise UserError(f"reward.file must name a Python file, and {file} is none.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     sys.path.append(str(file.parent))  # As a script would, it may import the files beside it.
     try:
         loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise UserError(f"{file} failed to load:\n{_trace(error)}") from None
-    if not callable(function := getattr(module, name, None)):
+    function = getattr(module, name, None)
+    if not callable(function):
         raise UserError(f"{file} has no function {name}; name yours in reward.function.")
     return function
 
@@ -158,7 +188,8 @@ def model_scorer(service: "tinker.ServiceClient", model: str, chat: "Chat") -> S
 
     # An adapter that has never been trained changes nothing, and is the cheapest way to reach the model's own head.
     client = service.create_lora_training_client(model, rank=1, user_metadata={"head": "value"}).result()
-    padding = json.loads((chat.folder / "config.json").read_text(encoding="utf-8-sig")).get("pad_token_id")
+    model_config = json.loads((chat.folder / "config.json").read_text(encoding="utf-8-sig"))
+    padding = model_config.get("pad_token_id")
 
     def encode(problem: Problem, reply: str) -> list[int]:
         tokens = chat.encode([*problem.messages, {"role": "assistant", "content": reply}], reply_follows=False)
@@ -167,7 +198,7 @@ def model_scorer(service: "tinker.ServiceClient", model: str, chat: "Chat") -> S
         return tokens
 
     def score(problems: Sequence[Problem], replies: Sequence[str]) -> np.ndarray:
-        conversations = [encode(*pair) for pair in zip(problems, replies, strict=True)]
+        conversations = [encode(problem, reply) for problem, reply in zip(problems, replies, strict=True)]
         return np.array([values[-1] for values in read_values(client, conversations)], float)
 
     return score

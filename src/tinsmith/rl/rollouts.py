@@ -13,7 +13,7 @@ from tinsmith.rl.prompts import Prompt
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Replies with their prompts. Those to one prompt stand together."""
+    """A batch of sampled replies. Each list has an entry for every reply, and those to one prompt stand together."""
 
     prompts: list[Prompt]
     replies: list[list[int]]
@@ -27,9 +27,11 @@ class Rollouts:
 
     @cached_property
     def mask(self) -> np.ndarray:
+        """[replies, tokens], true where a reply has a token."""
         return np.arange(self.lengths.max()) < self.lengths[:, None]
 
     def tokens(self, index: int) -> list[int]:
+        """A reply with its prompt before it."""
         return self.prompts[index].tokens + self.replies[index]
 
     def matrix(self, rows: Iterable[Any]) -> np.ndarray:
@@ -40,10 +42,14 @@ class Rollouts:
 
     def datum(self, index: int, *, targets: bool = True, **inputs: np.ndarray) -> tinker.Datum:
         """One reply for the server. Each input has a number for every token of the reply; the prompt gets zeros."""
-        tokens, skipped = self.tokens(index), len(self.prompts[index].tokens) - 1
-        arrays: dict[str, Any] = {"target_tokens": np.array(tokens[1:], np.int64)} if targets else {}
+        tokens = self.tokens(index)
+        arrays: dict[str, Any] = {}
+        if targets:
+            arrays["target_tokens"] = np.array(tokens[1:], np.int64)
+        # The prompt's last token predicts the reply's first.
+        prompt_zeros = np.zeros(len(self.prompts[index].tokens) - 1)
         for name, row in inputs.items():
-            arrays[name] = np.concatenate([np.zeros(skipped), row[: self.lengths[index]]], dtype=np.float32)
+            arrays[name] = np.concatenate([prompt_zeros, row[: self.lengths[index]]], dtype=np.float32)
         return tinker.Datum(tinker.ModelInput.from_ints(tokens[:-1]), arrays)
 
     def logprobs_under(self, sampler: tinker.SamplingClient) -> list[list[float]]:
@@ -60,9 +66,10 @@ def sample(
     sampler: tinker.SamplingClient, prompts: Sequence[Prompt], count: int, seeds: np.random.Generator, **options: Any
 ) -> Rollouts:
     """`count` replies to each prompt. The options are those of `tinker.SamplingParams`."""
+    prompt_seeds = seeds.integers(2**31, size=len(prompts)).tolist()
     futures = [
         sampler.sample(tinker.ModelInput.from_ints(prompt.tokens), count, tinker.SamplingParams(seed=seed, **options))
-        for prompt, seed in zip(prompts, seeds.integers(2**31, size=len(prompts)).tolist(), strict=True)
+        for prompt, seed in zip(prompts, prompt_seeds, strict=True)
     ]
     sequences = [sequence for future in futures for sequence in future.result().sequences]
     return Rollouts(

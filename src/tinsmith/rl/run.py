@@ -33,87 +33,108 @@ HEADLINES = {
     "validation/reward": "validation reward",
     "time/step": "seconds",
 }
+"""The metrics that are printed after each step, with their labels."""
 SECONDS_BETWEEN_CHECKPOINTS = 15 * 60
 
 
 def train(config: Config, console: Console) -> None:
+    """Run, or resume, what the config describes. All that can be checked is checked before a model loads."""
     check_loggers(config)
-    problems = [_read(files, config) for files in (config.data.train, config.data.validation)]
+    train_problems = _read_checked(config.data.train, config)
+    validation_problems = _read_checked(config.data.validation, config)
     reward = config.reward
-    score = rewards.function_scorer(Path(reward.file), reward.function) if reward.file else None
+    if reward.file:
+        score = rewards.function_scorer(Path(reward.file), reward.function)
+    else:
+        score = rewards.rule_scorer(reward.rule)
     chat = Chat(config.model, config.data.chat_template)
-    judge = _reward_chat(reward.model, reward.chat_template) if reward.model else None
-    training, validation = (encode_prompts(some, chat, config.data) for some in problems)
+    reward_chat = _reward_chat(reward.model, reward.chat_template) if reward.model else None
+
+    training = encode_prompts(train_problems, chat, config.data)
+    validation = encode_prompts(validation_problems, chat, config.data)
     _check_context(config, chat, [*training, *validation])
-    counts = {"data/train_prompts": len(training), "data/overlong_prompts": sum(map(len, problems))}
-    counts["data/overlong_prompts"] -= len(training) + len(validation)
+    overlong = len(train_problems) + len(validation_problems) - len(training) - len(validation)
     validation = validation[: config.validation.max_prompts]
     console.print(
         f"{len(training)} training and {len(validation)} validation prompts; "
-        f"{counts['data/overlong_prompts']} left out for having over {config.data.max_prompt_tokens} tokens."
+        f"{overlong} left out for having over {config.data.max_prompt_tokens} tokens."
     )
+
     identity = _identity(config, training)
     with ExitStack() as stack:
-        stack.enter_context(_claim(config.output_dir))
-        state = Checkpoints(config).latest(identity) or State(uuid.uuid4().hex, identity, config.kl.coefficient)
+        stack.enter_context(_lock_folder(config.output_dir))
+        state = Checkpoints(config).latest(identity)
+        if state is None:
+            state = State(run_id=uuid.uuid4().hex, identity=identity, kl_coefficient=config.kl.coefficient)
         if state.step >= config.steps:
             console.print(f"{config.output_dir} has already reached step {state.step}; raise steps to go on.")
             return
-        if not state.step and (config.output_dir / "metrics.jsonl").exists():
+        resuming = state.step > 0
+        if not resuming and (config.output_dir / "metrics.jsonl").exists():
             console.print(f"The earlier run in {config.output_dir} left no checkpoint, so this one starts again.")
+
         with console.status("Loading the model", spinner="line"):
-            if reward.model and judge:
-                service = stack.enter_context(open_server(reward.model, reward.server)).service
-                score = rewards.model_scorer(service, reward.model, judge)
+            if reward.model and reward_chat:
+                reward_server = stack.enter_context(open_server(reward.model, reward.server))
+                score = rewards.model_scorer(reward_server.service, reward.model, reward_chat)
             server = stack.enter_context(open_server(config.model, config.server, config.output_dir / "server"))
-            task = Task(chat, training, validation, score or rewards.rule_scorer(reward.rule))
-            trainer = Trainer(config, task, server.service, state)
-        report = Report(config, state.run_id, state.step + 1 if state.step else 0, stack)
-        run = Run(trainer, server, report, console)
-        if state.step:
+            trainer = Trainer(config, Task(chat, training, validation, score), server.service, state)
+
+        first_step = state.step + 1 if resuming else 0
+        run = Run(trainer, server, Report(config, state.run_id, first_step, stack), console)
+        if resuming:
             console.print(f"Resuming after step {state.step}.")
         else:
-            run.begin(dict(counts))
+            run.begin({"data/train_prompts": len(training), "data/overlong_prompts": overlong})
         for step in stack.enter_context(track_steps(console, state.step, config.steps)):
             run.step(replace(state, step=step))
     console.print(f"Metrics, rollouts, curves and checkpoints are in {config.output_dir}.")
 
 
 class Run:
-    """What goes on around the trainer's steps: validation, checkpoints and logs."""
+    """Takes the trainer's steps, and does what goes on around them: validation, checkpoints and logs."""
 
     def __init__(self, trainer: Trainer, server: Connection, report: Report, console: Console) -> None:
-        self._trainer, self._rest, self._report, self._console = trainer, server.rest, report, console
+        self._trainer = trainer
         self._config = trainer.config
+        self._rest = server.rest
+        self._report = report
+        self._console = console
         self._checkpoints = Checkpoints(trainer.config)
-        self._saved = time.monotonic()
+        self._last_saved_at = time.monotonic()
 
     def begin(self, metrics: Metrics) -> None:
+        """Log step 0, which is the model before any training."""
         if self._config.validation.before_training:
             metrics |= self._validate(0)
         self._log(0, metrics)
 
     def step(self, state: State) -> None:
-        step, config, metrics = state.step, self._config, Metrics()
-        with timed(metrics, "step"):
-            measured, examples = self._trainer.step(step)
+        step = state.step
+        times: Metrics = {}
+        with timed(times, "step"):
+            metrics, examples = self._trainer.step(step)
             self._report.rollouts(step, examples)
-            if self._due(step, config.validation.every):
-                measured |= self._validate(step)
-            if saving := self._checkpoint_due(step):
-                with timed(metrics, "checkpoint"):
+            if self._is_due(step, self._config.validation.every):
+                metrics |= self._validate(step)
+            saving = self._is_checkpoint_due(step)
+            if saving:
+                with timed(times, "checkpoint"):
                     state = self._save(state)
-        self._log(step, measured | metrics)
-        if saving:  # Only now, so that no step is resumed after without having been logged.
+        self._log(step, metrics | times)
+        # The checkpoint counts only from here, so that no step is resumed after without having been logged.
+        if saving:
             self._checkpoints.commit(state, self._rest)
-            self._saved = time.monotonic()
+            self._last_saved_at = time.monotonic()
 
-    def _checkpoint_due(self, step: int) -> bool:
+    def _is_checkpoint_due(self, step: int) -> bool:
         every = self._config.checkpoint.every
-        overdue = every is None and time.monotonic() - self._saved > SECONDS_BETWEEN_CHECKPOINTS
-        return overdue or self._due(step, every or 0)
+        if every is not None:
+            return self._is_due(step, every)
+        return step == self._config.steps or time.monotonic() - self._last_saved_at > SECONDS_BETWEEN_CHECKPOINTS
 
-    def _due(self, step: int, every: int) -> bool:
+    def _is_due(self, step: int, every: int) -> bool:
+        """The last step always is. With `every` 0, no other."""
         return step == self._config.steps or (every > 0 and step % every == 0)
 
     def _validate(self, step: int) -> Metrics:
@@ -130,11 +151,13 @@ class Run:
 
     def _log(self, step: int, metrics: Metrics) -> None:
         self._report.metrics(step, metrics)
-        if shown := [f"{label} {metrics[name]:.3g}" for name, label in HEADLINES.items() if name in metrics]:
+        shown = [f"{label} {metrics[name]:.3g}" for name, label in HEADLINES.items() if name in metrics]
+        if shown:
             self._console.print(f"Step {step}: {', '.join(shown)}")
 
 
-def _read(files: Sequence[str], config: Config) -> list[Problem]:
+def _read_checked(files: Sequence[str], config: Config) -> list[Problem]:
+    """Where a rule gives the reward, an answer that is not a number is refused here."""
     problems = read_problems(files, config.data, answers=not config.reward.model)
     if not (config.reward.model or config.reward.file):
         for problem in problems:
@@ -150,10 +173,8 @@ def _reward_chat(model: str, template: str | None) -> Chat:
 
 
 def _check_context(config: Config, chat: Chat, prompts: Sequence[Prompt]) -> None:
-    longest, context = (
-        max(prompts, key=lambda prompt: len(prompt.tokens)),
-        read_architecture(chat.folder).context_length,
-    )
+    longest = max(prompts, key=lambda prompt: len(prompt.tokens))
+    context = read_architecture(chat.folder).context_length
     if len(longest.tokens) + config.rollout.max_tokens >= context:
         raise UserError(
             f"The {len(longest.tokens)} tokens of {longest.problem.where} and a reply of {config.rollout.max_tokens} "
@@ -162,6 +183,7 @@ def _check_context(config: Config, chat: Chat, prompts: Sequence[Prompt]) -> Non
 
 
 def _identity(config: Config, prompts: Sequence[Prompt]) -> dict[str, Any]:
+    """What must stay the same for a run to be resumed. It is stored in `state.json`, keys and all."""
     digest = hashlib.sha256()
     for prompt in prompts:
         digest.update(repr(prompt.tokens).encode())
@@ -179,7 +201,7 @@ def _identity(config: Config, prompts: Sequence[Prompt]) -> dict[str, Any]:
 
 
 @contextmanager
-def _claim(folder: Path) -> Iterator[None]:
+def _lock_folder(folder: Path) -> Iterator[None]:
     """Hold the output folder against a second run, which would cut short the logs and delete the checkpoints."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,8 @@ from tinsmith.rl.config import Server
 
 @dataclass(frozen=True)
 class Connection:
+    """The SDK's two clients for one server."""
+
     service: tinker.ServiceClient
     rest: tinker.RestClient
 
@@ -26,10 +28,13 @@ def open_server(model: str, server: Server, state_dir: Path | None = None) -> It
     """Within the block, whatever the server refuses becomes a `UserError`."""
     with ExitStack() as stack:
         if server.url:
-            url, key = server.url.rstrip("/"), os.environ.get("TINKER_API_KEY", LOCAL_KEY)
+            url = server.url.rstrip("/")
+            key = os.environ.get("TINKER_API_KEY", LOCAL_KEY)
             _check_reachable(url)
         else:
-            url, key = stack.enter_context(LocalServer(model, *_flags(server), state_dir=state_dir)).url, LOCAL_KEY
+            local_server = stack.enter_context(LocalServer(model, *_flags(server), state_dir=state_dir))
+            url = local_server.url
+            key = LOCAL_KEY
         try:
             with connect(url, key) as service:
                 yield Connection(service, tinker.RestClient(base_url=url, api_key=key))
@@ -39,15 +44,18 @@ def open_server(model: str, server: Server, state_dir: Path | None = None) -> It
 
 def _reason(error: tinker.TinkerError) -> str:
     """The server's own sentence, without the SDK's wrapping."""
-    if isinstance(body := getattr(error, "body", None), dict) and "detail" in body:
+    body = getattr(error, "body", None)
+    if isinstance(body, dict) and "detail" in body:
         return str(body["detail"])
     return re.sub(r"^Request failed: | for self\.request_id=.*", "", str(error))
 
 
 def _flags(server: Server) -> list[str]:
     config = server.backend_config.model_dump_json(exclude_unset=True)
-    dtype = ["--dtype", server.dtype] if server.dtype else []
-    return ["--backend", server.backend, "--backend-config", config, *dtype, *server.flags]
+    flags = ["--backend", server.backend, "--backend-config", config]
+    if server.dtype:
+        flags += ["--dtype", server.dtype]
+    return [*flags, *server.flags]
 
 
 def _check_reachable(url: str) -> None:

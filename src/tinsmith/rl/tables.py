@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,10 @@ LINES_ABOVE_HEADER = 20
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a data file. Its columns are found whatever their case, and with spaces or dashes for `_`."""
+
     where: str
+    """The file and the line or row, for messages."""
     cells: dict[str, Any]
     semicolons: bool = False
     """Spreadsheets separate cells with semicolons where the comma is the decimal mark."""
@@ -47,6 +51,7 @@ def read_rows(path: Path, key_column: str) -> Iterator[Row]:
 
 
 def _plain(name: str) -> str:
+    """The spelling in which the names of columns are compared."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -66,18 +71,25 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
 
 def _json_rows(path: Path) -> Iterator[Row]:
     """Objects one after another, on one line each or on several, bare or in a list."""
-    text, decoder = read_text(path), json.JSONDecoder()
-    between, position, line = re.compile(r"[\s,\[\]]*"), 0, 1
-    while (gap := between.match(text, position)) and gap.end() < len(text):
-        line += gap[0].count("\n")
+    text = read_text(path)
+    decoder = json.JSONDecoder()
+    value_start = re.compile(r"[^\s,\[\]]")
+    position = 0
+    line = 1
+    while True:
+        found = value_start.search(text, position)
+        if not found:
+            return
+        start = found.start()
+        line += text.count("\n", position, start)
         try:
-            cells, position = decoder.raw_decode(text, gap.end())
+            cells, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise UserError(f"{path}, line {line} is not valid JSON: {error}.") from None
         if not isinstance(cells, dict):
             raise UserError(f"{path}, line {line} must be a JSON object.")
         yield Row(f"{path}, line {line}", cells)
-        line += text.count("\n", gap.end(), position)
+        line += text.count("\n", start, position)
 
 
 def _csv_rows(path: Path, key_column: str) -> Iterator[Row]:
@@ -87,24 +99,30 @@ def _csv_rows(path: Path, key_column: str) -> Iterator[Row]:
     records = _records(path, lines[start:], start, delimiter)
     where, header = next(records)
     names = [_plain(name) for name in header if name]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UserError(f"{where} names the column {twice[0]} twice.")
+    repeated = [name for name in names if names.count(name) > 1]
+    if repeated:
+        raise UserError(f"{where} names the column {repeated[0]} twice.")
     for where, cells in records:
-        if any(cells[len(header) :]) or any(
-            cell and not name for name, cell in zip(header[1:], cells[1:], strict=False)
-        ):
+        # Files that were joined repeat the header.
+        if cells == header:
+            continue
+        columns = list(itertools.zip_longest(header, cells, fillvalue=""))
+        # Only the first column may lack a name: pandas writes its index there.
+        if any(cell and not name for name, cell in columns[1:]):
             raise UserError(f"{where} has more cells than the header; put quotes around text that holds {delimiter!r}.")
-        if cells != header:  # Files that were joined repeat it.
-            named = {name: cell for name, cell in zip(header, cells + [""] * len(header), strict=False) if name}
-            yield Row(where, named, semicolons=delimiter == ";")
+        yield Row(where, {name: cell for name, cell in columns if name}, semicolons=delimiter == ";")
 
 
 def _find_header(path: Path, lines: list[str], key_column: str) -> tuple[int, str]:
+    """The header's index among the lines, and the delimiter that cuts it into the most columns."""
     for index, line in enumerate(lines[:LINES_ABOVE_HEADER]):
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in DELIMITERS}
-        fitting = [mark for mark, names in splits.items() if _plain(key_column) in map(_plain, names)]
-        if fitting:
-            return index, max(fitting, key=lambda mark: len(splits[mark]))
+        column_counts = {}
+        for delimiter in DELIMITERS:
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if _plain(key_column) in map(_plain, names):
+                column_counts[delimiter] = len(names)
+        if column_counts:
+            return index, max(column_counts, key=lambda delimiter: column_counts[delimiter])
     first = next((line.strip() for line in lines if line.strip()), "")
     if not first:
         raise UserError(f"{path} is empty.")
@@ -112,6 +130,7 @@ def _find_header(path: Path, lines: list[str], key_column: str) -> tuple[int, st
 
 
 def _records(path: Path, lines: Iterable[str], skipped: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    """The place and the cells of each record that is not blank. `skipped` lines of the file come before these."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     where = f"{path}, line {skipped + 1}"
     try:

@@ -1,0 +1,112 @@
+"""Reading settings from a TOML file and `key=value` overrides, and saying in one sentence what is wrong with them."""
+
+import contextlib
+import difflib
+import json
+import re
+import tomllib
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from tinsmith.errors import UserError
+from tinsmith.rl.text_files import read_text
+
+
+def read_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    """The file's settings with the overrides applied, as nested dicts that have not been checked."""
+    text = read_text(path)
+    try:
+        settings = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}{_lookalike_hint(text, error)}.") from None
+    for override in overrides:
+        _apply_override(settings, override)
+    return settings
+
+
+def explain_invalid(error: ValidationError, schema: type[BaseModel]) -> str:
+    """The most useful of the problems that pydantic found in settings for `schema`."""
+    problems = error.errors()
+    # A misspelt key also leaves the right one missing, and the misspelling is the more useful to hear of.
+    unknown_keys = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+    problem = (unknown_keys or problems)[0]
+    key = ".".join(map(str, problem["loc"]))
+    match problem["type"]:
+        case "missing":
+            return f"the key {key} is required"
+        case "extra_forbidden":
+            return f"there is no key {key}{_nearest_key_hint(key, str(problem['loc'][-1]), schema)}"
+        case "value_error":
+            # A section's own check begins its message with the name of a key within that section.
+            message = str(problem["ctx"]["error"])
+            return f"{key}.{message}" if key else message
+        case "model_type":
+            return f"{key} should be a section, but is {problem['input']!r}"
+    # pydantic's messages read like "Input should be greater than 0".
+    _, _, expectation = problem["msg"].partition(" ")
+    return f"{key} {expectation}, but is {problem['input']!r}"
+
+
+def _lookalike_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Text pasted from a web page may hold characters that only look like TOML's own."""
+    place = re.search(r"at line (\d+), column (\d+)", str(error))
+    if not place:
+        return ""
+    line = text.split("\n")[int(place[1]) - 1]
+    column = int(place[2]) - 1
+    character = line[column : column + 1]
+    if character.isascii():
+        return ""
+    return f"; retype the {unicodedata.name(character, 'character').lower()} there"
+
+
+def _apply_override(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"The override {override} must have the form key=value, such as actor.learning_rate=1e-5.")
+    *sections, name = key.strip().split(".")
+    table = settings
+    for section in sections:
+        table = table.setdefault(section, {})
+        if not isinstance(table, dict):
+            raise UserError(f"The override {override} cannot apply, because {section} is not a section.")
+    if not text:
+        if table.pop(name, None) is None:
+            raise UserError(f"The override {override} has no value, and the config has no {key} to remove.")
+    elif text.startswith(("[", "{", '"', "'")) or "backend_config" in sections:
+        table[name] = _parse_value(text)
+    else:
+        # Every key outside backend_config converts plain text to its own type.
+        table[name] = text
+
+
+def _parse_value(text: str) -> Any:
+    """A value as it is written in TOML or in JSON. Anything else is a string."""
+    with contextlib.suppress(ValueError):
+        return tomllib.loads(f"value = {text}")["value"]
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    return text
+
+
+def _nearest_key_hint(key: str, name: str, schema: type[BaseModel]) -> str:
+    """The keys of the same `name` in other sections, or else the one that is spelt most like `key`."""
+    known = _all_keys(schema)
+    nearest = [other for other in known if other.rpartition(".")[2] == name]
+    if not nearest:
+        nearest = difflib.get_close_matches(key.lower(), known, n=1)
+    if not nearest:
+        return ""
+    return f"; the nearest is {' or '.join(nearest)}"
+
+
+def _all_keys(section: type[BaseModel]) -> list[str]:
+    keys = list(section.model_fields)
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys += [f"{name}.{key}" for key in _all_keys(field.annotation)]
+    return keys
