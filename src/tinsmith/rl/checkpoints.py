@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from tinsmith.weights.disk import sync
 from tinsmith.weights.merge import merge
 
 VERSION = 1
+"""Of `state.json`, whose keys are in `_encode_state` and `_read_state`."""
 STATE = "state.json"
 UNCOMMITTED_TTL_SECONDS = 24 * 3600
 """What an interrupted run leaves on the server, and no state names, goes away by itself."""
@@ -89,7 +90,7 @@ class Checkpoints:
         folder = self._folder(state.step)
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f"{STATE}.new"
-        draft.write_text(json.dumps({"version": VERSION, **asdict(state)}))
+        draft.write_text(_encode_state(state))
         sync(*folder.rglob("*"), *self._config.output_dir.glob("*.jsonl"))
         for path in state.models.values():
             rest.set_checkpoint_ttl_from_tinker_path(path, None).result()
@@ -114,13 +115,36 @@ class Checkpoints:
         return sorted(path.parent for path in self._root.glob(f"step_*/{STATE}"))
 
 
+def _encode_state(state: State) -> str:
+    """The keys are a released format. They stay as they are when a field of `State` is renamed or added."""
+    return json.dumps(
+        {
+            "version": VERSION,
+            "run_id": state.run_id,
+            "identity": state.identity,
+            "kl_coefficient": state.kl_coefficient,
+            "step": state.step,
+            "models": state.models,
+            "rollouts": state.rollouts,
+        }
+    )
+
+
 def _read_state(folder: Path) -> State:
     try:
-        content = json.loads((folder / STATE).read_bytes())
-        if (version := content.pop("version")) > VERSION:
+        stored = json.loads((folder / STATE).read_bytes())
+        version = stored["version"]
+        if version > VERSION:
             raise UserError(f"{folder} has format version {version}, and this Tinsmith reads up to {VERSION}.")
-        return State(**content)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return State(
+            run_id=stored["run_id"],
+            identity=stored["identity"],
+            kl_coefficient=stored["kl_coefficient"],
+            step=stored["step"],
+            models=stored["models"],
+            rollouts=stored["rollouts"],
+        )
+    except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{folder / STATE} is damaged; delete its folder to resume from the one before.") from None
 
 
