@@ -9,10 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from tinsmith.families import read_description
 from tinsmith.protocol import commands
 from tinsmith.protocol.channel import receive, send
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.checkpoint import map_part, write_checkpoint
 from tinsmith.worker.process import start_rank
 
@@ -63,7 +63,7 @@ class Worker:
 
     @property
     def arch(self):
-        return read_architecture(self.base_model)
+        return read_description(self.base_model)
 
     def new_name(self):
         return f"name-{next(self._numbers)}"

@@ -13,6 +13,7 @@ from typing import Any
 from rich.console import Console
 
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
 from tinsmith.rl import rewards
 from tinsmith.rl.checkpoints import Checkpoints, State
 from tinsmith.rl.config import Config
@@ -23,7 +24,6 @@ from tinsmith.rl.prompts import Chat, Prompt, encode_prompts
 from tinsmith.rl.report import Report, check_loggers
 from tinsmith.rl.servers import Connection, open_server
 from tinsmith.rl.trainer import Task, Trainer, timed
-from tinsmith.weights.architecture import read_architecture
 
 HEADLINES = {
     "reward/mean": "reward",
@@ -167,14 +167,14 @@ def _read_checked(files: Sequence[str], config: Config) -> list[Problem]:
 
 def _reward_chat(model: str, template: str | None) -> Chat:
     chat = Chat(model, template, "reward.chat_template")
-    if not read_architecture(chat.folder).classifier:
+    if not read_description(chat.folder).classifier:
         raise UserError(f"reward.model must be a sequence-classification model, and {model} is a language model.")
     return chat
 
 
 def _check_context(config: Config, chat: Chat, prompts: Sequence[Prompt]) -> None:
     longest = max(prompts, key=lambda prompt: len(prompt.tokens))
-    context = read_architecture(chat.folder).context_length
+    context = read_description(chat.folder).context_length
     if len(longest.tokens) + config.rollout.max_tokens >= context:
         raise UserError(
             f"The {len(longest.tokens)} tokens of {longest.problem.where} and a reply of {config.rollout.max_tokens} "

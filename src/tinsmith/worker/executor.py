@@ -12,11 +12,11 @@ import numpy as np
 
 from tinsmith.backends.base import Backend
 from tinsmith.errors import NotFoundError, UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol import commands
 from tinsmith.protocol.commands import Call, Done, Failed, Progress, Reply
 from tinsmith.protocol.sampling import SampleProgress
 from tinsmith.protocol.training import Adam, Segment
-from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.checkpoint import Manifest, map_part, read_manifest, write_checkpoint
 from tinsmith.weights.parameters import ModelSpec, Part, random_weights, trainable_shapes
 from tinsmith.worker.process import in_pass
@@ -48,14 +48,14 @@ class Executor:
         self,
         backend: Backend,
         base_model: str,
-        arch: Architecture,
+        arch: ModelDescription,
         send: Callable[..., None],
         pulse: Callable[[], None],
     ) -> None:
         self._trainer = backend.trainer
         self._sampler = backend.sampler
         self._base_model = base_model
-        self._description = arch
+        self._arch = arch
         self._send = send
         self._send_heartbeat = pulse
         self._saver = Saver(send)
@@ -110,7 +110,7 @@ class Executor:
                 self._sampler.publish(snapshot, model.spec, self._trainer.weights(model.key))
             case commands.LoadSnapshot(snapshot, folder):
                 manifest = read_manifest(folder)
-                manifest.require(self._description)
+                manifest.require(self._arch)
                 _require_logits(manifest.spec)
                 self._sampler.publish(snapshot, manifest.spec, self._read_part(folder, "weights"))
             case commands.DropSnapshot(snapshot):
@@ -128,14 +128,14 @@ class Executor:
 
     def _create(self, command: commands.Create) -> None:
         """A model that replaces another is built beside it where possible, so that a failure leaves the old one."""
-        if self._description.classifier and command.spec.head != "value":
+        if self._arch.classifier and command.spec.head != "value":
             raise UserError('The base model is a classifier: create models with user_metadata={"head": "value"}.')
         old = self._models.get(command.model_id)
         model = Model(command.model_id, command.spec)
         if old:
             model.key = f"{command.model_id}#{uuid.uuid4().hex}"
 
-        contents: dict[Part, Tensors] = {"weights": random_weights(self._description, model.spec)}
+        contents: dict[Part, Tensors] = {"weights": random_weights(self._arch, model.spec)}
         if command.checkpoint:
             manifest = read_manifest(command.checkpoint)
             self._require_fit(manifest, command)
@@ -167,11 +167,11 @@ class Executor:
 
     def _require_fit(self, manifest: Manifest, command: commands.Create) -> None:
         """Refuse a checkpoint whose tensors or LoRA scale are not the model's, naming the first field that differs."""
-        manifest.require(self._description, command.parts)
+        manifest.require(self._arch, command.parts)
         saved = manifest.spec
         wanted = command.spec
         same_scale = not wanted.is_lora or saved.alpha == wanted.alpha
-        if same_scale and trainable_shapes(self._description, saved) == trainable_shapes(self._description, wanted):
+        if same_scale and trainable_shapes(self._arch, saved) == trainable_shapes(self._arch, wanted):
             return
         key = next(key for key, value in vars(saved).items() if key != "seed" and value != getattr(wanted, key))
         raise UserError(f"The checkpoint has {key} {getattr(saved, key)}, but the model {getattr(wanted, key)}.")
@@ -188,7 +188,7 @@ class Executor:
         return grad_norm
 
     def _start_save(self, call_id: int, model: Model, folder: Path, parts: tuple[Part, ...]) -> None:
-        write = partial(write_checkpoint, folder, self._base_model, self._description, model.spec, model.steps)
+        write = partial(write_checkpoint, folder, self._base_model, self._arch, model.spec, model.steps)
         self._saver.save(call_id, self._with_heartbeats(self._entries(model, parts)), write)
 
     def _entries(self, model: Model, parts: tuple[Part, ...]) -> Iterator[Entry]:

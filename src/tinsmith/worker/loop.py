@@ -6,9 +6,9 @@ from collections import Counter, deque
 from typing import NoReturn
 
 from tinsmith.backends.base import Backend
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol import commands
 from tinsmith.protocol.commands import Alive, Call
-from tinsmith.weights.architecture import Architecture
 from tinsmith.worker.executor import Executor
 from tinsmith.worker.link import EngineLink
 
@@ -27,7 +27,9 @@ class Loop:
     elsewhere, so it is only polled between commands.
     """
 
-    def __init__(self, link: EngineLink, backend: Backend, base_model: str, arch: Architecture, remote: bool) -> None:
+    def __init__(
+        self, link: EngineLink, backend: Backend, base_model: str, arch: ModelDescription, remote: bool
+    ) -> None:
         self._link = link
         self._trainer = backend.trainer
         self._sampler = backend.sampler

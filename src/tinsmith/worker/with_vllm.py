@@ -8,6 +8,7 @@ import numpy as np
 
 from tinsmith.backends.base import Backend, Ranks, Trainer
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.protocol.training import Examples, Segment
 from tinsmith.samplers.remote.checks import Probe
@@ -16,7 +17,6 @@ from tinsmith.samplers.remote.sampler import FollowerSampler, RemoteSampler
 from tinsmith.samplers.remote.snapshots import SnapshotStore
 from tinsmith.samplers.vllm.dialect import VllmPool
 from tinsmith.samplers.vllm.process import SEQUENCES, VllmProcess, server_flags
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.parameters import ModelSpec
 
 PROBE_TOKENS = 33
@@ -25,18 +25,18 @@ Build = Callable[[WorkerSettings, Path, Ranks], Backend]
 
 def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     """The trainer that `build` makes, with a sampler that talks to vLLM from rank 0."""
-    description = read_architecture(folder)
+    arch = read_description(folder)
     config = settings.config
     vllm = settings.vllm
     assert vllm
-    if description.classifier:
+    if arch.classifier:
         raise UserError("The base model is a classifier, which cannot be sampled from; leave out the vLLM flags.")
     if vllm.urls and config.sampler_tensor_parallel_size != 1:
         raise UserError("A running vLLM cannot honour sampler_tensor_parallel_size; give it --tensor-parallel-size.")
 
     if ranks.rank != 0:
         backend = build(_without_sampler_keys(settings), folder, ranks)
-        _score_probe(backend.trainer, description.vocab_size)
+        _score_probe(backend.trainer, arch.vocab_size)
         return replace(backend, sampler=FollowerSampler())
 
     assert settings.scratch_dir
@@ -50,8 +50,8 @@ def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks:
         servers = [Server("vLLM", process.address, restart=process.kill)]
 
     backend = build(_without_sampler_keys(settings), folder, ranks)
-    store = SnapshotStore(scratch / "vllm-snapshots", description, reader=VllmPool.name)
-    tokens, (scores,) = _score_probe(backend.trainer, description.vocab_size)
+    store = SnapshotStore(scratch / "vllm-snapshots", arch, reader=VllmPool.name)
+    tokens, (scores,) = _score_probe(backend.trainer, arch.vocab_size)
     pool = VllmPool(servers, store, Probe(tokens, scores[:, 0]), config.sample_max_num_sequences or SEQUENCES)
     try:
         sampler = RemoteSampler(pool, store, folder)
@@ -60,7 +60,7 @@ def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks:
             raise
         # The log is quoted, because it goes with the scratch folder.
         raise UserError(f"{error} {process.why()}") from None
-    max_sample_tokens = min(sampler.max_tokens, description.context_length)
+    max_sample_tokens = min(sampler.max_tokens, arch.context_length)
     return Backend(backend.trainer, sampler, replace(backend.capabilities, max_sample_tokens=max_sample_tokens))
 
 

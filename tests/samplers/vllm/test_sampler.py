@@ -12,11 +12,11 @@ import pytest
 from tests.samplers.vllm.fake import MAX_TOKENS, TABLE, FakeVllm, logprobs_after
 from tests.support.models import VOCAB, tiny_model
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
 from tinsmith.protocol.sampling import PromptScoring, SampleJob, SampleProgress
 from tinsmith.samplers.remote import connection, pool, sampler, snapshots
 from tinsmith.samplers.remote.checks import Probe
 from tinsmith.samplers.vllm import dialect
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.parameters import ModelSpec
 
 LORA, FULL = ModelSpec(rank=2), ModelSpec(rank=0)
@@ -33,7 +33,7 @@ class Driver:
     def __init__(self, root, fakes):
         folder = tiny_model("qwen3")
         self.root, self.fakes, self.fake, self.restarts = root, fakes, fakes[0], []
-        store = snapshots.SnapshotStore(root, read_architecture(folder))
+        store = snapshots.SnapshotStore(root, read_description(folder))
         servers = [pool.Server("The fake", fake.url, lambda: self.restarts.append(None)) for fake in fakes]
         self.sampler = sampler.RemoteSampler(dialect.VllmPool(servers, store, PROBE, 16), store, folder)
         self.tensors, self.answers, self.pieces, self._ids = {None: []}, {}, [], itertools.count()
@@ -274,7 +274,7 @@ def test_a_dropped_snapshot_leaves_the_server_and_the_disk_after_its_jobs(start)
 
 
 def test_full_weights_pass_through_memory_a_tensor_at_a_time(tmp_path):
-    store, size = snapshots.SnapshotStore(tmp_path, read_architecture(tiny_model("qwen3"))), 1 << 20
+    store, size = snapshots.SnapshotStore(tmp_path, read_description(tiny_model("qwen3"))), 1 << 20
     tracemalloc.start()
     snapshot = store.write(FULL, ((str(index), np.ones(size // 4, np.float32)) for index in range(20)))
     peak = tracemalloc.get_traced_memory()[1]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tinsmith.families.description import ModelDescription
 from tinsmith.samplers.builtin.scheduler import NOT_FINITE
-from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.parameters import ModelSpec, adapted_modules, trainable_shapes
 from tinsmith.weights.peft import CONFIG, TENSORS
 from tinsmith.weights.shards import write_safetensors
@@ -43,9 +43,9 @@ class SnapshotStore:
     `reader` names the kind of server, for messages.
     """
 
-    def __init__(self, root: Path, arch: Architecture, reader: str = "the inference server") -> None:
+    def __init__(self, root: Path, arch: ModelDescription, reader: str = "the inference server") -> None:
         self._root = root
-        self._description = arch
+        self._arch = arch
         self._reader = reader
         self._written = 0
         shapes = trainable_shapes(arch, OUTPUT_LAYER)
@@ -99,7 +99,7 @@ class SnapshotStore:
 
     def _write_adapter(self, folder: Path, spec: ModelSpec, tensors: dict[str, np.ndarray]) -> None:
         # PEFT's config names the adapted modules by the last part of their paths.
-        modules = sorted({module.rpartition(".")[2] for module in adapted_modules(self._description, spec)})
+        modules = sorted({module.rpartition(".")[2] for module in adapted_modules(self._arch, spec)})
         config = {"r": spec.rank, "lora_alpha": spec.alpha, "target_modules": modules}
         (folder / CONFIG).write_text(json.dumps(config))
         write_safetensors(folder / TENSORS, tensors)

@@ -5,9 +5,9 @@ import sys
 import traceback
 from typing import NoReturn
 
+from tinsmith.families import read_description
 from tinsmith.protocol.commands import Ready
 from tinsmith.protocol.settings import WorkerSettings
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import fetch_model
 from tinsmith.worker.link import EngineLink
 from tinsmith.worker.loop import Loop
@@ -30,8 +30,8 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
     try:
         if group.ranks.size > 1:
             backend = relayed(backend, group.broadcast)
-        description = read_architecture(folder)
-        Loop(link, backend, settings.base_model, description, remote=bool(settings.vllm)).run()
+        arch = read_description(folder)
+        Loop(link, backend, settings.base_model, arch, remote=bool(settings.vllm)).run()
     except PassTooLargeError as error:
         print(f"Rank 0: {error.__cause__}", file=sys.stderr)
         link.abort(error.report)

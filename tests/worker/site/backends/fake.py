@@ -12,9 +12,9 @@ import numpy as np
 
 from tinsmith.backends.base import Backend
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.protocol.sampling import SampleResult
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.parameters import trainable_shapes
 
 FAULTS = {
@@ -33,7 +33,7 @@ class Fake:
     """Both trainer and sampler."""
 
     def __init__(self, settings, folder, ranks):
-        self.arch, self.rank = read_architecture(folder), ranks.rank
+        self.arch, self.rank = read_description(folder), ranks.rank
         self.faults = settings.config.override_transformer_config
         self.log = (settings.scratch_dir / f"{ranks.rank}.jsonl").open("w", buffering=1)
         self.models, self.jobs = {}, {}
