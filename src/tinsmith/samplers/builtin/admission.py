@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tinsmith.protocol.sampling import PromptScores
-from tinsmith.samplers.builtin.jobs import Job, Sample
+from tinsmith.samplers.builtin.jobs import Job, Sequence
 from tinsmith.samplers.builtin.pages import PagePool
 from tinsmith.samplers.builtin.runner import BASE, PrefillChunk, Runner
-from tinsmith.samplers.builtin.seats import Seats
+from tinsmith.samplers.builtin.running import RunningBatch
 
 
 @dataclass(eq=False)
-class Group:
+class SequenceGroup:
     """Samples with one context: those of a new job, or one that lost its seat."""
 
     job: Job
-    samples: deque[Sample]
+    samples: deque[Sequence]
     tokens: np.ndarray
     """The context less its last token, which each sample feeds to its own first decode step."""
     pages: list[int] = field(default_factory=list)
@@ -29,11 +29,11 @@ class Group:
 
 
 class Admission:
-    def __init__(self, runner: Runner, pool: PagePool, seats: Seats) -> None:
+    def __init__(self, runner: Runner, pool: PagePool, seats: RunningBatch) -> None:
         self._runner, self._limits, self._pool, self._seats = runner, runner.limits, pool, seats
-        self._queues: dict[int, deque[Group]] = {}
+        self._queues: dict[int, deque[SequenceGroup]] = {}
         """By snapshot, the one that was served longest ago first."""
-        self._started: list[Group] = []
+        self._started: list[SequenceGroup] = []
         """The groups that hold pages."""
         self._served: Counter[int] = Counter()
         """How many samples each snapshot has started since it came into use."""
@@ -42,8 +42,8 @@ class Admission:
     def waiting(self) -> int:
         return sum(len(group.samples) for groups in (self._started, *self._queues.values()) for group in groups)
 
-    def add(self, samples: list[Sample], *, first: bool = False) -> None:
-        self._enqueue(Group(samples[0].job, deque(samples), samples[0].context[:-1]), first)
+    def add(self, samples: list[Sequence], *, first: bool = False) -> None:
+        self._enqueue(SequenceGroup(samples[0].job, deque(samples), samples[0].context[:-1]), first)
 
     def remove(self, job: Job) -> None:
         for group in [group for group in self._started if group.job is job]:
@@ -101,7 +101,7 @@ class Admission:
                 budget -= len(piece.tokens)
         return planned
 
-    def _next_piece(self, group: Group, budget: int) -> PrefillChunk:
+    def _next_piece(self, group: SequenceGroup, budget: int) -> PrefillChunk:
         start, handle = group.cached, group.job.snapshot.handle
         end = group.cached = min(len(group.tokens), start + budget)
         # Remembered before they are filled, so that equal prompts which arrive together are computed once.
@@ -109,7 +109,7 @@ class Admission:
         pages = np.array(group.pages[: self._pool.pages_for(end)], np.int32)
         return PrefillChunk(handle, group.tokens[start:end], start, pages, group.job.scoring_through(end))
 
-    def _start(self) -> Group | None:
+    def _start(self) -> SequenceGroup | None:
         """Give pages to the next group. Nobody overtakes one that does not fit, so a long prompt cannot starve."""
         promised = sum(len(group.samples) for group in self._started)
         if not self._queues or promised > self._seats.vacant + self._limits.max_sequences // 4:
@@ -140,7 +140,7 @@ class Admission:
         allowed = (h for h in self._queues if h in load and self._served[h] < self._limits.max_sequences)
         return min(allowed, key=load.__getitem__, default=None)
 
-    def _reserve(self, group: Group, others: int) -> bool:
+    def _reserve(self, group: SequenceGroup, others: int) -> bool:
         job, pool = group.job, self._pool
         # A position can be scored only if the one before it is computed.
         reusable = group.tokens[: job.next_scored - 1] if job.next_scored < len(job.request.prompt) else group.tokens
@@ -155,11 +155,11 @@ class Admission:
             job.cached_tokens = group.cached
         return True
 
-    def _enqueue(self, group: Group, first: bool) -> None:
+    def _enqueue(self, group: SequenceGroup, first: bool) -> None:
         queue = self._queues.setdefault(group.job.snapshot.handle, deque())
         queue.insert(0 if first else len(queue), group)
 
-    def _release(self, group: Group) -> None:
+    def _release(self, group: SequenceGroup) -> None:
         self._started.remove(group)
         self._pool.release(group.pages)
         group.pages, group.cached = [], 0

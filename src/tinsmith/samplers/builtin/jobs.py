@@ -1,6 +1,6 @@
 """What the sampler knows of a job while it runs, and how the result is put together."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -35,10 +35,10 @@ class Job:
         self._completions: dict[int, Completion] = {}
         self._sample_key, self._alternative_key = mix(np.array([request.seed], np.uint64), np.arange(2))[:, None]
 
-    def make_samples(self) -> list["Sample"]:
+    def make_samples(self) -> list["Sequence"]:
         stops = self.request.stop_strings
         return [
-            Sample(self, index, key, StopStrings(self._vocabulary, stops) if stops else None)
+            Sequence(self, index, key, StopStrings(self._vocabulary, stops) if stops else None)
             for index, key in enumerate(mix(self._sample_key, np.arange(self.request.num_samples)))
         ]
 
@@ -57,7 +57,7 @@ class Job:
         self._scores.append(scores)
         self.next_scored += len(scores.logprobs)
 
-    def complete(self, sample: "Sample", reason: StopReason) -> SampleResult | None:
+    def complete(self, sample: "Sequence", reason: StopReason) -> SampleResult | None:
         """Take a finished sample. The last one brings the result."""
         top_k = join_token_scores(sample.top_k)
         self._completions[sample.index] = Completion(sample.tokens, sample.logprobs, reason, top_k)
@@ -81,7 +81,7 @@ class Job:
 
 
 @dataclass(eq=False)
-class Sample:
+class Sequence:
     """While it has a seat, its newest tokens and logprobs are kept there."""
 
     job: Job
@@ -100,14 +100,14 @@ class Sample:
         return token in self.job.stop_tokens or (self.stop_strings is not None and self.stop_strings.ends_with(token))
 
 
-def join_token_scores(parts: Sequence[TokenScores | None]) -> TokenScores | None:
+def join_token_scores(parts: Collection[TokenScores | None]) -> TokenScores | None:
     present = [part for part in parts if part is not None]
     if not present:
         return None
     return TokenScores(np.concatenate([p.ids for p in present]), np.concatenate([p.logprobs for p in present]))
 
 
-def join_prompt_scores(parts: Sequence[PromptScores]) -> PromptScores:
+def join_prompt_scores(parts: Collection[PromptScores]) -> PromptScores:
     targets = [part.targets for part in parts if part.targets is not None]
     return PromptScores(
         np.concatenate([part.logprobs for part in parts]),

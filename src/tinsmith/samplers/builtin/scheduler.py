@@ -15,7 +15,7 @@ from tinsmith.samplers.builtin.admission import Admission
 from tinsmith.samplers.builtin.jobs import Job, Snapshot, StopReason
 from tinsmith.samplers.builtin.pages import PagePool
 from tinsmith.samplers.builtin.runner import BASE, DecodeOutput, Runner
-from tinsmith.samplers.builtin.seats import Seats
+from tinsmith.samplers.builtin.running import RunningBatch
 from tinsmith.samplers.builtin.stops import Vocabulary
 from tinsmith.weights.parameters import ModelSpec
 
@@ -23,7 +23,7 @@ NOT_FINITE = "These weights give logits that are not finite (NaN or infinity); s
 
 
 @dataclass(frozen=True)
-class Flight:
+class InFlightStep:
     """A decode step that has been launched and not read. The tickets tell whether a seat has changed hands since."""
 
     seats: np.ndarray
@@ -41,11 +41,11 @@ class Scheduler:
         self._handles = itertools.count(BASE + 1)
         self._snapshots: dict[str | None, Snapshot] = {None: Snapshot(BASE, BASE)}
         self._pool = PagePool(self.limits.pages, self.limits.page_size)
-        self._seats = Seats(self.limits, self._pool)
+        self._seats = RunningBatch(self.limits, self._pool)
         self._admission = Admission(runner, self._pool, self._seats)
         self._jobs: dict[int, Job] = {}
         self._events: list[Event] = []
-        self._flight: Flight | None = None
+        self._flight: InFlightStep | None = None
         self._last_base = BASE
         self._preemptions = 0
 
@@ -122,7 +122,7 @@ class Scheduler:
             "sequences_preempted": self._preemptions,
         }
 
-    def _launch(self) -> Flight | None:
+    def _launch(self) -> InFlightStep | None:
         while True:
             seats = self._next_seats()
             growing = self._seats.out_of_room(seats)
@@ -137,7 +137,7 @@ class Scheduler:
         self._seats.extend(growing)
         self._last_base = int(self._seats.base[seats[0]])
         batch = self._seats.advance(seats)
-        return Flight(batch.slots, self._seats.ticket[batch.slots], self._runner.decode(batch))
+        return InFlightStep(batch.slots, self._seats.ticket[batch.slots], self._runner.decode(batch))
 
     def _next_seats(self) -> np.ndarray:
         """A step runs on one set of base weights, and those take turns."""

@@ -3,18 +3,18 @@
 import numpy as np
 
 from tinsmith.protocol.randomness import mix
-from tinsmith.samplers.builtin.jobs import Sample
+from tinsmith.samplers.builtin.jobs import Sequence
 from tinsmith.samplers.builtin.pages import PagePool
 from tinsmith.samplers.builtin.runner import DecodeBatch, Limits
 
 STOP_COLUMNS = 8
 
 
-class Seats:
+class RunningBatch:
     def __init__(self, limits: Limits, pool: PagePool) -> None:
         self._pool = pool
         self._issued = 0
-        self.samples: dict[int, Sample] = {}
+        self.samples: dict[int, Sequence] = {}
         """By seat, the longest seated first."""
 
         def column(dtype: type = np.int32) -> np.ndarray:
@@ -40,7 +40,7 @@ class Seats:
     def vacant(self) -> int:
         return len(self.ticket) - len(self.samples)
 
-    def add(self, sample: Sample, pages: list[int]) -> None:
+    def add(self, sample: Sequence, pages: list[int]) -> None:
         """Seat a sample whose context, but for its last token, is in `pages`. The seat takes over the hold on them."""
         seat, request, generated = int(self.ticket.argmin()), sample.job.request, len(sample.tokens)
         self._issued += 1
@@ -59,7 +59,7 @@ class Seats:
         self._pages[seat, : len(pages)], self._page_count[seat] = pages, len(pages)
         self._tokens[:generated, seat], self._logprobs[:generated, seat] = sample.tokens, sample.logprobs
 
-    def remove(self, seat: int) -> Sample:
+    def remove(self, seat: int) -> Sequence:
         """Hand a sample its tokens, and leave its pages to the prefix cache."""
         sample, generated = self.samples.pop(seat), self._generated[seat]
         self.ticket[seat] = 0
