@@ -21,8 +21,14 @@ ADAPTER, FULL = ModelSpec(rank=1), ModelSpec(rank=0)
 
 
 class ToyRunner:
-    def __init__(self, **limits):
-        self.limits = Limits(**LIMITS | limits)
+    """Two layers. The first caches tokens, and the second caches a digest of what each token sees in the first.
+
+    With `keep_pages`, it does not tell the scheduler of its window.
+    """
+
+    def __init__(self, window=None, keep_pages=False, **limits):
+        self.window = window
+        self.limits = Limits(**LIMITS | limits, window=None if keep_pages else window)
         self.bases, self.prefilled, self.batches, self.last = {BASE: BASE}, 0, [], {}
         self.sleep()
 
@@ -34,27 +40,32 @@ class ToyRunner:
         del self.bases[snapshot]
 
     def sleep(self):
-        self.cache = np.full((self.limits.pages, self.limits.page_size), -1)
+        self.cache = np.full((2, self.limits.pages, self.limits.page_size), -1)
 
     def copy_pages(self, sources, targets):
-        self.cache[list(targets)] = self.cache[list(sources)]
+        self.cache[:, list(targets)] = self.cache[:, list(sources)]
 
-    def prefill(self, pieces):
-        self._check({piece.snapshot for piece in pieces})
-        assert sum(len(piece.tokens) for piece in pieces) <= self.limits.prefill_tokens
-        for piece in pieces:
-            self.prefilled += len(piece.tokens)
-            for position, token in enumerate(piece.tokens, piece.start):
-                self._write(piece.snapshot, piece.pages, position, token)
-        return [self._score(piece) if piece.scoring else None for piece in pieces]
+    def prefill(self, chunks):
+        self._check({chunk.snapshot for chunk in chunks})
+        assert sum(len(chunk.tokens) for chunk in chunks) <= self.limits.prefill_tokens
+        rows = [
+            (chunk.snapshot, chunk.pages, position, token)
+            for chunk in chunks
+            for position, token in enumerate(chunk.tokens, chunk.start)
+        ]
+        self.prefilled += len(rows)
+        self._forward(rows)
+        return [self._score(chunk) if chunk.scoring else None for chunk in chunks]
 
     def decode(self, batch):
         self._check({snapshot for snapshot, _ in batch.runs})
         self.batches.append(batch.runs)
-        for row, snapshot in enumerate(np.repeat(*zip(*batch.runs, strict=True))):
-            token = self.last[batch.slots[row]] if batch.tokens[row] < 0 else batch.tokens[row]
-            self._write(snapshot, batch.pages[row], batch.positions[row], token)
-        states = np.array([self._read(*row) for row in zip(batch.pages, batch.positions, strict=True)])
+        snapshots = np.repeat(*zip(*batch.runs, strict=True))
+        inputs = [
+            self.last[slot] if token < 0 else token for slot, token in zip(batch.slots, batch.tokens, strict=True)
+        ]
+        self._forward(list(zip(snapshots, batch.pages, batch.positions, inputs, strict=True)))
+        states = np.array([self._read(1, *row) for row in zip(batch.pages, batch.positions, strict=True)])
         tokens = ((states + (batch.keys >> 40).astype(int)) % 12).astype(np.int32)
         self.last |= dict(zip(batch.slots, tokens, strict=True))
         return lambda: DecodeOutput(tokens, -states.astype(np.float32))
@@ -63,17 +74,25 @@ class ToyRunner:
         assert len({self.bases[snapshot] for snapshot in snapshots}) == 1
         assert len(snapshots - {BASE}) <= self.limits.snapshots
 
-    def _write(self, snapshot, pages, position, token):
+    def _forward(self, rows):
+        for snapshot, pages, position, token in rows:
+            self._write(0, pages, position, 100 * snapshot + token)
+        for _, pages, position, _ in rows:
+            self._write(1, pages, position, self._read(0, pages, position))
+
+    def _write(self, layer, pages, position, value):
         page, offset = divmod(position, self.limits.page_size)
-        self.cache[pages[page], offset] = 100 * snapshot + token
+        self.cache[layer, pages[page], offset] = value
 
-    def _read(self, pages, position):
-        return zlib.crc32(self.cache[pages].ravel()[: position + 1]) % 2**20
+    def _read(self, layer, pages, position):
+        first = max(0, position + 1 - self.window) if self.window else 0
+        return zlib.crc32(self.cache[layer, pages].ravel()[first : position + 1], int(position)) % 2**20
 
-    def _score(self, piece):
-        end, tokens = piece.start + len(piece.tokens), piece.scoring.next_tokens
-        assert len(tokens) <= len(piece.tokens)
-        states = [self._read(piece.pages, position) for position in range(end - len(tokens), end)]
+    def _score(self, chunk):
+        end = chunk.start + len(chunk.tokens)
+        tokens = chunk.scoring.next_tokens
+        assert len(tokens) <= len(chunk.tokens)
+        states = [self._read(1, chunk.pages, position) for position in range(end - len(tokens), end)]
         return PromptScores(-(states + tokens).astype(np.float32))
 
 
@@ -120,10 +139,25 @@ def tight_limits(draw):
     return dict(pages=pages, page_size=page_size, overlap=draw(st.booleans()), **sizes)
 
 
+ACTIONS = st.lists(random_jobs() | st.integers(1, 6) | st.sampled_from(["sleep", "cancel"]), min_size=4)
+"""Each is a job to submit, a number of steps to run, or what it says."""
+
+
 @settings(max_examples=200)
-@given(tight_limits(), st.lists(random_jobs() | st.integers(1, 6) | st.sampled_from(["sleep", "cancel"]), min_size=4))
+@given(tight_limits(), ACTIONS)
 def test_no_schedule_changes_a_result_or_loses_a_page(limits, actions):
-    sampler, runner = toy(**limits)
+    check_schedule(limits, actions, window=None)
+
+
+@settings(max_examples=200)
+@given(tight_limits(), ACTIONS, st.integers(1, 10))
+def test_releasing_pages_behind_a_window_changes_no_result_and_loses_no_page(limits, actions, window):
+    check_schedule(limits, actions, window)
+
+
+def check_schedule(limits, actions, window):
+    """Each job must get what it gets alone, from a roomy cache that releases nothing."""
+    sampler, runner = toy(window=window, **limits)
     jobs, results, streamed = {}, {}, {}
 
     def run(steps):
@@ -153,7 +187,7 @@ def test_no_schedule_changes_a_result_or_loses_a_page(limits, actions):
     assert not sampler.busy and list(runner.bases) == [BASE]
     assert sampler.gauges()["kv_cache_used_fraction"] == sampler.gauges()["sequences_waiting"] == 0
     for number, request in jobs.items():
-        assert plain(results[number]) == plain(finish(toy()[0], [request])[0])
+        assert plain(results[number]) == plain(finish(toy(window=window, keep_pages=True)[0], [request])[0])
         for index, completion in enumerate(results[number].completions):
             *body, last = tokens = completion.tokens.tolist()
             assert not set(body) & set(request.stop_tokens)
@@ -177,6 +211,47 @@ def test_the_next_turn_of_a_conversation_finds_the_reply_cached():
     [first] = finish(sampler, [job(max_tokens=12)])
     prompt = np.concatenate([job().prompt, first.completions[0].tokens, job().prompt])
     assert finish(sampler, [SampleJob(None, prompt, 1, 0)])[0].cached_tokens == 20
+
+
+def pages_in_use(sampler):
+    return round(sampler.gauges()["kv_cache_used_fraction"] * sampler.limits.pages)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("window", "pages_each"), [(2, 2), (5, 2), (6, 3), (9, 3), (10, 4)])
+def test_long_replies_hold_only_the_pages_of_their_window(window, pages_each, overlap):
+    # Without the window, one of these sequences would fill the cache.
+    sampler, _ = toy(window=window, pages=21, overlap=overlap)
+    request = job(length=30, max_tokens=50, num_samples=5)
+    held = []
+    [result] = finish(sampler, [request], between=lambda _: held.append(pages_in_use(sampler)))
+    assert max(held) == 5 * pages_each
+    assert sampler.gauges()["sequences_preempted"] == 0
+    assert plain(result) == plain(finish(toy(window=window, keep_pages=True)[0], [request])[0])
+
+
+def test_a_long_prompt_gives_up_its_pages_chunk_by_chunk():
+    sampler, _ = toy(window=5, prefill_tokens=16)
+    held = []
+    finish(sampler, [job(length=65)], between=lambda _: held.append(pages_in_use(sampler)))
+    assert held[:4] == [13, 9, 5, 2]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("window", [3, 5, 6])
+def test_the_next_turn_needs_only_the_last_window_of_a_reply(window, overlap):
+    def roomy():
+        return toy(window=window, keep_pages=True)[0]
+
+    tokens = finish(roomy(), [job(max_tokens=40)])[0].completions[0].tokens.tolist()
+    for stop in set(tokens):  # With overlap, a stop comes while the step after it is in flight.
+        sampler, _ = toy(window=window, overlap=overlap)
+        [first] = finish(sampler, [job(max_tokens=40, stop_tokens=(stop,))])
+        history = np.concatenate([job().prompt, first.completions[0].tokens])
+        turn = SampleJob(None, np.concatenate([history, job().prompt]), 3, 0)
+        [second] = finish(sampler, [turn])
+        assert second.cached_tokens == (len(history) - 1) // 4 * 4
+        assert plain(second) == plain(finish(roomy(), [turn])[0])
 
 
 def test_a_name_that_is_published_again_finds_nothing_cached():

@@ -13,6 +13,8 @@ CLASSIFIER = "The base model is a classifier, which cannot be sampled from."
 
 
 class Sampler(Protocol):
+    """Draws replies from the base model and from published snapshots. The worker calls `step` while it is `busy`."""
+
     def publish(self, snapshot: str, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> None:
         """Copy whole float32 tensors (NumPy's or the backend's) into a snapshot that never changes."""
 
@@ -35,11 +37,12 @@ class Sampler(Protocol):
     def sleep(self) -> None:
         """Give up the KV cache's memory. Running jobs go on after the next `step`, with the same results."""
 
-    def gauges(self) -> dict[str, float]: ...
+    def gauges(self) -> dict[str, float]:
+        """Figures for the server's metrics, by name."""
 
 
 class NoSampler:
-    """For a base model that is a classifier, or until vLLM takes its place."""
+    """A `Sampler` that refuses all work: for a base model that is a classifier, or until vLLM takes its place."""
 
     busy = False
 

@@ -1,27 +1,28 @@
-"""The way from the queue to a seat: who goes next, chunked prefill, and branching a prompt into its samples."""
+"""The way from the waiting queue to the running batch: who goes next, chunked prefill, and forking a prompt."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from tinsmith.protocol.sampling import PromptScores
+from tinsmith.samplers.builtin.cache import Reservation, SequenceCache
 from tinsmith.samplers.builtin.jobs import Job, Sequence
-from tinsmith.samplers.builtin.pages import PagePool
 from tinsmith.samplers.builtin.runner import BASE, PrefillChunk, Runner
 from tinsmith.samplers.builtin.running import RunningBatch
 
 
 @dataclass(eq=False)
 class SequenceGroup:
-    """Samples with one context: those of a new job, or one that lost its seat."""
+    """Sequences with one context, which is prefilled once: all those of a new job, or one that was preempted."""
 
     job: Job
-    samples: deque[Sequence]
+    sequences: deque[Sequence]
     tokens: np.ndarray
-    """The context less its last token, which each sample feeds to its own first decode step."""
-    pages: list[int] = field(default_factory=list)
+    """The context less its last token, which each sequence feeds to its own first decode step."""
     cached: int = 0
+    """How many of the tokens are in the cache, or in a prefill chunk that has been planned."""
 
     @property
     def ready(self) -> bool:
@@ -29,137 +30,200 @@ class SequenceGroup:
 
 
 class Admission:
-    def __init__(self, runner: Runner, pool: PagePool, seats: RunningBatch) -> None:
-        self._runner, self._limits, self._pool, self._seats = runner, runner.limits, pool, seats
-        self._queues: dict[int, deque[SequenceGroup]] = {}
-        """By snapshot, the one that was served longest ago first."""
-        self._started: list[SequenceGroup] = []
-        """The groups that hold pages."""
+    """Takes groups of sequences from the waiting queue, prefills them, and adds them to the running batch.
+
+    A group is *waiting* until it gets room in the cache, and is then *started*. Once it is prefilled it is *ready*,
+    and its sequences are admitted as slots come free. Snapshots take turns, so that no tenant starves another.
+    """
+
+    def __init__(self, runner: Runner, cache: SequenceCache, running: RunningBatch) -> None:
+        self._runner = runner
+        self._limits = runner.limits
+        self._cache = cache
+        self._running = running
+        self._waiting: dict[int, deque[SequenceGroup]] = {}
+        """The waiting queue, by snapshot. The snapshot that was served longest ago comes first."""
+        self._started: dict[SequenceGroup, Reservation] = {}
+        """In the order in which they started."""
         self._served: Counter[int] = Counter()
-        """How many samples each snapshot has started since it came into use."""
+        """How many sequences each snapshot has started since it came into use."""
 
     @property
     def waiting(self) -> int:
-        return sum(len(group.samples) for groups in (self._started, *self._queues.values()) for group in groups)
+        """The number of sequences that are not in the running batch yet."""
+        groups = list(self._started)
+        for queue in self._waiting.values():
+            groups.extend(queue)
+        return sum(len(group.sequences) for group in groups)
 
     def add(self, samples: list[Sequence], *, first: bool = False) -> None:
-        self._enqueue(SequenceGroup(samples[0].job, deque(samples), samples[0].context[:-1]), first)
+        """Queue sequences that have the same context."""
+        group = SequenceGroup(samples[0].job, deque(samples), samples[0].context[:-1])
+        self._enqueue(group, first)
 
     def remove(self, job: Job) -> None:
-        for group in [group for group in self._started if group.job is job]:
-            self._release(group)
+        for group in list(self._started):
+            if group.job is job:
+                self._release(group)
         handle = job.snapshot.handle
-        self._queues[handle] = deque(group for group in self._queues.get(handle, ()) if group.job is not job)
-        if not self._queues[handle]:
-            del self._queues[handle]
+        others = deque(group for group in self._waiting.get(handle, ()) if group.job is not job)
+        if others:
+            self._waiting[handle] = others
+        else:
+            self._waiting.pop(handle, None)
 
-    def give_back_pages(self) -> bool:
-        """Send the group that started last back to the queue, if there is one."""
+    def requeue_newest(self) -> bool:
+        """Free the cache of the group that started last, and send it back to the queue. Returns whether one had."""
         if not self._started:
             return False
-        group = self._started[-1]
+        group = next(reversed(self._started))
         self._release(group)
         self._enqueue(group, first=True)
         return True
 
     def prefill(self) -> list[tuple[Job, PromptScores]]:
-        """Run one chunk of prefill, and return the scores that came of it."""
-        planned = sorted(self._plan(), key=lambda entry: entry[1].snapshot)
-        if not planned:
+        """Run one batch of prefill chunks, and return the prompt scores that came of it."""
+        chunks = self._plan()
+        if not chunks:
             return []
-        results = self._runner.prefill([piece for _, piece in planned])
-        return [(job, scores) for (job, _), scores in zip(planned, results, strict=True) if scores is not None]
+        groups = sorted(chunks, key=lambda group: group.job.snapshot.handle)
+        results = self._runner.prefill([chunks[group] for group in groups])
+        scored = []
+        for group, scores in zip(groups, results, strict=True):
+            self._cache.slide_window(self._started[group], group.cached)
+            if scores is not None:
+                scored.append((group.job, scores))
+        return scored
 
-    def seat(self) -> None:
-        """Seat the samples of prefilled groups. They share its full pages, and each gets a copy of the rest."""
-        copies: list[tuple[int, int]] = []
-        for group in [group for group in self._started if group.ready]:
-            shared = group.pages[: group.cached // self._pool.page_size]
-            while len(group.samples) > 1 and self._seats.vacant and self._pool.available > len(self._seats.samples):
-                self._pool.hold(shared)
-                own = self._pool.take(1)
-                copies.extend(zip(group.pages[len(shared) :], own, strict=False))
-                self._seats.add(group.samples.popleft(), shared + own)
-            if len(group.samples) == 1 and self._seats.vacant:
-                self._seats.add(group.samples.pop(), group.pages)
-                self._started.remove(group)
-        if copies:
-            self._runner.copy_pages(*zip(*copies, strict=True))
-
-    def _plan(self) -> list[tuple[Job, PrefillChunk]]:
-        planned: list[tuple[Job, PrefillChunk]] = []
-        budget = self._limits.prefill_tokens
-        unfinished = deque(group for group in self._started if not group.ready)
-        # A full house prefills in bulk once its stock is seated, not a little for each seat that falls vacant.
-        may_start = not any(group.ready for group in self._started)
-        while budget and (group := unfinished.popleft() if unfinished else self._start() if may_start else None):
-            if planned and group.job.snapshot.base != planned[0][0].snapshot.base:
-                break
+    def admit(self) -> None:
+        """Add the sequences of ready groups to the running batch. A group's last one takes over its reservation."""
+        running = self._running
+        for group, reservation in list(self._started.items()):
             if not group.ready:
-                piece = self._next_piece(group, budget)
-                planned.append((group.job, piece))
-                budget -= len(piece.tokens)
-        return planned
+                continue
+            while len(group.sequences) > 1 and running.free_slots and self._cache.can_fork(len(running.sequences)):
+                slot = running.add(group.sequences.popleft())
+                self._cache.fork(reservation, slot)
+            if len(group.sequences) == 1 and running.free_slots:
+                slot = running.add(group.sequences.pop())
+                self._cache.move(reservation, slot)
+                del self._started[group]
+        self._cache.finish_forks()
 
-    def _next_piece(self, group: SequenceGroup, budget: int) -> PrefillChunk:
-        start, handle = group.cached, group.job.snapshot.handle
-        end = group.cached = min(len(group.tokens), start + budget)
-        # Remembered before they are filled, so that equal prompts which arrive together are computed once.
-        self._pool.remember(handle, group.tokens[:end], group.pages)
-        pages = np.array(group.pages[: self._pool.pages_for(end)], np.int32)
-        return PrefillChunk(handle, group.tokens[start:end], start, pages, group.job.scoring_through(end))
+    def _plan(self) -> dict[SequenceGroup, PrefillChunk]:
+        """The next chunk of as many groups as the token budget allows. All run on the same base weights."""
+        chunks: dict[SequenceGroup, PrefillChunk] = {}
+        budget = self._limits.prefill_tokens
+        base = None
+        for group in self._groups_to_prefill():
+            if chunks and group.job.snapshot.base != base:
+                break
+            if group.ready:  # The prefix cache had all of it.
+                continue
+            base = group.job.snapshot.base
+            chunks[group] = self._next_chunk(group, budget)
+            budget -= len(chunks[group].tokens)
+            if budget == 0:
+                break
+        return chunks
 
-    def _start(self) -> SequenceGroup | None:
-        """Give pages to the next group. Nobody overtakes one that does not fit, so a long prompt cannot starve."""
-        promised = sum(len(group.samples) for group in self._started)
-        if not self._queues or promised > self._seats.vacant + self._limits.max_sequences // 4:
+    def _groups_to_prefill(self) -> Iterator[SequenceGroup]:
+        """The groups that are partly prefilled, and then waiting ones, each started only when it is asked for."""
+        unfinished = [group for group in self._started if not group.ready]
+        some_are_ready = len(unfinished) < len(self._started)
+        yield from unfinished
+        # While ready groups wait for slots, no more are started. So prefill runs in a few large batches, and not in
+        # a small one for each slot that comes free.
+        if some_are_ready:
+            return
+        while (group := self._start_next()) is not None:
+            yield group
+
+    def _next_chunk(self, group: SequenceGroup, budget: int) -> PrefillChunk:
+        reservation = self._started[group]
+        start = group.cached
+        end = min(len(group.tokens), start + budget)
+        group.cached = end
+        # Cached before it is computed, so that equal prompts which arrive together are computed once.
+        self._cache.cache_prefix(reservation, group.tokens[:end])
+        return PrefillChunk(
+            snapshot=group.job.snapshot.handle,
+            tokens=group.tokens[start:end],
+            start=start,
+            pages=self._cache.prefill_pages(reservation, end),
+            scoring=group.job.scoring_through(end),
+        )
+
+    def _start_next(self) -> SequenceGroup | None:
+        """Start the next group, if it fits. None overtakes one that does not, so a long prompt cannot starve."""
+        if not self._waiting:
             return None
-        load = Counter(self._seats.snapshot[self._seats.ticket > 0].tolist())
+        # Prefill may run ahead of the free slots by a quarter of the batch.
+        started_sequences = sum(len(group.sequences) for group in self._started)
+        if started_sequences > self._running.free_slots + self._limits.max_sequences // 4:
+            return None
+
+        load = Counter(self._running.snapshots_in_use())
         for group in self._started:
-            load[group.job.snapshot.handle] += len(group.samples)
+            load[group.job.snapshot.handle] += len(group.sequences)
         handle = self._next_snapshot(load)
-        if handle is None or not self._reserve(self._queues[handle][0], others=load.total()):
+        if handle is None:
             return None
-        queue = self._queues.pop(handle)
-        group = queue.popleft()
+        group = self._waiting[handle][0]
+        if not self._reserve(group, others=load.total()):
+            return None
+
+        queue = self._waiting.pop(handle)
+        queue.popleft()
         if queue:
-            self._queues[handle] = queue
-        self._started.append(group)
+            self._waiting[handle] = queue  # It now comes last.
         self._served = Counter({snapshot: self._served[snapshot] for snapshot in load})
-        self._served[handle] += len(group.samples)
+        self._served[handle] += len(group.sequences)
         return group
 
     def _next_snapshot(self, load: Counter[int]) -> int | None:
-        """The waiting snapshot with the fewest samples under way.
+        """The waiting snapshot with the fewest sequences under way. `load` has that number for those in use.
 
-        If that would be one snapshot too many, those in use may each start a full house, and then must make way.
+        If that would be one snapshot too many, those in use may each start a whole batch, and must then make way.
         """
-        handle = min(self._queues, key=load.__getitem__)
-        if len({*load, handle} - {BASE}) <= self._limits.snapshots:
+        handle = min(self._waiting, key=lambda snapshot: load[snapshot])
+        in_use = {*load, handle} - {BASE}
+        if len(in_use) <= self._limits.snapshots:
             return handle
-        allowed = (h for h in self._queues if h in load and self._served[h] < self._limits.max_sequences)
-        return min(allowed, key=load.__getitem__, default=None)
+        allowed = [
+            snapshot
+            for snapshot in self._waiting
+            if snapshot in load and self._served[snapshot] < self._limits.max_sequences
+        ]
+        return min(allowed, key=lambda snapshot: load[snapshot], default=None)
 
     def _reserve(self, group: SequenceGroup, others: int) -> bool:
-        job, pool = group.job, self._pool
-        # A position can be scored only if the one before it is computed.
-        reusable = group.tokens[: job.next_scored - 1] if job.next_scored < len(job.request.prompt) else group.tokens
-        found = pool.find(job.snapshot.handle, reusable)
-        missing = pool.pages_for(len(group.tokens)) - len(found)
-        # Each sample should have a page to grow into, or it would soon be preempted.
-        if others and missing + pool.count_idle(found) + others + len(group.samples) > pool.available:
+        """Start a group if the cache has room for it. `others` is the number of sequences under way."""
+        job = group.job
+        reusable = group.tokens
+        if job.next_scored < len(job.request.prompt):
+            # A position can be scored only if the one before it is computed.
+            reusable = group.tokens[: job.next_scored - 1]
+        prefix = self._cache.match_prefix(job.snapshot.handle, reusable)
+
+        # Every sequence should have room to grow, or it would soon be preempted. A group that is alone always starts.
+        headroom = others + len(group.sequences) if others else 0
+        reservation = self._cache.reserve(prefix, len(group.tokens), headroom)
+        if reservation is None:
             return False
-        pool.hold(found)
-        group.pages, group.cached = found + pool.take(missing), len(found) * pool.page_size
+        self._started[group] = reservation
+        group.cached = prefix.length
         if job.cached_tokens is None:
-            job.cached_tokens = group.cached
+            job.cached_tokens = prefix.length
         return True
 
     def _enqueue(self, group: SequenceGroup, first: bool) -> None:
-        queue = self._queues.setdefault(group.job.snapshot.handle, deque())
-        queue.insert(0 if first else len(queue), group)
+        queue = self._waiting.setdefault(group.job.snapshot.handle, deque())
+        if first:
+            queue.appendleft(group)
+        else:
+            queue.append(group)
 
     def _release(self, group: SequenceGroup) -> None:
-        self._started.remove(group)
-        self._pool.release(group.pages)
-        group.pages, group.cached = [], 0
+        self._cache.release(self._started.pop(group))
+        group.cached = 0

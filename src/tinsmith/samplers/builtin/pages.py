@@ -1,6 +1,7 @@
 """Who holds which page of the KV cache, and which prefixes the pages remember."""
 
 import hashlib
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
@@ -11,10 +12,15 @@ Key = tuple[int, bytes]
 
 
 class PagePool:
-    """Reference-counted pages. A full page that nobody holds stays cached until its room is needed."""
+    """The allocator of the KV cache's pages, which counts each page's holders and finds full pages by their tokens.
+
+    A page is *held* by one or more sequences, *idle* or *free*. An idle page has no holder, but is still in the prefix
+    cache. Idle pages are evicted when no page is free, the one that has been idle longest first.
+    """
 
     def __init__(self, count: int, page_size: int) -> None:
-        self.count, self.page_size = count, page_size
+        self.count = count
+        self.page_size = page_size
         self._holders = [0] * count
         # A stack, so that memory which is committed on first use gets reused before more is touched.
         self._free = list(reversed(range(count)))
@@ -24,6 +30,7 @@ class PagePool:
 
     @property
     def available(self) -> int:
+        """How many pages `take` could give."""
         return len(self._free) + len(self._idle)
 
     def pages_for(self, tokens: int) -> int:
@@ -61,19 +68,26 @@ class PagePool:
             pages.append(self._page_of[key])
         return pages
 
+    def find_each(self, snapshot: int, tokens: np.ndarray) -> list[int | None]:
+        """For each page that `tokens` fill, the cached page, or `None`. Unlike `find`, it goes on after a gap."""
+        return [self._page_of.get(key) for key in self._keys(snapshot, tokens)]
+
     def count_idle(self, pages: Sequence[int]) -> int:
         """By how much holding these pages would lower `available`."""
         return sum(page in self._idle for page in pages)
 
-    def remember(self, snapshot: int, tokens: np.ndarray, pages: Sequence[int]) -> None:
-        """Cache those of the held `pages` that `tokens` fill."""
-        for key, page in zip(self._keys(snapshot, tokens), pages, strict=False):
+    def remember(self, snapshot: int, tokens: np.ndarray, pages: Sequence[int], first_held: int = 0) -> None:
+        """Cache those of a sequence's `pages` that `tokens` fill. The caller holds those from index `first_held` on."""
+        filled = zip(self._keys(snapshot, tokens), pages, strict=False)
+        for key, page in itertools.islice(filled, first_held, None):
             if key not in self._page_of:
-                self._page_of[key], self._key_of[page] = page, key
+                self._page_of[key] = page
+                self._key_of[page] = key
 
     def forget(self, snapshot: int | None = None) -> None:
         """Empty the prefix cache of one snapshot, or of all."""
-        for page in [page for page, key in self._key_of.items() if snapshot in (None, key[0])]:
+        pages = [page for page, (owner, _) in self._key_of.items() if snapshot is None or owner == snapshot]
+        for page in pages:
             self._uncache(page)
 
     def _uncache(self, page: int) -> None:
@@ -83,9 +97,11 @@ class PagePool:
             self._free.append(page)
 
     def _keys(self, snapshot: int, tokens: np.ndarray) -> Iterator[Key]:
+        """The key of each page that `tokens` fill."""
         # A cryptographic digest, as a collision would hand one user another's context.
         digest = hashlib.sha256()
-        content, size = tokens.astype(np.int32, copy=False).tobytes(), 4 * self.page_size
-        for end in range(size, len(content) + 1, size):
-            digest.update(content[end - size : end])
+        content = tokens.astype(np.int32, copy=False).tobytes()
+        page_bytes = 4 * self.page_size
+        for end in range(page_bytes, len(content) + 1, page_bytes):
+            digest.update(content[end - page_bytes : end])
             yield snapshot, digest.digest()

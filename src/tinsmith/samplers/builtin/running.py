@@ -1,108 +1,150 @@
-"""The sequences that are decoding, as columns of NumPy arrays, so that a step costs no Python per sequence."""
+"""The running batch: the sequences that are decoding."""
 
 import numpy as np
 
 from tinsmith.protocol.randomness import mix
+from tinsmith.samplers.builtin.cache import SequenceCache
 from tinsmith.samplers.builtin.jobs import Sequence
-from tinsmith.samplers.builtin.pages import PagePool
 from tinsmith.samplers.builtin.runner import DecodeBatch, Limits
 
 STOP_COLUMNS = 8
+"""How many of a sequence's stop tokens are checked in NumPy. With more, each of its tokens is checked in Python."""
+LAST_DRAWN = -1
+"""As a step's input: the token that the step before drew, which the runner still has on its device."""
+NO_TOKEN = -1
+LARGEST_INT32 = 2**31 - 1
 
 
 class RunningBatch:
-    def __init__(self, limits: Limits, pool: PagePool) -> None:
-        self._pool = pool
-        self._issued = 0
-        self.samples: dict[int, Sequence] = {}
-        """By seat, the longest seated first."""
+    """The sequences that are decoding, each in a slot of its own.
 
+    All that a step reads or writes of a sequence is in NumPy arrays indexed by slot, so that a step costs no Python
+    for each sequence. `advance` forms a step, and `record` takes its tokens. The next step may be formed in between.
+    """
+
+    def __init__(self, limits: Limits, cache: SequenceCache) -> None:
         def column(dtype: type = np.int32) -> np.ndarray:
             return np.zeros(limits.max_sequences, dtype)
 
-        self.ticket = column(np.int64)
-        """Counts up with each sample seated, and is 0 for an empty seat."""
-        self.snapshot, self.base = column(np.int64), column(np.int64)
+        self._cache = cache
+        self._admissions = 0
+        self.sequences: dict[int, Sequence] = {}
+        """By slot, in the order of their admission."""
+        self.admission_ids = column(np.int64)
+        """Counts up with each sequence that is added, and is 0 in a free slot."""
+        self.snapshot = column(np.int64)
+        self.base = column(np.int64)
+        """The handle of the weights that the snapshot runs on."""
         self.watched = column(np.bool_)
         """Whether each token needs a look in Python."""
-        self._token, self._position, self._end = column(), column(), column()
-        self._generated, self._max_tokens = column(), column()
-        self._key, self._temperature, self._top_p = column(np.uint64), column(np.float32), column(np.float32)
-        self._top_k, self._top_k_logprobs = column(), column()
-        self._stops = np.zeros((limits.max_sequences, STOP_COLUMNS), np.int32)
-        self._page_count = column()
-        self._pages = np.zeros((limits.max_sequences, pool.pages_for(limits.max_tokens)), np.int32)
-        # Seats vary fastest, so that short replies touch little of this memory.
+
+        # The next step's input, and how far the reply has come.
+        self._token = column()
+        self._position = column()
+        self._end_position = column()
+        self._generated = column()
+        self._max_tokens = column()
+
+        # How to draw, and when to stop.
+        self._key = column(np.uint64)
+        self._temperature = column(np.float32)
+        self._top_p = column(np.float32)
+        self._top_k = column()
+        self._top_k_logprobs = column()
+        self._stop_tokens = np.zeros((limits.max_sequences, STOP_COLUMNS), np.int32)
+
+        # The replies. Slots vary fastest, so that short replies touch little of this memory.
         self._tokens = np.zeros((limits.max_tokens, limits.max_sequences), np.int32)
         self._logprobs = np.zeros((limits.max_tokens, limits.max_sequences), np.float32)
 
     @property
-    def vacant(self) -> int:
-        return len(self.ticket) - len(self.samples)
+    def free_slots(self) -> int:
+        return len(self.admission_ids) - len(self.sequences)
 
-    def add(self, sample: Sequence, pages: list[int]) -> None:
-        """Seat a sample whose context, but for its last token, is in `pages`. The seat takes over the hold on them."""
-        seat, request, generated = int(self.ticket.argmin()), sample.job.request, len(sample.tokens)
-        self._issued += 1
-        self.samples[seat], self.ticket[seat] = sample, self._issued
-        self.snapshot[seat], self.base[seat] = sample.job.snapshot.handle, sample.job.snapshot.base
-        self.watched[seat] = bool(
-            request.stream or request.stop_strings or request.top_k_logprobs or len(request.stop_tokens) > STOP_COLUMNS
-        )
-        self._token[seat] = sample.tokens[-1] if generated else request.prompt[-1]
-        self._position[seat] = len(request.prompt) + generated - 1
-        self._end[seat] = len(request.prompt) + request.max_tokens - 1
-        self._generated[seat], self._max_tokens[seat] = generated, request.max_tokens
-        self._key[seat], self._temperature[seat], self._top_p[seat] = sample.key, request.temperature, request.top_p
-        self._top_k[seat], self._top_k_logprobs[seat] = min(request.top_k, 2**31 - 1), request.top_k_logprobs
-        self._stops[seat] = (*request.stop_tokens, *[-1] * STOP_COLUMNS)[:STOP_COLUMNS]
-        self._pages[seat, : len(pages)], self._page_count[seat] = pages, len(pages)
-        self._tokens[:generated, seat], self._logprobs[:generated, seat] = sample.tokens, sample.logprobs
+    def snapshots_in_use(self) -> list[int]:
+        """The snapshot of each sequence."""
+        return self.snapshot[self.admission_ids > 0].tolist()
 
-    def remove(self, seat: int) -> Sequence:
-        """Hand a sample its tokens, and leave its pages to the prefix cache."""
-        sample, generated = self.samples.pop(seat), self._generated[seat]
-        self.ticket[seat] = 0
-        sample.tokens, sample.logprobs = self._tokens[:generated, seat].copy(), self._logprobs[:generated, seat].copy()
-        pages = self._pages[seat, : self._page_count[seat]].tolist()
-        self._pool.remember(sample.job.snapshot.handle, sample.context[:-1], pages)
-        self._pool.release(pages)
-        return sample
+    def add(self, sequence: Sequence) -> int:
+        """Give a sequence a slot. The caller puts its context, but for the last token, in that slot of the cache."""
+        slot = int(self.admission_ids.argmin())
+        request = sequence.job.request
+        generated = len(sequence.tokens)
+
+        self._admissions += 1
+        self.sequences[slot] = sequence
+        self.admission_ids[slot] = self._admissions
+        self.snapshot[slot] = sequence.job.snapshot.handle
+        self.base[slot] = sequence.job.snapshot.base
+        many_stop_tokens = len(request.stop_tokens) > STOP_COLUMNS
+        self.watched[slot] = bool(request.stream or request.stop_strings or request.top_k_logprobs or many_stop_tokens)
+
+        self._token[slot] = sequence.tokens[-1] if generated else request.prompt[-1]
+        self._position[slot] = len(request.prompt) + generated - 1
+        self._end_position[slot] = len(request.prompt) + request.max_tokens - 1
+        self._generated[slot] = generated
+        self._max_tokens[slot] = request.max_tokens
+
+        self._key[slot] = sequence.key
+        self._temperature[slot] = request.temperature
+        self._top_p[slot] = request.top_p
+        self._top_k[slot] = min(request.top_k, LARGEST_INT32)
+        self._top_k_logprobs[slot] = request.top_k_logprobs
+        padded_stop_tokens = [*request.stop_tokens] + [NO_TOKEN] * STOP_COLUMNS
+        self._stop_tokens[slot] = padded_stop_tokens[:STOP_COLUMNS]
+
+        self._tokens[:generated, slot] = sequence.tokens
+        self._logprobs[:generated, slot] = sequence.logprobs
+        return slot
+
+    def remove(self, slot: int) -> Sequence:
+        """Free a slot. Its sequence gets its reply so far, and what was computed for it goes to the prefix cache."""
+        sequence = self.sequences.pop(slot)
+        generated = self._generated[slot]
+        self.admission_ids[slot] = 0
+        sequence.tokens = self._tokens[:generated, slot].copy()
+        sequence.logprobs = self._logprobs[:generated, slot].copy()
+        self._cache.release_slot(slot, sequence.job.snapshot.handle, sequence.context[:-1])
+        return sequence
 
     def unfinished(self) -> np.ndarray:
-        """The seats with tokens left to launch."""
-        return np.flatnonzero((self.ticket > 0) & (self._position < self._end))
+        """The slots with tokens left to launch."""
+        return np.flatnonzero((self.admission_ids > 0) & (self._position < self._end_position))
 
-    def out_of_room(self, seats: np.ndarray) -> np.ndarray:
-        return seats[self._position[seats] == self._page_count[seats] * self._pool.page_size]
+    def make_room(self, slots: np.ndarray) -> bool:
+        """Grow these sequences in the cache for their next step, if there is room for all of them."""
+        return self._cache.grow(slots, self._position[slots])
 
-    def extend(self, seats: np.ndarray) -> None:
-        self._pages[seats, self._page_count[seats]] = self._pool.take(len(seats))
-        self._page_count[seats] += 1
-
-    def advance(self, seats: np.ndarray) -> DecodeBatch:
-        """The next step of these seats. A group's samples are neighbours, so a GPU's L2 serves their shared pages."""
-        seats = seats[np.lexsort((self.ticket[seats], self.snapshot[seats]))]
-        snapshots, counts = np.unique(self.snapshot[seats], return_counts=True)
+    def advance(self, slots: np.ndarray) -> DecodeBatch:
+        """Form the next step of these slots, and move them on by one position."""
+        # The sequences of a group become neighbours, so that a GPU's L2 cache serves their shared prompt.
+        slots = slots[np.lexsort((self.admission_ids[slots], self.snapshot[slots]))]
+        snapshots, counts = np.unique(self.snapshot[slots], return_counts=True)
         batch = DecodeBatch(
             runs=list(zip(snapshots.tolist(), counts.tolist(), strict=True)),
-            slots=seats,
-            tokens=self._token[seats],
-            positions=self._position[seats],
-            pages=self._pages[seats, : self._page_count[seats].max()],
-            keys=mix(self._key[seats], self._position[seats]),
-            temperature=self._temperature[seats],
-            top_k=self._top_k[seats],
-            top_p=self._top_p[seats],
-            top_k_logprobs=int(self._top_k_logprobs[seats].max()),
+            slots=slots,
+            tokens=self._token[slots],
+            positions=self._position[slots],
+            pages=self._cache.decode_pages(slots),
+            keys=mix(self._key[slots], self._position[slots]),
+            temperature=self._temperature[slots],
+            top_k=self._top_k[slots],
+            top_p=self._top_p[slots],
+            top_k_logprobs=int(self._top_k_logprobs[slots].max()),
         )
-        self._token[seats] = -1
-        self._position[seats] += 1
+        self._token[slots] = LAST_DRAWN
+        self._position[slots] += 1
         return batch
 
-    def record(self, seats: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Append a token to each seat. Returns which drew one of their first stop tokens, and which are full."""
-        generated = self._generated[seats]
-        self._tokens[generated, seats], self._logprobs[generated, seats] = tokens, logprobs
-        self._generated[seats] += 1
-        return (self._stops[seats] == tokens[:, None]).any(axis=1), generated + 1 == self._max_tokens[seats]
+    def record(self, slots: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Append a token to each slot's reply.
+
+        Returns which of them drew one of their first `STOP_COLUMNS` stop tokens, and which have reached `max_tokens`.
+        """
+        generated = self._generated[slots]
+        self._tokens[generated, slots] = tokens
+        self._logprobs[generated, slots] = logprobs
+        self._generated[slots] += 1
+        stopped = (self._stop_tokens[slots] == tokens[:, None]).any(axis=1)
+        at_limit = generated + 1 == self._max_tokens[slots]
+        return stopped, at_limit

@@ -12,8 +12,8 @@ from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.sampling import Completion, SampleJob, SampleProgress, TokenScores
 from tinsmith.samplers.base import Event
 from tinsmith.samplers.builtin.admission import Admission
+from tinsmith.samplers.builtin.cache import SequenceCache
 from tinsmith.samplers.builtin.jobs import Job, Snapshot, StopReason
-from tinsmith.samplers.builtin.pages import PagePool
 from tinsmith.samplers.builtin.runner import BASE, DecodeOutput, Runner
 from tinsmith.samplers.builtin.running import RunningBatch
 from tinsmith.samplers.builtin.stops import Vocabulary
@@ -24,15 +24,21 @@ NOT_FINITE = "These weights give logits that are not finite (NaN or infinity); s
 
 @dataclass(frozen=True)
 class InFlightStep:
-    """A decode step that has been launched and not read. The tickets tell whether a seat has changed hands since."""
+    """A decode step that has been launched, and whose tokens have not been read yet."""
 
-    seats: np.ndarray
-    tickets: np.ndarray
+    slots: np.ndarray
+    admission_ids: np.ndarray
+    """Those of the slots at the launch. If one has changed since, its sequence has ended, and its row is ignored."""
     wait: Callable[[], DecodeOutput]
 
 
 class Scheduler:
-    """A `Sampler`. `folder` holds the base model's tokenizer."""
+    """The built-in `Sampler`: it decides what each step computes, and a `Runner` computes it.
+
+    A job's sequences pass through `Admission`, which queues and prefills them, into the `RunningBatch`, where each
+    step draws a token for them. When the `SequenceCache` is full, the newest is preempted, and is queued again.
+    `folder` holds the base model's tokenizer.
+    """
 
     def __init__(self, runner: Runner, folder: Path) -> None:
         self.limits = runner.limits
@@ -40,13 +46,14 @@ class Scheduler:
         self._vocabulary = Vocabulary(folder)
         self._handles = itertools.count(BASE + 1)
         self._snapshots: dict[str | None, Snapshot] = {None: Snapshot(BASE, BASE)}
-        self._pool = PagePool(self.limits.pages, self.limits.page_size)
-        self._seats = RunningBatch(self.limits, self._pool)
-        self._admission = Admission(runner, self._pool, self._seats)
+        self._cache = SequenceCache(runner)
+        self._running = RunningBatch(self.limits, self._cache)
+        self._admission = Admission(runner, self._cache, self._running)
         self._jobs: dict[int, Job] = {}
         self._events: list[Event] = []
-        self._flight: InFlightStep | None = None
+        self._in_flight: InFlightStep | None = None
         self._last_base = BASE
+        """The weights that the last decode step ran on."""
         self._preemptions = 0
 
     def publish(self, snapshot: str, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> None:
@@ -56,7 +63,8 @@ class Scheduler:
         self._snapshots[snapshot] = Snapshot(handle, base)
 
     def drop(self, snapshot: str) -> None:
-        if dropped := self._snapshots.pop(snapshot, None):
+        dropped = self._snapshots.pop(snapshot, None)
+        if dropped is not None:
             dropped.dropped = True
             self._free_if_unused(dropped)
 
@@ -79,7 +87,7 @@ class Scheduler:
         snapshot = self._snapshots[job.snapshot]
         self._jobs[job_id] = Job(job_id, job, snapshot, self._vocabulary)
         snapshot.jobs += 1
-        self._admission.add(self._jobs[job_id].make_samples())
+        self._admission.add(self._jobs[job_id].make_sequences())
 
     def cancel(self, job_id: int) -> None:
         self._events = [event for event in self._events if event[0] != job_id]
@@ -91,98 +99,129 @@ class Scheduler:
         return bool(self._jobs or self._events)
 
     def step(self) -> list[Event]:
+        """Run one batch of prefill, if any is due, and one decode step."""
         for job, scores in self._admission.prefill():
-            if not np.isfinite(scores.logprobs).all():
-                self._fail(job)
-            else:
+            if np.isfinite(scores.logprobs).all():
                 job.add_scores(scores)
-        self._admission.seat()
-        launched = self._launch()
-        self._land()
-        self._flight = launched
+            else:
+                self._fail(job)
+        self._admission.admit()
+
+        # The new step is launched before the previous one is read, so that the device does not wait for the host.
+        launched = self._launch_decode()
+        self._read_in_flight()
+        self._in_flight = launched
         if not self.limits.overlap:
-            self._land()
-        events, self._events = self._events, []
+            self._read_in_flight()
+
+        events = self._events
+        self._events = []
         return events
 
     def sleep(self) -> None:
-        self._land()
-        while self._admission.give_back_pages():
+        self._read_in_flight()
+        while self._admission.requeue_newest():
             pass
-        while self._seats.samples:
+        while self._running.sequences:
             self._preempt()
-        self._pool.forget()
+        self._cache.forget()
         self._runner.sleep()
 
     def gauges(self) -> dict[str, float]:
         return {
-            "kv_cache_used_fraction": 1 - self._pool.available / self._pool.count,
-            "sequences_running": len(self._seats.samples),
+            "kv_cache_used_fraction": self._cache.used_fraction,
+            "sequences_running": len(self._running.sequences),
             "sequences_waiting": self._admission.waiting,
             "sequences_preempted": self._preemptions,
         }
 
-    def _launch(self) -> InFlightStep | None:
-        while True:
-            seats = self._next_seats()
-            growing = self._seats.out_of_room(seats)
-            if len(growing) <= self._pool.available:
-                break
-            if self._flight:  # It may end some sequences, and a preempted one must have all its tokens.
-                self._land()
-            elif not self._admission.give_back_pages():
-                self._preempt()
-        if not len(seats):
+    def _launch_decode(self) -> InFlightStep | None:
+        slots = self._next_slots()
+        while not self._running.make_room(slots):
+            self._free_some_cache()
+            slots = self._next_slots()
+        if len(slots) == 0:
             return None
-        self._seats.extend(growing)
-        self._last_base = int(self._seats.base[seats[0]])
-        batch = self._seats.advance(seats)
-        return InFlightStep(batch.slots, self._seats.ticket[batch.slots], self._runner.decode(batch))
+        self._last_base = int(self._running.base[slots[0]])
+        batch = self._running.advance(slots)
+        wait = self._runner.decode(batch)
+        return InFlightStep(batch.slots, self._running.admission_ids[batch.slots], wait)
 
-    def _next_seats(self) -> np.ndarray:
-        """A step runs on one set of base weights, and those take turns."""
-        seats = self._seats.unfinished()
-        if not len(seats):
-            return seats
-        bases = self._seats.base[seats]
-        later = bases[bases > self._last_base]
-        return seats[bases == (later if len(later) else bases).min()]
+    def _next_slots(self) -> np.ndarray:
+        """The slots of the next step. A step runs on one set of base weights, and those take turns."""
+        slots = self._running.unfinished()
+        if len(slots) == 0:
+            return slots
+        bases = self._running.base[slots]
+        later_bases = bases[bases > self._last_base]
+        next_base = later_bases.min() if len(later_bases) else bases.min()
+        return slots[bases == next_base]
+
+    def _free_some_cache(self) -> None:
+        """Try the cheapest way that is left."""
+        if self._in_flight is not None:  # It may end some sequences, and a preempted one must have all its tokens.
+            self._read_in_flight()
+        elif not self._admission.requeue_newest():
+            self._preempt()
 
     def _preempt(self) -> None:
-        """Unseat the newest sample. What the prefix cache loses of it is computed again."""
-        self._admission.add([self._seats.remove(next(reversed(self._seats.samples)))], first=True)
+        """Send the newest running sequence back to the queue. What the prefix cache loses of it is computed again."""
+        newest_slot = next(reversed(self._running.sequences))
+        sequence = self._running.remove(newest_slot)
+        self._admission.add([sequence], first=True)
         self._preemptions += 1
 
-    def _land(self) -> None:
-        """Read the step in flight, and end the samples that it ends."""
-        flight, self._flight = self._flight, None
-        if flight is None:
+    def _read_in_flight(self) -> None:
+        """Wait for the step in flight, if there is one. Record its tokens, and finish the sequences that they end."""
+        step = self._in_flight
+        if step is None:
             return
-        drawn = flight.wait()
-        for row in np.flatnonzero(~np.isfinite(drawn.logprobs)):
-            if self._seats.ticket[flight.seats[row]] == flight.tickets[row]:
-                self._fail(self._seats.samples[flight.seats[row]].job)
-        rows = np.flatnonzero(self._seats.ticket[flight.seats] == flight.tickets)
-        seats = flight.seats[rows]
-        stopped, full = self._seats.record(seats, drawn.tokens[rows], drawn.logprobs[rows])
-        notable = stopped | full | self._seats.watched[seats]
-        for seat, row, is_full in zip(*(column[notable].tolist() for column in (seats, rows, full)), strict=True):
-            self._attend_to(seat, drawn, row, is_full)
+        self._in_flight = None
+        running = self._running
+        output = step.wait()
 
-    def _attend_to(self, seat: int, drawn: DecodeOutput, row: int, full: bool) -> None:
-        sample = self._seats.samples[seat]
-        job, cell = sample.job, slice(row, row + 1)
-        reason: StopReason | None = "stop" if sample.stops_at(int(drawn.tokens[row])) else "length" if full else None
+        for row in np.flatnonzero(~np.isfinite(output.logprobs)):
+            slot = step.slots[row]
+            if running.admission_ids[slot] == step.admission_ids[row]:
+                self._fail(running.sequences[slot].job)
+
+        rows = np.flatnonzero(running.admission_ids[step.slots] == step.admission_ids)
+        slots = step.slots[rows]
+        stopped, at_limit = running.record(slots, output.tokens[rows], output.logprobs[rows])
+
+        # Only these few rows cost any Python.
+        notable = stopped | at_limit | running.watched[slots]
+        columns = slots[notable].tolist(), rows[notable].tolist(), at_limit[notable].tolist()
+        for slot, row, is_at_limit in zip(*columns, strict=True):
+            self._process_token(slot, output, row, is_at_limit)
+
+    def _process_token(self, slot: int, output: DecodeOutput, row: int, at_limit: bool) -> None:
+        """Check one row's token for stops, keep its top-k, stream it, and finish its sequence if it ends here."""
+        sequence = self._running.sequences[slot]
+        job = sequence.job
+        own_row = slice(row, row + 1)
+
+        reason: StopReason | None = None
+        if sequence.stops_at(int(output.tokens[row])):
+            reason = "stop"
+        elif at_limit:
+            reason = "length"
+
         top_k = None
-        if drawn.top_k and (width := job.request.top_k_logprobs):
-            top_k = TokenScores(drawn.top_k.ids[cell, :width].copy(), drawn.top_k.logprobs[cell, :width].copy())
-            sample.top_k.append(top_k)
+        width = job.request.top_k_logprobs
+        if width and output.top_k is not None:
+            top_k = TokenScores(output.top_k.ids[own_row, :width].copy(), output.top_k.logprobs[own_row, :width].copy())
+            sequence.top_k.append(top_k)
+
         if job.request.stream:
-            piece = Completion(drawn.tokens[cell], drawn.logprobs[cell], reason, top_k)
-            self._events.append((job.id, SampleProgress(sample.index, piece)))
-        if reason and (result := job.complete(self._seats.remove(seat), reason)):
-            self._events.append((job.id, result))
-            self._close(job)
+            new_token = Completion(output.tokens[own_row], output.logprobs[own_row], reason, top_k)
+            self._events.append((job.id, SampleProgress(sequence.index, new_token)))
+
+        if reason is not None:
+            result = job.complete(self._running.remove(slot), reason)
+            if result is not None:
+                self._events.append((job.id, result))
+                self._close(job)
 
     def _fail(self, job: Job) -> None:
         self._events.append((job.id, UserError(NOT_FINITE)))
@@ -190,8 +229,9 @@ class Scheduler:
 
     def _abort(self, job: Job) -> None:
         self._admission.remove(job)
-        for seat in [seat for seat, sample in self._seats.samples.items() if sample.job is job]:
-            self._seats.remove(seat)
+        for slot, sequence in list(self._running.sequences.items()):
+            if sequence.job is job:
+                self._running.remove(slot)
         self._close(job)
 
     def _close(self, job: Job) -> None:
@@ -201,5 +241,5 @@ class Scheduler:
 
     def _free_if_unused(self, snapshot: Snapshot) -> None:
         if snapshot.dropped and not snapshot.jobs:
-            self._pool.forget(snapshot.handle)
+            self._cache.forget(snapshot.handle)
             self._runner.drop(snapshot.handle)

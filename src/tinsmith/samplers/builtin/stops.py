@@ -1,4 +1,4 @@
-"""Finding stop strings, which may span tokens and end within one, in the text that a sample has generated."""
+"""Finding stop strings, which may span tokens and end within one, in the text that a sequence has generated."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -39,17 +39,21 @@ class Vocabulary:
 
 
 class StopStrings:
-    """Watches one sample. Only its last few tokens are decoded, and only when the newest could complete a stop."""
+    """Looks for stop strings in one sequence's reply, token by token.
+
+    To keep that cheap, only the last few tokens are decoded, and only when the newest could complete a stop.
+    """
 
     def __init__(self, vocabulary: Vocabulary, stops: Sequence[str]) -> None:
-        self._vocabulary, self._stops = vocabulary, stops
+        self._vocabulary = vocabulary
+        self._stops = stops
         self._endings = {BROKEN_CHARACTER, *(stop[-1] for stop in stops)}
-        # A token has at least one byte. The margin keeps a character that the window cuts away from any stop.
+        # A token has at least one byte. The oldest tokens may be part of a character, so a margin is added.
         longest = max(len(stop.encode(errors="replace")) for stop in stops)
         self._recent: deque[int] = deque(maxlen=longest + LONGEST_CHARACTER)
 
     def ends_with(self, token: int) -> bool:
-        """Take the sample's next token, and say whether its text now holds a stop."""
+        """Take the reply's next token, and say whether its text now holds a stop."""
         characters = self._vocabulary.characters(token)
         if characters:  # A model's vocabulary may be padded with ids that have no text.
             self._recent.append(token)
@@ -61,7 +65,9 @@ class StopStrings:
     def _recent_text(self) -> str:
         """Some decoders give up on a whole run of byte tokens if it begins within a character, so skip its bytes."""
         tokens = list(self._recent)
-        for skipped in range(LONGEST_CHARACTER if len(tokens) == self._recent.maxlen else 1):
+        if len(tokens) != self._recent.maxlen:  # They are the whole reply.
+            return self._vocabulary.text(tokens)
+        for skipped in range(LONGEST_CHARACTER):
             text = self._vocabulary.text(tokens[skipped:])
             if not text.startswith(BROKEN_CHARACTER):
                 break

@@ -1,0 +1,190 @@
+"""What each sequence has in the KV cache. This is the only part of the scheduler that reckons in pages."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tinsmith.samplers.builtin.pages import PagePool
+from tinsmith.samplers.builtin.runner import Runner
+
+UNREAD_PAGE = 0
+"""Fills the entries of a page list that lie before the window. Any valid page number would do."""
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The start of a context that need not be computed again. It is valid until the cache next changes."""
+
+    snapshot: int
+    length: int
+    """In tokens."""
+    pages: list[int]
+    """Its last pages: those that the tokens after it will read."""
+
+
+@dataclass(eq=False)
+class Reservation:
+    """Room for one context while it is prefilled. Only `SequenceCache` looks inside."""
+
+    snapshot: int
+    length: int
+    """In tokens."""
+    pages: list[int]
+    """From position 0 to the end of the context."""
+    first_held: int
+    """The pages before this index have left the window, and are no longer held."""
+
+
+class SequenceCache:
+    """Gives sequences their room in the runner's cache, shares it between them, and keeps prefixes for reuse.
+
+    A context starts as a `Reservation` (`match_prefix`, then `reserve`), which prefill fills. Its sequences then each
+    get a slot of the running batch (`fork`, and `move` for the last), where they `grow` until they are released.
+    Callers speak of tokens and slots, so that they need not know what the model's layers remember.
+
+    If the runner has a window, a sequence holds only the page that it is filling, and those before it that the first
+    token of that page can see. So it can always be taken up again from its last full page.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        limits = runner.limits
+        self._runner = runner
+        self._page_size = limits.page_size
+        self._pool = PagePool(limits.pages, limits.page_size)
+        self._window_pages: int | None = None
+        """How many pages the first token of a page looks back over."""
+        if limits.window is not None:
+            self._window_pages = max(1, self._pool.pages_for(limits.window - 1))
+        self._copy_sources: list[int] = []
+        self._copy_targets: list[int] = []
+
+        # The page lists of the running batch, by slot. They are arrays, so that a step costs no Python per sequence.
+        self._pages = np.zeros((limits.max_sequences, self._pool.pages_for(limits.max_tokens)), np.int32)
+        self._page_counts = np.zeros(limits.max_sequences, np.int32)
+        self._first_held = np.zeros(limits.max_sequences, np.int32)
+
+    @property
+    def used_fraction(self) -> float:
+        """What sequences hold. Prefixes that are merely kept for reuse do not count."""
+        return 1 - self._pool.available / self._pool.count
+
+    def match_prefix(self, snapshot: int, tokens: np.ndarray) -> Prefix:
+        """The longest start of `tokens` from which computing can go on."""
+        if self._window_pages is None:
+            pages = self._pool.find(snapshot, tokens)
+            return Prefix(snapshot, len(pages) * self._page_size, pages)
+
+        # Only the pages in the window matter, so a prefix is good even if its start has been evicted.
+        found = self._pool.find_each(snapshot, tokens)
+        best_end = 0
+        last_gap = -1
+        for index, page in enumerate(found):
+            if page is None:
+                last_gap = index
+            elif last_gap < self._first_needed(index + 1):
+                best_end = index + 1
+        in_window = found[self._first_needed(best_end) : best_end]
+        return Prefix(snapshot, best_end * self._page_size, [page for page in in_window if page is not None])
+
+    def reserve(self, prefix: Prefix, length: int, headroom: int) -> Reservation | None:
+        """Room for a context of `length` tokens that starts with `prefix`.
+
+        Returns `None` unless that leaves room for `headroom` sequences to grow.
+        """
+        prefix_pages = prefix.length // self._page_size
+        missing = self._pool.pages_for(length) - prefix_pages
+        if missing + self._pool.count_idle(prefix.pages) + headroom > self._pool.available:
+            return None
+        self._pool.hold(prefix.pages)
+        first_held = prefix_pages - len(prefix.pages)
+        pages = [UNREAD_PAGE] * first_held + prefix.pages + self._pool.take(missing)
+        return Reservation(prefix.snapshot, length, pages, first_held)
+
+    def cache_prefix(self, reservation: Reservation, tokens: np.ndarray) -> None:
+        """Let `match_prefix` find the start of a context, which is filled by the next prefill at the latest."""
+        self._pool.remember(reservation.snapshot, tokens, reservation.pages, reservation.first_held)
+
+    def prefill_pages(self, reservation: Reservation, end: int) -> np.ndarray:
+        """The `PrefillChunk.pages` of a chunk that ends before position `end`."""
+        return np.array(reservation.pages[: self._pool.pages_for(end)], np.int32)
+
+    def slide_window(self, reservation: Reservation, position: int) -> None:
+        """Release what no token from `position` on will read.
+
+        The prefill of the tokens before it must have been launched. Otherwise another chunk of the same call could be
+        given a page that is still to be written or read.
+        """
+        first_needed = self._first_needed(position // self._page_size)
+        self._pool.release(reservation.pages[reservation.first_held : first_needed])
+        reservation.first_held = first_needed
+
+    def can_fork(self, headroom: int) -> bool:
+        """Whether a fork would leave room for `headroom` sequences to grow."""
+        return self._pool.available > headroom
+
+    def fork(self, reservation: Reservation, slot: int) -> None:
+        """Start a slot from a filled reservation. It shares the full pages, and gets a copy of a partial one.
+
+        Call `finish_forks` before the next step.
+        """
+        full_pages = reservation.length // self._page_size
+        self._pool.hold(reservation.pages[reservation.first_held : full_pages])
+        [own_page] = self._pool.take(1)
+        if len(reservation.pages) > full_pages:
+            self._copy_sources.append(reservation.pages[full_pages])
+            self._copy_targets.append(own_page)
+        self._assign(slot, [*reservation.pages[:full_pages], own_page], reservation.first_held)
+
+    def move(self, reservation: Reservation, slot: int) -> None:
+        """Hand a filled reservation itself to a slot. That is the end of the reservation."""
+        self._assign(slot, reservation.pages, reservation.first_held)
+
+    def finish_forks(self) -> None:
+        """Make the copies that forks need, all in one call of the runner."""
+        if self._copy_sources:
+            self._runner.copy_pages(self._copy_sources, self._copy_targets)
+            self._copy_sources = []
+            self._copy_targets = []
+
+    def grow(self, slots: np.ndarray, positions: np.ndarray) -> bool:
+        """Make room for a token at each slot's position. Returns `False`, and adds to none, if there is too little."""
+        full = slots[positions == self._page_counts[slots] * self._page_size]
+        if self._window_pages is not None:
+            # A step in flight may still read these pages. That is safe, as the runner's calls take effect in order.
+            sliding = full[self._page_counts[full] - self._first_held[full] > self._window_pages]
+            self._pool.release(self._pages[sliding, self._first_held[sliding]].tolist())
+            self._first_held[sliding] += 1
+        if len(full) > self._pool.available:
+            return False
+        self._pages[full, self._page_counts[full]] = self._pool.take(len(full))
+        self._page_counts[full] += 1
+        return True
+
+    def decode_pages(self, slots: np.ndarray) -> np.ndarray:
+        """The `DecodeBatch.pages` of a step of these slots."""
+        return self._pages[slots, : self._page_counts[slots].max()]
+
+    def release(self, reservation: Reservation) -> None:
+        self._pool.release(reservation.pages[reservation.first_held :])
+
+    def release_slot(self, slot: int, snapshot: int, tokens: np.ndarray) -> None:
+        """Give up a slot's room. `tokens` are those computed in it, which `match_prefix` finds until it is reused."""
+        pages = self._pages[slot, : self._page_counts[slot]].tolist()
+        first_held = int(self._first_held[slot])
+        self._pool.remember(snapshot, tokens, pages, first_held)
+        self._pool.release(pages[first_held:])
+
+    def forget(self, snapshot: int | None = None) -> None:
+        """Empty the prefix cache of one snapshot, or of all."""
+        self._pool.forget(snapshot)
+
+    def _first_needed(self, page_index: int) -> int:
+        """The index of the earliest page that a token in this page of a sequence may read."""
+        if self._window_pages is None:
+            return 0
+        return max(0, page_index - self._window_pages)
+
+    def _assign(self, slot: int, pages: list[int], first_held: int) -> None:
+        self._pages[slot, : len(pages)] = pages
+        self._page_counts[slot] = len(pages)
+        self._first_held[slot] = first_held
