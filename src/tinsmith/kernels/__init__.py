@@ -1,4 +1,8 @@
-"""A decoder's operations. Each `x.py` is the plain-torch reference and the CPU path; `x_triton.py` is the GPU's."""
+"""A decoder's operations.
+
+Each `x.py` has the plain-torch reference, which is also the CPU path, and hands over to `x_triton.py` on a GPU.
+A Triton module never imports its reference: what both need lies in a module below them.
+"""
 
 import numpy as np
 import torch
@@ -14,7 +18,9 @@ def uses_triton(device: torch.device) -> bool:
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """A copy on the device, made without waiting for the work that is queued there."""
     tensor = torch.from_numpy(np.array(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor
 
 
 def refill(table: torch.Tensor, rows: np.ndarray) -> None:
@@ -22,4 +28,6 @@ def refill(table: torch.Tensor, rows: np.ndarray) -> None:
     padded = np.zeros(table.shape, rows.dtype)
     padded[: len(rows)] = rows
     source = torch.from_numpy(padded)
-    table.copy_(source.pin_memory() if table.is_cuda else source, non_blocking=True)
+    if table.is_cuda:
+        source = source.pin_memory()
+    table.copy_(source, non_blocking=True)

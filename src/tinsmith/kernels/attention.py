@@ -4,24 +4,23 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tinsmith.batching.packed import positions_in
 from tinsmith.kernels import refill, upload, uses_triton
+from tinsmith.kernels.attention_blocks import BLOCK, block_table
 
-BLOCK = 128
-"""Tokens for one entry of the Triton kernels' table."""
 HEAD_DIMS = (16, 32, 64, 128)
-"""What the Triton kernels take."""
+"""The head sizes that the Triton kernels take."""
 
 
 class Packing:
-    """Where the sequences of a batch lie, worked out once for all layers."""
+    """Where the sequences of a packed batch lie, as the device's attention needs it. All layers share one."""
 
     def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
         if uses_triton(device):
-            self.blocks = upload(_blocks(lengths), device)
+            self.blocks = upload(block_table(lengths), device)
         else:
-            groups, order = _groups(lengths)
-            self.groups, self.order = [upload(rows, device) for rows in groups], upload(order, device)
+            groups, order = _group_by_length(lengths)
+            self.groups = [upload(rows, device) for rows in groups]
+            self.order = upload(order, device)
 
 
 class FixedPacking(Packing):
@@ -31,29 +30,28 @@ class FixedPacking(Packing):
         self.blocks = torch.zeros(rows // BLOCK + max_sequences, 3, dtype=torch.int32, device=device)
 
     def update(self, lengths: np.ndarray) -> None:
-        refill(self.blocks, _blocks(lengths))
+        refill(self.blocks, block_table(lengths))
 
 
-def _blocks(lengths: np.ndarray) -> np.ndarray:
-    """For each block: its sequence's first row and length, and its index there. The costliest come first."""
-    counts = -(-lengths // BLOCK)
-    table = np.stack([(np.cumsum(lengths) - lengths).repeat(counts), lengths.repeat(counts), positions_in(counts)], 1)
-    return table[np.argsort(-table[:, 2], kind="stable")].astype(np.int32)
-
-
-def _groups(lengths: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+def _group_by_length(lengths: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     """Sequences of like length as [sequences, width] row numbers, and where each row then lies among all of those.
 
-    A shorter sequence repeats its own last row, which causality hides and which is never another tenant's.
+    A shorter sequence is padded with its own last row, which causality hides and which is never another tenant's.
     """
-    starts, kinds = np.cumsum(lengths) - lengths, np.ceil(2 * np.log2(lengths))
-    groups, order, done = [], np.empty(lengths.sum(), np.int64), 0
-    for kind in np.unique(kinds):
-        first, length = starts[kinds == kind, None], lengths[kinds == kind, None]
-        steps = np.arange(length.max())
-        groups.append(first + np.minimum(steps, length - 1))
-        order[groups[-1][steps < length]] = done + np.flatnonzero(steps < length)
-        done += groups[-1].size
+    starts = np.cumsum(lengths) - lengths
+    buckets = np.ceil(2 * np.log2(lengths))
+    groups = []
+    order = np.empty(lengths.sum(), np.int64)
+    offset = 0
+    for bucket in np.unique(buckets):
+        group_starts = starts[buckets == bucket, None]
+        group_lengths = lengths[buckets == bucket, None]
+        positions = np.arange(group_lengths.max())
+        rows = group_starts + np.minimum(positions, group_lengths - 1)
+        is_real = positions < group_lengths
+        order[rows[is_real]] = offset + np.flatnonzero(is_real)
+        groups.append(rows)
+        offset += rows.size
     return groups, order
 
 
@@ -74,13 +72,20 @@ def packed_attention(
         return Attention.apply(q, k, v, packing.blocks, window)
     outputs = []
     for rows in packing.groups:
-        batch = [x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2) for x in (q, k, v)]
+        queries = _padded_batch(q, rows)
+        keys = _padded_batch(k, rows)
+        values = _padded_batch(v, rows)
         if window is None or window >= rows.shape[1]:
-            output = F.scaled_dot_product_attention(batch[0], batch[1], batch[2], is_causal=True, enable_gqa=True)
+            output = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
         else:
-            output = _windowed_attention(batch[0], batch[1], batch[2], window)
+            output = _windowed_attention(queries, keys, values, window)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, packing.order)
+
+
+def _padded_batch(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """One group's rows of `x`, as [sequences, heads, width, head_dim]."""
+    return x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
 
 
 def _windowed_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, window: int) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Flash attention over packed sequences, driven by a table of blocks, so that no length is ever compiled in.
 
-No program reads past its own sequence, and the backward pass uses no atomics.
+No program reads past its own sequence, and the backward pass uses no atomics. `lse` is each row's log-sum-exp of its
+scores, in base 2. `WINDOW` is the sliding window, or `None`, which compiles every line about it away.
 """
 
 import math
@@ -10,98 +11,108 @@ import torch
 import triton
 import triton.language as tl
 
-from tinsmith.kernels import attention
+from tinsmith.kernels import attention_blocks
 
-BLOCK = tl.constexpr(attention.BLOCK)
+BLOCK = tl.constexpr(attention_blocks.BLOCK)
 LOG2_E = tl.constexpr(math.log2(math.e))
-# A program keeps OWN tokens in registers and walks over the others STEP at a time.
-FORWARD = dict(OWN=64, STEP=64, num_warps=4, num_stages=3)
-QUERY_BACKWARD = dict(OWN=64, STEP=32, num_warps=4, num_stages=4)
-KEY_BACKWARD = dict(OWN=64, STEP=32, num_warps=4, num_stages=3)
-FLOAT32 = dict(OWN=32, STEP=32, num_warps=4, num_stages=1)
+# A program keeps a tile of TILE tokens in registers, and walks over the other tokens STEP at a time.
+FORWARD = dict(TILE=64, STEP=64, num_warps=4, num_stages=3)
+QUERY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=4)
+KEY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=3)
+FLOAT32 = dict(TILE=32, STEP=32, num_warps=4, num_stages=1)
 
 
 class Attention(torch.autograd.Function):
+    """`packed_attention` on a GPU: one kernel forward, and backward one for the queries and one for keys and values."""
+
     @staticmethod
     def forward(
         ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, blocks: torch.Tensor, window: int | None = None
     ) -> torch.Tensor:
-        q, k, v = q.contiguous(), k.contiguous(), v if v[0].is_contiguous() else v.contiguous()
+        q = q.contiguous()
+        k = k.contiguous()
+        if not v[0].is_contiguous():  # Its rows may lie apart, as they do in the fused projection's output.
+            v = v.contiguous()
+        tokens, heads, _ = q.shape
         output = torch.empty_like(q)
         # A width of 16n keeps Triton from compiling a variant for odd token counts.
-        log_sums = q.new_empty(q.shape[1], -(-len(q) // 16) * 16, dtype=torch.float32)
-        _launch(_forward, FORWARD, q.shape[1], window, blocks, q, k, v, log_sums, output)
-        ctx.save_for_backward(blocks, q, k, v, log_sums, output)
+        lse = q.new_empty(heads, -(-tokens // 16) * 16, dtype=torch.float32)
+        _launch(_forward, FORWARD, heads, window, blocks, q, k, v, lse, output)
+        ctx.save_for_backward(blocks, q, k, v, lse, output)
         ctx.window = window
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        blocks, q, k, v, log_sums, output = ctx.saved_tensors
-        grad, deltas = grad.contiguous(), torch.empty_like(log_sums)
-        grad_q, grad_k, grad_v = torch.empty_like(q), torch.empty_like(k), torch.empty_like(k)
-        _launch(
-            _query_backward,
-            QUERY_BACKWARD,
-            q.shape[1],
-            ctx.window,
-            blocks,
-            q,
-            k,
-            v,
-            log_sums,
-            output,
-            grad,
-            deltas,
-            grad_q,
-        )
-        _launch(
-            _key_backward, KEY_BACKWARD, k.shape[1], ctx.window, blocks, q, k, v, log_sums, grad, deltas, grad_k, grad_v
-        )
+        blocks, q, k, v, lse, output = ctx.saved_tensors
+        heads = q.shape[1]
+        kv_heads = k.shape[1]
+        grad = grad.contiguous()
+        deltas = torch.empty_like(lse)
+        grad_q = torch.empty_like(q)
+        grad_k = torch.empty_like(k)
+        grad_v = torch.empty_like(k)
+        _launch(_query_backward, QUERY_BACKWARD, heads, ctx.window, blocks, q, k, v, lse, output, grad, deltas, grad_q)
+        _launch(_key_backward, KEY_BACKWARD, kv_heads, ctx.window, blocks, q, k, v, lse, grad, deltas, grad_k, grad_v)
         return grad_q, grad_k, grad_v, None, None
 
 
 def _launch(
-    kernel: Any, settings: dict[str, int], heads: int, window: int | None, blocks: torch.Tensor, *tensors: torch.Tensor
+    kernel: Any,
+    settings: dict[str, int],
+    grid_heads: int,
+    window: int | None,
+    blocks: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    lse: torch.Tensor,
+    *others: torch.Tensor,
 ) -> None:
-    q, k, v, log_sums = tensors[:4]
+    """Run one program for each of `grid_heads` heads and each tile of each block."""
     if q.dtype == torch.float32:
         settings = FLOAT32
-    grid = (heads * attention.BLOCK // settings["OWN"] * len(blocks),)
-    sizes = q.shape[1], k.shape[1], q.shape[2], q.shape[2] ** -0.5
-    kernel[grid](blocks, *tensors, v.stride(0), log_sums.stride(0), *sizes, WINDOW=window, **settings)
+    _, heads, dim = q.shape
+    tiles = attention_blocks.BLOCK // settings["TILE"] * len(blocks)
+    constants = dict(HEADS=heads, KV_HEADS=k.shape[1], DIM=dim, SCALE=dim**-0.5, WINDOW=window)
+    kernel[(grid_heads * tiles,)](blocks, q, k, v, lse, *others, v.stride(0), lse.stride(0), **constants, **settings)
 
 
 @triton.jit
-def _place(
-    blocks: tl.tensor, HEADS: tl.constexpr, OWN: tl.constexpr, MIRRORED: tl.constexpr
+def _locate_tile(
+    blocks: tl.tensor, HEADS: tl.constexpr, TILE: tl.constexpr, MIRRORED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's head, its sequence's first row and length, and its own first position.
+    """This program's head, its sequence's first row and length, and its tile's first position in that sequence.
 
     Late queries cost most, but early keys do; so keys take the table's blocks mirrored.
     """
-    PARTS: tl.constexpr = BLOCK // OWN
-    piece = tl.program_id(0) // HEADS
-    entry = blocks + piece // PARTS * 3
-    length, block = tl.load(entry + 1), tl.load(entry + 2)
+    TILES_PER_BLOCK: tl.constexpr = BLOCK // TILE
+    tile = tl.program_id(0) // HEADS
+    entry = blocks + tile // TILES_PER_BLOCK * 3
+    length = tl.load(entry + 1)
+    block = tl.load(entry + 2)
     if MIRRORED:
         block = tl.maximum(tl.cdiv(length, BLOCK) - 1, 0) - block
-    return tl.program_id(0) % HEADS, tl.load(entry).to(tl.int64), length, block * BLOCK + piece % PARTS * OWN
+    head = tl.program_id(0) % HEADS
+    start = tl.load(entry).to(tl.int64)
+    first = block * BLOCK + tile % TILES_PER_BLOCK * TILE
+    return head, start, length, first
 
 
 @triton.jit
-def _cells(base: tl.tensor, rows: tl.tensor, stride: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def _pointers(base: tl.tensor, rows: tl.tensor, stride: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     return base + rows[:, None] * stride + tl.arange(0, DIM)[None, :]
 
 
 @triton.jit
-def _rows(base: tl.tensor, rows: tl.tensor, stride: tl.tensor, length: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return tl.load(_cells(base, rows, stride, DIM), rows[:, None] < length, 0.0)
+def _load_rows(base: tl.tensor, rows: tl.tensor, stride: tl.tensor, length: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """[rows, DIM], with zeros beyond the sequence's end."""
+    return tl.load(_pointers(base, rows, stride, DIM), rows[:, None] < length, 0.0)
 
 
 @triton.jit
 def _first_key(first_query: tl.tensor, WINDOW: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """Where the first block of keys starts that the query at this position can see."""
+    """Where the first step of keys starts that the query at this position can see."""
     first_key = 0
     if WINDOW is not None:
         first_key = tl.maximum(first_query - WINDOW + 1, 0) // STEP * STEP
@@ -110,100 +121,161 @@ def _first_key(first_query: tl.tensor, WINDOW: tl.constexpr, STEP: tl.constexpr)
 
 @triton.jit
 def _forward(
-    blocks: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, log_sums: tl.tensor, output: tl.tensor,
-    v_stride: tl.tensor, sums_stride: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
-    WINDOW: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
-    head, start, length, first = _place(blocks, HEADS, OWN, False)
+    blocks: tl.tensor,  # [blocks, 3]
+    q: tl.tensor,  # [tokens, HEADS, DIM]
+    k: tl.tensor,  # [tokens, KV_HEADS, DIM]
+    v: tl.tensor,  # [tokens, KV_HEADS, DIM], its rows `v_stride` apart
+    lse: tl.tensor,  # out: [HEADS, lse_stride]
+    output: tl.tensor,  # out: [tokens, HEADS, DIM]
+    v_stride: tl.tensor,
+    lse_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The output of one tile of queries, by an online softmax over their keys."""
+    head, start, length, first = _locate_tile(blocks, HEADS, TILE, False)
     if first >= length:
         return
-    rows, own, kv_head = first + tl.arange(0, OWN), (start * HEADS + head) * DIM, head // (HEADS // KV_HEADS)
+    rows = first + tl.arange(0, TILE)
+    q_offset = (start * HEADS + head) * DIM
+    kv_head = head // (HEADS // KV_HEADS)
     k += (start * KV_HEADS + kv_head) * DIM
     v += start * v_stride + kv_head * DIM
-    queries = _rows(q + own, rows, HEADS * DIM, length, DIM)
-    peak, mass = tl.full((OWN,), -float("inf"), tl.float32), tl.zeros((OWN,), tl.float32)
+    queries = _load_rows(q + q_offset, rows, HEADS * DIM, length, DIM)
+    row_max = tl.full((TILE,), -float("inf"), tl.float32)
     if WINDOW is not None:
-        # The window may hide a row's whole first block of keys, and -inf minus -inf is NaN.
-        peak = tl.full((OWN,), -1e30, tl.float32)
-    total = tl.zeros((OWN, DIM), tl.float32)
-    for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + OWN, length), STEP):
+        # The window may hide a row's whole first step of keys, and -inf minus -inf is NaN.
+        row_max = tl.full((TILE,), -1e30, tl.float32)
+    row_sum = tl.zeros((TILE,), tl.float32)
+    acc = tl.zeros((TILE, DIM), tl.float32)
+    for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + TILE, length), STEP):
         columns = column + tl.arange(0, STEP)
-        keys, values = _rows(k, columns, KV_HEADS * DIM, length, DIM), _rows(v, columns, v_stride, length, DIM)
+        keys = _load_rows(k, columns, KV_HEADS * DIM, length, DIM)
+        values = _load_rows(v, columns, v_stride, length, DIM)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if column + STEP > first:
             scores = tl.where(columns[None, :] <= rows[:, None], scores, -float("inf"))
         if WINDOW is not None:
             scores = tl.where(rows[:, None] - columns[None, :] < WINDOW, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * (SCALE * LOG2_E))
-        weights, decay = tl.exp2(scores * (SCALE * LOG2_E) - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
-    tl.store(_cells(output + own, rows, HEADS * DIM, DIM), total / mass[:, None], rows[:, None] < length)
-    tl.store(log_sums + head * sums_stride + start + rows, peak + tl.log2(mass), rows < length)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * (SCALE * LOG2_E))
+        probs = tl.exp2(scores * (SCALE * LOG2_E) - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(probs, 1)
+    tl.store(_pointers(output + q_offset, rows, HEADS * DIM, DIM), acc / row_sum[:, None], rows[:, None] < length)
+    tl.store(lse + head * lse_stride + start + rows, row_max + tl.log2(row_sum), rows < length)
 
 
 @triton.jit
 def _query_backward(
-    blocks: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, log_sums: tl.tensor, output: tl.tensor,
-    grad: tl.tensor, deltas: tl.tensor, grad_q: tl.tensor, v_stride: tl.tensor, sums_stride: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
-    WINDOW: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
-    """Also leaves each row's `grad . output` in `deltas`, for the keys' pass."""
-    head, start, length, first = _place(blocks, HEADS, OWN, False)
+    blocks: tl.tensor,  # [blocks, 3]
+    q: tl.tensor,  # [tokens, HEADS, DIM]
+    k: tl.tensor,  # [tokens, KV_HEADS, DIM]
+    v: tl.tensor,  # [tokens, KV_HEADS, DIM], its rows `v_stride` apart
+    lse: tl.tensor,  # [HEADS, lse_stride]
+    output: tl.tensor,  # [tokens, HEADS, DIM]
+    grad_output: tl.tensor,  # [tokens, HEADS, DIM]
+    deltas: tl.tensor,  # out: [HEADS, lse_stride]
+    grad_q: tl.tensor,  # out: [tokens, HEADS, DIM]
+    v_stride: tl.tensor,
+    lse_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The gradient of one tile of queries. Also leaves each row's `grad_output . output` in `deltas`, for the keys."""
+    head, start, length, first = _locate_tile(blocks, HEADS, TILE, False)
     if first >= length:
         return
-    rows, own, kv_head = first + tl.arange(0, OWN), (start * HEADS + head) * DIM, head // (HEADS // KV_HEADS)
+    rows = first + tl.arange(0, TILE)
+    q_offset = (start * HEADS + head) * DIM
+    kv_head = head // (HEADS // KV_HEADS)
     k += (start * KV_HEADS + kv_head) * DIM
     v += start * v_stride + kv_head * DIM
-    queries, passed = _rows(q + own, rows, HEADS * DIM, length, DIM), _rows(grad + own, rows, HEADS * DIM, length, DIM)
-    delta = tl.sum(passed.to(tl.float32) * _rows(output + own, rows, HEADS * DIM, length, DIM).to(tl.float32), 1)
-    tl.store(deltas + head * sums_stride + start + rows, delta, rows < length)
-    log_sum = tl.load(log_sums + head * sums_stride + start + rows, rows < length, 0.0)
-    total = tl.zeros((OWN, DIM), tl.float32)
-    for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + OWN, length), STEP):
+    queries = _load_rows(q + q_offset, rows, HEADS * DIM, length, DIM)
+    grad_rows = _load_rows(grad_output + q_offset, rows, HEADS * DIM, length, DIM)
+    grad_float = grad_rows.to(tl.float32)
+    output_float = _load_rows(output + q_offset, rows, HEADS * DIM, length, DIM).to(tl.float32)
+    delta = tl.sum(grad_float * output_float, 1)
+    tl.store(deltas + head * lse_stride + start + rows, delta, rows < length)
+    row_lse = tl.load(lse + head * lse_stride + start + rows, rows < length, 0.0)
+    acc = tl.zeros((TILE, DIM), tl.float32)
+    for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + TILE, length), STEP):
         columns = column + tl.arange(0, STEP)
-        keys, values = _rows(k, columns, KV_HEADS * DIM, length, DIM), _rows(v, columns, v_stride, length, DIM)
-        weights = tl.exp2(tl.dot(queries, tl.trans(keys), input_precision="ieee") * (SCALE * LOG2_E) - log_sum[:, None])
-        weights = tl.where(columns[None, :] <= rows[:, None], weights, 0.0)
+        keys = _load_rows(k, columns, KV_HEADS * DIM, length, DIM)
+        values = _load_rows(v, columns, v_stride, length, DIM)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[:, None])
+        probs = tl.where(columns[None, :] <= rows[:, None], probs, 0.0)
         if WINDOW is not None:
-            weights = tl.where(rows[:, None] - columns[None, :] < WINDOW, weights, 0.0)
-        grad_scores = weights * (tl.dot(passed, tl.trans(values), input_precision="ieee") - delta[:, None])
-        total = tl.dot(grad_scores.to(keys.dtype), keys, total, input_precision="ieee")
-    tl.store(_cells(grad_q + own, rows, HEADS * DIM, DIM), total * SCALE, rows[:, None] < length)
+            probs = tl.where(rows[:, None] - columns[None, :] < WINDOW, probs, 0.0)
+        grad_probs = tl.dot(grad_rows, tl.trans(values), input_precision="ieee")
+        grad_scores = probs * (grad_probs - delta[:, None])
+        acc = tl.dot(grad_scores.to(keys.dtype), keys, acc, input_precision="ieee")
+    tl.store(_pointers(grad_q + q_offset, rows, HEADS * DIM, DIM), acc * SCALE, rows[:, None] < length)
 
 
 @triton.jit
 def _key_backward(
-    blocks: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, log_sums: tl.tensor, grad: tl.tensor,
-    deltas: tl.tensor, grad_k: tl.tensor, grad_v: tl.tensor, v_stride: tl.tensor, sums_stride: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
-    WINDOW: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
+    blocks: tl.tensor,  # [blocks, 3]
+    q: tl.tensor,  # [tokens, HEADS, DIM]
+    k: tl.tensor,  # [tokens, KV_HEADS, DIM]
+    v: tl.tensor,  # [tokens, KV_HEADS, DIM], its rows `v_stride` apart
+    lse: tl.tensor,  # [HEADS, lse_stride]
+    grad_output: tl.tensor,  # [tokens, HEADS, DIM]
+    deltas: tl.tensor,  # [HEADS, lse_stride]
+    grad_k: tl.tensor,  # out: [tokens, KV_HEADS, DIM]
+    grad_v: tl.tensor,  # out: [tokens, KV_HEADS, DIM]
+    v_stride: tl.tensor,
+    lse_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The gradients of one tile of keys and values, summed over the queries that see them in each head of the group."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, start, length, first = _place(blocks, KV_HEADS, OWN, True)
+    kv_head, start, length, first = _locate_tile(blocks, KV_HEADS, TILE, True)
     if first >= length:
         return
-    columns, own = first + tl.arange(0, OWN), (start * KV_HEADS + kv_head) * DIM
-    keys = _rows(k + own, columns, KV_HEADS * DIM, length, DIM)
-    values = _rows(v + start * v_stride + kv_head * DIM, columns, v_stride, length, DIM)
-    total_k, total_v = tl.zeros((OWN, DIM), tl.float32), tl.zeros((OWN, DIM), tl.float32)
+    columns = first + tl.arange(0, TILE)
+    k_offset = (start * KV_HEADS + kv_head) * DIM
+    keys = _load_rows(k + k_offset, columns, KV_HEADS * DIM, length, DIM)
+    values = _load_rows(v + start * v_stride + kv_head * DIM, columns, v_stride, length, DIM)
+    acc_k = tl.zeros((TILE, DIM), tl.float32)
+    acc_v = tl.zeros((TILE, DIM), tl.float32)
     query_count = length - first
     if WINDOW is not None:
-        query_count = tl.minimum(query_count, OWN + WINDOW - 1)
+        query_count = tl.minimum(query_count, TILE + WINDOW - 1)
     for step in range(tl.cdiv(query_count, STEP) * GROUP):
-        head, rows = kv_head * GROUP + step % GROUP, first + step // GROUP * STEP + tl.arange(0, STEP)
-        queries = _rows(q + (start * HEADS + head) * DIM, rows, HEADS * DIM, length, DIM)
-        passed = _rows(grad + (start * HEADS + head) * DIM, rows, HEADS * DIM, length, DIM)
-        log_sum = tl.load(log_sums + head * sums_stride + start + rows, rows < length, 0.0)
-        delta = tl.load(deltas + head * sums_stride + start + rows, rows < length, 0.0)
-        weights = tl.exp2(tl.dot(keys, tl.trans(queries), input_precision="ieee") * (SCALE * LOG2_E) - log_sum[None, :])
-        weights = tl.where(columns[:, None] <= rows[None, :], weights, 0.0)
+        head = kv_head * GROUP + step % GROUP
+        rows = first + step // GROUP * STEP + tl.arange(0, STEP)
+        q_offset = (start * HEADS + head) * DIM
+        queries = _load_rows(q + q_offset, rows, HEADS * DIM, length, DIM)
+        grad_rows = _load_rows(grad_output + q_offset, rows, HEADS * DIM, length, DIM)
+        row_lse = tl.load(lse + head * lse_stride + start + rows, rows < length, 0.0)
+        delta = tl.load(deltas + head * lse_stride + start + rows, rows < length, 0.0)
+        scores = tl.dot(keys, tl.trans(queries), input_precision="ieee")
+        probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[None, :])
+        probs = tl.where(columns[:, None] <= rows[None, :], probs, 0.0)
         if WINDOW is not None:
-            weights = tl.where(rows[None, :] - columns[:, None] < WINDOW, weights, 0.0)
-        total_v = tl.dot(weights.to(keys.dtype), passed, total_v, input_precision="ieee")
-        grad_scores = weights * (tl.dot(values, tl.trans(passed), input_precision="ieee") - delta[None, :])
-        total_k = tl.dot(grad_scores.to(keys.dtype), queries, total_k, input_precision="ieee")
-    tl.store(_cells(grad_k + own, columns, KV_HEADS * DIM, DIM), total_k * SCALE, columns[:, None] < length)
-    tl.store(_cells(grad_v + own, columns, KV_HEADS * DIM, DIM), total_v, columns[:, None] < length)
+            probs = tl.where(rows[None, :] - columns[:, None] < WINDOW, probs, 0.0)
+        acc_v = tl.dot(probs.to(keys.dtype), grad_rows, acc_v, input_precision="ieee")
+        grad_probs = tl.dot(values, tl.trans(grad_rows), input_precision="ieee")
+        grad_scores = probs * (grad_probs - delta[None, :])
+        acc_k = tl.dot(grad_scores.to(keys.dtype), queries, acc_k, input_precision="ieee")
+    tl.store(_pointers(grad_k + k_offset, columns, KV_HEADS * DIM, DIM), acc_k * SCALE, columns[:, None] < length)
+    tl.store(_pointers(grad_v + k_offset, columns, KV_HEADS * DIM, DIM), acc_v, columns[:, None] < length)

@@ -11,13 +11,19 @@ from tinsmith.kernels import uses_triton
 from tinsmith.kernels.routing import Routing, Site
 
 
-def lora_linear(x: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
+def lora_linear(
+    x: torch.Tensor,  # [rows, inputs]
+    weight: torch.Tensor,  # [outputs, inputs]
+    site: Site,
+    routing: Routing,
+) -> torch.Tensor:
     """`x @ weight.T` plus the adapters. Those are trained whenever `x` needs a gradient."""
     if not routing.rank:
         return x @ weight.T
     if torch.is_grad_enabled() and x.requires_grad:
         return _LoraLinear.apply(x, weight, site, routing)
-    return lora_forward(x, weight, site, routing)[0]
+    output, _ = lora_forward(x, weight, site, routing)
+    return output
 
 
 def lora_forward(
@@ -31,8 +37,9 @@ def lora_forward(
         return lora_triton.forward(x.contiguous(), weight, low, site, routing), low
     output = x @ weight.T
     for adapter, rows in routing.runs:
-        for index in range(len(site.outputs)) if adapter else ():
-            assert adapter
+        if adapter is None:
+            continue
+        for index in range(len(site.outputs)):
             product = x[rows] @ adapter.matrix[site.down(index)] * adapter.scale
             low[rows, index, : product.shape[1]] = product
             output[rows, site.columns(index)].addmm_(product, adapter.matrix[site.up(index)].T)
@@ -40,7 +47,12 @@ def lora_forward(
 
 
 def lora_backward(
-    grad: torch.Tensor, x: torch.Tensor, low: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing
+    grad: torch.Tensor,  # [rows, outputs]
+    x: torch.Tensor,  # [rows, inputs]
+    low: torch.Tensor,  # [rows, slices, rank], from `lora_forward`
+    weight: torch.Tensor,  # [outputs, inputs]
+    site: Site,
+    routing: Routing,
 ) -> torch.Tensor:
     """Add to the adapters' gradients, and return that of `x`."""
     if routing.rank and uses_triton(x.device):
@@ -49,8 +61,10 @@ def lora_backward(
         return lora_triton.backward(grad.contiguous(), x.contiguous(), low, weight, site, routing)
     grad_x = grad @ weight
     for adapter, rows in routing.runs:
-        for index in range(len(site.outputs)) if adapter else ():
-            assert adapter and adapter.gradient is not None
+        if adapter is None:
+            continue
+        assert adapter.gradient is not None
+        for index in range(len(site.outputs)):
             grad_slice = grad[rows, site.columns(index)]
             grad_low = grad_slice @ adapter.matrix[site.up(index)] * adapter.scale
             adapter.gradient[site.up(index)].add_(grad_slice.T @ low[rows, index, : grad_low.shape[1]])
@@ -64,7 +78,8 @@ class _LoraLinear(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
         output, low = lora_forward(x, weight, site, routing)
         ctx.save_for_backward(x, low, weight)
-        ctx.site, ctx.routing = site, routing
+        ctx.site = site
+        ctx.routing = routing
         return output
 
     @staticmethod

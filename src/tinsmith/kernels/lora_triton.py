@@ -38,7 +38,8 @@ def _forked_forward(
     x: torch.Tensor, weight: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing
 ) -> torch.Tensor:
     """A small batch leaves much of the GPU idle, so in a graph the product with A runs beside the base product."""
-    main, side = torch.cuda.current_stream(), _side_stream(x.device)
+    main = torch.cuda.current_stream()
+    side = _side_stream(x.device)
     side.wait_stream(main)
     output = x @ weight.T
     with torch.cuda.stream(side):
@@ -56,7 +57,9 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 def backward(
     grad: torch.Tensor, x: torch.Tensor, low: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing
 ) -> torch.Tensor:
-    grad_low, grad_x = torch.empty_like(low), torch.empty_like(x)
+    """Add to the gradients of each B and each A, and return the gradient of `x`."""
+    grad_low = torch.empty_like(low)
+    grad_x = torch.empty_like(x)
     _shrink(grad, grad_low, site, routing, shared=False)
     _outer(grad, low, site, routing, shared=False)
     _outer(x, grad_low, site, routing, shared=True)
@@ -65,59 +68,89 @@ def backward(
 
 
 def _arguments(wide: torch.Tensor, low: torch.Tensor, site: Site, shared: bool) -> tuple[torch.Tensor | int, ...]:
-    """The tensors, their widths, the band's first row, and where in the band each of up to three slices ends."""
-    ends = list(accumulate([site.inputs] * len(site.outputs) if shared else site.outputs))
-    first_row = site.first_row if shared else site.first_up_row
-    return wide, low, wide.shape[1], low.shape[1], low.shape[2], first_row, *(ends + ends[-1:] * 2)[:3]
+    """What all three kernels take: the tensors, their sizes, the band's first row, and where its slices end in it."""
+    if shared:
+        first_row = site.first_row
+        ends = list(accumulate([site.inputs] * len(site.outputs)))
+    else:
+        first_row = site.first_up_row
+        ends = list(accumulate(site.outputs))
+    ends += [ends[-1]] * (3 - len(ends))  # The kernels take three slices; those that a module lacks are empty.
+    _, slices, low_rank = low.shape
+    return wide, low, wide.shape[1], slices, low_rank, first_row, *ends
 
 
 def _shrink(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
-    _shrink_kernel[len(site.outputs), len(routing.tiles)](
-        routing.tiles, *_arguments(wide, low, site, shared), shared, routing.tile_rows, **SHRINK[routing.tile_rows]
-    )
+    grid = (len(site.outputs), len(routing.tiles))
+    arguments = _arguments(wide, low, site, shared)
+    _shrink_kernel[grid](routing.tiles, *arguments, shared, routing.tile_rows, **SHRINK[routing.tile_rows])
 
 
 def _expand(
     wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool, add: bool = False
 ) -> None:
-    width, slices = (site.inputs, 1) if shared else (max(site.outputs), len(site.outputs))
-    _expand_kernel[-(-width // EXPAND["COLUMNS"]), slices, len(routing.tiles)](
-        routing.tiles, *_arguments(wide, low, site, shared), shared, routing.tile_rows, add, **EXPAND
-    )
+    if shared:
+        width = site.inputs
+        slices = 1  # One program sums over all slices, because they write the same columns.
+    else:
+        width = max(site.outputs)
+        slices = len(site.outputs)
+    grid = (-(-width // EXPAND["COLUMNS"]), slices, len(routing.tiles))
+    arguments = _arguments(wide, low, site, shared)
+    _expand_kernel[grid](routing.tiles, *arguments, shared, routing.tile_rows, add, **EXPAND)
 
 
 def _outer(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
     width = site.inputs if shared else max(site.outputs)
-    _outer_kernel[len(site.outputs), -(-width // OUTER["COLUMNS"]), len(routing.spans)](
-        routing.spans, *_arguments(wide, low, site, shared), shared, **OUTER
-    )
+    grid = (len(site.outputs), -(-width // OUTER["COLUMNS"]), len(routing.spans))
+    arguments = _arguments(wide, low, site, shared)
+    _outer_kernel[grid](routing.spans, *arguments, shared, **OUTER)
 
 
 @triton.jit
 def _read_entry(entry: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return tl.load(entry).to(tl.int32), tl.load(entry + 1).to(tl.int32), tl.load(entry + 2).to(tl.int32) * RANK_BLOCK
+    """The first and the end row of a table's entry, and its adapter's rank."""
+    first = tl.load(entry).to(tl.int32)
+    end = tl.load(entry + 1).to(tl.int32)
+    rank = tl.load(entry + 2).to(tl.int32) * RANK_BLOCK
+    return first, end, rank
 
 
 @triton.jit
 def _band(field: tl.tensor, dtype: tl.constexpr, first_row: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    return tl.multiple_of(tl.load(field).to(tl.pointer_type(dtype)), 16) + first_row.to(tl.int64) * rank
+    """A pointer to `first_row` of the matrix whose address stands in this field of the table."""
+    matrix = tl.multiple_of(tl.load(field).to(tl.pointer_type(dtype)), 16)
+    return matrix + first_row.to(tl.int64) * rank
 
 
 @triton.jit
 def _slice(index: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where a slice starts in the band, and its size."""
     start = tl.where(index == 0, 0, tl.where(index == 1, end0, end1))
-    return start, tl.where(index == 0, end0, tl.where(index == 1, end1, end2)) - start
+    end = tl.where(index == 0, end0, tl.where(index == 1, end1, end2))
+    return start, end - start
 
 
 @triton.jit(do_not_specialize=["slices", "first_row"])
 def _shrink_kernel(
-    table: tl.tensor, wide: tl.tensor, low: tl.tensor, width: tl.tensor, slices: tl.tensor, low_rank: tl.tensor,
-    first_row: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor,
-    SHARED: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr,
-) -> None:  # fmt: skip
+    table: tl.tensor,  # [tiles, FIELDS]
+    wide: tl.tensor,  # [rows, width]
+    low: tl.tensor,  # out: [rows, slices, low_rank]
+    width: tl.tensor,
+    slices: tl.tensor,
+    low_rank: tl.tensor,
+    first_row: tl.tensor,
+    end0: tl.tensor,
+    end1: tl.tensor,
+    end2: tl.tensor,
+    SHARED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BYTES: tl.constexpr,
+) -> None:
     """low = scale * wide @ band"""
     COLUMNS: tl.constexpr = BYTES * 8 // wide.dtype.element_ty.primitive_bitwidth
-    index, entry = tl.program_id(0), table + tl.program_id(1) * FIELDS
+    index = tl.program_id(0)
+    entry = table + tl.program_id(1) * FIELDS
     first, end, rank = _read_entry(entry)
     band = _band(entry + 3, wide.dtype.element_ty, first_row, rank)
     scale = tl.load(entry + 5).to(tl.int32).to(tl.float32, bitcast=True)
@@ -128,48 +161,75 @@ def _shrink_kernel(
         wide += start
     for block in range(0, rank, RANK_BLOCK):
         ranks = (block + tl.arange(0, RANK_BLOCK))[None, :]
-        total = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
+        acc = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
         for column in range(0, size, COLUMNS):
             columns = column + tl.arange(0, COLUMNS)
             left = tl.load(wide + columns[None, :], (rows < end) & (columns[None, :] < size), 0.0)
             right = tl.load(band + (start + columns[:, None]) * rank + ranks, columns[:, None] < size, 0.0)
-            total = tl.dot(left, right, total, input_precision="ieee")
-        tl.store(low + (rows * slices + index) * low_rank + ranks, total * scale, rows < end)
+            acc = tl.dot(left, right, acc, input_precision="ieee")
+        tl.store(low + (rows * slices + index) * low_rank + ranks, acc * scale, rows < end)
 
 
 @triton.jit(do_not_specialize=["slices", "first_row"])
 def _expand_kernel(
-    table: tl.tensor, wide: tl.tensor, low: tl.tensor, width: tl.tensor, slices: tl.tensor, low_rank: tl.tensor,
-    first_row: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor,
-    SHARED: tl.constexpr, ROWS: tl.constexpr, ADD: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    table: tl.tensor,  # [tiles, FIELDS]
+    wide: tl.tensor,  # out: [rows, width]
+    low: tl.tensor,  # [rows, slices, low_rank]
+    width: tl.tensor,
+    slices: tl.tensor,
+    low_rank: tl.tensor,
+    first_row: tl.tensor,
+    end0: tl.tensor,
+    end1: tl.tensor,
+    end2: tl.tensor,
+    SHARED: tl.constexpr,
+    ROWS: tl.constexpr,
+    ADD: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     """wide = (or +=) low @ band.T, summed over slices that share their columns. Without an adapter that is zero."""
-    index, entry = tl.program_id(1), table + tl.program_id(2) * FIELDS
+    index = tl.program_id(1)
+    entry = table + tl.program_id(2) * FIELDS
     start, size = _slice(index, end0, end1, end2)
     if tl.program_id(0) * COLUMNS < size:
         first, end, rank = _read_entry(entry)
         band = _band(entry + 3, wide.dtype.element_ty, first_row, rank)
         rows = (first + tl.arange(0, ROWS))[:, None]
         columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        cells, inside = wide + rows.to(tl.int64) * width + start + columns, (rows < end) & (columns < size)
-        total = tl.load(cells, inside, 0.0).to(tl.float32) if ADD else tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(slices if SHARED else 1):
+        pointers = wide + rows.to(tl.int64) * width + start + columns
+        mask = (rows < end) & (columns < size)
+        acc = tl.zeros((ROWS, COLUMNS), tl.float32)
+        if ADD:
+            acc = tl.load(pointers, mask, 0.0).to(tl.float32)
+        summed_slices = slices if SHARED else 1
+        for step in range(summed_slices):
             for block in range(0, rank, RANK_BLOCK):
                 ranks = block + tl.arange(0, RANK_BLOCK)
                 left = tl.load(low + (rows * slices + index + step) * low_rank + ranks[None, :], rows < end, 0.0)
                 right = tl.load(band + (start + step * size + columns) * rank + ranks[:, None], columns < size, 0.0)
-                total = tl.dot(left, right, total, input_precision="ieee")
-        tl.store(cells, total, inside)
+                acc = tl.dot(left, right, acc, input_precision="ieee")
+        tl.store(pointers, acc, mask)
 
 
 @triton.jit(do_not_specialize=["slices", "first_row"])
 def _outer_kernel(
-    table: tl.tensor, wide: tl.tensor, low: tl.tensor, width: tl.tensor, slices: tl.tensor, low_rank: tl.tensor,
-    first_row: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor,
-    SHARED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    table: tl.tensor,  # [spans, FIELDS]
+    wide: tl.tensor,  # [rows, width]
+    low: tl.tensor,  # [rows, slices, low_rank]
+    width: tl.tensor,
+    slices: tl.tensor,
+    low_rank: tl.tensor,
+    first_row: tl.tensor,
+    end0: tl.tensor,
+    end1: tl.tensor,
+    end2: tl.tensor,
+    SHARED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     """the band's gradient += wide.T @ low"""
-    index, entry = tl.program_id(0), table + tl.program_id(2) * FIELDS
+    index = tl.program_id(0)
+    entry = table + tl.program_id(2) * FIELDS
     start, size = _slice(index, end0, end1, end2)
     if tl.program_id(1) * COLUMNS < size:
         first, end, rank = _read_entry(entry)
@@ -179,11 +239,11 @@ def _outer_kernel(
             wide += start
         for block in range(0, rank, RANK_BLOCK):
             ranks = (block + tl.arange(0, RANK_BLOCK))[None, :]
-            total = tl.zeros((COLUMNS, RANK_BLOCK), tl.float32)
+            acc = tl.zeros((COLUMNS, RANK_BLOCK), tl.float32)
             for row in range(first, end, ROWS):
                 rows = row + tl.arange(0, ROWS)
-                inside = (rows[None, :] < end) & (columns < size)
-                left = tl.load(wide + rows[None, :].to(tl.int64) * width + columns, inside, 0.0)
+                mask = (rows[None, :] < end) & (columns < size)
+                left = tl.load(wide + rows[None, :].to(tl.int64) * width + columns, mask, 0.0)
                 right = tl.load(low + (rows[:, None] * slices + index) * low_rank + ranks, rows[:, None] < end, 0.0)
-                total = tl.dot(left, right, total, input_precision="ieee")
-            tl.atomic_add(gradient + (start + columns) * rank + ranks, total, columns < size, sem="relaxed")
+                acc = tl.dot(left, right, acc, input_precision="ieee")
+            tl.atomic_add(gradient + (start + columns) * rank + ranks, acc, columns < size, sem="relaxed")

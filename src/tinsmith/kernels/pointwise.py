@@ -23,12 +23,13 @@ def add_norm(
 
 
 def split_rotate(
-    qkv: torch.Tensor, kv_heads: int, rotation: torch.Tensor, norms: tuple[torch.Tensor, ...], eps: float
+    qkv: torch.Tensor,  # [tokens, (heads + 2 * kv_heads) * head_dim]
+    kv_heads: int,
+    rotation: torch.Tensor,  # float32 [tokens, head_dim]: each token's cosines, then its sines
+    norms: tuple[torch.Tensor, ...],  # the query norm's and the key norm's weight [head_dim], or neither
+    eps: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Queries, keys and values [T, heads, dim], with the first two normalised (if there are `norms`) and rotated.
-
-    `rotation` is float32 [T, dim]: each token's cosines, then its sines.
-    """
+    """Queries, keys and values as [tokens, heads, head_dim]. Queries and keys are normalised, then rotated."""
     if uses_triton(qkv.device) and not any(weight.requires_grad for weight in norms):
         from tinsmith.kernels.pointwise_triton import SplitRotate
 
@@ -36,7 +37,9 @@ def split_rotate(
     heads = qkv.unflatten(1, (-1, rotation.shape[1]))
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if norms:
-        q, k = _rms_norm(q, norms[0], eps), _rms_norm(k, norms[1], eps)
+        q_norm, k_norm = norms
+        q = _rms_norm(q, q_norm, eps)
+        k = _rms_norm(k, k_norm, eps)
     cos, sin = rotation[:, None].to(qkv.dtype).chunk(2, dim=2)
 
     def rotate(x: torch.Tensor) -> torch.Tensor:
@@ -47,6 +50,7 @@ def split_rotate(
 
 
 def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
+    """`silu(gate) * up`, where each row of `gate_up` holds its gate and then its up projection."""
     if uses_triton(gate_up.device):
         from tinsmith.kernels.pointwise_triton import SwiGlu
 

@@ -12,11 +12,17 @@ from tinsmith.kernels import refill, upload, uses_triton
 RANK_BLOCK = 32
 """The Triton kernels work on ranks padded with zeros to a multiple of this."""
 SMALL_BATCH = 1024
-SMALL_TILE, LARGE_TILE = 16, 64
-"""Rows for one program. A small batch needs small tiles to occupy the GPU."""
-SMALL_SPAN, LARGE_SPAN = 256, 1024
-"""Rows that one program sums over for a weight gradient."""
+"""A batch of at most this many rows takes the small tiles and spans, which it needs to occupy the GPU."""
+
+# A tile is the rows that one program multiplies.
+SMALL_TILE = 16
+LARGE_TILE = 64
+# A span is the rows that one program sums over for a weight gradient.
+SMALL_SPAN = 256
+LARGE_SPAN = 1024
+
 FIELDS = 6
+"""Numbers in one entry of a table of tiles or spans."""
 
 
 class LowRank(Protocol):
@@ -34,7 +40,10 @@ Run = tuple[LowRank | None, int]
 
 @dataclass(frozen=True)
 class Site:
-    """Where a fused linear module's matrices lie in an adapter: an A for each of its slices, then a B for each."""
+    """Where a fused linear module's matrices lie in an adapter: an A for each of its slices, then a B for each.
+
+    A slice is one of the projections that were fused, such as q, k or v. `outputs` has the width of each.
+    """
 
     first_row: int
     inputs: int
@@ -49,56 +58,56 @@ class Site:
         return self.first_up_row + sum(self.outputs)
 
     def down(self, index: int) -> slice:
+        """The adapter's rows that hold this slice's A."""
         return slice(self.first_row + index * self.inputs, self.first_row + (index + 1) * self.inputs)
 
     def columns(self, index: int) -> slice:
+        """This slice's columns of the module's output."""
         return slice(sum(self.outputs[:index]), sum(self.outputs[: index + 1]))
 
     def up(self, index: int) -> slice:
+        """The adapter's rows that hold this slice's B."""
         columns = self.columns(index)
         return slice(self.first_up_row + columns.start, self.first_up_row + columns.stop)
 
 
 def padded_rank(rank: int, device: torch.device) -> int:
-    return -(-rank // RANK_BLOCK) * RANK_BLOCK if uses_triton(device) else rank
+    """The width at which an adapter of this rank is kept on the device."""
+    if uses_triton(device):
+        return -(-rank // RANK_BLOCK) * RANK_BLOCK
+    return rank
 
 
 class Routing:
-    """The runs of a batch, and for Triton the same as device tables that hold each adapter's address.
+    """Each run of a batch's rows with its adapter, and for Triton the same as device tables of adapter addresses.
 
     There are no adapter slots, so no tenant ever reads memory that another wrote.
     """
 
     def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
-        self._set(runs)
+        self.runs = _merge_runs(runs)
         self.rank = max((adapter.matrix.shape[1] for adapter, _ in self.runs if adapter), default=0)
         """The widest rank, and 0 if there is no adapter."""
         self._size_tiles(sum(count for _, count in runs))
         if self.rank and uses_triton(device):
-            tiles, spans = self._table(self.tile_rows), self._table(self.span_rows)
-            self.tiles, self.spans = upload(np.concatenate([tiles, spans]), device).split([len(tiles), len(spans)])
-
-    def _set(self, runs: Sequence[Run]) -> None:
-        self.runs: list[tuple[LowRank | None, slice]] = []
-        start = 0
-        for adapter, count in runs:
-            joins = self.runs and self.runs[-1][0] is adapter
-            if count:
-                self.runs.append((adapter, slice(self.runs.pop()[1].start if joins else start, start + count)))
-            start += count
+            tiles = self._table(self.tile_rows)
+            spans = self._table(self.span_rows)
+            both = upload(np.concatenate([tiles, spans]), device)
+            self.tiles, self.spans = both.split([len(tiles), len(spans)])
 
     def _size_tiles(self, rows: int) -> None:
-        self.tile_rows, self.span_rows = (SMALL_TILE, SMALL_SPAN) if rows <= SMALL_BATCH else (LARGE_TILE, LARGE_SPAN)
+        if rows <= SMALL_BATCH:
+            self.tile_rows = SMALL_TILE
+            self.span_rows = SMALL_SPAN
+        else:
+            self.tile_rows = LARGE_TILE
+            self.span_rows = LARGE_SPAN
 
     def _table(self, height: int) -> np.ndarray:
-        """For each piece of a run: first row, end row, rank blocks, matrix address, gradient address, scale's bits."""
+        """An entry for every `height` rows of each run: their first row, their end row, then the adapter's fields."""
         table = []
         for adapter, rows in self.runs:
-            fields = (0, 0, 0, 0)
-            if adapter:
-                gradient = 0 if adapter.gradient is None else adapter.gradient.data_ptr()
-                scale = int(np.float32(adapter.scale).view(np.int32))
-                fields = (adapter.matrix.shape[1] // RANK_BLOCK, adapter.matrix.data_ptr(), gradient, scale)
+            fields = _adapter_fields(adapter)
             table += [(row, min(row + height, rows.stop), *fields) for row in range(rows.start, rows.stop, height)]
         return np.array(table, np.int64).reshape(-1, FIELDS)
 
@@ -107,21 +116,49 @@ class FixedRouting(Routing):
     """A routing for CUDA graphs: its tables keep their address and size, and `update` refills them."""
 
     def __init__(self, rows: int, max_runs: int, max_rank: int, device: torch.device) -> None:
-        self.rows, self.max_runs, self.rank = rows, max_runs, padded_rank(max_rank, device)
+        self.rows = rows
+        self.max_runs = max_runs
+        self.rank = padded_rank(max_rank, device)
         self._size_tiles(rows)
-        self.tiles, self.spans = (
-            torch.zeros(rows // height + max_runs + 1, FIELDS, dtype=torch.int64, device=device)
-            for height in (self.tile_rows, self.span_rows)
-        )
-        self._sent = np.empty(0)
+        self.tiles = torch.zeros(rows // self.tile_rows + max_runs + 1, FIELDS, dtype=torch.int64, device=device)
+        self.spans = torch.zeros(rows // self.span_rows + max_runs + 1, FIELDS, dtype=torch.int64, device=device)
+        self._uploaded_tiles = np.empty(0)
         self.update([])
 
     def update(self, runs: Sequence[Run]) -> None:
         """Route by at most `max_runs` runs. Rows beyond them go to the base model."""
-        self._set([*runs, (None, self.rows - sum(count for _, count in runs))])
+        spare_rows = self.rows - sum(count for _, count in runs)
+        self.runs = _merge_runs([*runs, (None, spare_rows)])
         tiles = self._table(self.tile_rows)
-        if not np.array_equal(tiles, self._sent):
-            self._sent = tiles
-            refill(self.tiles, tiles)
-            if any(adapter and adapter.gradient is not None for adapter, _ in runs):
-                refill(self.spans, self._table(self.span_rows))
+        if np.array_equal(tiles, self._uploaded_tiles):
+            return
+        self._uploaded_tiles = tiles
+        refill(self.tiles, tiles)
+        if any(adapter and adapter.gradient is not None for adapter, _ in runs):
+            refill(self.spans, self._table(self.span_rows))
+
+
+def _merge_runs(runs: Sequence[Run]) -> list[tuple[LowRank | None, slice]]:
+    """Each run's adapter and rows. Empty runs are dropped, and neighbours with the same adapter become one."""
+    merged: list[tuple[LowRank | None, slice]] = []
+    end = 0
+    for adapter, count in runs:
+        if not count:
+            continue
+        start = end
+        end += count
+        if merged and merged[-1][0] is adapter:
+            _, earlier = merged.pop()
+            start = earlier.start
+        merged.append((adapter, slice(start, end)))
+    return merged
+
+
+def _adapter_fields(adapter: LowRank | None) -> tuple[int, int, int, int]:
+    """The rank in blocks, the matrix's address, the gradient's address and the scale's bits. Zero stands for none."""
+    if adapter is None:
+        return 0, 0, 0, 0
+    rank_blocks = adapter.matrix.shape[1] // RANK_BLOCK
+    gradient_address = 0 if adapter.gradient is None else adapter.gradient.data_ptr()
+    scale_bits = int(np.float32(adapter.scale).view(np.int32))
+    return rank_blocks, adapter.matrix.data_ptr(), gradient_address, scale_bits

@@ -24,25 +24,37 @@ def scaled_softmax(
 
 
 @triton.jit
-def _log_normalizers(logits: tl.tensor, result: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _log_normalizers(
+    logits: tl.tensor,  # [tokens, WIDTH]
+    result: tl.tensor,  # out: [tokens]
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     logits += tl.program_id(0).to(tl.int64) * WIDTH
-    peak, masses = tl.full((), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    row_max = tl.full((), -float("inf"), tl.float32)
+    sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         values = tl.load(logits + columns, columns < WIDTH, -float("inf")).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(values))
-        masses = masses * tl.exp(peak - new_peak) + tl.exp(values - new_peak)
-        peak = new_peak
-    tl.store(result + tl.program_id(0), peak + tl.log(tl.sum(masses)))
+        new_max = tl.maximum(row_max, tl.max(values))
+        sums = sums * tl.exp(row_max - new_max) + tl.exp(values - new_max)
+        row_max = new_max
+    tl.store(result + tl.program_id(0), row_max + tl.log(tl.sum(sums)))
 
 
 @triton.jit
 def _scaled_softmax(
-    logits: tl.tensor, normalizers: tl.tensor, rows: tl.tensor, factors: tl.tensor, result: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor,  # [tokens, WIDTH]
+    lse: tl.tensor,  # [chosen]
+    rows: tl.tensor,  # [chosen]
+    factors: tl.tensor,  # [chosen]
+    result: tl.tensor,  # out: [chosen, WIDTH]
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    index, columns = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    index = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + tl.load(rows + index) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    scaled = tl.exp(values - tl.load(normalizers + index)) * tl.load(factors + index)
+    scaled = tl.exp(values - tl.load(lse + index)) * tl.load(factors + index)
     tl.store(result + index * WIDTH + columns, scaled, columns < WIDTH)
