@@ -4,9 +4,9 @@ import numpy as np
 
 from tinsmith.backends.base import Ranks
 from tinsmith.backends.fsdp import build
+from tinsmith.families import read_description
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.protocol.training import Examples, Segment
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
 
@@ -16,7 +16,7 @@ def backend_for(folder, dtype=None, **config):
 
 def add_tenant(trainer, folder, rank, lengths, name=None):
     """Returns its spec, its weights and a cross-entropy batch, a third of whose weights are zero."""
-    rng, spec, arch = np.random.default_rng(rank), ModelSpec(rank), read_architecture(folder)
+    rng, spec, arch = np.random.default_rng(rank), ModelSpec(rank), read_description(folder)
     weights = {
         key: rng.standard_normal(shape, np.float32) * np.float32(0.01 if "lora_B" in key else shape[1] ** -0.5)
         for key, shape in trainable_shapes(arch, spec).items()

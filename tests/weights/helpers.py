@@ -3,7 +3,7 @@ import torch
 
 from tests.contract.tools import assert_scores_close, frozen_reference, trained_weights
 from tests.support.reference import sequence_logits
-from tinsmith.weights.architecture import read_architecture
+from tinsmith.families import read_description
 from tinsmith.weights.checkpoint import write_checkpoint
 
 TOKENS = np.arange(3, 500, 23)
@@ -11,7 +11,7 @@ TOKENS = np.arange(3, 500, 23)
 
 def trained_checkpoint(folder, base, spec):
     entries = (("weights", name, tensor) for name, tensor in trained_weights(base, spec).items())
-    write_checkpoint(folder, str(base), read_architecture(base), spec, 0, entries)
+    write_checkpoint(folder, str(base), read_description(base), spec, 0, entries)
     return folder
 
 

@@ -13,9 +13,9 @@ from tests.contract.tools import FULL, FULL_VALUE, LORA, OTHER_LORA, VALUE
 from tests.support.models import tiny_model
 from tests.weights.helpers import assert_is_trained, trained_checkpoint
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING
 from tinsmith.weights import merge as merging
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.checkpoint import write_checkpoint
 from tinsmith.weights.merge import differences, merge
 from tinsmith.weights.parameters import ModelSpec, trainable_shapes
@@ -41,7 +41,7 @@ def test_transformers_loads_the_merged_model_as_the_trained_one(tmp_path, monkey
     model, report = kind.from_pretrained(merged, output_loading_info=True)
     assert not any(report.values())
     assert_is_trained(model, base, spec)
-    assert read_architecture(merged).tied_embeddings == tied
+    assert read_description(merged).tied_embeddings == tied
     assert len(list(merged.glob("*.safetensors"))) > 2
     assert (merged / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
     if spec.is_lora:
@@ -91,7 +91,7 @@ def test_differences_are_found_in_names_both_ways_in_shapes_and_in_values(tmp_pa
 
 def test_the_command_fails_on_a_difference_and_needs_no_torch(tmp_path):
     base = tiny_model("qwen3")
-    arch = read_architecture(base)
+    arch = read_description(base)
     zeros = (("weights", name, np.zeros(shape, np.float32)) for name, shape in trainable_shapes(arch, LORA).items())
     write_checkpoint(tmp_path / "untrained", "moved away", arch, LORA, 0, zeros)
     trained_checkpoint(tmp_path / "trained", base, LORA)

@@ -12,7 +12,7 @@ from tests.support.models import tiny_model
 from tests.support.reference import ATTENTION, MLP, Reference, add_lora, load_model
 from tests.weights.helpers import assert_is_trained, assert_same_function, trained_checkpoint
 from tinsmith.errors import UserError
-from tinsmith.weights.architecture import read_architecture
+from tinsmith.families import read_description
 from tinsmith.weights.checkpoint import map_part
 from tinsmith.weights.merge import merge
 from tinsmith.weights.parameters import ModelSpec
@@ -23,7 +23,7 @@ QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
 def take_in(adapter, base):
-    manifest = import_adapter(adapter, adapter.with_name("imported"), str(base), read_architecture(base))
+    manifest = import_adapter(adapter, adapter.with_name("imported"), str(base), read_description(base))
     return manifest.spec, map_part(adapter.with_name("imported"), "weights")
 
 

@@ -1,4 +1,4 @@
-"""Choosing the device and the number type that a torch worker computes with."""
+"""Choosing the device and the number type that a torch worker computes with, and checking its free memory."""
 
 import ctypes
 import os
@@ -8,26 +8,30 @@ import sys
 import psutil
 import torch
 
-from tinsmith.devices.collectives import smallest, world_size
+from tinsmith.devices.collectives import largest, smallest, world_size
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.kernels.attention import HEAD_DIMS
 from tinsmith.protocol.settings import WorkerSettings
-from tinsmith.weights.architecture import Architecture
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+"""The numbers of two options of glibc's `mallopt`."""
 
 
-def open_device(settings: WorkerSettings, arch: Architecture, local_rank: int) -> tuple[torch.device, torch.dtype]:
+def open_device(settings: WorkerSettings, arch: ModelDescription, local_rank: int) -> tuple[torch.device, torch.dtype]:
     """This rank's GPU if there is one, or else the CPU. Call it before anything is allocated."""
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # Batches of ever new sizes would fragment fixed segments.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if not torch.cuda.is_available():
         _keep_freed_memory()
         return torch.device("cpu"), getattr(torch, settings.dtype or "float32")
-    if local_rank >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if local_rank >= count:
         raise UserError(f"The layout needs at least {local_rank + 1} GPUs on this machine, which has {count}.")
-    if arch.head_dim not in HEAD_DIMS:
-        raise UserError(f"On a GPU the attention heads must be {HEAD_DIMS} wide; this model's are {arch.head_dim}.")
+    for head_dim in {layer.mixer.head_dim for layer in arch.layers}:
+        if head_dim not in HEAD_DIMS:
+            raise UserError(f"On a GPU the attention heads must be {HEAD_DIMS} wide; this model's are {head_dim}.")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank), getattr(torch, settings.dtype or "bfloat16")
 
@@ -51,9 +55,10 @@ def in_gib(nbytes: float) -> str:
 
 def require_room(nbytes: int, device: torch.device, what: str, remedy: str) -> None:
     """All ranks refuse together, unless each has the memory. One that needs none just takes part."""
-    free, least = smallest(free_bytes(device) if nbytes else sys.maxsize, -nbytes)
-    if -least > free:
-        raise UserError(f"{what} would take {in_gib(-least)} on each device, where {in_gib(free)} are free; {remedy}.")
+    (free,) = smallest(free_bytes(device) if nbytes else sys.maxsize)
+    needed = largest(nbytes)
+    if needed > free:
+        raise UserError(f"{what} would take {in_gib(needed)} on each device, where {in_gib(free)} are free; {remedy}.")
 
 
 def _keep_freed_memory() -> None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tinsmith.families.description import ModelDescription
 from tinsmith.kernels import uses_triton
-from tinsmith.weights.architecture import Architecture
 
 GATHER_BYTES = 2**21
 """How many bytes of keys are gathered at a time. They should still be in the CPU's cache when attention reads them."""
@@ -22,9 +22,10 @@ class KVCache:
     """Keys and values as [layers, 2, kv_heads, pages, page_size, head_dim], allocated when first used."""
 
     def __init__(
-        self, arch: Architecture, pages: int, page_size: int, device: torch.device, dtype: torch.dtype
+        self, arch: ModelDescription, pages: int, page_size: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.kv_heads, self.head_dim, self.pages, self.page_size = arch.num_kv_heads, arch.head_dim, pages, page_size
+        state = arch.layers[0].mixer.state
+        self.kv_heads, self.head_dim, self.pages, self.page_size = state.num_kv_heads, state.head_dim, pages, page_size
         self.device, self.dtype = device, dtype
         self.address = torch.zeros(1, dtype=torch.int64, device=self.device)
         """Kernels find the memory through this, so that CUDA graphs stay valid when it is freed and made anew."""

@@ -1,4 +1,4 @@
-"""A LoRA adapter as one matrix, so that it is stepped, copied and moved in one piece."""
+"""A LoRA adapter as one matrix, so that it is stepped, copied and offloaded in one piece."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,83 +8,122 @@ from typing import Any
 import numpy as np
 import torch
 
+from tinsmith.devices.offload import Offloadable
 from tinsmith.devices.tensors import as_tensor
-from tinsmith.families.tensors import VALUE_HEAD, lora_names
+from tinsmith.families.description import ModelDescription
+from tinsmith.families.tensors import UNEMBEDDING, VALUE_HEAD, lora_names
 from tinsmith.kernels.routing import Site, padded_rank
-from tinsmith.weights.architecture import Architecture
-from tinsmith.weights.parameters import ModelSpec, layer_linears, trainable_shapes
-
-FUSED = {
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "output": ("self_attn.o_proj",),
-    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "down": ("mlp.down_proj",),
-}
-"""A layer's projections, and the Hugging Face modules that each stands for."""
+from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
 
 @dataclass(frozen=True)
 class Sites:
+    """Where each fused linear module of a model finds its rows in an adapter's matrix."""
+
     layers: list[dict[str, Site]]
+    """For each layer, by the name of the `FusedLinear`."""
     unembedding: Site
 
 
 @cache
-def sites_of(arch: Architecture) -> Sites:
-    shapes, layers, row = layer_linears(arch), [], 0
-    for _ in range(arch.num_layers):
-        layer = {}
-        for name, modules in FUSED.items():
-            layer[name] = Site(row, shapes[modules[0]][1], tuple(shapes[module][0] for module in modules))
-            row = layer[name].end_row
-        layers.append(layer)
-    return Sites(layers, Site(row, arch.hidden_size, (arch.vocab_size,)))
+def sites_of(arch: ModelDescription, layers: tuple[int, ...] | None = None) -> Sites:
+    """For all the layers, or for those of one pipeline stage."""
+    by_layer = []
+    row = 0
+    for index in range(arch.num_layers) if layers is None else layers:
+        sites = {}
+        for block in arch.layers[index].blocks:
+            for projection in block.projections:
+                outputs = tuple(linear.outputs for linear in projection.linears)
+                sites[projection.name] = Site(row, projection.linears[0].inputs, outputs)
+                row = sites[projection.name].end_row
+        by_layer.append(sites)
+    return Sites(by_layer, Site(row, arch.hidden_size, (arch.vocab_size,)))
+
+
+@dataclass(frozen=True)
+class _Place:
+    rows: slice
+    columns: int
+    transposed: bool
 
 
 class AdapterLayout:
-    """Where each named tensor lies in a [rows, rank] matrix.
+    """Where each named tensor of an adapter lies in its [rows, rank] matrix.
 
     Modules that are not trained, and the rank's padding, are zero in both A and B. Their gradients are then exactly
     zero too, so they stay so. A value head takes the place of the output layer's A.
+
+    A pipeline stage holds only some `layers`, and only the last stage has the `output_layer`.
     """
 
-    def __init__(self, arch: Architecture, spec: ModelSpec) -> None:
-        sites = sites_of(arch)
+    def __init__(
+        self, arch: ModelDescription, spec: ModelSpec, layers: tuple[int, ...] | None = None, output_layer: bool = True
+    ) -> None:
+        sites = sites_of(arch, layers)
+        places: dict[str, _Place] = {}
+
+        def place_module(module: str, site: Site, index: int) -> None:
+            a_name, b_name = lora_names(module)
+            places[a_name] = _Place(site.down(index), spec.rank, transposed=True)
+            places[b_name] = _Place(site.up(index), spec.rank, transposed=False)
+
+        numbers = range(arch.num_layers) if layers is None else layers
+        for number, layer_sites in zip(numbers, sites.layers, strict=True):
+            for block in arch.layers[number].blocks:
+                for projection in block.projections:
+                    for index, linear in enumerate(projection.linears):
+                        place_module(f"model.layers.{number}.{linear.module}", layer_sites[projection.name], index)
+
         head = sites.unembedding
-        modules = {"lm_head": (head, 0)}
-        for number, layer in enumerate(sites.layers):
-            for name, site in layer.items():
-                modules |= {f"model.layers.{number}.{part}": (site, index) for index, part in enumerate(FUSED[name])}
-        places = {VALUE_HEAD: (head.down(0), 1, True)}
-        for module, (site, index) in modules.items():
-            down, up = lora_names(module)
-            places |= {down: (site.down(index), spec.rank, True), up: (site.up(index), spec.rank, False)}
-        self._places = {name: places[name] for name in trainable_shapes(arch, spec)}
+        self.rows = head.first_row
+        if output_layer and spec.head == "value":
+            places[VALUE_HEAD] = _Place(head.down(0), 1, transposed=True)
+            self.rows = head.first_up_row
+        elif output_layer:
+            place_module(arch.tensors[UNEMBEDDING].module, head, 0)
+            self.rows = head.end_row
+        self._places = {name: places[name] for name in trainable_shapes(arch, spec) if name in places}
         self.names = list(self._places)
-        self.rows = head.first_up_row if spec.head == "value" else head.end_row
 
     def view(self, matrix: Any, name: str) -> Any:
         """A tensor in PEFT's shape, as a view of a torch or NumPy matrix."""
-        rows, columns, transposed = self._places[name]
-        return matrix[rows, :columns].T if transposed else matrix[rows, :columns]
+        place = self._places[name]
+        values = matrix[place.rows, : place.columns]
+        return values.T if place.transposed else values
 
     def write(self, matrix: torch.Tensor, tensors: Iterable[tuple[str, np.ndarray | torch.Tensor]]) -> None:
         for name, tensor in tensors:
             self.view(matrix, name).copy_(as_tensor(tensor))
 
 
-class Adapter:
-    """What the kernels read, in the model's own type. It starts at zero."""
+class Adapter(Offloadable):
+    """A LoRA adapter as the kernels read it, in the model's own type. It starts at zero.
 
-    def __init__(self, arch: Architecture, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
-        self.layout = AdapterLayout(arch, spec)
+    A `Routing` holds its address, which offloading changes. So build one only once the adapter is on the device.
+    """
+
+    def __init__(
+        self,
+        arch: ModelDescription,
+        spec: ModelSpec,
+        device: torch.device,
+        dtype: torch.dtype,
+        layout: AdapterLayout | None = None,
+    ) -> None:
+        """By default it has every layer."""
+        super().__init__()
+        self.layout = layout or AdapterLayout(arch, spec)
         self.scale = spec.scale
         self.matrix = torch.zeros(self.layout.rows, padded_rank(spec.rank, device), device=device, dtype=dtype)
         self.gradient: torch.Tensor | None = None
+        """In training, the float32 buffer that the backward pass adds to."""
 
     def write(self, tensors: Iterable[tuple[str, np.ndarray | torch.Tensor]]) -> None:
         self.layout.write(self.matrix, tensors)
 
     def move(self, device: torch.device) -> None:
-        """To host memory or back. A routing holds addresses, so build it afterwards."""
         self.matrix = self.matrix.to(device)
+
+    def device_tensors(self) -> list[torch.Tensor]:
+        return [self.matrix]

@@ -1,107 +1,68 @@
-"""The decoder of every supported family, over packed tokens. Its caller brings the attention and the routing."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""The torch decoder of every family, over packed tokens. Its caller brings the attention and the routing."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tinsmith.families.description import ModelDescription
 from tinsmith.kernels.lora import lora_linear
-from tinsmith.kernels.pointwise import add_norm, split_rotate, swiglu
-from tinsmith.kernels.routing import Routing, Site
+from tinsmith.kernels.pointwise import add_norm
+from tinsmith.kernels.routing import Routing
 from tinsmith.models.adapter import sites_of
+from tinsmith.models.blocks import BLOCKS, Attend, ForwardContext, meta_parameter
+from tinsmith.models.rotary import Rotary
 from tinsmith.models.sharding import TensorShard
-from tinsmith.weights.architecture import Architecture
-
-Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-"""(layer, queries [T, heads, dim], keys and values [T, kv_heads, dim]) -> [T, heads, dim]. Values may be strided."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    """What every layer needs to know about the tokens."""
-
-    rotation: torch.Tensor
-    routing: Routing
-    attend: Attend
-
-
-def _parameter(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
-
-
-class Projection(nn.Module):
-    """One or several linear modules on the same input, with their adapters."""
-
-    def __init__(self, site: Site, bias: bool) -> None:
-        super().__init__()
-        self.site = site
-        self.weight = _parameter(sum(site.outputs), site.inputs)
-        self.bias = _parameter(sum(site.outputs)) if bias else None
-
-    def forward(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
-        output = lora_linear(x, self.weight, self.site, routing)
-        return output if self.bias is None else output + self.bias
-
-
-class Attention(nn.Module):
-    def __init__(self, arch: Architecture, index: int) -> None:
-        super().__init__()
-        sites = sites_of(arch).layers[index]
-        self.arch, self.index = arch, index
-        self.qkv, self.output = Projection(sites["qkv"], arch.qkv_bias), Projection(sites["output"], arch.output_bias)
-        if arch.qk_norm:
-            self.q_norm, self.k_norm = _parameter(arch.head_dim), _parameter(arch.head_dim)
-
-    def forward(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
-        arch = self.arch
-        norms = (self.q_norm, self.k_norm) if arch.qk_norm else ()
-        q, k, v = split_rotate(self.qkv(x, batch.routing), arch.num_kv_heads, batch.rotation, norms, arch.norm_eps)
-        return self.output(batch.attend(self.index, q, k, v).flatten(1), batch.routing)
-
-
-class Mlp(nn.Module):
-    def __init__(self, arch: Architecture, index: int) -> None:
-        super().__init__()
-        sites = sites_of(arch).layers[index]
-        self.gate_up, self.down = Projection(sites["gate_up"], arch.mlp_bias), Projection(sites["down"], arch.mlp_bias)
-
-    def forward(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
-        return self.down(swiglu(self.gate_up(x, batch.routing)), batch.routing)
 
 
 class Layer(nn.Module):
-    """Takes and returns the last block's output apart from the residual, so that their sum is fused with a norm."""
+    """A pre-norm layer around any attention and any MLP.
 
-    def __init__(self, arch: Architecture, attention: nn.Module, mlp: nn.Module) -> None:
+    It takes and returns the last block's output apart from the residual, so that their sum is fused with a norm.
+    """
+
+    def __init__(self, arch: ModelDescription, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
-        self.eps, self.attention, self.mlp = arch.norm_eps, attention, mlp
-        self.attention_norm, self.mlp_norm = _parameter(arch.hidden_size), _parameter(arch.hidden_size)
+        self.eps = arch.norm_eps
+        self.attention = attention
+        self.mlp = mlp
+        self.attention_norm = meta_parameter(arch.hidden_size)
+        self.mlp_norm = meta_parameter(arch.hidden_size)
 
-    def forward(self, x: torch.Tensor, residual: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(
+        self, x: torch.Tensor, residual: torch.Tensor, batch: ForwardContext
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         x, residual = add_norm(x, residual, self.attention_norm, self.eps)
-        x, residual = add_norm(self.attention(x, batch), residual, self.mlp_norm, self.eps)
+        x = self.attention(x, batch)
+        x, residual = add_norm(x, residual, self.mlp_norm, self.eps)
         return self.mlp(x, batch), residual
 
 
 class Decoder(nn.Module):
-    """Made without weights; `tinsmith.models.loading` gives it those."""
+    """The model that a `ModelDescription` describes, for trainer and sampler alike.
 
-    def __init__(self, arch: Architecture, device: torch.device, dtype: torch.dtype) -> None:
+    It is made without weights; `tinsmith.models.loading` gives it those.
+    """
+
+    def __init__(self, arch: ModelDescription, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.arch, self.device, self.dtype = arch, device, dtype
+        self.arch = arch
+        self.device = device
+        self.dtype = dtype
         self.shard = TensorShard(arch)
-        self.embedding = _parameter(arch.vocab_size, arch.hidden_size)
-        self.layers = nn.ModuleList(Layer(arch, Attention(arch, i), Mlp(arch, i)) for i in range(arch.num_layers))
-        self.norm = _parameter(arch.hidden_size)
+        self.embedding = meta_parameter(arch.vocab_size, arch.hidden_size)
+        self.layers = nn.ModuleList()
+        for index, layer in enumerate(arch.layers):
+            mixer = BLOCKS[type(layer.mixer)](arch, index)
+            mlp = BLOCKS[type(layer.mlp)](arch, index)
+            self.layers.append(Layer(arch, mixer, mlp))
+        self.norm = meta_parameter(arch.hidden_size)
         if arch.classifier:
-            self.score = _parameter(1, arch.hidden_size)
+            self.score = meta_parameter(1, arch.hidden_size)
         elif not arch.tied_embeddings:
-            self.lm_head = _parameter(arch.vocab_size, arch.hidden_size)
+            self.lm_head = meta_parameter(arch.vocab_size, arch.hidden_size)
         self.unembedding_site = sites_of(arch).unembedding
-        self._frequencies = torch.from_numpy(arch.rope.frequencies(arch.head_dim)).to(device)
+        self._rotary = Rotary(arch, device)
 
     @property
     def unembedding(self) -> torch.Tensor:
@@ -113,20 +74,21 @@ class Decoder(nn.Module):
     def forward(
         self, tokens: torch.Tensor, positions: torch.Tensor, routing: Routing, attend: Attend, recompute: bool = False
     ) -> torch.Tensor:
-        angles = positions[:, None] * self._frequencies
-        batch = Batch(torch.cat([angles.cos(), angles.sin()], dim=1), routing, attend)
+        """The final, normalised states [T, hidden]. With `recompute`, the backward pass runs each layer again."""
+        context = ForwardContext(self._rotary(positions), routing, attend)
         residual = self.embed(tokens)
         # Adapters are trained as the gradient passes by, so it has to flow down to the first layer.
         x = torch.zeros_like(residual, requires_grad=torch.is_grad_enabled())
         for layer in self.layers:
             if recompute:
-                x, residual = checkpoint(layer, x, residual, batch, use_reentrant=False, preserve_rng_state=False)
+                x, residual = checkpoint(layer, x, residual, context, use_reentrant=False, preserve_rng_state=False)
             else:
-                x, residual = layer(x, residual, batch)
-        return add_norm(x, residual, self.norm, self.arch.norm_eps)[0]
+                x, residual = layer(x, residual, context)
+        hidden, _ = add_norm(x, residual, self.norm, self.arch.norm_eps)
+        return hidden
 
     def hidden(self, tokens: torch.Tensor, positions: torch.Tensor, routing: Routing, attend: Attend) -> torch.Tensor:
-        """The final, normalised states [T, hidden], for inference."""
+        """The same states, for inference."""
         with torch.no_grad():
             return self(tokens, positions, routing, attend)
 

@@ -1,5 +1,6 @@
-"""Between the decoder's fused parameters and Hugging Face's tensors."""
+"""Filling a decoder's fused, and perhaps sharded, parameters from whole Hugging Face tensors."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,32 +10,12 @@ import numpy as np
 import torch
 
 from tinsmith.devices.tensors import as_tensor
-from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD
-from tinsmith.models.adapter import FUSED
+from tinsmith.families.description import ModelDescription
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.sharding import Region, TensorShard
 from tinsmith.models.split_decoder import make_decoder
-from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.base_model import map_weights
 from tinsmith.weights.parameters import stored_shapes
-
-OUTER = {"embedding": EMBEDDING, "norm": "model.norm.weight", "lm_head": UNEMBEDDING, "score": VALUE_HEAD}
-NORMS = {
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    "q_norm": "self_attn.q_norm",
-    "k_norm": "self_attn.k_norm",
-}
-
-
-def sources(parameter: str) -> list[str]:
-    """The Hugging Face tensors that a parameter of the decoder stacks, from top to bottom."""
-    if parameter in OUTER:
-        return [OUTER[parameter]]
-    _, index, *path = parameter.split(".")
-    if path[-1] in NORMS:
-        return [f"model.layers.{index}.{NORMS[path[-1]]}.weight"]
-    return [f"model.layers.{index}.{module}.{path[-1]}" for module in FUSED[path[-2]]]
 
 
 def local(tensor: Any) -> torch.Tensor:
@@ -57,25 +38,34 @@ class Place:
 
 
 class Placement:
-    """Where each Hugging Face tensor lies in a decoder's `local_weights`, or in anything shaped like them."""
+    """Where each Hugging Face tensor lies in a decoder's `local_weights`, or in anything shaped like them.
+
+    Three things move a tensor's rows: tensor parallelism cuts a region from it, a fused parameter stacks it below
+    others, and FSDP leaves each rank a range of that parameter's rows.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         shard = decoder.shard
-        whole, narrow = stored_shapes(shard.arch), stored_shapes(shard.local)
-        places = {}
-        for name, parameter in decoder.named_parameters():
-            first, count = _first_local_row(parameter), len(local(parameter))
-            for source in sources(name):
-                rows, *columns = shard.region(source) or (slice(None),)
-                start, stop, _ = rows.indices(whole[source][0])
-                low, high = (min(max(row, 0), stop - start) for row in (first, first + count))
-                region = (slice(start + low, start + high), *columns)
-                places[source] = Place(name, slice(low - first, high - first), region)
-                first -= narrow[source][0]
-        self.places = {name: places[name] for name in whole}
+        parameters = dict(decoder.named_parameters())
+        stacked_rows: Counter[str] = Counter()
+        self.places: dict[str, Place] = {}
+        for name, shape in stored_shapes(shard.arch).items():
+            narrowed = shard.local.tensors[name]
+            parameter = parameters[narrowed.parameter]
+            rows, *columns = shard.region(name) or (slice(None),)
+            start, stop, _ = rows.indices(shape[0])
+
+            # FSDP's range, counted from this tensor's first row in the parameter, and clipped to its rows.
+            first = _first_local_row(parameter) - stacked_rows[narrowed.parameter]
+            low, high = np.clip([first, first + len(local(parameter))], 0, stop - start).tolist()
+
+            region = (slice(start + low, start + high), *columns)
+            self.places[name] = Place(narrowed.parameter, slice(low - first, high - first), region)
+            stacked_rows[narrowed.parameter] += narrowed.shape[0]
 
     def view(self, values: Mapping[str, torch.Tensor], name: str) -> torch.Tensor:
-        return values[self.places[name].parameter][self.places[name].rows]
+        place = self.places[name]
+        return values[place.parameter][place.rows]
 
     def write(self, values: Mapping[str, torch.Tensor], tensors: Iterable[tuple[str, Any]]) -> None:
         """Keep this rank's part of whole tensors. Of a memory map, no more than that is read."""
@@ -84,19 +74,25 @@ class Placement:
 
 
 def _first_local_row(parameter: Any) -> int:
+    """FSDP gives every rank the same count of rows, rounded up, so the last ones may have fewer or none."""
     mesh = getattr(parameter, "device_mesh", None)
-    return mesh.get_local_rank() * -(-len(parameter) // mesh.size()) if mesh else 0
+    if mesh is None:
+        return 0
+    rows_each = -(-len(parameter) // mesh.size())
+    return mesh.get_local_rank() * rows_each
 
 
 def allocate(decoder: Decoder) -> Decoder:
     """Give a new decoder weights of zero."""
-    device, dtype = decoder.device, decoder.dtype
-    zeros = {name: torch.zeros(meta.shape, device=device, dtype=dtype) for name, meta in decoder.named_parameters()}
+    zeros = {
+        name: torch.zeros(parameter.shape, device=decoder.device, dtype=decoder.dtype)
+        for name, parameter in decoder.named_parameters()
+    }
     decoder.load_state_dict(zeros, assign=True)
     return decoder
 
 
-def map_base(folder: Path, arch: Architecture) -> Mapping[str, np.ndarray]:
+def map_base(folder: Path, arch: ModelDescription) -> Mapping[str, np.ndarray]:
     return map_weights(folder, stored_shapes(arch))
 
 
@@ -106,7 +102,7 @@ def write_weights(decoder: Decoder, tensors: Iterable[tuple[str, Any]]) -> Decod
 
 
 def load_decoder(
-    folder: Path, arch: Architecture, device: torch.device, dtype: torch.dtype, rank: int = 0, size: int = 1
+    folder: Path, arch: ModelDescription, device: torch.device, dtype: torch.dtype, rank: int = 0, size: int = 1
 ) -> Decoder:
     """The frozen base model: whole, or one of `size` tensor-parallel parts."""
     decoder = make_decoder(TensorShard(arch, rank, size), device, dtype)

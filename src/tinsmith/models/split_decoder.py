@@ -8,13 +8,17 @@ import torch.nn.functional as F
 from torch.distributed import ProcessGroup
 
 from tinsmith.devices.collectives import neighbours
+from tinsmith.families.tensors import INPUTS, OUTPUTS
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.routing import Routing
-from tinsmith.models.decoder import Decoder, Projection
+from tinsmith.models.blocks import Projection
+from tinsmith.models.decoder import Decoder
 from tinsmith.models.sharding import TensorShard
 
 
 class _SumOutputs(torch.autograd.Function):
+    """An all-reduce in the forward pass."""
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
         ctx.mark_dirty(x)
@@ -27,6 +31,8 @@ class _SumOutputs(torch.autograd.Function):
 
 
 class _SumGradients(torch.autograd.Function):
+    """An all-reduce in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
         ctx.group = group
@@ -45,34 +51,48 @@ class _SplitProjection(Projection):
         self.group = group
 
 
-class _SplitOutputs(_SplitProjection):
+class _ColumnParallel(_SplitProjection):
+    """Each rank computes some of the outputs, from the whole input."""
+
     def forward(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
         return super().forward(_SumGradients.apply(x, self.group), routing)
 
 
-class _SplitInputs(_SplitProjection):
+class _RowParallel(_SplitProjection):
+    """Each rank has some of the inputs, and computes one term of the whole output."""
+
     def forward(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
-        output = _SumOutputs.apply(lora_linear(x, self.weight, self.site, routing), self.group)
-        return output if self.bias is None else output + self.bias
+        term = lora_linear(x, self.weight, self.site, routing)
+        return self.add_bias(_SumOutputs.apply(term, self.group))
+
+
+_BY_SPLIT_AXIS = {OUTPUTS: _ColumnParallel, INPUTS: _RowParallel}
 
 
 class SplitDecoder(Decoder):
-    """Its `arch` is the narrower model's. It works together with its neighbouring ranks, which get the same inputs."""
+    """One tensor-parallel rank's decoder. Its neighbouring ranks get the same inputs, and compute together with it.
+
+    Its `arch` is the narrower model's; the whole one is `shard.arch`.
+    """
 
     def __init__(self, shard: TensorShard, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(shard.local, device, dtype)
-        self.shard, self.group = shard, neighbours(shard.size)
-        for layer in self.layers:
-            for block, first, last in (("attention", "qkv", "output"), ("mlp", "gate_up", "down")):
-                module = layer.get_submodule(block)
-                setattr(module, first, _SplitOutputs(getattr(module, first), self.group))
-                setattr(module, last, _SplitInputs(getattr(module, last), self.group))
+        self.shard = shard
+        self.group = neighbours(shard.size)
+        for layer, config in zip(self.layers, self.arch.layers, strict=True):
+            for block in config.blocks:
+                module = layer.get_submodule(block.name)
+                for projection in block.projections:
+                    parallel = _BY_SPLIT_AXIS[projection.split_axis]
+                    module.add_module(projection.name, parallel(getattr(module, projection.name), self.group))
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        own = tokens - self.shard.vocabulary.start
-        inside = own.clamp(0, self.arch.vocab_size - 1)
-        rows = F.embedding(inside, self.embedding).masked_fill((own != inside)[:, None], 0)
-        return _SumOutputs.apply(rows, self.group)
+        """Each rank looks up the tokens of its own part of the vocabulary, and gives zeros for the others."""
+        rows = tokens - self.shard.vocabulary.start
+        clamped = rows.clamp(0, self.arch.vocab_size - 1)
+        is_elsewhere = rows != clamped
+        embedded = F.embedding(clamped, self.embedding).masked_fill(is_elsewhere[:, None], 0)
+        return _SumOutputs.apply(embedded, self.group)
 
     def logits(self, hidden: torch.Tensor, routing: Routing) -> torch.Tensor:
         """Of the whole vocabulary, on every rank, so that all draw the same tokens."""
@@ -80,9 +100,12 @@ class SplitDecoder(Decoder):
         parts = [torch.empty_like(own) for _ in range(self.shard.size)]
         dist.all_gather(parts, own, group=self.group)
         padding = self.shard.size * self.arch.vocab_size - self.shard.arch.vocab_size
-        return torch.cat([*parts[:-1], parts[-1][:, : self.arch.vocab_size - padding]], dim=1)
+        parts[-1] = parts[-1][:, : self.arch.vocab_size - padding]
+        return torch.cat(parts, dim=1)
 
 
 def make_decoder(shard: TensorShard, device: torch.device, dtype: torch.dtype) -> Decoder:
     """Without weights."""
-    return SplitDecoder(shard, device, dtype) if shard.size > 1 else Decoder(shard.arch, device, dtype)
+    if shard.size > 1:
+        return SplitDecoder(shard, device, dtype)
+    return Decoder(shard.arch, device, dtype)

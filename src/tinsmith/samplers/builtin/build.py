@@ -20,7 +20,7 @@ def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_b
     """`folder` holds the tokenizer, and `cache_bytes` is the most that the KV cache may take."""
     arch, on_gpu = decoder.arch, decoder.device.type == "cuda"
     seats = config.sample_max_num_sequences or (GPU_SEATS if on_gpu else CPU_SEATS)
-    page_bytes = 2 * arch.num_layers * arch.num_kv_heads * PAGE_SIZE * arch.head_dim * decoder.dtype.itemsize
+    page_bytes = sum(layer.mixer.state.numbers_per_token for layer in arch.layers) * PAGE_SIZE * decoder.dtype.itemsize
     # The runner takes one page more. Twice what the seats can fill leaves ample room for cached prefixes.
     pages = min(cache_bytes // page_bytes - 1, 2 * seats * -(-arch.context_length // PAGE_SIZE))
     if pages < 2:

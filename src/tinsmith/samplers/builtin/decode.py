@@ -11,7 +11,8 @@ from tinsmith.kernels import uses_triton
 from tinsmith.kernels.paged_attention import KVCache, ReferenceAttention, Spans
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
 from tinsmith.kernels.sampling import Draws, draw, inverse_temperature, top_logits
-from tinsmith.models.decoder import Attend, Decoder
+from tinsmith.models.blocks import Attend
+from tinsmith.models.decoder import Decoder
 from tinsmith.protocol.sampling import TokenScores
 from tinsmith.samplers.builtin.graphs import Graphs
 from tinsmith.samplers.builtin.runner import DecodeBatch, DecodeOutput, Limits

@@ -12,6 +12,7 @@ import torch
 from tinsmith.devices.collectives import from_every_rank, smallest, world_rank, world_size
 from tinsmith.devices.device import require_room
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.loading import load_decoder
 from tinsmith.models.sharding import TensorShard, require_divisible
@@ -20,13 +21,12 @@ from tinsmith.protocol.settings import BackendConfig
 from tinsmith.samplers.base import Event, Sampler
 from tinsmith.samplers.builtin.build import build_sampler
 from tinsmith.samplers.builtin.scheduler import Scheduler
-from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.parameters import ModelSpec, count_weights
 
 KEY = "sampler_tensor_parallel_size"
 
 
-def require_sampler_layout(arch: Architecture, config: BackendConfig, ranks: int) -> None:
+def require_sampler_layout(arch: ModelDescription, config: BackendConfig, ranks: int) -> None:
     size = config.sampler_tensor_parallel_size
     if arch.classifier and size > 1:
         raise UserError(f"{KEY} is {size}, but the base model is a classifier, which cannot be sampled from.")
@@ -36,7 +36,7 @@ def require_sampler_layout(arch: Architecture, config: BackendConfig, ranks: int
 
 
 def load_sampling_decoder(
-    folder: Path, arch: Architecture, config: BackendConfig, device: torch.device, dtype: torch.dtype
+    folder: Path, arch: ModelDescription, config: BackendConfig, device: torch.device, dtype: torch.dtype
 ) -> Decoder:
     """This rank's part of the base model."""
     size = config.sampler_tensor_parallel_size
