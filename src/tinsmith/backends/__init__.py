@@ -1,1 +1,1 @@
-"""Trainers, one package for each engine. Each is imported only when selected."""
+"""Trainers, one package for each backend, which is imported only when selected. The modules beside them are shared."""

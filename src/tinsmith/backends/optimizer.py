@@ -23,7 +23,8 @@ def adamw_step(
     norm: float,
 ) -> None:
     """Clip by the model's whole gradient `norm`, then update in one fused call."""
-    if (factor := adam.clip_factor(norm)) < 1:
+    factor = adam.clip_factor(norm)
+    if factor < 1:
         torch._foreach_mul_(gradients, factor)
     steps = [torch.full((), float(number), device=weights[0].device)] * len(weights)
     torch._fused_adamw_(

@@ -1,31 +1,16 @@
-"""What the ranks of a worker compute together. A `group` of `None` is all of them, or one process that has no group."""
+"""Small collectives over a worker's ranks. Each also works in a single process that has no process group."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from tinsmith.backends.optimizer import squared_norm
-from tinsmith.families.tensors import Shape
-from tinsmith.models.sharding import Region
-
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 """A rank that waits longer for the others fails, and the worker starts again. Every new group must be given this."""
-BUCKET_BYTES = 16 << 20
-
-
-class Share(NamedTuple):
-    """A rank that holds nothing of the tensor, or only a copy of another's piece, brings `None`."""
-
-    name: str
-    shape: Shape
-    region: Region
-    piece: torch.Tensor | None
 
 
 def world_size() -> int:
@@ -50,53 +35,25 @@ def smallest(*values: int) -> list[int]:
     return agreed.tolist()
 
 
-def from_every_rank(value: Any) -> list[Any]:
-    values = [value] * world_size()
+def largest(count: int) -> int:
+    """The greatest `count` over all ranks."""
+    return -smallest(-count)[0]
+
+
+def from_every_rank(value: Any, group: ProcessGroup | None = None) -> list[Any]:
+    """Each rank's `value`, in the order of the group's ranks. By default the group is all of them."""
+    values = [value] * (world_size() if group is None else group.size())
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group=group)
     return values
 
 
 def sum_together(tensors: Sequence[torch.Tensor], group: ProcessGroup | None = None) -> None:
-    """Replace small tensors or views by their sums over the group, in one collective."""
-    if tensors and world_size() > 1:
-        bucket = torch.cat([tensor.flatten() for tensor in tensors])
-        dist.all_reduce(bucket, group=group)
-        for tensor, total in zip(tensors, bucket.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(total.view(tensor.shape))
-
-
-def assemble_all(shares: Iterable[Share], device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
-    """Whole float32 tensors on every rank: the sums of the pieces that the ranks bring, each in its region.
-
-    That one rule gathers the shards of any layout, and adds up partial gradients. Small tensors travel together.
-    """
-    bucket: list[Share] = []
-    size = 0
-    for share in shares:
-        if bucket and 4 * (size + math.prod(share.shape)) > BUCKET_BYTES:
-            yield from _assemble(bucket, device)
-            bucket, size = [], 0
-        bucket.append(share)
-        size += math.prod(share.shape)
-    yield from _assemble(bucket, device)
-
-
-def _assemble(bucket: list[Share], device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
-    sizes = [math.prod(share.shape) for share in bucket]
-    numbers = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
-    wholes = {share.name: part.view(share.shape) for share, part in zip(bucket, numbers.split(sizes), strict=True)}
-    for share in bucket:
-        if share.piece is not None:
-            wholes[share.name][share.region].copy_(share.piece)
-    if world_size() > 1:
-        dist.all_reduce(numbers)
-    return iter(wholes.items())
-
-
-def global_norm(owned: Iterable[torch.Tensor], device: torch.device) -> float:
-    """The norm of a whole gradient, to which each rank brings the pieces that no other one does."""
-    total = sum(map(squared_norm, owned), torch.zeros((), dtype=torch.float64, device=device))
-    if world_size() > 1:
-        dist.all_reduce(total)
-    return total.sqrt().item()
+    """Replace small tensors or views by their sums over the group, in one all-reduce."""
+    if not tensors or world_size() == 1:
+        return
+    bucket = torch.cat([tensor.flatten() for tensor in tensors])
+    dist.all_reduce(bucket, group=group)
+    totals = bucket.split([tensor.numel() for tensor in tensors])
+    for tensor, total in zip(tensors, totals, strict=True):
+        tensor.copy_(total.view(tensor.shape))
