@@ -12,9 +12,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tinsmith.backends import gather
 from tinsmith.backends.base import Ranks
 from tinsmith.backends.fsdp import build
-from tinsmith.models import collectives
+from tinsmith.devices import collectives
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.weights.parameters import ModelSpec
 
@@ -52,7 +53,7 @@ def main(folder, rendezvous, rank):
     config = BackendConfig(
         fully_sharded_data_parallel_size=2, sampler_tensor_parallel_size=2, sample_max_num_sequences=1
     )
-    collectives.BUCKET_BYTES = 1 << 16
+    gather.BUCKET_BYTES = 1 << 16
     with Meter() as loading:
         backend = build(WorkerSettings(folder, config=config), Path(folder), Ranks(rank, 2, rank, rendezvous))
     figures = {"loading": loading.peak, "loaded": loading.alive}

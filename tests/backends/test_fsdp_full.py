@@ -21,13 +21,13 @@ from tests.contract.tools import (
 from tests.support.models import tiny_model
 from tests.support.tenants import backend_for
 from tests.support.worker import Worker
-from tinsmith.backends.fsdp import budget, trunk
-from tinsmith.devices.offload import Parked
+from tinsmith.backends import fsdp
+from tinsmith.backends.fsdp import trunk
+from tinsmith.devices import device
 from tinsmith.errors import UserError
-from tinsmith.models import device
+from tinsmith.families import read_description
 from tinsmith.protocol.commands import Call, Create, Done, Failed, Run
 from tinsmith.protocol.training import Segment
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.checkpoint import write_checkpoint
 from tinsmith.worker.executor import Executor
 
@@ -70,13 +70,14 @@ def folder():
 
 
 def with_room_for(monkeypatch, folder, full_models):
-    plan_memory = budget.plan_memory
+    plan_memory = fsdp.plan_memory
 
-    def small_plan(arch, where, dtype):
-        tokens = int(full_models * FULL_MODEL_BYTES / budget.activation_bytes(arch, dtype))
-        return replace(plan_memory(arch, where, dtype), activation_tokens=tokens, adapter_bytes=0)
+    def small_plan(*arguments, **options):
+        plan = plan_memory(*arguments, **options)
+        tokens = int(full_models * FULL_MODEL_BYTES / plan.token_bytes)
+        return replace(plan, activation_tokens=tokens, adapter_bytes=0)
 
-    monkeypatch.setattr(budget, "plan_memory", small_plan)
+    monkeypatch.setattr(fsdp, "plan_memory", small_plan)
     return backend_for(folder)
 
 
@@ -104,7 +105,7 @@ def test_a_full_model_that_does_not_fit_is_refused_until_another_goes(monkeypatc
 
 
 def test_the_only_full_model_that_fits_loads_a_checkpoint(monkeypatch, folder, tmp_path):
-    arch, replies, expected = read_architecture(folder), [], expected_pass(folder, FULL)
+    arch, replies, expected = read_description(folder), [], expected_pass(folder, FULL)
     executor = Executor(with_room_for(monkeypatch, folder, 1.5), str(folder), arch, replies.append, lambda: None)
     entries = (("weights", *item) for item in trained_weights(folder, FULL).items())
     write_checkpoint(tmp_path / "saved", str(folder), arch, FULL, 0, entries)
@@ -174,14 +175,3 @@ def test_a_base_model_that_does_not_fit_is_refused(monkeypatch, folder):
     monkeypatch.setattr(device, "free_bytes", lambda _: 1000)
     with pytest.raises(UserError, match=r"base model would take [\d.]+ GiB .* raise tensor_parallel_size"):
         backend_for(folder)
-
-
-def test_parked_tensors_have_no_memory_and_come_back_with_their_views():
-    whole = torch.arange(12.0)
-    view = whole[4:].view(2, 4).T
-    parked = Parked([view, whole])
-    assert (whole.untyped_storage().nbytes(), parked.nbytes) == (0, 48)
-    parked.restore()
-    whole += 1
-    np.testing.assert_array_equal(view.T.flatten(), np.arange(5, 13))
-    assert parked.nbytes == 0

@@ -57,7 +57,7 @@ def trained_together(folder, trainer, lengths):
         trainer.delete(segment.model_id)
 
 
-@pytest.mark.parametrize(("variant", "sizes"), [("qwen3", WIDE), ("qwen2", {}), ("llama", {})])
+@pytest.mark.parametrize(("variant", "sizes"), [("qwen3", WIDE), ("qwen2", {}), ("llama", {}), ("qwen2-windows", {})])
 def test_bfloat16_is_within_twice_transformers_error(variant, sizes):
     folder = tiny_model(variant, **sizes)
     trainer = backend_for(folder).trainer
@@ -71,8 +71,9 @@ def test_bfloat16_is_within_twice_transformers_error(variant, sizes):
             assert max(ratios) <= 2
 
 
-def test_float32_matches_also_after_a_stay_in_host_memory():
-    folder = tiny_model("qwen3")
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3-yarn", "qwen2-windows"])
+def test_float32_matches_also_after_a_stay_in_host_memory(variant):
+    folder = tiny_model(variant)
     backend = backend_for(folder, "float32", max_lora_adapters=1, offload=True)
     trainer, sampler = backend.trainer, backend.sampler
     for lengths in BATCHES.values():

@@ -58,7 +58,7 @@ worker = on(
     layout(LONG, "qwen2", dp=2, sampler=2, max_lora_adapters=1),
     layout(LONG, "qwen3", fsdp=2, tp=2, sampler=4, gradient_checkpointing=True, train_micro_batch_size=2),
     layout(LONG, "llama-linear", tp=4, sampler=2),
-    layout(LONG, "qwen2", dp=2, fsdp=2),
+    layout(LONG, "qwen2-windows", dp=2, fsdp=2),
     layout(LONG, "llama-linear", dp=2, tp=2),
     layout(LONG, "qwen3", fsdp=3),
     scope="module",

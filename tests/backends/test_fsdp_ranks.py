@@ -10,8 +10,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from tinker import types
 
 from tests.contract.tools import TOLERANCE
@@ -19,12 +17,10 @@ from tests.support.models import tiny_model
 from tests.support.worker import PATIENCE_SECONDS
 from tinsmith.backends.base import Ranks
 from tinsmith.backends.fsdp import build
-from tinsmith.backends.fsdp.parallel_trainer import share
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
 from tinsmith.launch import LocalServer, connect, free_port
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
-from tinsmith.protocol.training import Examples, Segment
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.parameters import base_shapes
 
 
@@ -53,23 +49,13 @@ def test_a_layout_that_cannot_work_is_refused_before_the_ranks_meet(config, size
         build(WorkerSettings(str(folder), config=BackendConfig(**config)), folder, Ranks(size=size))
 
 
-@given(st.lists(st.lists(st.integers(1, 50), min_size=1, max_size=6), min_size=1, max_size=4), st.integers(1, 8))
-def test_each_datum_goes_to_one_rank_and_the_shares_are_even(groups, size):
-    segments = [Segment("", Examples(np.array(each), np.zeros(sum(each)), None, "", {}, {})) for each in groups]
-    shares = [list(share(segments, rank, size)) for rank in range(size)]
-    for index, lengths in enumerate(groups):
-        assert [datum for own in shares for datum in range(*own[index])] == list(range(len(lengths)))
-    loads = [sum(sum(each[slice(*span)]) for each, span in zip(groups, own, strict=True)) for own in shares]
-    assert max(loads) <= sum(loads) / size + max(map(max, groups))
-
-
 @pytest.mark.slow
 class TestTwoMeasuredRanks:
     @pytest.fixture(scope="class")
     @staticmethod
     def sizes():
         folder = tiny_model("llama", num_hidden_layers=32)
-        return folder, [4 * math.prod(shape) for shape in base_shapes(read_architecture(folder)).values()]
+        return folder, [4 * math.prod(shape) for shape in base_shapes(read_description(folder)).values()]
 
     @pytest.fixture(scope="class")
     @staticmethod

@@ -8,17 +8,25 @@ from tinsmith.kernels.routing import SMALL_BATCH
 from tinsmith.protocol.training import Adam, Examples, Segment
 from tinsmith.weights.parameters import ModelSpec
 
+DATUM_TOKENS = 64
+
 
 def warm_up(trainer: Trainer, spec: ModelSpec, tokens: int) -> None:
     """Compile every kernel and claim the activations' memory now, so that no client waits for either."""
     trainer.create("", spec)
-    for count in (1, max(2 * SMALL_BATCH, tokens) // 64):
-        zeros, ones = np.zeros((64 * count, 1), np.int32), np.ones((64 * count, 1), np.float32)
-        loss, config, inputs = "cross_entropy", {}, {"weights": ones}
-        if spec.head == "value":
-            loss, config, inputs = "value", {"clip_range": 1.0}, {"weights": ones, "returns": ones, "values": ones}
-        examples = Examples(np.full(count, 64, np.int32), zeros[:, 0], zeros, loss, config, inputs)
-        trainer.run([Segment("", examples)], backward=True)
+    large_batch = max(2 * SMALL_BATCH, tokens)
+    for datums in (1, large_batch // DATUM_TOKENS):
+        trainer.run([Segment("", _blank_examples(spec, datums))], backward=True)
     trainer.step("", Adam(grad_clip_norm=1.0), 1)
     trainer.delete("")
     torch.cuda.synchronize()
+
+
+def _blank_examples(spec: ModelSpec, datums: int) -> Examples:
+    lengths = np.full(datums, DATUM_TOKENS, np.int32)
+    targets = np.zeros((lengths.sum(), 1), np.int32)
+    ones = np.ones(targets.shape, np.float32)
+    if spec.head == "value":
+        inputs = {"weights": ones, "returns": ones, "values": ones}
+        return Examples(lengths, targets[:, 0], targets, "value", {"clip_range": 1.0}, inputs)
+    return Examples(lengths, targets[:, 0], targets, "cross_entropy", {}, {"weights": ones})

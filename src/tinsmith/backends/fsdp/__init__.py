@@ -1,24 +1,29 @@
-"""The PyTorch backend. Where their layouts agree, its trainer and the built-in sampler share the frozen weights."""
+"""The PyTorch backend: one device, or data parallelism, FSDP and tensor parallelism over several."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from tinsmith.backends.base import Backend, Ranks
+import torch
+
+from tinsmith.backends.assembly import assemble, uses_builtin_sampler
+from tinsmith.backends.base import Backend, Ranks, Trainer
 from tinsmith.backends.distributed import start_process_group
-from tinsmith.backends.fsdp.budget import Budget, gathered_weights, plan_together
 from tinsmith.backends.fsdp.layout import Layout
+from tinsmith.backends.fsdp.memory import gathered_weights
 from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
 from tinsmith.backends.fsdp.trainer import TorchTrainer
-from tinsmith.backends.fsdp.trunk import capture_graphs
+from tinsmith.backends.fsdp.trunk import GraphedTrunk, capture_graphs
+from tinsmith.backends.memory import MemoryPlan, plan_memory
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.devices.device import describe, open_device, require_room
+from tinsmith.families import read_description
+from tinsmith.models.blocks import BLOCKS
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.loading import map_base, write_weights
 from tinsmith.models.sharding import TensorShard, require_divisible
-from tinsmith.protocol.commands import Capabilities
-from tinsmith.protocol.settings import BackendConfig, WorkerSettings
-from tinsmith.samplers.base import NoSampler, Sampler
+from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.samplers.base import Sampler
 from tinsmith.samplers.builtin.ranks import build_sampler_on_ranks, load_sampling_decoder, require_sampler_layout
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.parameters import ModelSpec, count_weights
 
 HONOURED = (
@@ -42,49 +47,76 @@ GRAPH_SHARE = 6
 
 
 def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
-    config, arch = settings.config, read_architecture(folder)
-    config.refuse_all_but(HONOURED, "fsdp")
-    require_divisible(arch, config.tensor_parallel_size, "tensor_parallel_size")
-    require_sampler_layout(arch, config, ranks.size)
-    device, dtype = open_device(settings, arch, ranks.local_rank)
-    if ranks.size > 1:
-        start_process_group(ranks, device)
-    layout = Layout(config, device, dtype)
-    shard = TensorShard(arch, ranks.rank % config.tensor_parallel_size, config.tensor_parallel_size)
-    weights = count_weights(shard.local) // layout.shards + gathered_weights(shard.local, layout.shards)
-    remedy = "raise tensor_parallel_size or fully_sharded_data_parallel_size"
-    require_room(weights * dtype.itemsize, device, "The base model", remedy)
-    decoder = write_weights(layout.new_decoder(shard, trained=False), map_base(folder, arch).items())
-    sampling = None if arch.classifier or settings.vllm else _sampling_decoder(decoder, folder, config)
-    plan = plan_together(shard.local, device, dtype, layout.shards)
-    budget = Budget(plan, shard.local, dtype, count_weights(sampling.arch) if sampling else 0, layout.shards)
-
-    sampler: Sampler = NoSampler()
-    max_sample_tokens = arch.context_length
-    if sampling:
-        sampler, max_sample_tokens = build_sampler_on_ranks(sampling, folder, config, plan.cache_bytes)
-    trainer: TorchTrainer
-    if ranks.size > 1:
-        trainer = ParallelTrainer(decoder, folder, config, budget, layout, sampler.sleep, sampling is decoder)
-    else:
-        graphed = device.type == "cuda" and not config.enforce_eager and not config.gradient_checkpointing
-        graphs = capture_graphs(decoder, plan.activation_tokens // GRAPH_SHARE, config.max_lora_rank) if graphed else []
-        trainer = TorchTrainer(decoder, folder, config, budget, layout, graphs, sampler.sleep)
-    tokens_per_pass = trainer.micro_batch_tokens * ranks.size // shard.size
-    if device.type == "cuda":
-        warm_up(trainer, ModelSpec(rank=1, head="value" if arch.classifier else "logits"), tokens_per_pass)
-    capabilities = Capabilities(
-        describe(device, dtype, ranks.size),
-        tokens_per_pass,
-        max_sample_tokens,
-        full_fine_tuning=True,
-        value_heads=True,
-    )
-    return Backend(trainer, sampler, capabilities)
+    return assemble(FsdpBuilder(settings, folder, ranks), settings)
 
 
-def _sampling_decoder(trained_on: Decoder, folder: Path, config: BackendConfig) -> Decoder:
-    """The trainer's own, where both lay the base model out alike."""
-    if config.fully_sharded_data_parallel_size == 1 and config.sampler_tensor_parallel_size == trained_on.shard.size:
-        return trained_on
-    return load_sampling_decoder(folder, trained_on.shard.arch, config, trained_on.device, trained_on.dtype)
+class FsdpBuilder:
+    """The `Builder` of this backend. Where their layouts agree, trainer and sampler share the frozen weights."""
+
+    def __init__(self, settings: WorkerSettings, folder: Path, ranks: Ranks) -> None:
+        config = settings.config
+        self.arch = read_description(folder)
+        self.arch.require_blocks(BLOCKS, "fsdp")
+        config.refuse_all_but(HONOURED, "fsdp")
+        require_divisible(self.arch, config.tensor_parallel_size, "tensor_parallel_size")
+        require_sampler_layout(self.arch, config, ranks.size)
+
+        self._config = config
+        self._folder = folder
+        self._ranks = ranks
+        self._device, self._dtype = open_device(settings, self.arch, ranks.local_rank)
+        self.device_name = describe(self._device, self._dtype, ranks.size)
+        if ranks.size > 1:
+            start_process_group(ranks, self._device)
+        self._layout = Layout(config, self._device, self._dtype)
+        self._shard = TensorShard(self.arch, ranks.rank % config.tensor_parallel_size, config.tensor_parallel_size)
+        self._decoder = self._load_base_model()
+        self._sampling_decoder = self._load_for_sampler() if uses_builtin_sampler(self.arch, settings) else None
+        self._plan = self._plan_memory()
+
+    def build_sampler(self) -> tuple[Sampler, int]:
+        assert self._sampling_decoder is not None
+        return build_sampler_on_ranks(self._sampling_decoder, self._folder, self._config, self._plan.cache_bytes)
+
+    def build_trainer(self, release_memory: Callable[[], None]) -> tuple[Trainer, int]:
+        sampling = self._sampling_decoder
+        snapshot_weights = 0 if sampling is None else count_weights(sampling.arch)
+        common = self._decoder, self._folder, self._config, self._plan, self._layout
+        trainer: TorchTrainer
+        if self._ranks.size > 1:
+            trainer = ParallelTrainer(*common, release_memory, sampling is self._decoder, snapshot_weights)
+        else:
+            trainer = TorchTrainer(*common, self._capture_graphs(), release_memory, snapshot_weights)
+        data_ranks = self._ranks.size // self._shard.size
+        tokens_per_pass = trainer.micro_batch_tokens * data_ranks
+        if self._device.type == "cuda":
+            warm_up(trainer, ModelSpec(rank=1, head="value" if self.arch.classifier else "logits"), tokens_per_pass)
+        return trainer, tokens_per_pass
+
+    def _load_base_model(self) -> Decoder:
+        local = self._shard.local
+        weights = count_weights(local) // self._layout.shards + gathered_weights(local, self._layout.shards)
+        remedy = "raise tensor_parallel_size or fully_sharded_data_parallel_size"
+        require_room(weights * self._dtype.itemsize, self._device, "The base model", remedy)
+        decoder = self._layout.new_decoder(self._shard, trained=False)
+        return write_weights(decoder, map_base(self._folder, self.arch).items())
+
+    def _load_for_sampler(self) -> Decoder:
+        """The trainer's own decoder, where both lay the base model out alike."""
+        if self._layout.shards == 1 and self._config.sampler_tensor_parallel_size == self._shard.size:
+            return self._decoder
+        return load_sampling_decoder(self._folder, self.arch, self._config, self._device, self._dtype)
+
+    def _plan_memory(self) -> MemoryPlan:
+        """What FSDP will gather during a pass is taken first, so that the plan does not count it as free."""
+        local = self._shard.local
+        set_aside = torch.empty(gathered_weights(local, self._layout.shards), device=self._device, dtype=self._dtype)
+        plan = plan_memory(local, self._device, self._dtype, kv_cache=self._sampling_decoder is not None)
+        del set_aside
+        return plan
+
+    def _capture_graphs(self) -> list[GraphedTrunk]:
+        config = self._config
+        if self._device.type != "cuda" or config.enforce_eager or config.gradient_checkpointing:
+            return []
+        return capture_graphs(self._decoder, self._plan.activation_tokens // GRAPH_SHARE, config.max_lora_rank)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from tinsmith.backends.full_model import FullModel
-from tinsmith.backends.trained_adapter import TrainedAdapter
+from tinsmith.backends.fsdp.full_model import FullModel
+from tinsmith.backends.tenant import TenantState
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels.routing import LowRank
 from tinsmith.models.decoder import Decoder
@@ -19,23 +19,29 @@ from tinsmith.protocol.training import Examples
 
 @dataclass(frozen=True)
 class Heads:
+    """The scored rows of one micro-batch, on their way through an output layer or through value heads."""
+
     data: list[Examples]
     hidden: torch.Tensor
+    """A row for each token of the `data`."""
     grad: torch.Tensor | None
     """For a backward pass: zeros like `hidden`, to be filled in."""
     logit_rows: int
 
-    def score_adapters(self, decoder: Decoder, models: list[TrainedAdapter]) -> list[np.ndarray]:
+    def score_adapters(self, decoder: Decoder, models: Sequence[TenantState]) -> list[np.ndarray]:
         """There is a model for each of the `data`, and all have the same kind of head."""
         if models[0].spec.head == "logits":
-            return self._logprobs(decoder, models, None)
-        return self._values([(m.tensor("weights", VALUE_HEAD), m.tensor("gradients", VALUE_HEAD)) for m in models])
+            return self._logprobs(decoder, [model.adapter for model in models], None)
+        heads = [(model.tensor("weights", VALUE_HEAD), model.tensor("gradients", VALUE_HEAD)) for model in models]
+        return self._values(heads)
 
     def score_full(self, model: FullModel) -> list[np.ndarray]:
         """The head lies outside autograd. Its gradient is put where autograd would, for FSDP and a tied embedding."""
-        head = model.decoder.score if model.spec.head == "value" else model.decoder.unembedding
-        gradient = head.new_zeros((0,) if self.grad is None else head.shape, dtype=torch.float32)
-        if model.spec.head == "value":
+        is_value = model.spec.head == "value"
+        head = model.decoder.score if is_value else model.decoder.unembedding
+        gradient_shape = (0,) if self.grad is None else head.shape
+        gradient = head.new_zeros(gradient_shape, dtype=torch.float32)
+        if is_value:
             scores = self._values([(head.detach().float(), gradient)] * len(self.data))
         else:
             scores = self._logprobs(model.decoder, [None] * len(self.data), gradient)
@@ -58,9 +64,11 @@ class Heads:
 
     def _values(self, heads: list[tuple[torch.Tensor, torch.Tensor]]) -> list[np.ndarray]:
         """`heads` has a weight and its gradient for each of the `data`."""
-        scores, rows = [], slice(0, 0)
+        scores = []
+        start = 0
         for (head, gradient), examples in zip(heads, self.data, strict=True):
-            rows = slice(rows.stop, rows.stop + len(examples.tokens))
+            rows = slice(start, start + len(examples.tokens))
             grads = None if self.grad is None else (self.grad[rows], gradient)
             scores.append(score_values(self.hidden[rows], head, examples, grads))
+            start = rows.stop
         return scores

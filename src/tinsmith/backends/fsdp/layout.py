@@ -1,4 +1,4 @@
-"""The ranks as replicas x FSDP shards x tensor-parallel parts (which vary fastest), and decoders laid over them."""
+"""The ranks as a grid of replicas x FSDP shards x tensor-parallel parts, and decoders that are laid over it."""
 
 from typing import TYPE_CHECKING, cast
 
@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from tinsmith.backends.tenant import TenantRanks
 from tinsmith.devices.collectives import COLLECTIVE_TIMEOUT, world_size
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.loading import allocate, local_weights
@@ -16,20 +17,44 @@ from tinsmith.protocol.settings import BackendConfig
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FSDPModule
 
-REPLICAS, SHARDS = 0, 1
+REPLICAS, SHARDS, TENSOR_PARTS = 0, 1, 2
+"""The grid's axes. The last varies fastest."""
 
 
 class Layout:
+    """This rank's place in the grid, and its process groups. A group of `None` is this rank alone.
+
+    FSDP shards the base model and full models. Adapters are small, so only tensor parallelism splits them.
+    """
+
     def __init__(self, config: BackendConfig, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
         self.shards = config.fully_sharded_data_parallel_size
         self._grid = torch.arange(world_size()).view(-1, self.shards, config.tensor_parallel_size)
-        self._mesh = DeviceMesh.from_group(self.new_group(SHARDS), device.type) if self.shards > 1 else None
+        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        shard_group = self.new_group(SHARDS)
+        self._mesh = None if shard_group is None else DeviceMesh.from_group(shard_group, device.type)
+        self.data_group = self.new_group(REPLICAS, SHARDS)
+        """The ranks that each get their own datums."""
 
-    def new_group(self, *axes: int) -> dist.ProcessGroup:
-        """The ranks whose places differ from this one's only along these axes."""
-        lines = self._grid.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes)).flatten(0, -2)
-        return dist.new_subgroups_by_enumeration(lines.tolist(), timeout=COLLECTIVE_TIMEOUT)[0]
+    def new_group(self, *axes: int) -> dist.ProcessGroup | None:
+        """The ranks whose places differ from this one's only along these axes. All ranks call it together."""
+        spread = tuple(axis for axis in axes if self._grid.shape[axis] > 1)
+        if not spread:
+            return None
+        if spread not in self._groups:
+            others = [axis for axis in range(self._grid.ndim) if axis not in spread]
+            groups = self._grid.permute(*others, *spread).flatten(len(others))
+            members = groups.reshape(-1, groups.shape[-1]).tolist()
+            self._groups[spread] = dist.new_subgroups_by_enumeration(members, timeout=COLLECTIVE_TIMEOUT)[0]
+        return self._groups[spread]
+
+    def adapter_ranks(self, shard: TensorShard) -> TenantRanks:
+        return TenantRanks(shard, replicas=self.data_group, model_group=self.new_group(TENSOR_PARTS))
+
+    def full_model_ranks(self, shard: TensorShard) -> TenantRanks:
+        return TenantRanks(shard, replicas=self.new_group(REPLICAS), model_group=self.new_group(SHARDS, TENSOR_PARTS))
 
     def new_decoder(self, shard: TensorShard, trained: bool) -> Decoder:
         """With weights of zero. FSDP cuts them up before they exist, so no rank ever holds more than its share."""
