@@ -33,6 +33,7 @@ VARIANTS = {
     ),
     "qwen3-yarn": ("qwen3", dict(head_dim=16, rope_parameters=dict(rope_type="yarn", rope_theta=500.0, **YARN))),
     "qwen2-windows": ("qwen2", dict(use_sliding_window=True, sliding_window=5, max_window_layers=1)),
+    "mistral": ("mistral", dict(sliding_window=12)),
 }
 CHAT_TEMPLATE = (
     "{% for message in messages %}{{ {'system': 't2', 'user': 't3', 'assistant': 't4'}[message.role] }} "

@@ -1,0 +1,11 @@
+"""Mistral: Llama's layers without biases. Attention slides over a window, unless `sliding_window` is null."""
+
+from tinsmith.families.blocks import LayerConfig
+from tinsmith.families.config import Config
+from tinsmith.families.dense import dense_layers, read_windows
+
+CLASS_PREFIX = "Mistral"
+
+
+def read_layers(config: Config) -> list[LayerConfig]:
+    return dense_layers(config, windows=read_windows(config))
