@@ -15,6 +15,7 @@ from tests.rl.runs import PPO, assert_same_run, exported, rows, run, small_model
 from tinsmith.errors import UserError
 from tinsmith.launch import LOCAL_KEY, free_port
 from tinsmith.rl import checkpoints, trainer
+from tinsmith.weights.tokenizer import Tokenizer
 
 VALIDATING = ("data.validation=validation.jsonl", "validation.temperature=1", "validation.samples_per_prompt=8")
 
@@ -142,6 +143,14 @@ def test_rollouts_ahead_end_before_newer_weights_can_evict_theirs(tmp_path, on_s
     monkeypatch.setattr(trainer.Trainer, "_roll_out", slow)
     run(tmp_path, "out", *on_server, "steps=1", "rollout.ahead=true")
     assert events == [True, True]
+
+
+def test_no_reply_runs_past_a_token_that_only_the_tokenizer_ends_a_turn_with(tmp_path, on_server, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "end_of_turn", 7)
+    run(tmp_path, "out", *on_server, *VALIDATING, "steps=1", "rollout.samples_per_prompt=16")
+    replies = rows(tmp_path / "out", "rollouts")
+    assert {row["split"] for row in replies} == {"train", "validation"}
+    assert [row for row in replies if "t7" in row["reply"].split()] == []
 
 
 def test_overlong_prompts_are_filtered_and_counted(tmp_path, on_server):

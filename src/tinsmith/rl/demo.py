@@ -85,7 +85,7 @@ def run_demo(seed: int, console: Console) -> None:
 def _learn(client: tinker.TrainingClient, chat: Chat, prompts: Sequence[Prompt], seeds: np.random.Generator) -> float:
     """One step of GRPO: make the better replies to each prompt likelier. Gives the mean reward."""
     sampler = client.save_weights_and_get_sampling_client().result()
-    rollouts = sample(sampler, prompts, GROUP_SIZE, seeds, max_tokens=MAX_TOKENS)
+    rollouts = sample(sampler, prompts, GROUP_SIZE, seeds, max_tokens=MAX_TOKENS, stop=chat.stop_tokens)
     scored = _score(chat, rollouts)
     advantages = group_advantages(scored.rewards, GROUP_SIZE)[:, None] * rollouts.mask
     logprobs = rollouts.matrix(rollouts.logprobs)
@@ -103,7 +103,8 @@ def _learn(client: tinker.TrainingClient, chat: Chat, prompts: Sequence[Prompt],
 def _evaluate(client: tinker.TrainingClient, chat: Chat, prompts: Sequence[Prompt]) -> _Scored:
     """One greedy reply to each prompt, from the latest weights."""
     sampler = client.save_weights_and_get_sampling_client().result()
-    rollouts = sample(sampler, prompts, 1, np.random.default_rng(0), max_tokens=MAX_TOKENS, temperature=0)
+    seeds = np.random.default_rng(0)
+    rollouts = sample(sampler, prompts, 1, seeds, max_tokens=MAX_TOKENS, stop=chat.stop_tokens, temperature=0)
     return _score(chat, rollouts)
 
 

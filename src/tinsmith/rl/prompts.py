@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
 from tinsmith.rl.config import Data
 from tinsmith.rl.problems import Messages, Problem
 from tinsmith.weights.base_model import fetch_model
@@ -33,11 +34,24 @@ class Chat:
         if not self._tokenizer.has_template:
             raise UserError(f"{model} has no chat template; give one as {setting}.")
 
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """All the tokens that end a reply.
+
+        By itself a server stops only at those of the model's config, which may lack the one that ends a turn.
+        """
+        arch = read_description(self.folder)
+        named = {*arch.end_tokens, self._tokenizer.end_of_turn}
+        return sorted(token for token in named if token is not None and 0 <= token < arch.vocab_size)
+
     def encode(self, messages: Messages, *, reply_follows: bool = True) -> list[int]:
         text = self._tokenizer.render(messages, {"add_generation_prompt": reply_follows})
         return self._tokenizer.encode(text, special=False)
 
     def decode(self, tokens: list[int]) -> str:
+        """A reply's text, without special tokens. The end of the turn is one, whatever tokenizer.json says."""
+        if tokens and tokens[-1] == self._tokenizer.end_of_turn:
+            tokens = tokens[:-1]
         return self._tokenizer.decode(tokens, special=False)
 
 

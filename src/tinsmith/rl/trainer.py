@@ -93,6 +93,7 @@ class Trainer:
                 settings.samples_per_prompt,
                 generator(self.config.seed, "validation", 0),
                 max_tokens=self.config.rollout.max_tokens,
+                stop=self.task.chat.stop_tokens,
                 temperature=settings.temperature,
             )
             rewards, examples = self._score(rollouts, "validation")
@@ -148,6 +149,7 @@ class Trainer:
             self._group_size,
             generator(self.config.seed, "rollout", step),
             max_tokens=settings.max_tokens,
+            stop=self.task.chat.stop_tokens,
             temperature=settings.temperature,
             top_p=settings.top_p,
             top_k=settings.top_k or -1,  # The SDK's way to keep every token.
