@@ -8,6 +8,7 @@ from tinsmith.errors import UserError
 from tinsmith.rl.config import Data
 from tinsmith.rl.problems import Problem
 from tinsmith.rl.prompts import Chat, encode_prompts
+from tinsmith.weights.tokenizer import Tokenizer
 
 MESSAGES = [{"role": "user", "content": "t7 t8"}]
 
@@ -38,3 +39,44 @@ def test_a_reply_stops_at_the_tokens_of_the_model_and_of_its_tokenizer(tmp_path)
     chat = Chat(str(folder))
     assert chat.stop_tokens == [0, 5, 9]
     assert chat.decode([7, 8, 5]) == "t7 t8"
+
+
+def template_for(*roles):
+    """It skips other roles, as Qwen's do. It also changes the text: no reasoning, and no spaces at the ends."""
+    return (
+        f"{{% for m in messages if m.role in {list(roles)} %}}{{{{ m.role }}}}:"
+        "{{ 'call' if m.tool_calls else m.content.split('</think>')[-1] | trim }};{% endfor %}"
+    )
+
+
+def render(tmp_path, template, *messages):
+    shutil.copy(tiny_model("qwen2") / "tokenizer.json", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(template)
+    return Tokenizer(tmp_path).render(messages, {})
+
+
+def said(role, content="a", **others):
+    return {"role": role, "content": content, **others}
+
+
+@pytest.mark.parametrize(("role", "older"), [("developer", "system"), ("ipython", "tool")])
+def test_a_role_that_the_template_skips_gets_its_older_name(tmp_path, role, older):
+    assert render(tmp_path, template_for("user", older), said(role), said("user")) == f"{older}:a;user:a;"
+    assert render(tmp_path, template_for("user", older, role), said(role), said("user")) == f"{role}:a;user:a;"
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "assistant", "tool", "ipython"])
+def test_a_message_that_the_template_drops_is_refused_even_if_another_has_its_words(tmp_path, role):
+    with pytest.raises(UserError, match=f"leaves out message 2, whose role is '{role}'"):
+        render(tmp_path, template_for("user"), said("user"), said(role))
+
+
+def test_a_message_that_the_template_only_rewrites_is_not_refused(tmp_path):
+    messages = said("system", ""), said("assistant", "<think>b</think> a "), said("assistant", tool_calls=[{}])
+    assert render(tmp_path, template_for("assistant"), *messages) == "assistant:a;assistant:call;"
+
+
+def test_the_users_own_template_may_drop_a_message_with_a_warning():
+    chat = Chat(str(tiny_model("qwen2")), "{{ messages[-1].content }}")
+    with pytest.warns(UserWarning, match="leaves out message 1, whose role is 'system'"):
+        assert chat.encode([said("system", "t9"), *MESSAGES]) == [7, 8]

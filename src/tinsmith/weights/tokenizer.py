@@ -5,6 +5,7 @@ transformers would import torch, and it rebuilds the tokenizers of some model ty
 
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +19,9 @@ from tinsmith.errors import UserError
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
+OLDER_ROLES = {"developer": "system", "ipython": "tool"}
+"""Roles that only some templates know, and what the others call them."""
+_TAG = "tinsmithmessage"
 
 
 class Tokenizer:
@@ -33,6 +37,7 @@ class Tokenizer:
         self._tokenizer.no_padding()
         config = json.loads(_read_if_present(folder / "tokenizer_config.json") or "{}")
         self._special_tokens = _special_tokens(config)
+        self._template_is_users = bool(template)
         source = template or _template_source(folder, config)
         self._template = _compile(source) if source else None
 
@@ -54,7 +59,47 @@ class Tokenizer:
         return self._tokenizer.decode(tokens, skip_special_tokens=not special)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        """The prompt that asks for the assistant's next turn."""
+        """The prompt that asks for the assistant's next turn.
+
+        Many templates skip a message whose role they do not know. Such a message is given the role's older name, if it
+        has one. If it is still left out, the chat is refused. A template that the user gave may mean to leave it out,
+        and only gets a warning.
+        """
+        text = self._apply_template(messages, variables)
+        dropped = self._dropped_messages(messages, variables)
+        renamable = [index for index in dropped if messages[index].get("role") in OLDER_ROLES]
+        renamed = list(messages)
+        if renamable:
+            for index in renamable:
+                renamed[index] = {**messages[index], "role": OLDER_ROLES[messages[index]["role"]]}
+            text = self._apply_template(renamed, variables)
+            dropped = self._dropped_messages(renamed, variables)
+        if dropped:
+            index = dropped[0]
+            problem = f"leaves out message {index + 1}, whose role is {messages[index].get('role')!r}"
+            if not self._template_is_users:
+                raise UserError(f"The model's chat template {problem}; change its role, or join it to another.")
+            warnings.warn(f"The given chat template {problem}.", stacklevel=1)
+        return text
+
+    def _dropped_messages(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
+        """The indices of the messages whose text does not reach the prompt.
+
+        Templates trim and escape text, and cut reasoning from its start, so the text itself cannot be searched for.
+        A numbered tag is put at its end instead. Beside tool calls, a template may rightly show only those.
+        """
+        tagged = list(messages)
+        expected = []
+        for index, message in enumerate(messages):
+            content = message.get("content")
+            if isinstance(content, str) and content.strip() and not message.get("tool_calls"):
+                tagged[index] = {**message, "content": f"{content}{_TAG}{index}x"}
+                expected.append(index)
+        text = self._apply_template(tagged, variables)
+        found = set(re.findall(rf"{_TAG}(\d+)x", text, re.IGNORECASE))
+        return [index for index in expected if str(index) not in found]
+
+    def _apply_template(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         if self._template is None:
             raise UserError("This model has no chat template; use the completions route.")
         try:
