@@ -17,7 +17,7 @@ from tinsmith.engine.outcomes import Failure, Sampled, Saved, Scored
 from tinsmith.engine.requests import Load, Rejected, SaveCheckpoint
 from tinsmith.engine.supervisor import worker
 from tinsmith.engine.training import driver, recovery
-from tinsmith.engine.training.request_log import ORIGIN, Lane
+from tinsmith.engine.training.request_log import ORIGIN, RequestLog
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.store.errors import StoreError
@@ -52,7 +52,7 @@ async def test_a_snapshot_holds_accumulated_gradients_and_spares_the_replay(rig,
     monkeypatch.setattr(recovery, "REQUESTS", 4)
     model = await rig.model()
     await rig.do(model, forward([2]), STEP, forward([3]))
-    await eventually(lambda: rig.engine.training.models[model].lane.origin.seq == 3)
+    await eventually(lambda: rig.engine.training.models[model].request_log.origin.seq == 3)
     await getattr(rig, kill)()
     await rig.do(model, STEP)
     assert len(rig.commands("Run")) == 2
@@ -62,12 +62,12 @@ async def test_a_snapshot_holds_accumulated_gradients_and_spares_the_replay(rig,
 async def test_old_recovery_snapshots_and_journal_entries_go(rig, monkeypatch):
     monkeypatch.setattr(recovery, "REQUESTS", 4)
     model = await rig.model()
-    lane = rig.engine.training.models[model].lane
+    request_log = rig.engine.training.models[model].request_log
     async with asyncio.timeout(60):
-        while lane.origin.seq < 30:
+        while request_log.origin.seq < 30:
             await rig.do(model, forward([1]), STEP)
     await rig.stop()
-    assert len(list(lane.folder.iterdir())) <= 2
+    assert len(list(request_log.folder.iterdir())) <= 2
     with sqlite3.connect(next(rig.state.glob("live/*/journal.db"))) as journal:
         kept = journal.execute("SELECT name FROM entries WHERE kind IN ('request', 'finished')").fetchall()
     assert all(int(name.rpartition(":")[2]) > 30 for (name,) in kept)
@@ -92,9 +92,9 @@ async def test_a_replay_never_takes_the_journal_back_to_before_a_trim_that_it_in
     monkeypatch.setattr(recovery, "REQUESTS", 3)  # The replay finds a snapshot due sooner, as timings vary.
     weight = await rig.weight(model)
     budget = rig.engine._shared.budget
-    await eventually(lambda: not budget.snapshot_under_way)
+    await eventually(lambda: not budget.checkpoint_under_way)
     await rig.kill_server()
-    assert not rig.engine.training.models[model].lane.early
+    assert not rig.engine.training.models[model].request_log.early
     assert await rig.weight(model) == weight == 1 + 2 + (2 / 2 + 3)
 
 
@@ -164,19 +164,19 @@ async def test_samplers_and_pending_samples_come_back_whether_or_not_their_weigh
 
 @pytest.mark.parametrize("poison", [CRASH, REFUSE])
 async def test_a_bad_request_fails_alone_and_adds_no_gradient(rig, poison):
-    guilty, bystander = await rig.model(), await rig.model()
+    faulty, other = await rig.model(), await rig.model()
     await rig.hold_worker()
     requests = (forward([2]), forward([1] * 15, [poison], [1] * 16), STEP)
-    before, bad, step = [await rig.submit(guilty, request) for request in requests]
-    await rig.submit(bystander, forward([5]))
-    await rig.submit(bystander, STEP)
+    before, bad, step = [await rig.submit(faulty, request) for request in requests]
+    await rig.submit(other, forward([5]))
+    await rig.submit(other, STEP)
     rig.switch("hold", False)
     assert ("crashed" if poison == CRASH else "memory") in (await rig.outcome(bad)).message
     assert isinstance(await rig.outcome(before), Scored)
     assert (await rig.outcome(step)).metrics == {"grad_norm": 2}
     assert any(len({model for model, _ in segments}) > 1 for segments, _ in rig.commands("Run"))
     await rig.kill_server()
-    assert (await rig.weight(guilty), await rig.weight(bystander)) == (3, 6)
+    assert (await rig.weight(faulty), await rig.weight(other)) == (3, 6)
 
 
 async def test_a_sample_that_crashes_the_worker_fails_alone_in_a_crowd(rig):
@@ -253,10 +253,10 @@ async def test_a_corrupt_recovery_snapshot_is_never_trained_on(rig, monkeypatch)
     monkeypatch.setattr(driver, "RETRY_SECONDS", (0, 0))
     monkeypatch.setattr(recovery, "REQUESTS", 3)
     model = await rig.model()
-    lane = rig.engine.training.models[model].lane
+    request_log = rig.engine.training.models[model].request_log
     await rig.do(model, forward([2]), STEP)
-    await eventually(lambda: lane.origin.seq == 2)
-    (lane.folder_of(2) / "model.json").write_text("")
+    await eventually(lambda: request_log.origin.seq == 2)
+    (request_log.folder_of(2) / "model.json").write_text("")
     await rig.kill_worker()
     assert "could not be recovered" in (await rig.do(model, forward([2]), STEP)).message
     assert (await rig.engine.runs.get(ME, model)).run.corrupted
@@ -299,7 +299,7 @@ async def test_a_save_that_was_committed_before_a_kill_does_not_fail_in_the_repl
         await asyncio.Future()
 
     with monkeypatch.context() as patch:
-        patch.setattr(Lane, "conclude", never)
+        patch.setattr(RequestLog, "conclude", never)
         save = await rig.submit(model, SaveCheckpoint("weights", "a"))
         await committed.wait()
     await rig.kill_server(lambda: rig.switch("disk-full", True))
@@ -317,7 +317,7 @@ async def test_an_unfetched_outcome_that_found_the_disk_full_outlasts_the_server
         with pytest.raises(StoreError):
             await rig.engine._journal.write({})
     await rig.do(model, STEP)
-    await eventually(lambda: rig.engine.training.models[model].lane.origin.seq == 2)
+    await eventually(lambda: rig.engine.training.models[model].request_log.origin.seq == 2)
     await rig.kill_server()
     assert isinstance(await rig.outcome(unfetched), Scored)
 
@@ -340,7 +340,7 @@ async def test_a_request_that_a_full_disk_refused_leaves_no_gap(rig):
         assert "journal could not be written" in (await rig.do(model, forward([50]))).message
     await rig.do(model, forward([2]), STEP)
     await rig.kill_server()
-    assert not rig.engine.training.models[model].lane.early
+    assert not rig.engine.training.models[model].request_log.early
     assert await rig.weight(model) == 3
 
 

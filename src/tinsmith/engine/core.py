@@ -12,7 +12,7 @@ from tinsmith.engine.catalog.runs import Runs
 from tinsmith.engine.catalog.uploads import Upload, Uploads
 from tinsmith.engine.futures import Futures
 from tinsmith.engine.outcomes import Outcome
-from tinsmith.engine.sampling.limits import Windows
+from tinsmith.engine.sampling.limits import SequenceLimits
 from tinsmith.engine.sampling.samplers import Sampler, Samplers
 from tinsmith.engine.sampling.service import SampleRequest, Sampling
 from tinsmith.engine.sampling.snapshots import Snapshots
@@ -98,7 +98,7 @@ class Engine:
         snapshots = Snapshots(worker, state, checkpoints, tasks, settings.snapshot_budget_gb * 1e9)
         self.samplers = samplers = Samplers(sessions, snapshots, checkpoints, records, journal)
         seats = settings.worker.config.sample_max_num_sequences
-        windows = Windows(2 * seats if seats else SAMPLE_WINDOW)
+        windows = SequenceLimits(2 * seats if seats else SAMPLE_WINDOW)
         self.sampling = Sampling(arch, sessions, samplers, snapshots, records, futures, journal, worker, windows, tasks)
         budget = ReplayBudget(settings.replay_seconds)
         self._shared = Shared(state, worker, Passes(worker), checkpoints, snapshots, samplers, self.runs, budget, tasks)
@@ -153,19 +153,19 @@ class Engine:
 
     def stats(self) -> dict[str, float]:
         """Counters, whose names end in `_total`, then queue depths and the worker's gauges."""
-        lanes = [driver.lane for driver in self.training.models.values()]
+        request_logs = [driver.request_log for driver in self.training.models.values()]
         snapshots = self._shared.snapshots
         return {
             "passes_total": self._shared.passes.count,
             "training_tokens_total": self._shared.passes.tokens,
             "sampled_tokens_total": self.sampling.sampled_tokens,
             "worker_restarts_total": self._worker.restarts,
-            "recovery_snapshots_total": self._shared.budget.snapshots,
+            "recovery_snapshots_total": self._shared.budget.checkpoints,
             "journal_seconds_total": self._journal.seconds,
             "sessions": sum(session.status == "active" for session in self.sessions.live.values()),
-            "models": len(lanes),
-            "queued_training_requests": sum(len(lane.unfinished) for lane in lanes),
-            "queued_training_bytes": sum(lane.queued_bytes for lane in lanes),
+            "models": len(request_logs),
+            "queued_training_requests": sum(len(request_log.unfinished) for request_log in request_logs),
+            "queued_training_bytes": sum(request_log.queued_bytes for request_log in request_logs),
             "queued_sample_requests": self.sampling.queued.total(),
             "resident_snapshots": sum(map(snapshots.is_resident, snapshots.all.values())),
             "snapshot_disk_bytes": sum(snapshot.size for snapshot in snapshots.all.values()),

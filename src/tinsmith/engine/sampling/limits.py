@@ -17,7 +17,7 @@ class _Window:
     freed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Windows:
+class SequenceLimits:
     def __init__(self, width: int) -> None:
         self._width = width
         self._windows: WeakValueDictionary[Hashable, _Window] = WeakValueDictionary()

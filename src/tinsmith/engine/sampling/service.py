@@ -12,12 +12,12 @@ from tinsmith.engine.errors import BusyError
 from tinsmith.engine.futures import Futures
 from tinsmith.engine.outcomes import Failure, Outcome, Sampled
 from tinsmith.engine.requests import Layout, Rejected
-from tinsmith.engine.sampling.limits import Windows
+from tinsmith.engine.sampling.limits import SequenceLimits
 from tinsmith.engine.sampling.samplers import Samplers
 from tinsmith.engine.sampling.snapshots import KEEP_THEM, Snapshot, Snapshots
 from tinsmith.engine.sampling.stability import TOP_K, StabilityRecords
 from tinsmith.engine.sessions import Sessions, session_of
-from tinsmith.engine.supervisor.worker import Suspicion, Worker, WorkerLostError
+from tinsmith.engine.supervisor.worker import CrashRecord, Worker, WorkerLostError
 from tinsmith.engine.tasks import Tasks
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Sample
@@ -43,7 +43,7 @@ class SampleRequest:
 
 
 @dataclass(frozen=True)
-class Ticket:
+class SampleIds:
     request_id: str
     sequence_ids: list[str]
 
@@ -68,7 +68,7 @@ class Sampling:
         futures: Futures,
         journal: Journal,
         worker: Worker,
-        windows: Windows,
+        windows: SequenceLimits,
         tasks: Tasks,
     ) -> None:
         self._arch = arch
@@ -113,7 +113,7 @@ class Sampling:
         *,
         record: bool = False,
         layout: Layout | None = None,
-    ) -> Ticket:
+    ) -> SampleIds:
         session = self._sessions.admit(owner, sampler_id)
         request_id = f"{sampler_id}:{seq_id}"
         changes = {}
@@ -127,7 +127,7 @@ class Sampling:
         with contextlib.suppress(StoreError):  # Sampling goes on without a disk: the SDK resubmits what a restart lost.
             await self._journal.write(changes)
         count = job.num_samples if isinstance(job, SampleJob) else 1
-        return Ticket(request_id, [f"{request_id}:{index}" for index in range(count)])
+        return SampleIds(request_id, [f"{request_id}:{index}" for index in range(count)])
 
     def _require_room(self, tenant: str) -> None:
         full = self.queued.total() >= SERVER_REQUESTS or self._queued_bytes >= SERVER_BYTES
@@ -194,12 +194,12 @@ class Sampling:
     ) -> SampleResult:
         if job.snapshot and not snapshot:
             raise UserError(f"This sampler's weights were evicted; {KEEP_THEM}.")
-        suspicion = Suspicion()
+        crash_record = CrashRecord()
         async with self._windows.enter((tenant, job.snapshot), job.num_samples):
             while True:
                 if snapshot:
                     await self._snapshots.make_resident(snapshot)
-                call = self._worker.call(Sample(job), suspicion, on_progress=on_progress)
+                call = self._worker.call(Sample(job), crash_record, on_progress=on_progress)
                 try:
                     result: SampleResult = await call.value()
                 except WorkerLostError:

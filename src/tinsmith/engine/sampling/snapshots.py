@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tinsmith.engine.catalog.checkpoints import Checkpoints, Source
 from tinsmith.engine.errors import WorkerError
-from tinsmith.engine.supervisor.worker import Suspicion, Worker, WorkerLostError
+from tinsmith.engine.supervisor.worker import CrashRecord, Worker, WorkerLostError
 from tinsmith.engine.tasks import Tasks
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import DropSnapshot, LoadSnapshot, Publish
@@ -40,7 +40,7 @@ class Snapshot:
     """The `restarts` of the worker that was given it."""
     loss: str = "could not be written to the server's disk"
     loading: asyncio.Task[Exception | None] | None = None
-    suspicion: Suspicion = field(default_factory=Suspicion)
+    crash_record: CrashRecord = field(default_factory=CrashRecord)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -76,7 +76,7 @@ class Snapshots:
     def is_resident(self, snapshot: Snapshot) -> bool:
         return snapshot.worker_life == self._worker.restarts
 
-    async def publish(self, snapshot: Snapshot, suspicion: Suspicion) -> None:
+    async def publish(self, snapshot: Snapshot, crash_record: CrashRecord) -> None:
         """Give the sampler its model's present weights, unless a replay finds that they are there."""
         assert snapshot.model_id
         if not self.is_resident(snapshot) and not snapshot.size:
@@ -84,7 +84,7 @@ class Snapshots:
                 if other.model_id == snapshot.model_id and other.size:
                     self._unload(other)
             life = self._worker.restarts
-            await self._worker.call(Publish(snapshot.id, snapshot.model_id), suspicion).value()
+            await self._worker.call(Publish(snapshot.id, snapshot.model_id), crash_record).value()
             snapshot.worker_life = life
         self._newest[snapshot.model_id] = snapshot
         snapshot.changed.set()
@@ -139,8 +139,8 @@ class Snapshots:
                 await self._checkpoints.fetch(snapshot.source, self._folder(snapshot))
                 snapshot.size = _size_of(self._folder(snapshot))
             life = self._worker.restarts
-            await self._worker.call(LoadSnapshot(snapshot.id, self._folder(snapshot)), snapshot.suspicion).value()
-            snapshot.worker_life, snapshot.suspicion = life, Suspicion()
+            await self._worker.call(LoadSnapshot(snapshot.id, self._folder(snapshot)), snapshot.crash_record).value()
+            snapshot.worker_life, snapshot.crash_record = life, CrashRecord()
         except WorkerLostError:
             pass
         except (UserError, WorkerError) as error:

@@ -30,7 +30,9 @@ KILL_EVIDENCE = 0.25
 """A SIGKILL from outside may be the kernel's answer to a request that takes too much memory, but need not be."""
 MOST_SHRINKING = 32
 """For lack of memory, passes shrink to no less than what the worker asked for, divided by this."""
-GUILTY = "This request crashed or hung the worker, also when run by itself, and was dropped; see the server's log."
+POISON_MESSAGE = (
+    "This request crashed or hung the worker, also when run by itself, and was dropped; see the server's log."
+)
 
 
 class WorkerLostError(WorkerError):
@@ -38,31 +40,31 @@ class WorkerLostError(WorkerError):
 
 
 @dataclass(eq=False)
-class Suspicion:
+class CrashRecord:
     """What is held against a request that was under way when the worker died.
 
     Once is chance. After that it is rerun in ever smaller company, and is guilty if the worker dies with it alone.
     """
 
     crashes: int = 0
-    company: float = math.inf
+    max_concurrency: float = math.inf
     """The most calls that may be under way together with it, itself included."""
-    guilt: float = 0.0
-    verdict: str = GUILTY
+    strikes: float = 0.0
+    message: str = POISON_MESSAGE
 
     @property
-    def guilty(self) -> bool:
-        return self.guilt >= 1
+    def is_poison(self) -> bool:
+        return self.strikes >= 1
 
-    def require_innocence(self) -> None:
-        if self.guilty:
-            raise WorkerError(self.verdict)
+    def raise_if_poison(self) -> None:
+        if self.is_poison:
+            raise WorkerError(self.message)
 
-    def blame(self, company: int, evidence: float) -> None:
-        if self.company == 1:
-            self.guilt += evidence
+    def note_crash(self, company: int, evidence: float) -> None:
+        if self.max_concurrency == 1:
+            self.strikes += evidence
         if self.crashes:
-            self.company = max(1, company // NARROWING)
+            self.max_concurrency = max(1, company // NARROWING)
         self.crashes += 1
 
 
@@ -70,7 +72,7 @@ class Suspicion:
 class Call:
     id: int
     command: Command
-    suspects: Sequence[Suspicion]
+    suspects: Sequence[CrashRecord]
     on_progress: Callable[[SampleProgress], None] | None
     answer: asyncio.Future[Done | Failed | None] = field(default_factory=asyncio.Future)
     """`None` if the worker was lost."""
@@ -80,8 +82,8 @@ class Call:
     """How long the worker was on it, for the commands that are answered in order."""
 
     @property
-    def company(self) -> float:
-        return min((suspect.company for suspect in self.suspects), default=math.inf)
+    def max_concurrency(self) -> float:
+        return min((suspect.max_concurrency for suspect in self.suspects), default=math.inf)
 
     async def value(self) -> Any:
         answer = self.answer.result() if self.answer.done() else await asyncio.shield(self.answer)
@@ -128,10 +130,10 @@ class Worker:
         return min(self.capabilities.tokens_per_pass, self._most_tokens)
 
     def call(
-        self, command: Command, *suspects: Suspicion, on_progress: Callable[[SampleProgress], None] | None = None
+        self, command: Command, *suspects: CrashRecord, on_progress: Callable[[SampleProgress], None] | None = None
     ) -> Call:
         for suspect in suspects:
-            suspect.require_innocence()
+            suspect.raise_if_poison()
         self._outbox.append(call := Call(next(self._ids), command, suspects, on_progress))
         self._send_waiting()
         return call
@@ -145,15 +147,15 @@ class Worker:
 
     def _send_waiting(self) -> None:
         while self.ready and self._outbox:
-            if len(self._under_way) >= min([self._outbox[0].company, *self._company.values()]):
+            if len(self._under_way) >= min([self._outbox[0].max_concurrency, *self._company.values()]):
                 return
             self._send(self._outbox.popleft())
 
     def _send(self, call: Call) -> None:
         assert self._process
         self._under_way[call.id] = call
-        if call.company < math.inf:
-            self._company[call.id] = call.company
+        if call.max_concurrency < math.inf:
+            self._company[call.id] = call.max_concurrency
         call.sent = time.perf_counter()
         self._process.send(commands.Call(call.id, call.command))
 
@@ -234,8 +236,8 @@ class Worker:
             return True
         for call in self._under_way.values():
             if isinstance(call.command, commands.Run) and commands.OutOfMemory.of(call.command.segments) == shortage:
-                call.suspects[0].guilt += 0.5  # A fresh worker may have the room.
-                call.suspects[0].verdict = (
+                call.suspects[0].strikes += 0.5  # A fresh worker may have the room.
+                call.suspects[0].message = (
                     f"A datum of {shortage.tokens} tokens does not fit into the device's memory, even by itself; "
                     "shorten it, or spread the model over more devices."
                 )
@@ -249,7 +251,7 @@ class Worker:
 
     def _blame_all(self, evidence: float) -> None:
         for suspect in {suspect for call in self._under_way.values() for suspect in call.suspects}:
-            suspect.blame(len(self._under_way), evidence)
+            suspect.note_crash(len(self._under_way), evidence)
 
     def _lose_calls(self) -> None:
         lost = [*self._under_way.values(), *self._outbox]

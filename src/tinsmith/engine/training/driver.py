@@ -21,11 +21,11 @@ from tinsmith.engine.outcomes import Created, Failure, Loaded, SamplerMade, Scor
 from tinsmith.engine.sampling.samplers import Samplers, sampler_id
 from tinsmith.engine.sampling.snapshots import Snapshot, Snapshots
 from tinsmith.engine.sessions import session_of
-from tinsmith.engine.supervisor.worker import Call, Suspicion, Worker
+from tinsmith.engine.supervisor.worker import Call, CrashRecord, Worker
 from tinsmith.engine.tasks import Tasks, is_cancelled
 from tinsmith.engine.training.passes import Passes, Work
-from tinsmith.engine.training.recovery import Debt, ReplayBudget
-from tinsmith.engine.training.request_log import Job, Lane
+from tinsmith.engine.training.recovery import ReplayBudget, ReplayCost
+from tinsmith.engine.training.request_log import Job, RequestLog
 from tinsmith.engine.training.scoring import score
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Create, Delete, Save, Step
@@ -58,60 +58,62 @@ class Shared:
 
 class Driver:
     def __init__(
-        self, lane: Lane, owner: str, activity: Activity, shared: Shared, unload: Callable[[Job], None]
+        self, request_log: RequestLog, owner: str, activity: Activity, shared: Shared, unload: Callable[[Job], None]
     ) -> None:
-        self.lane = lane
+        self.request_log = request_log
         self.activity = activity
         self._owner = owner
         self._shared = shared
         self._worker = shared.worker
         self._unload = unload
         self._tasks = Tasks()
-        self._restoring = Suspicion()
-        self._snapshotting = Suspicion()
+        self._restoring = CrashRecord()
+        self._snapshotting = CrashRecord()
         self._snapshot_seconds = 0.0
         self._failed_replays = 0
-        if lane.broken:
+        if request_log.broken:
             self._mark_corrupted()
         self.restart()
 
     def stop(self) -> None:
         self._tasks.cancel()
-        self._shared.passes.withdraw(self.lane.id)
+        self._shared.passes.withdraw(self.request_log.id)
 
     def restart(self, pause: float = 0) -> None:
         """Forget how far the model had come, and start again from its origin."""
         self.stop()
-        self._next_seq = self.lane.origin.seq + 1
+        self._next_seq = self.request_log.origin.seq + 1
         self._last_work: Work | None = None
         self._last_computation: asyncio.Task[None] | None = None
         self._writes: set[asyncio.Task[None]] = set()
-        self._debt = Debt()
-        self._has_gradients = "gradients" in self.lane.origin.parts
+        self._debt = ReplayCost()
+        self._has_gradients = "gradients" in self.request_log.origin.parts
         self._loss, self._tokens = 0.0, 0
         self._tasks.spawn(self._drive(pause))
 
     async def _drive(self, pause: float) -> None:
-        lane = self.lane
+        request_log = self.request_log
         await asyncio.sleep(pause)
-        while not lane.runnable:  # A model that nobody comes back to is never replayed.
+        while not request_log.runnable:  # A model that nobody comes back to is never replayed.
             await self._grown()
         await self._worker.wait_until_started()
         await self._guard(None, self._restore)
         while not is_cancelled():
-            while self._next_seq == lane.next_seq:
+            while self._next_seq == request_log.next_seq:
                 await self._grown()
-            job = lane.jobs[self._next_seq - lane.origin.seq - 1]
+            job = request_log.jobs[self._next_seq - request_log.origin.seq - 1]
             self._next_seq += 1
             await self._guard(job, partial(self._start, job))
             self._debt.requests += 1
             self._debt.bytes += job.size
-            if self._shared.budget.is_spent(self._debt, self._snapshot_seconds) and not (lane.broken or is_cancelled()):
+            if self._shared.budget.is_spent(self._debt, self._snapshot_seconds) and not (
+                request_log.broken or is_cancelled()
+            ):
                 await self._take_snapshot()
 
     async def _grown(self) -> None:
-        self.lane.grew.clear()
-        await self.lane.grew.wait()
+        self.request_log.grew.clear()
+        await self.request_log.grew.wait()
 
     async def _guard(self, job: Job | None, action: Callable[[], Awaitable[None]]) -> None:
         """A failed job fails alone, unless the model cannot be what its client was told without it."""
@@ -120,10 +122,10 @@ class Driver:
         except Exception as error:
             failure, expected = Failure.of(error), isinstance(error, UserError | WorkerError)
             if not expected:
-                log.exception("A request of %s failed unexpectedly.", self.lane.id)
+                log.exception("A request of %s failed unexpectedly.", self.request_log.id)
             replaying = job is None or job.concluding
             if replaying and expected and self._failed_replays < len(RETRY_SECONDS):
-                log.warning("The replay of %s failed, and is tried again. %s", self.lane.id, failure.message)
+                log.warning("The replay of %s failed, and is tried again. %s", self.request_log.id, failure.message)
                 self.restart(RETRY_SECONDS[self._failed_replays])
                 self._failed_replays += 1
             elif replaying or not expected:
@@ -131,14 +133,14 @@ class Driver:
             elif job and job.seq == 0:
                 self._break(failure)
             if job:
-                self.lane.fail(job, failure)
+                self.request_log.fail(job, failure)
 
     def _break(self, failure: Failure) -> None:
-        if not self.lane.broken:
-            log.warning("%s is unusable. %s", self.lane.id, failure.message)
-            self.lane.broken = failure
+        if not self.request_log.broken:
+            log.warning("%s is unusable. %s", self.request_log.id, failure.message)
+            self.request_log.broken = failure
             self._mark_corrupted()
-            self._worker.call(Delete(self.lane.id))
+            self._worker.call(Delete(self.request_log.id))
             self.restart()
 
     def _mark_corrupted(self) -> None:
@@ -162,22 +164,22 @@ class Driver:
             await self._last_computation
 
     async def _restore(self) -> None:
-        lane, origin = self.lane, self.lane.origin
-        if lane.broken:
+        request_log, origin = self.request_log, self.request_log.origin
+        if request_log.broken:
             return
-        self._worker.call(Delete(lane.id))
+        self._worker.call(Delete(request_log.id))
         if origin.seq >= 0:
-            create = Create(lane.id, origin.spec, lane.folder_of(origin.seq), origin.parts)
+            create = Create(request_log.id, origin.spec, request_log.folder_of(origin.seq), origin.parts)
             await self._worker.call(create, self._restoring).value()
-            self._restoring = Suspicion()
-        elif lane.jobs[0].request is None:
+            self._restoring = CrashRecord()
+        elif request_log.jobs[0].request is None:
             self._break(Failure("The model could not be created.", by_user=True))
 
     async def _start(self, job: Job) -> None:
         if job.concluding and not requests.changes_model(job.request):
             return
-        if self.lane.broken and not isinstance(job.request, requests.Unload):
-            self.lane.fail(job, self.lane.broken)
+        if self.request_log.broken and not isinstance(job.request, requests.Unload):
+            self.request_log.fail(job, self.request_log.broken)
             return
         match job.request:
             case requests.Forward() as forward:
@@ -185,15 +187,17 @@ class Driver:
             case requests.Optimize() as optimize:
                 await self._start_step(job, optimize)
             case requests.Begin():
-                await self._worker.call(Create(self.lane.id, self.lane.origin.spec), job.suspicion).value()
-                self.lane.tell(job, Created(self.lane.id))
-                self.lane.finish(job)
+                await self._worker.call(
+                    Create(self.request_log.id, self.request_log.origin.spec), job.crash_record
+                ).value()
+                self.request_log.tell(job, Created(self.request_log.id))
+                self.request_log.finish(job)
             case requests.Load() as load:
                 await self._load(job, load)
             case requests.SaveCheckpoint() as save:
                 await self._ready_to_write()
                 parts = WITH_OPTIMIZER if save.kind == "weights" else WEIGHTS
-                self._write(job, parts, job.suspicion, partial(self._keep_checkpoint, job, save))
+                self._write(job, parts, job.crash_record, partial(self._keep_checkpoint, job, save))
             case requests.MakeSampler() as make:
                 await self._make_sampler(job, make)
             case requests.Unload():
@@ -201,15 +205,17 @@ class Driver:
                 self._unload(job)
 
     def _start_forward(self, job: Job, request: requests.Forward) -> None:
-        job.suspicion.require_innocence()
-        self._last_work = work = Work(self.lane.id, request.examples, request.backward, job.suspicion, job.shareable)
+        job.crash_record.raise_if_poison()
+        self._last_work = work = Work(
+            self.request_log.id, request.examples, request.backward, job.crash_record, job.shareable
+        )
         self._has_gradients |= request.backward
         self._shared.passes.add(work)
         self._follow_in_order(job, partial(self._finish_forward, job, request, work))
 
     async def _finish_forward(self, job: Job, request: requests.Forward, work: Work) -> None:
         await work.ended.wait()
-        if work.failure and work.failed_in_company:
+        if work.failure and work.failed_in_shared_pass:
             job.shareable = False
             self.restart()
         elif work.failure:
@@ -222,20 +228,20 @@ class Driver:
                 self._debt.seconds += work.seconds
                 self._loss += outcome.metrics["loss:sum"] if isinstance(outcome, Scored) else math.nan
                 self._tokens += len(request.examples.tokens)
-            self.lane.tell(job, outcome)
+            self.request_log.tell(job, outcome)
             self._finish(job)
 
     def _finish(self, job: Job) -> None:
         if not job.concluding:  # Any replay has come to its end.
             self._failed_replays = 0
-        self.lane.finish(job)
+        self.request_log.finish(job)
 
     async def _start_step(self, job: Job, request: requests.Optimize) -> None:
         if self._last_work:
             await self._last_work.dispatched.wait()
         else:  # Only passes take turns, so a run of steps must not pile up in the worker.
             await self._computed()
-        call = self._worker.call(Step(self.lane.id, request.adam), job.suspicion)
+        call = self._worker.call(Step(self.request_log.id, request.adam), job.crash_record)
         self._last_work, self._has_gradients = None, False
         self._follow_in_order(job, partial(self._finish_step, job, request, call))
 
@@ -250,34 +256,34 @@ class Driver:
         self._shared.runs.changed.add(self.activity)
         self._loss, self._tokens = 0.0, 0
         if math.isfinite(norm):
-            self.lane.tell(job, Stepped({"grad_norm": norm}))
+            self.request_log.tell(job, Stepped({"grad_norm": norm}))
         else:
             skipped = f"The gradient norm is not finite ({norm}), so this step was skipped and its gradients dropped."
-            self.lane.tell(job, Failure(skipped, by_user=True))
+            self.request_log.tell(job, Failure(skipped, by_user=True))
         self._finish(job)
 
     async def _all_finished_before(self, job: Job, kind: type) -> None:
-        for earlier in [other for other in self.lane.unfinished if other.seq < job.seq]:
+        for earlier in [other for other in self.request_log.unfinished if other.seq < job.seq]:
             if isinstance(earlier.request, kind):
                 await earlier.finished.wait()
 
     async def _load(self, job: Job, request: requests.Load) -> None:
         """The model keeps its own copy of the checkpoint, so a replay does not depend on what became of that."""
-        lane, checkpoints = self.lane, self._shared.checkpoints
+        request_log, checkpoints = self.request_log, self._shared.checkpoints
         await self._computed()
         await self._all_finished_before(job, requests.SaveCheckpoint)
-        folder, spec = lane.folder_of(job.seq, loaded=True), lane.origin.spec
+        folder, spec = request_log.folder_of(job.seq, loaded=True), request_log.origin.spec
         try:
             if not job.concluding and not folder.exists():
                 checkpoint = await checkpoints.loadable(self._owner, request.path, request.optimizer)
                 await checkpoints.fetch(Source.of(checkpoint), folder)
             parts = WITH_OPTIMIZER if request.optimizer else WEIGHTS
-            await self._worker.call(Create(lane.id, spec, folder, parts), job.suspicion).value()
+            await self._worker.call(Create(request_log.id, spec, folder, parts), job.crash_record).value()
         except UserError as error:
             raise type(error)(f"{request.path} cannot be loaded. {error}") from None
         self._has_gradients, self._loss, self._tokens = False, 0.0, 0
-        lane.tell(job, Loaded(lane.id, request.path))
-        lane.finish(job)
+        request_log.tell(job, Loaded(request_log.id, request.path))
+        request_log.finish(job)
 
     async def _ready_to_write(self) -> None:
         await self._computed()
@@ -288,19 +294,19 @@ class Driver:
         self,
         job: Job | None,
         parts: tuple[Part, ...],
-        suspicion: Suspicion,
+        crash_record: CrashRecord,
         keep: Callable[[Call, Path], Awaitable[None]],
     ) -> asyncio.Task[None]:
         """Have the model saved as it is now into a draft, which `keep` deals with in the background."""
         state, draft = self._shared.state, self._shared.state.draft()
-        call = self._worker.call(Save(self.lane.id, draft, parts), suspicion)
+        call = self._worker.call(Save(self.request_log.id, draft, parts), crash_record)
         task = self._tasks.spawn(self._guard(job, partial(keep, call, draft)))
         task.add_done_callback(lambda _: call.answer.add_done_callback(lambda _: state.discard(draft)))
         self._writes.add(task)
         return task
 
     async def _keep_checkpoint(self, job: Job, request: requests.SaveCheckpoint, call: Call, draft: Path) -> None:
-        blob = digest(f"{self.lane.origin.key}:{job.seq}")
+        blob = digest(f"{self.request_log.origin.key}:{job.seq}")
         try:
             await call.value()
         except (UserError, WorkerError):
@@ -310,11 +316,11 @@ class Driver:
         job.concluding = True
         self._tasks.hand_over(self._shared.tasks)
         try:
-            saved = await self._shared.checkpoints.commit(self._owner, self.lane.id, request, blob, draft)
+            saved = await self._shared.checkpoints.commit(self._owner, self.request_log.id, request, blob, draft)
         except Exception as error:
-            await self.lane.conclude(job, Failure.of(error))
+            await self.request_log.conclude(job, Failure.of(error))
         else:
-            await self.lane.conclude(job, saved)
+            await self.request_log.conclude(job, saved)
 
     async def _make_sampler(self, job: Job, request: requests.MakeSampler) -> None:
         """The client is told once the weights are in the sampler's memory. The job lasts until they are on disk."""
@@ -324,36 +330,42 @@ class Driver:
             raise UserError(f"The sampler {name} no longer exists.")
         sampler, snapshot = samplers[name], samplers.own_snapshot(samplers[name])
         try:
-            await self._shared.snapshots.publish(snapshot, job.suspicion)
+            await self._shared.snapshots.publish(snapshot, job.crash_record)
         except (UserError, WorkerError):
             samplers.remove(name)
             raise
         samplers.published(sampler)
-        self.lane.tell(job, SamplerMade(name))
-        self._write(job, WEIGHTS, job.suspicion, partial(self._keep_snapshot, job, snapshot))
+        self.request_log.tell(job, SamplerMade(name))
+        self._write(job, WEIGHTS, job.crash_record, partial(self._keep_snapshot, job, snapshot))
 
     async def _keep_snapshot(self, job: Job, snapshot: Snapshot, call: Call, draft: Path) -> None:
         try:
             await call.value()
             await self._shared.snapshots.keep(snapshot, draft)
         except (UserError, WorkerError) as error:
-            log.warning("A sampler's weights from %s are in memory only. %s", self.lane.id, error)
-        self.lane.finish(job)
+            log.warning("A sampler's weights from %s are in memory only. %s", self.request_log.id, error)
+        self.request_log.finish(job)
 
     async def _take_snapshot(self) -> None:
         """Save all of the model's state, so that the journal before this point can go."""
         await self._ready_to_write()
-        if self._shared.budget.snapshot_under_way or self._snapshotting.guilty or self._next_seq <= self.lane.trimmed:
+        if (
+            self._shared.budget.checkpoint_under_way
+            or self._snapshotting.is_poison
+            or self._next_seq <= self.request_log.trimmed
+        ):
             return
         parts: tuple[Part, ...] = (*WITH_OPTIMIZER, "gradients") if self._has_gradients else WITH_OPTIMIZER
-        covered = [job for job in self.lane.jobs if job.seq < self._next_seq]
-        self._debt = Debt()
+        covered = [job for job in self.request_log.jobs if job.seq < self._next_seq]
+        self._debt = ReplayCost()
         self._shared.budget.watch(self._write(None, parts, self._snapshotting, partial(self._trim, covered, parts)))
 
     async def _trim(self, covered: list[Job], parts: tuple[Part, ...], call: Call, draft: Path) -> None:
         try:
             await call.value()
-            self._snapshotting, self._snapshot_seconds = Suspicion(), time.perf_counter() - call.sent
-            await self.lane.trim(covered, draft, parts)
+            self._snapshotting, self._snapshot_seconds = CrashRecord(), time.perf_counter() - call.sent
+            await self.request_log.trim(covered, draft, parts)
         except (UserError, WorkerError) as error:
-            log.warning("The recovery snapshot of %s failed, so its journal keeps growing. %s", self.lane.id, error)
+            log.warning(
+                "The recovery snapshot of %s failed, so its journal keeps growing. %s", self.request_log.id, error
+            )

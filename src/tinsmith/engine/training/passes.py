@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tinsmith.engine.supervisor.worker import Call, Suspicion, Worker
+from tinsmith.engine.supervisor.worker import Call, CrashRecord, Worker
 from tinsmith.protocol.commands import Done, Failed, Run
 from tinsmith.protocol.training import Examples, Segment
 
@@ -19,7 +19,7 @@ class Work:
     model_id: str
     examples: Examples
     backward: bool
-    suspicion: Suspicion
+    crash_record: CrashRecord
     shareable: bool
     """Whether other requests may be in its passes."""
     sent: int = 0
@@ -29,7 +29,7 @@ class Work:
     """Its share of the worker's time."""
     scores: list[np.ndarray] = field(default_factory=list)
     failure: Failed | None = None
-    failed_in_company: bool = False
+    failed_in_shared_pass: bool = False
     dispatched: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -77,7 +77,7 @@ class Passes:
         if self._under_way and not self._worth_sending_early(budget):
             return
         works, segments = self._pack(budget)
-        call = self._worker.call(Run(segments, works[0].backward), *(work.suspicion for work in works))
+        call = self._worker.call(Run(segments, works[0].backward), *(work.crash_record for work in works))
         call.answer.add_done_callback(lambda _: self._answered(call, works, segments))
         self._under_way += 1
         self._send_soon()
@@ -128,7 +128,7 @@ class Passes:
 
     def _fail(self, work: Work, failure: Failed, in_company: bool) -> None:
         if not work.failure:
-            work.failure, work.failed_in_company = failure, in_company
+            work.failure, work.failed_in_shared_pass = failure, in_company
         if work in (queue := self._queues.get(work.model_id, deque())):
             queue.remove(work)
             if not queue:
@@ -139,5 +139,5 @@ class Passes:
 
 def _can_share(first: Work, other: Work) -> bool:
     return first.backward == other.backward and all(
-        work.shareable and work.suspicion.company == math.inf for work in (first, other)
+        work.shareable and work.crash_record.max_concurrency == math.inf for work in (first, other)
     )

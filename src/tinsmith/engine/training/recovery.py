@@ -11,7 +11,7 @@ WORTH = 10
 
 
 @dataclass
-class Debt:
+class ReplayCost:
     """What a model has been through since its last recovery snapshot."""
 
     seconds: float = 0.0
@@ -26,18 +26,18 @@ class ReplayBudget:
         self._seconds = seconds
         self._snapshot: asyncio.Task[None] | None = None
         self.models = 1
-        self.snapshots = 0
+        self.checkpoints = 0
 
     @property
-    def snapshot_under_way(self) -> bool:
+    def checkpoint_under_way(self) -> bool:
         return self._snapshot is not None and not self._snapshot.done()
 
     def watch(self, snapshot: asyncio.Task[None]) -> None:
         self._snapshot = snapshot
-        self.snapshots += 1
+        self.checkpoints += 1
 
-    def is_spent(self, debt: Debt, snapshot_seconds: float) -> bool:
-        return not self.snapshot_under_way and (
+    def is_spent(self, debt: ReplayCost, snapshot_seconds: float) -> bool:
+        return not self.checkpoint_under_way and (
             debt.requests >= REQUESTS
             or debt.bytes > max(SERVER_BYTES / self.models, LEAST_BYTES)
             or debt.seconds > max(self._seconds / self.models, WORTH * snapshot_seconds)

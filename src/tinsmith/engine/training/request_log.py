@@ -12,7 +12,7 @@ from typing import Self
 from tinsmith.engine.futures import OUTCOME, Futures
 from tinsmith.engine.outcomes import Failure, Outcome
 from tinsmith.engine.requests import Forward, Request, changes_model, size_of
-from tinsmith.engine.supervisor.worker import Suspicion
+from tinsmith.engine.supervisor.worker import CrashRecord
 from tinsmith.engine.tasks import Tasks
 from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
@@ -47,11 +47,11 @@ class Job:
     concluding: bool = False
     """Nothing that happens to the worker can change its outcome any more."""
     shareable: bool = True
-    suspicion: Suspicion = field(default_factory=Suspicion)
+    crash_record: CrashRecord = field(default_factory=CrashRecord)
     finished: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Lane:
+class RequestLog:
     def __init__(
         self, model_id: str, origin: Origin, state: StateFolder, journal: Journal, futures: Futures, tasks: Tasks
     ) -> None:
@@ -141,7 +141,7 @@ class Lane:
             self._futures.resolve(job.id, outcome)
 
     def finish(self, job: Job) -> None:
-        job.suspicion = Suspicion()
+        job.crash_record = CrashRecord()
         if not job.concluding:
             job.concluding = True
             self._journal.write_later(self._closing_entries(job))

@@ -17,7 +17,7 @@ from tinsmith.engine.sampling.stability import StabilityRecords
 from tinsmith.engine.sessions import Sessions, model_id_of, session_of
 from tinsmith.engine.settings import EngineSettings
 from tinsmith.engine.training.driver import Driver, Shared
-from tinsmith.engine.training.request_log import ORIGIN, REQUEST, Job, Lane, Origin
+from tinsmith.engine.training.request_log import ORIGIN, REQUEST, Job, Origin, RequestLog
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.losses import LOSSES
 from tinsmith.protocol.commands import Delete
@@ -62,19 +62,21 @@ class Training:
         for model_id, origin in origins.items():
             if isinstance(origin, Damaged):
                 continue
-            lane = await self._new_lane(model_id, origin).recover()
-            for job in lane.unfinished:
+            request_log = await self._new_log(model_id, origin).recover()
+            for job in request_log.unfinished:
                 self._promise_sampler(job)
-            self._add(lane, await self._shared.runs.activity(model_id))
+            self._add(request_log, await self._shared.runs.activity(model_id))
         state = self._shared.state
-        state.discard_all_but(state.models, {driver.lane.folder.name for driver in self.models.values()})
+        state.discard_all_but(state.models, {driver.request_log.folder.name for driver in self.models.values()})
 
-    def _new_lane(self, model_id: str, origin: Origin) -> Lane:
-        return Lane(model_id, origin, self._shared.state, self._journal, self._futures, self._shared.tasks)
+    def _new_log(self, model_id: str, origin: Origin) -> RequestLog:
+        return RequestLog(model_id, origin, self._shared.state, self._journal, self._futures, self._shared.tasks)
 
-    def _add(self, lane: Lane, activity: Activity) -> None:
-        owner = self._sessions.live[session_of(lane.id)].owner
-        self.models[lane.id] = Driver(lane, owner, activity, self._shared, partial(self._close, lane.id))
+    def _add(self, request_log: RequestLog, activity: Activity) -> None:
+        owner = self._sessions.live[session_of(request_log.id)].owner
+        self.models[request_log.id] = Driver(
+            request_log, owner, activity, self._shared, partial(self._close, request_log.id)
+        )
         self._shared.budget.models = len(self.models)
 
     async def create(
@@ -137,11 +139,11 @@ class Training:
     async def _create(self, run: Run, first: Request) -> None:
         try:
             activity = await self._shared.runs.create(run)
-            lane = self._new_lane(run.id, Origin(run.spec, uuid.uuid4().hex))
-            job = lane.job(0, first)
-            await self._journal.write({(lane.id, ORIGIN): lane.origin, (job.id, REQUEST): first})
-            lane.add(job)
-            self._add(lane, activity)
+            request_log = self._new_log(run.id, Origin(run.spec, uuid.uuid4().hex))
+            job = request_log.job(0, first)
+            await self._journal.write({(request_log.id, ORIGIN): request_log.origin, (job.id, REQUEST): first})
+            request_log.add(job)
+            self._add(request_log, activity)
         finally:
             del self._creating[run.id]
 
@@ -154,56 +156,61 @@ class Training:
         return self.models[model_id]
 
     def spec(self, owner: str, model_id: str) -> ModelSpec:
-        return self._driver(owner, model_id).lane.origin.spec
+        return self._driver(owner, model_id).request_log.origin.spec
 
     async def submit(self, owner: str, model_id: str, seq_id: int | None, request: Request | Rejected) -> str:
         """Returns once the request is in the journal, whether or not those before it have arrived."""
         driver = self._driver(owner, model_id)
-        lane = driver.lane
-        seq = lane.free_seq if seq_id is None else seq_id
+        request_log = driver.request_log
+        seq = request_log.free_seq if seq_id is None else seq_id
         if seq < 1:
             raise UserError("seq_id counts from 1.")
-        if not lane.knows(seq):
-            self._require_room(lane, seq)
-            lane.arriving[seq] = self._shared.tasks.spawn(self._admit(owner, lane, lane.job(seq, None), request))
+        if not request_log.knows(seq):
+            self._require_room(request_log, seq)
+            request_log.arriving[seq] = self._shared.tasks.spawn(
+                self._admit(owner, request_log, request_log.job(seq, None), request)
+            )
             driver.activity.last_request = now()
             self._shared.runs.changed.add(driver.activity)
-        if seq in lane.arriving:
-            await asyncio.shield(lane.arriving[seq])
+        if seq in request_log.arriving:
+            await asyncio.shield(request_log.arriving[seq])
         return f"{model_id}:{seq}"
 
-    def _require_room(self, lane: Lane, seq: int) -> None:
+    def _require_room(self, request_log: RequestLog, seq: int) -> None:
         """The number that all else waits for is always let in."""
         self._sessions.refuse_while_draining()
-        if seq > lane.next_seq + MODEL_REQUESTS:
-            raise UserError(f"seq_id {seq} is more than {MODEL_REQUESTS} ahead of the next one, {lane.next_seq}.")
+        if seq > request_log.next_seq + MODEL_REQUESTS:
+            raise UserError(
+                f"seq_id {seq} is more than {MODEL_REQUESTS} ahead of the next one, {request_log.next_seq}."
+            )
         full = (
-            len(lane.unfinished) >= MODEL_REQUESTS
-            or lane.queued_bytes >= MODEL_BYTES
+            len(request_log.unfinished) >= MODEL_REQUESTS
+            or request_log.queued_bytes >= MODEL_BYTES
             or (
-                lane.queued_bytes > 0 and sum(other.lane.queued_bytes for other in self.models.values()) >= SERVER_BYTES
+                request_log.queued_bytes > 0
+                and sum(other.request_log.queued_bytes for other in self.models.values()) >= SERVER_BYTES
             )
         )
-        if full and (seq != lane.next_seq or lane.runnable):
+        if full and (seq != request_log.next_seq or request_log.runnable):
             if self.busy:  # Room will come, and the SDK holds back a batch's first chunk until the others are in.
-                lane.restart_gap_timer()
+                request_log.restart_gap_timer()
             raise BusyError("Too much training work is waiting; send this request again when some has ended.")
 
-    async def _admit(self, owner: str, lane: Lane, job: Job, request: Request | Rejected) -> None:
+    async def _admit(self, owner: str, request_log: RequestLog, job: Job, request: Request | Rejected) -> None:
         try:
-            request = await self._checked(owner, lane.origin.spec, request)
-            await self._journal_request(lane, job, request)
+            request = await self._checked(owner, request_log.origin.spec, request)
+            await self._journal_request(request_log, job, request)
         except Exception as error:
-            lane.add(job)
-            await lane.conclude(job, Failure.of(error))
+            request_log.add(job)
+            await request_log.conclude(job, Failure.of(error))
             if not isinstance(error, UserError):
                 raise
         else:
             job.request, job.size = request, requests.size_of(request)
             self._promise_sampler(job)
-            lane.add(job)
+            request_log.add(job)
         finally:
-            del lane.arriving[job.seq]
+            del request_log.arriving[job.seq]
 
     async def _checked(self, owner: str, spec: ModelSpec, request: Request | Rejected) -> Request:
         match request:
@@ -223,15 +230,15 @@ class Training:
                 raise UserError("A value model cannot be sampled.")
         return request
 
-    async def _journal_request(self, lane: Lane, job: Job, request: Request) -> None:
+    async def _journal_request(self, request_log: RequestLog, job: Job, request: Request) -> None:
         if not isinstance(request, requests.MakeSampler):
             await self._journal.write({(job.id, REQUEST): request})
             return
-        name, full = sampler_id(session_of(lane.id), request.number), not lane.origin.spec.is_lora
+        name, full = sampler_id(session_of(request_log.id), request.number), not request_log.origin.spec.is_lora
         if name in self._shared.samplers:
             raise UserError(f"The sampler {name} already exists.")
-        snapshot = digest(f"{lane.origin.key}:{job.seq}")
-        sampler = Sampler(name, snapshot, full, model_id=lane.id, seq=job.seq, inflight=request.inflight)
+        snapshot = digest(f"{request_log.origin.key}:{job.seq}")
+        sampler = Sampler(name, snapshot, full, model_id=request_log.id, seq=job.seq, inflight=request.inflight)
         await self._journal.write({(job.id, REQUEST): request, (name, SAMPLER): sampler})
         self._shared.samplers.add(sampler)
 
@@ -252,31 +259,35 @@ class Training:
         self._shared.worker.call(Delete(model_id))
         self._shared.budget.models = max(1, len(self.models))
         self._closing.add(model_id)
-        self._shared.tasks.spawn(self._erase(driver.lane, unload))
+        self._shared.tasks.spawn(self._erase(driver.request_log, unload))
 
-    async def _erase(self, lane: Lane, unload: Job | None) -> None:
-        await asyncio.gather(*lane.arriving.values(), return_exceptions=True)
+    async def _erase(self, request_log: RequestLog, unload: Job | None) -> None:
+        await asyncio.gather(*request_log.arriving.values(), return_exceptions=True)
         if unload:
-            await lane.conclude(unload, Unloaded(lane.id))
-        for job in list(lane.unfinished):
-            lane.fail(job, Failure("The model was unloaded, or its session ended, before this ran.", by_user=True))
-        await lane.erase()
-        self._closing.remove(lane.id)
+            await request_log.conclude(unload, Unloaded(request_log.id))
+        for job in list(request_log.unfinished):
+            request_log.fail(
+                job, Failure("The model was unloaded, or its session ended, before this ran.", by_user=True)
+            )
+        await request_log.erase()
+        self._closing.remove(request_log.id)
 
     def release(self, session_id: str) -> bool:
         """Free an ended session's models, each once its checkpoints are saved. Returns whether none is left."""
-        for lane in [driver.lane for name, driver in self.models.items() if session_of(name) == session_id]:
-            saving = any(isinstance(job.request, requests.SaveCheckpoint) for job in lane.unfinished)
-            if not saving and not lane.arriving:
-                self._close(lane.id)
+        for request_log in [
+            driver.request_log for name, driver in self.models.items() if session_of(name) == session_id
+        ]:
+            saving = any(isinstance(job.request, requests.SaveCheckpoint) for job in request_log.unfinished)
+            if not saving and not request_log.arriving:
+                self._close(request_log.id)
         return all(session_of(name) != session_id for name in (*self.models, *self._creating, *self._closing))
 
     def sweep(self, seconds: float) -> None:
         if self._sessions.draining:  # A missing number could not come in.
             return
         for driver in self.models.values():
-            driver.lane.sweep(seconds, self._settings.gap_timeout)
+            driver.request_log.sweep(seconds, self._settings.gap_timeout)
 
     @property
     def busy(self) -> bool:
-        return any(driver.lane.runnable for driver in self.models.values())
+        return any(driver.request_log.runnable for driver in self.models.values())
