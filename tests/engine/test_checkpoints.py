@@ -61,7 +61,7 @@ async def test_a_database_that_fails_for_a_while_leaves_no_files_behind_and_lose
         if statement.startswith(("INSERT", "UPDATE")):
             raise OSError("The disk is full.")
 
-    model, database = await rig.model(), rig.engine.runs._db.engine
+    model, database = await rig.model(), rig.engine.runs._table._db.engine
     kept = await rig.save(model, "kept")
     sa.event.listen(database, "before_cursor_execute", refuse_changes)
     assert "database failed" in (await rig.do(model, STEP, SaveCheckpoint("weights", "a"))).message

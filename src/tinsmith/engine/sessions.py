@@ -7,15 +7,12 @@ import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from operator import methodcaller
-
-import sqlalchemy as sa
 
 from tinsmith.engine.errors import BusyError, GoneError
 from tinsmith.errors import NotFoundError, UserError
-from tinsmith.store import database
-from tinsmith.store.database import Database, Page, Transaction
-from tinsmith.store.records import Checkpoint, Run, Session
+from tinsmith.store.database import Database, Page
+from tinsmith.store.records import Session
+from tinsmith.store.sessions import SessionSummary, SessionTable
 
 
 def session_of(name: str) -> str:
@@ -49,7 +46,7 @@ class SessionInfo:
 
 class Sessions:
     def __init__(self, db: Database, base_model: str, journal_id: str, timeout: float) -> None:
-        self._db = db
+        self._table = SessionTable(db)
         self._base_model = base_model
         self._journal_id = journal_id
         self._timeout = timeout
@@ -60,10 +57,10 @@ class Sessions:
 
     async def recover(self, with_models: set[str]) -> None:
         """`with_models` are the journal's sessions. Without their records, their files would be taken for garbage."""
-        query = sa.select(Session.id, Session.owner, Session.status).where(Session.journal == self._journal_id)
-        self.live = {row.id: LiveSession(*row) for row in await self._db.run(lambda sql: sql.execute(query).all())}
+        for record in await self._table.in_journal(self._journal_id):
+            self.live[record.id] = LiveSession(record.id, record.owner, record.status)
         for session_id in with_models - self.live.keys():
-            if not await self._db.run(methodcaller("get", Session, session_id)):
+            if not await self._table.exists(session_id):
                 raise UserError(
                     "The state folder holds training that this database does not know; "
                     "give the --database-url that it was used with, or another --state-dir."
@@ -90,7 +87,7 @@ class Sessions:
             sdk_version=sdk_version,
             journal=self._journal_id,
         )
-        await self._db.run(lambda sql: sql.add(session))
+        await self._table.add(session)
         self.live[session.id] = LiveSession(session.id, owner)
         return session.id
 
@@ -123,21 +120,18 @@ class Sessions:
         if session_id in self.live and self.live[session_id].owner == owner:
             status = self.touch(owner, session_id).status
         else:
-            status = (await self._db.run(lambda sql: _owned(sql, owner, session_id))).status
+            status = (await self._table.get(owner, session_id)).status
         if status != "active":
             raise GoneError(self.why_ended(session_id, status))
 
     async def finish(self, owner: str, session_id: str, reason: str, detail: str | None = None) -> None:
-        def record(sql: Transaction) -> None:
-            session = _owned(sql, owner, session_id)
-            if session.status == "active":
-                session.status, session.detail = reason, detail
-
         try:
-            await self._db.run(record)
+            await self._table.finish(owner, session_id, reason, detail)
         finally:  # Even with a full disk, since this is what frees space.
-            if (session := self.live.get(session_id)) and (session.owner, session.status) == (owner, "active"):
-                session.status, session.silence = reason, 0.0
+            session = self.live.get(session_id)
+            if session and session.owner == owner and session.status == "active":
+                session.status = reason
+                session.silence = 0.0
                 self.on_end(session_id)
 
     async def sweep(self, seconds: float) -> None:
@@ -147,15 +141,14 @@ class Sessions:
                 await self.finish(session.owner, session.id, "expired")
 
     async def release(self, session_id: str) -> None:
-        await self._db.update(Session, session_id, journal=None, status=self.live[session_id].status)
+        await self._table.detach_from_journal(session_id, self.live[session_id].status)
         del self.live[session_id]
 
     async def get(self, owner: str, session_id: str) -> SessionInfo:
-        return (await self._describe(lambda sql: [_owned(sql, owner, session_id)]))[0]
+        return self._describe(await self._table.summary(owner, session_id))
 
     async def page(self, owner: str, limit: int, offset: int) -> Page[Session]:
-        query = database.newest_first(Session, Session.owner == owner)
-        return await self._db.run(lambda sql: database.page(sql, query, limit, offset))
+        return await self._table.page(owner, limit, offset)
 
     async def search(
         self,
@@ -170,34 +163,26 @@ class Sessions:
         after: tuple[datetime, str] | None = None,
     ) -> list[SessionInfo]:
         """Given both an id and words of a name, a session may match either."""
-        conditions = [Session.owner == owner]
-        either = [] if session_id is None else [Session.id == session_id]
-        if display_name is not None:
-            words = (Session.display_name.icontains(word, autoescape=True) for word in display_name.split())
-            either.append(sa.and_(Session.display_name.is_not(None), *words))
-        if either:
-            conditions.append(sa.or_(*either))
-        if project_ids is not None:
-            conditions.append(Session.project_id.in_(project_ids))
-        if statuses is not None:
-            conditions.append(Session.status.in_(statuses))
-        return await self._describe(lambda sql: database.search(sql, Session, conditions, user_metadata, limit, after))
+        found = await self._table.search(
+            owner,
+            session_id=session_id,
+            display_name=display_name,
+            user_metadata=user_metadata,
+            project_ids=project_ids,
+            statuses=statuses,
+            limit=limit,
+            after=after,
+        )
+        return [self._describe(summary) for summary in found]
 
-    async def _describe(self, find: Callable[[Transaction], list[Session]]) -> list[SessionInfo]:
-        def count(sql: Transaction, session: Session) -> tuple[Session, list[str], list[int]]:
-            runs = sa.select(Run.id).where(Run.session_id == session.id)
-            sizes = sa.select(Checkpoint.size).where(Checkpoint.run_id.in_(runs), Checkpoint.unexpired())
-            return session, list(sql.scalars(runs.order_by(Run.created))), list(sql.scalars(sizes))
-
-        return [
-            SessionInfo(session, run_ids, self.list_samplers(session.id), len(sizes), sum(sizes))
-            for session, run_ids, sizes in await self._db.run(lambda sql: [count(sql, found) for found in find(sql)])
-        ]
+    def _describe(self, summary: SessionSummary) -> SessionInfo:
+        return SessionInfo(
+            session=summary.session,
+            run_ids=summary.run_ids,
+            sampler_ids=self.list_samplers(summary.session.id),
+            checkpoint_count=len(summary.checkpoint_sizes),
+            checkpoint_bytes=sum(summary.checkpoint_sizes),
+        )
 
     async def assign_project(self, owner: str, session_id: str, project_id: str | None) -> None:
-        await self._db.run(lambda sql: _owned(sql, owner, session_id))
-        await self._db.update(Session, session_id, project_id=project_id)
-
-
-def _owned(sql: Transaction, owner: str, session_id: str) -> Session:
-    return database.owned(sql, Session, owner, session_id, "session")
+        await self._table.assign_project(owner, session_id, project_id)

@@ -5,9 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Response
 
 from tinsmith.api.call import PREFIX, Caller, reply
-from tinsmith.engine.catalog.runs import RunInfo
 from tinsmith.protocol.wire import requests
 from tinsmith.store.records import Checkpoint, Kind
+from tinsmith.store.runs import RunInfo
 
 router = APIRouter(prefix=PREFIX)
 CHECKPOINT = "/training_runs/{run_id}/checkpoints/{kind}/{name}"

@@ -7,24 +7,20 @@ import uuid
 from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import partial
 from pathlib import Path
-from typing import Any, Self
-
-import sqlalchemy as sa
+from typing import Self
 
 from tinsmith.engine.catalog import exports
-from tinsmith.engine.catalog.runs import in_projects, owned_run
 from tinsmith.engine.outcomes import Saved
 from tinsmith.engine.requests import SaveCheckpoint
-from tinsmith.engine.sessions import model_id_of, session_of
+from tinsmith.engine.sessions import model_id_of
 from tinsmith.errors import NotFoundError, UserError
-from tinsmith.store import database
 from tinsmith.store.blobs import Blobs
-from tinsmith.store.database import Database, Page, Transaction
+from tinsmith.store.checkpoints import CheckpointTable, HoldingRun, NewCheckpoint, checkpoint_path
+from tinsmith.store.database import Database, Page
 from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder, model_identity
-from tinsmith.store.records import Checkpoint, Garbage, Kind, Run, Session, now
+from tinsmith.store.records import Checkpoint, Kind, now
 from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.parameters import ModelSpec
 
@@ -67,8 +63,13 @@ def _expiry(ttl_seconds: int | None) -> datetime | None:
 
 
 class Checkpoints:
+    """The catalog of named checkpoints: each is a record in the database and a blob of files in the store.
+
+    Files are stored before their record is committed, and removed after it is deleted. So a record always has its files.
+    """
+
     def __init__(self, db: Database, blobs: Blobs, state: StateFolder, base_model: str, arch: Architecture) -> None:
-        self._db = db
+        self._table = CheckpointTable(db)
         self._blobs = blobs
         self._state = state
         self._base_model = base_model
@@ -78,24 +79,22 @@ class Checkpoints:
 
     async def commit(self, owner: str, run_id: str, request: SaveCheckpoint, blob: str, folder: Path) -> Saved:
         """Make a checkpoint of a folder that the worker wrote. Repeating this with the same `blob` changes nothing."""
-        path = _path(run_id, request.kind, request.name)
-        existing = await self._db.run(lambda sql: sql.scalar(_at(path)))
+        path = checkpoint_path(run_id, request.kind, request.name)
+        existing = await self._table.at(path)
         if existing and existing.blob == blob:
             return Saved(path, request.kind, existing.size)
         if existing and request.kind != "sampler_weights" and not request.overwrite:
             advice = ", or pass overwrite=True" if request.kind == "weights" else ", or delete it first"
             raise UserError(f"The checkpoint {path} already exists; choose another name{advice}.")
-        with self._state.drafting() as exported:
-            if request.kind == "external_weights":
+        if request.kind == "external_weights":
+            with self._state.drafting() as exported:
                 await asyncio.to_thread(exports.export, folder, exported, self._base_model, request.recipients)
-            size = await self._put(blob, exported if request.kind == "external_weights" else folder)
-        details = {"expires": _expiry(request.ttl_seconds), "user_metadata": request.user_metadata}
-
-        def record(sql: Transaction) -> None:
-            _record(sql, owned_run(sql, owner, run_id), request.kind, request.name, blob, size, **details)
-
+                size = await self._put(blob, exported)
+        else:
+            size = await self._put(blob, folder)
+        new = NewCheckpoint(request.kind, request.name, blob, size, _expiry(request.ttl_seconds), request.user_metadata)
         try:
-            await self._db.run(record)
+            await self._table.add(owner, run_id, new)
         except StoreError:
             self._doubtful.add(blob)
             raise
@@ -103,7 +102,7 @@ class Checkpoints:
         return Saved(path, request.kind, size)
 
     async def has(self, blob: str) -> bool:
-        return await self._db.run(partial(_in_use, blob))
+        return await self._table.uses_blob(blob)
 
     async def _put(self, blob: str, folder: Path) -> int:
         try:
@@ -115,19 +114,18 @@ class Checkpoints:
     async def adopt(self, owner: str, key: str, spec: ModelSpec, project_id: str | None, folder: Path) -> str:
         """Make an external checkpoint of uploaded files, in a run of its own that `key` names."""
         size = await self._put(key, folder)
-
-        def record(sql: Transaction) -> str:
-            run = _holding_run(sql, owner, model_id_of(key, 0), self._base_model, spec, project_id)
-            return _record(sql, run, "external_weights", "upload", key, size)
-
-        return await self._db.run(record)
+        holder = HoldingRun(owner, session_id=key, run_id=model_id_of(key, 0), project_id=project_id)
+        new = NewCheckpoint("external_weights", "upload", blob=key, size=size)
+        return await self._table.add_upload(holder, self._base_model, spec, new)
 
     async def adopted(self, owner: str, key: str) -> str:
-        return (await self.get(owner, _path(model_id_of(key, 0), "external_weights", "upload"))).path
+        """The path of what `adopt` made. Raises `NotFoundError` if it has not."""
+        checkpoint = await self.get(owner, checkpoint_path(model_id_of(key, 0), "external_weights", "upload"))
+        return checkpoint.path
 
     async def get(self, owner: str, path: str) -> Checkpoint:
         """The caller's own, or a published one."""
-        return await self._db.run(lambda sql: _find(sql, path, _visible_to(owner)))
+        return await self._table.get(owner, path)
 
     async def loadable(self, owner: str, path: str, optimizer: bool = False) -> Checkpoint:
         checkpoint = await self.get(owner, path)
@@ -143,22 +141,16 @@ class Checkpoints:
             await asyncio.to_thread(self._blobs.get, source.blob, files)
             if source.exported:
                 await asyncio.to_thread(exports.import_files, files, imported, self._base_model, self._arch)
-            await self._state.keep(imported if source.exported else files, folder)
+                await self._state.keep(imported, folder)
+            else:
+                await self._state.keep(files, folder)
 
     async def of_run(self, owner: str, run_id: str) -> list[Checkpoint]:
         """Of another owner's run, only the published ones."""
-
-        def read(sql: Transaction) -> list[Checkpoint]:
-            conditions = (Checkpoint.run_id == run_id, _visible_to(owner), Checkpoint.unexpired())
-            if not (found := list(sql.scalars(database.newest_first(Checkpoint, *conditions)))):
-                owned_run(sql, owner, run_id)
-            return found
-
-        return await self._db.run(read)
+        return await self._table.of_run(owner, run_id)
 
     async def page(self, owner: str, limit: int, offset: int) -> Page[Checkpoint]:
-        query = database.newest_first(Checkpoint, Checkpoint.owner == owner, Checkpoint.unexpired())
-        return await self._db.run(lambda sql: database.page(sql, query, limit, offset))
+        return await self._table.page(owner, limit, offset)
 
     async def search(
         self,
@@ -173,27 +165,27 @@ class Checkpoints:
         limit: int = 50,
         after: tuple[datetime, str] | None = None,
     ) -> list[Checkpoint]:
-        conditions = [_visible_to(owner) if published_too else Checkpoint.owner == owner, Checkpoint.unexpired()]
-        if kind is not None:
-            conditions.append(Checkpoint.kind == kind)
-        if base_models is not None:
-            conditions.append(Checkpoint.base_model.in_(base_models))
-        if owners is not None:
-            conditions.append(Checkpoint.owner.in_(owners))
-        if project_ids is not None:
-            conditions.append(Checkpoint.run_id.in_(sa.select(Run.id).where(in_projects(list(project_ids)))))
-        return await self._db.run(lambda sql: database.search(sql, Checkpoint, conditions, user_metadata, limit, after))
+        return await self._table.search(
+            owner,
+            kind=kind,
+            user_metadata=user_metadata,
+            base_models=base_models,
+            project_ids=project_ids,
+            published_too=published_too,
+            owners=owners,
+            limit=limit,
+            after=after,
+        )
 
     async def delete(self, owner: str, path: str) -> None:
-        await self._db.run(lambda sql: _delete(sql, _find(sql, path, Checkpoint.owner == owner)))
+        await self._table.delete(owner, path)
         await self._collect_garbage()
 
     async def publish(self, owner: str, path: str, public: bool) -> None:
-        await self._db.run(lambda sql: setattr(_find(sql, path, Checkpoint.owner == owner), "public", public))
+        await self._table.set_public(owner, path, public)
 
     async def set_ttl(self, owner: str, path: str, ttl_seconds: int | None) -> None:
-        expires = _expiry(ttl_seconds)
-        await self._db.run(lambda sql: setattr(_find(sql, path, Checkpoint.owner == owner), "expires", expires))
+        await self._table.set_expiry(owner, path, _expiry(ttl_seconds))
 
     async def copy(
         self,
@@ -208,25 +200,19 @@ class Checkpoints:
     ) -> str:
         """The copy shares the files, and has a run of its own: in the given session, or else in a new one."""
         expires = _expiry(ttl_seconds)
-        new = uuid.uuid5(uuid.NAMESPACE_URL, repr((owner, path, idempotency_key))) if idempotency_key else uuid.uuid4()
-        run_id = model_id_of(session_id or str(new), model_seq_id or 0)
-
-        def record(sql: Transaction) -> str:
-            source = _find(sql, path, _visible_to(owner))
-            if session_id:
-                database.owned(sql, Session, owner, session_id, "session")
-            if sql.get(Run, run_id):
-                earlier = sql.scalar(_at(_path(run_id, source.kind, source.name)))
-                if earlier is None or earlier is source or earlier.blob != source.blob:
-                    raise UserError(f"The training run {run_id} already exists; give another model_seq_id.")
-            run = _holding_run(sql, owner, run_id, source.base_model, source.spec, project_id)
-            details = {"expires": expires, "user_metadata": source.user_metadata}
-            return _record(sql, run, source.kind, source.name, source.blob, source.size, **details)
-
-        return await self._db.run(record)
+        if session_id:
+            holding_session = session_id
+        elif idempotency_key:  # A repeated request finds the session of the first one.
+            holding_session = str(uuid.uuid5(uuid.NAMESPACE_URL, repr((owner, path, idempotency_key))))
+        else:
+            holding_session = str(uuid.uuid4())
+        holder = HoldingRun(owner, holding_session, model_id_of(holding_session, model_seq_id or 0), project_id)
+        return await self._table.copy(path, holder, expires, existing_session=bool(session_id))
 
     async def files(self, owner: str, path: str) -> dict[str, int]:
-        return await asyncio.to_thread(self._blobs.sizes, (await self._external(owner, path)).blob)
+        """The names and sizes of the files of external weights."""
+        checkpoint = await self._external(owner, path)
+        return await asyncio.to_thread(self._blobs.sizes, checkpoint.blob)
 
     async def _external(self, owner: str, path: str) -> Checkpoint:
         checkpoint = await self.get(owner, path)
@@ -245,85 +231,26 @@ class Checkpoints:
         checkpoint = await self.get(owner, path)
         with self._state.drafting() as files, self._state.drafting() as exported:
             await asyncio.to_thread(self._blobs.get, checkpoint.blob, files)
-            if not (ready := checkpoint.kind == "external_weights"):
+            folder = files
+            if checkpoint.kind != "external_weights":
                 await asyncio.to_thread(exports.export, files, exported, checkpoint.base_model)
-            return exports.stream(await asyncio.to_thread(exports.open_as_tar, files if ready else exported))
+                folder = exported
+            return exports.stream(await asyncio.to_thread(exports.open_as_tar, folder))
 
     async def sweep(self) -> None:
+        """Delete expired checkpoints, and the files that no record names."""
         for blob in list(self._doubtful):
             if not await self.has(blob):
                 await asyncio.to_thread(self._blobs.remove, blob)
             self._doubtful.discard(blob)
-        await self._db.run(_delete_expired)
+        await self._table.delete_expired()
         await self._collect_garbage()
 
     async def _collect_garbage(self) -> None:
         """What cannot be removed now stays listed for the next sweep."""
         try:
-            for blob in await self._db.run(lambda sql: sql.scalars(sa.select(Garbage.blob)).all()):
+            for blob in await self._table.garbage():
                 await asyncio.to_thread(self._blobs.remove, blob)
-                await self._db.run(partial(_strike_off, blob))
+                await self._table.forget_garbage(blob)
         except StoreError as error:
             log.warning("%s", error)
-
-
-def _path(run_id: str, kind: Kind, name: str) -> str:
-    return f"tinker://{run_id}/{kind}/{name}"
-
-
-def _visible_to(owner: str) -> sa.ColumnElement[bool]:
-    return (Checkpoint.owner == owner) | Checkpoint.public
-
-
-def _at(path: str) -> sa.Select[Any]:
-    return sa.select(Checkpoint).where(Checkpoint.path == path, Checkpoint.unexpired())
-
-
-def _find(sql: Transaction, path: str, allowed: sa.ColumnElement[bool]) -> Checkpoint:
-    if (checkpoint := sql.scalar(_at(path).where(allowed))) is None:
-        raise NotFoundError(f"The checkpoint {path} does not exist, or has expired.")
-    return checkpoint
-
-
-def _in_use(blob: str, sql: Transaction) -> bool:
-    return sql.scalar(sa.select(Checkpoint.id).where(Checkpoint.blob == blob).limit(1)) is not None
-
-
-def _delete(sql: Transaction, checkpoint: Checkpoint) -> None:
-    sql.delete(checkpoint)
-    if not _in_use(checkpoint.blob, sql):
-        sql.merge(Garbage(blob=checkpoint.blob))
-
-
-def _delete_expired(sql: Transaction) -> None:
-    for checkpoint in sql.scalars(sa.select(Checkpoint).where(Checkpoint.expires <= now())).all():
-        _delete(sql, checkpoint)
-
-
-def _strike_off(blob: str, sql: Transaction) -> None:
-    sql.execute(sa.delete(Garbage).where(Garbage.blob == blob))
-
-
-def _record(sql: Transaction, run: Run, kind: Kind, name: str, blob: str, size: int, **details: object) -> str:
-    """Add a checkpoint, in place of any other with its path."""
-    path = _path(run.id, kind, name)
-    if previous := sql.scalar(sa.select(Checkpoint).where(Checkpoint.path == path)):
-        if previous.blob == blob:
-            return path
-        _delete(sql, previous)
-    inherited = {"run_id": run.id, "owner": run.owner, "base_model": run.base_model, "spec": run.spec}
-    own = {"id": str(uuid.uuid4()), "path": path, "kind": kind, "name": name, "blob": blob, "size": size}
-    sql.add(Checkpoint(**inherited, **own, **details))
-    return path
-
-
-def _holding_run(
-    sql: Transaction, owner: str, run_id: str, base_model: str, spec: ModelSpec, project_id: str | None
-) -> Run:
-    """A run that only holds a checkpoint, and a finished session for it unless there is one."""
-    session_id, common = session_of(run_id), {"owner": owner, "base_model": base_model}
-    if sql.get(Session, session_id) is None:
-        sql.add(Session(id=session_id, project_id=project_id, status="success", **common))
-    if (run := sql.get(Run, run_id)) is None:
-        sql.add(run := Run(id=run_id, session_id=session_id, spec=spec, **common))
-    return run

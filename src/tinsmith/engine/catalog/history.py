@@ -3,20 +3,33 @@
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 POINTS = 1000
 
 
 @dataclass
 class History:
-    """Once full, it keeps every second point and halves its rate. The latest step is always there."""
+    """The loss, gradient norm and learning rate of a run's steps, thinned evenly to at most `POINTS` points.
+
+    Once full, it keeps every second point and halves its rate. The latest step is always there.
+    """
 
     seq: int = 0
     """The request of the latest step, so that a replay adds none twice."""
     steps: int = 0
     stride: int = 1
     points: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any] | None) -> Self:
+        if not stored:
+            return cls()
+        return cls(seq=stored["seq"], steps=stored["steps"], stride=stored["stride"], points=stored["points"])
+
+    def to_json(self) -> dict[str, Any]:
+        """What the database stores. These keys, and those of a point, never change."""
+        return {"seq": self.seq, "steps": self.steps, "stride": self.stride, "points": list(self.points)}
 
     def add(self, seq: int, loss: float, tokens: int, grad_norm: float, learning_rate: float) -> None:
         """`loss` is the sum over the step's `tokens`. What is not finite becomes `None`."""
@@ -27,7 +40,18 @@ class History:
         if len(self.points) >= POINTS:
             self.stride *= 2
             self.points = [point for point in self.points if point["step"] % self.stride == 0]
-        self.seq, self.steps = seq, self.steps + 1
-        values = {"loss": loss, "grad_norm": grad_norm, "learning_rate": learning_rate}
-        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        self.points.append({"step": self.steps, "time": round(time.time(), 3), "tokens": tokens, **finite})
+        self.seq = seq
+        self.steps += 1
+        point = {
+            "step": self.steps,
+            "time": round(time.time(), 3),
+            "tokens": tokens,
+            "loss": _finite_or_none(loss),
+            "grad_norm": _finite_or_none(grad_norm),
+            "learning_rate": _finite_or_none(learning_rate),
+        }
+        self.points.append(point)
+
+
+def _finite_or_none(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,112 @@
+"""The queries on the table of sessions."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from tinsmith.store import database
+from tinsmith.store.database import Database, Page, Transaction
+from tinsmith.store.records import Checkpoint, Run, Session
+
+
+@dataclass(frozen=True)
+class SessionSummary:
+    """A session's record, and what the other tables hold of it."""
+
+    session: Session
+    run_ids: list[str]
+    checkpoint_sizes: list[int]
+
+
+class SessionTable:
+    """Reads and writes the records of sessions. Each method is one transaction."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    async def add(self, session: Session) -> None:
+        await self._db.run(lambda sql: sql.add(session))
+
+    async def exists(self, session_id: str) -> bool:
+        return await self._db.run(lambda sql: sql.get(Session, session_id) is not None)
+
+    async def get(self, owner: str, session_id: str) -> Session:
+        return await self._db.run(lambda sql: owned_session(sql, owner, session_id))
+
+    async def in_journal(self, journal_id: str) -> list[Session]:
+        """The sessions whose work a journal still holds."""
+        query = sa.select(Session).where(Session.journal == journal_id)
+        return await self._db.run(lambda sql: list(sql.scalars(query)))
+
+    async def finish(self, owner: str, session_id: str, status: str, detail: str | None) -> None:
+        """Only the first end counts."""
+
+        def write(sql: Transaction) -> None:
+            session = owned_session(sql, owner, session_id)
+            if session.status == "active":
+                session.status = status
+                session.detail = detail
+
+        await self._db.run(write)
+
+    async def detach_from_journal(self, session_id: str, status: str) -> None:
+        """The status is written again, as the disk may have been full when the session ended."""
+        await self._db.update(Session, session_id, journal=None, status=status)
+
+    async def assign_project(self, owner: str, session_id: str, project_id: str | None) -> None:
+        def write(sql: Transaction) -> None:
+            owned_session(sql, owner, session_id).project_id = project_id
+
+        await self._db.run(write)
+
+    async def summary(self, owner: str, session_id: str) -> SessionSummary:
+        return await self._db.run(lambda sql: _summarize(sql, owned_session(sql, owner, session_id)))
+
+    async def page(self, owner: str, limit: int, offset: int) -> Page[Session]:
+        query = database.newest_first(Session, Session.owner == owner)
+        return await self._db.run(lambda sql: database.page(sql, query, limit, offset))
+
+    async def search(
+        self,
+        owner: str,
+        *,
+        session_id: str | None,
+        display_name: str | None,
+        user_metadata: Mapping[str, str] | None,
+        project_ids: Collection[str] | None,
+        statuses: Collection[str] | None,
+        limit: int,
+        after: tuple[datetime, str] | None,
+    ) -> list[SessionSummary]:
+        """Given both an id and words of a name, a session may match either."""
+        conditions = [Session.owner == owner]
+        id_or_name = []
+        if session_id is not None:
+            id_or_name.append(Session.id == session_id)
+        if display_name is not None:
+            words = (Session.display_name.icontains(word, autoescape=True) for word in display_name.split())
+            id_or_name.append(sa.and_(Session.display_name.is_not(None), *words))
+        if id_or_name:
+            conditions.append(sa.or_(*id_or_name))
+        if project_ids is not None:
+            conditions.append(Session.project_id.in_(project_ids))
+        if statuses is not None:
+            conditions.append(Session.status.in_(statuses))
+
+        def read(sql: Transaction) -> list[SessionSummary]:
+            sessions = database.search(sql, Session, conditions, user_metadata, limit, after)
+            return [_summarize(sql, session) for session in sessions]
+
+        return await self._db.run(read)
+
+
+def owned_session(sql: Transaction, owner: str, session_id: str) -> Session:
+    return database.owned(sql, Session, owner, session_id, "session")
+
+
+def _summarize(sql: Transaction, session: Session) -> SessionSummary:
+    run_ids = sa.select(Run.id).where(Run.session_id == session.id)
+    sizes = sa.select(Checkpoint.size).where(Checkpoint.run_id.in_(run_ids), Checkpoint.unexpired())
+    return SessionSummary(session, list(sql.scalars(run_ids.order_by(Run.created))), list(sql.scalars(sizes)))
