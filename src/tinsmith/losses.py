@@ -18,6 +18,8 @@ Terms = tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Loss:
+    """One entry of `LOSSES`: a formula, and all that the wire, the engine and the backends must know about it."""
+
     formula: Callable[..., Terms]
     """Takes the scores [T, K], then each input and each config key by name."""
     inputs: tuple[str, ...]
@@ -31,6 +33,9 @@ class Loss:
     """Whether clients may send several targets for each token."""
     whole_datums: bool = False
     """Whether a token's gradient depends on the rest of its datum. The formula then also takes `lengths`."""
+    needs_sampler_top_k: bool = False
+    """Whether each datum must say which samples its targets came from. The engine then widens the targets by the
+    sampler's recorded top k, and adds their probabilities as the input `sampler_probs`."""
 
 
 def cross_entropy(scores: np.ndarray, weights: np.ndarray) -> Terms:
@@ -166,7 +171,7 @@ LOSSES = {
     "cispo": Loss(cispo, POLICY, config=_clip(0.0, 4.0)),
     "dro": Loss(dro, POLICY, config={"beta": 0.05}),
     "gspo": Loss(gspo, (*POLICY, "sequence_ratio_mask"), config=_clip(1 - 3e-4, 1 + 4e-4), whole_datums=True),
-    "stable_reinforce": Loss(stable_reinforce, POLICY),
+    "stable_reinforce": Loss(stable_reinforce, POLICY, needs_sampler_top_k=True),
     "value": Loss(value, ("returns", "weights"), {"values": np.nan}, {"clip_range": 0.5}, head="value"),
 }
 

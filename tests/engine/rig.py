@@ -65,7 +65,10 @@ class Rig:
 
     async def kill_server(self, meanwhile=lambda: None):
         """Start again from just what is on disk now."""
-        for database in (self.engine._journal, self.engine.runs._table._db):  # A copy of a changing file would be torn.
+        for database in (
+            self.engine.runtime.journal,
+            self.engine.runs._table._db,
+        ):  # A copy of a changing file would be torn.
             database._thread.submit(int).result()
         with contextlib.suppress(shutil.Error):  # A thread may be removing a checkpoint.
             shutil.copytree(self.state, self.folder / "at-death", ignore=shutil.ignore_patterns("staging"))

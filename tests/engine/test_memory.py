@@ -38,7 +38,7 @@ async def test_a_datum_that_does_not_fit_fails_alone_and_shrinks_no_pass(rig):
     assert (await rig.do(model, STEP)).metrics == {"grad_norm": 2}
     assert isinstance(await rig.outcome(before), Scored)
     assert "A datum of 20 tokens" in (await rig.outcome(large)).message
-    assert rig.engine._worker.tokens_per_pass == 16
+    assert rig.engine.runtime.worker.tokens_per_pass == 16
 
 
 async def test_passes_shrink_no_further_than_the_floor(rig, monkeypatch):

@@ -152,8 +152,8 @@ class World:
                 await self.kill_worker()
         self.rig.switch("disk-full", False)
         with contextlib.suppress(StoreError):  # It may share the last commit that fails.
-            await self.rig.engine._journal.write({})
-        await self.rig.engine._journal.write({})  # A failure is final only once something later is journalled.
+            await self.rig.engine.runtime.journal.write({})
+        await self.rig.engine.runtime.journal.write({})  # A failure is final only once something later is journalled.
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ async def test_a_snapshot_holds_accumulated_gradients_and_spares_the_replay(rig,
     monkeypatch.setattr(recovery, "REQUESTS", 4)
     model = await rig.model()
     await rig.do(model, forward([2]), STEP, forward([3]))
-    await eventually(lambda: rig.engine.training.models[model].request_log.origin.seq == 3)
+    await eventually(lambda: rig.engine.training.models[model].log.origin.seq == 3)
     await getattr(rig, kill)()
     await rig.do(model, STEP)
     assert len(rig.commands("Run")) == 2
@@ -62,7 +62,7 @@ async def test_a_snapshot_holds_accumulated_gradients_and_spares_the_replay(rig,
 async def test_old_recovery_snapshots_and_journal_entries_go(rig, monkeypatch):
     monkeypatch.setattr(recovery, "REQUESTS", 4)
     model = await rig.model()
-    request_log = rig.engine.training.models[model].request_log
+    request_log = rig.engine.training.models[model].log
     async with asyncio.timeout(60):
         while request_log.origin.seq < 30:
             await rig.do(model, forward([1]), STEP)
@@ -91,10 +91,10 @@ async def test_a_replay_never_takes_the_journal_back_to_before_a_trim_that_it_in
     go_on.set()
     monkeypatch.setattr(recovery, "REQUESTS", 3)  # The replay finds a snapshot due sooner, as timings vary.
     weight = await rig.weight(model)
-    budget = rig.engine._shared.budget
+    budget = rig.engine.runtime._budget
     await eventually(lambda: not budget.checkpoint_under_way)
     await rig.kill_server()
-    assert not rig.engine.training.models[model].request_log.early
+    assert not rig.engine.training.models[model].log.early
     assert await rig.weight(model) == weight == 1 + 2 + (2 / 2 + 3)
 
 
@@ -253,7 +253,7 @@ async def test_a_corrupt_recovery_snapshot_is_never_trained_on(rig, monkeypatch)
     monkeypatch.setattr(driver, "RETRY_SECONDS", (0, 0))
     monkeypatch.setattr(recovery, "REQUESTS", 3)
     model = await rig.model()
-    request_log = rig.engine.training.models[model].request_log
+    request_log = rig.engine.training.models[model].log
     await rig.do(model, forward([2]), STEP)
     await eventually(lambda: request_log.origin.seq == 2)
     (request_log.folder_of(2) / "model.json").write_text("")
@@ -315,9 +315,9 @@ async def test_an_unfetched_outcome_that_found_the_disk_full_outlasts_the_server
         rig.switch("hold", False)
         await rig.settled()
         with pytest.raises(StoreError):
-            await rig.engine._journal.write({})
+            await rig.engine.runtime.journal.write({})
     await rig.do(model, STEP)
-    await eventually(lambda: rig.engine.training.models[model].request_log.origin.seq == 2)
+    await eventually(lambda: rig.engine.training.models[model].log.origin.seq == 2)
     await rig.kill_server()
     assert isinstance(await rig.outcome(unfetched), Scored)
 
@@ -340,7 +340,7 @@ async def test_a_request_that_a_full_disk_refused_leaves_no_gap(rig):
         assert "journal could not be written" in (await rig.do(model, forward([50]))).message
     await rig.do(model, forward([2]), STEP)
     await rig.kill_server()
-    assert not rig.engine.training.models[model].request_log.early
+    assert not rig.engine.training.models[model].log.early
     assert await rig.weight(model) == 3
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.engine.fake_worker import HOLD
 from tests.engine.rig import ME, STEP, STRANGER, eventually, forward, job
-from tinsmith.engine import core
+from tinsmith.engine import runtime
 from tinsmith.engine.errors import BusyError, GoneError, WorkerError
 from tinsmith.engine.outcomes import Failure, Sampled
 from tinsmith.engine.requests import Forward, MakeSampler, Rejected, Span
@@ -165,7 +165,7 @@ async def test_batched_polling_reports_each_client_its_own_requests_even_across_
 
 
 async def test_a_backlog_of_samples_waits_outside_the_worker_and_is_bounded(idle_rig, monkeypatch):
-    monkeypatch.setattr(core, "SAMPLE_WINDOW", 8)
+    monkeypatch.setattr(runtime, "SEQUENCES_PER_SESSION", 8)
     monkeypatch.setattr(service, "TENANT_REQUESTS", 20)
     rig = idle_rig
     await rig.start()

@@ -9,23 +9,16 @@ from typing import get_args
 from tinsmith.engine import requests
 from tinsmith.engine.catalog.checkpoints import Checkpoints, Source
 from tinsmith.engine.catalog.runs import Runs
-from tinsmith.engine.catalog.uploads import Upload, Uploads
+from tinsmith.engine.catalog.uploads import Upload
 from tinsmith.engine.futures import Futures
 from tinsmith.engine.outcomes import Outcome
-from tinsmith.engine.sampling.limits import SequenceLimits
-from tinsmith.engine.sampling.samplers import Sampler, Samplers
-from tinsmith.engine.sampling.service import SampleRequest, Sampling
-from tinsmith.engine.sampling.snapshots import Snapshots
-from tinsmith.engine.sampling.stability import StabilityRecords
+from tinsmith.engine.runtime import Runtime
+from tinsmith.engine.sampling.samplers import Sampler
+from tinsmith.engine.sampling.service import SampleRequest
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.settings import EngineSettings
-from tinsmith.engine.supervisor.worker import Worker
 from tinsmith.engine.tasks import Tasks
-from tinsmith.engine.training.driver import Shared
-from tinsmith.engine.training.passes import Passes
-from tinsmith.engine.training.recovery import ReplayBudget
-from tinsmith.engine.training.request_log import ORIGIN, Origin
-from tinsmith.engine.training.service import Training
+from tinsmith.engine.training.request_log import Origin
 from tinsmith.protocol import sampling, training
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.store.blobs import Blobs
@@ -42,9 +35,9 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.5
 STORE_SECONDS = 5.0
 DRAIN_SECONDS = 20
+DRAIN_POLL_SECONDS = 0.05
 LINGER_SECONDS = 30
 """How long the outcomes of an ended session can still be fetched."""
-SAMPLE_WINDOW = 1024
 CODEC = Codec(
     [
         *get_args(requests.Request),
@@ -67,82 +60,94 @@ CODEC = Codec(
 
 
 class Engine:
-    """Making one blocks, and takes the state folder's lock. All else is used from one event loop."""
+    """All of the server's state: sessions, futures, the catalog, and the `Runtime` of the base model.
+
+    Making one blocks, and takes the state folder's lock. All else is used from one event loop.
+    """
 
     def __init__(self, settings: EngineSettings) -> None:
         self.base_model = settings.worker.base_model
         with contextlib.ExitStack() as opened:
-            self._state = state = StateFolder(settings.state_dir, self.base_model)
+            state = StateFolder(settings.state_dir, self.base_model)
             opened.callback(state.close)
-            self.secret = state.secret
             self.folder = fetch_model(self.base_model, weights=False)
             self.architecture = read_architecture(self.folder)
             blobs = Blobs(state.root, settings.checkpoints_base)
             db = Database(state.root, settings.database_url)
             opened.callback(db.close)
-            self._journal = Journal(state.journal, CODEC)
-            opened.callback(self._journal.close)
-            self._assemble(settings, db, blobs)
+            journal = Journal(state.journal, CODEC)
+            opened.callback(journal.close)
+            self._assemble(settings, state, db, blobs, journal)
             self._opened = opened.pop_all()
 
-    def _assemble(self, settings: EngineSettings, db: Database, blobs: Blobs) -> None:
-        state, journal, arch = self._state, self._journal, self.architecture
-        self._tasks = tasks = Tasks()
-        self._worker = worker = Worker(settings.worker, state, settings.worker_timeout)
-        self.sessions = sessions = Sessions(db, self.base_model, state.journal_id, settings.session_timeout)
-        self.futures = futures = Futures(sessions, journal)
+    def _assemble(
+        self, settings: EngineSettings, state: StateFolder, db: Database, blobs: Blobs, journal: Journal
+    ) -> None:
+        self.secret = state.secret
+        self._housekeeping = Tasks()
+        self.sessions = Sessions(
+            db,
+            self.base_model,
+            state.journal_id,
+            settings.session_timeout,
+            list_samplers=self._list_samplers,
+            on_end=self._release,
+        )
+        self.futures = Futures(self.sessions, journal)
         self.runs = Runs(db)
-        self.checkpoints = checkpoints = Checkpoints(db, blobs, state, self.base_model, arch)
-        self.uploads = Uploads(settings.worker, arch, state, journal, checkpoints)
-        self._records = records = StabilityRecords(sessions, journal)
-        snapshots = Snapshots(worker, state, checkpoints, tasks, settings.snapshot_budget_gb * 1e9)
-        self.samplers = samplers = Samplers(sessions, snapshots, checkpoints, records, journal)
-        seats = settings.worker.config.sample_max_num_sequences
-        windows = SequenceLimits(2 * seats if seats else SAMPLE_WINDOW)
-        self.sampling = Sampling(arch, sessions, samplers, snapshots, records, futures, journal, worker, windows, tasks)
-        budget = ReplayBudget(settings.replay_seconds)
-        self._shared = Shared(state, worker, Passes(worker), checkpoints, snapshots, samplers, self.runs, budget, tasks)
-        self.training = Training(settings, sessions, futures, records, journal, self._shared)
-        sessions.list_samplers = samplers.of_session
-        sessions.on_end = self._free
+        self.checkpoints = Checkpoints(db, blobs, state, self.base_model, self.architecture)
+        self.runtime = Runtime(
+            settings,
+            arch=self.architecture,
+            state=state,
+            journal=journal,
+            sessions=self.sessions,
+            futures=self.futures,
+            checkpoints=self.checkpoints,
+            runs=self.runs,
+        )
+        self.training = self.runtime.training
+        self.sampling = self.runtime.sampling
+        self.samplers = self.runtime.samplers
+        self.uploads = self.runtime.uploads
+
+    def _list_samplers(self, session_id: str) -> list[str]:
+        return self.runtime.samplers.of_session(session_id)
+
+    def _release(self, session_id: str) -> bool:
+        return self.runtime.release(session_id)
 
     async def start(self) -> None:
         """Recover, and launch the worker. Requests are accepted from here on, and wait for the worker."""
-        self._tasks.spawn(self._worker.supervise())
-        await self.sessions.recover(await self._journal.roots(ORIGIN))
-        for part in (self.futures, self._records, self.samplers, self.training, self.sampling, self.uploads):
-            await part.recover()
-        self._tasks.spawn(_repeat(TICK_SECONDS, self._sweep_memory))
-        self._tasks.spawn(_repeat(TICK_SECONDS, self._sweep_sessions))
-        self._tasks.spawn(_repeat(STORE_SECONDS, self._sweep_store))
+        self.runtime.start_worker()
+        await self.sessions.recover(await self.runtime.sessions_with_models())
+        await self.futures.recover()
+        await self.runtime.recover()
+        self._housekeeping.spawn(_repeat(TICK_SECONDS, self._sweep_memory))
+        self._housekeeping.spawn(_repeat(TICK_SECONDS, self._sweep_sessions))
+        self._housekeeping.spawn(_repeat(STORE_SECONDS, self._sweep_store))
 
     async def wait_until_ready(self) -> Capabilities:
         """Raises `UserError` if the first worker cannot start."""
-        return await self._worker.wait_until_started()
+        return await self.runtime.worker.wait_until_started()
 
     @property
     def ready(self) -> bool:
-        return self._worker.ready and not self.sessions.draining
+        return self.runtime.worker.ready and not self.sessions.draining
 
     async def _sweep_memory(self, seconds: float) -> None:
-        for part in (self._worker, self.futures, self.training):
-            part.sweep(seconds)
-        self._journal.flush()
+        self.futures.sweep(seconds)
+        self.runtime.sweep(seconds)
 
     async def _sweep_sessions(self, seconds: float) -> None:
         await self.sessions.sweep(seconds)
-        for session in [session for session in self.sessions.live.values() if session.status != "active"]:
-            if self._free(session.id) and session.silence > LINGER_SECONDS:
+        ended = [session for session in self.sessions.live.values() if session.status != "active"]
+        for session in ended:
+            freed = self._release(session.id)
+            if freed and session.silence > LINGER_SECONDS:
                 self.futures.release(session.id)
-                await self._journal.write({}, forget=session.id)
+                await self.runtime.journal.write({}, forget=session.id)
                 await self.sessions.release(session.id)
-
-    def _free(self, session_id: str) -> bool:
-        """Free what an ended session holds. Returns whether all of it has gone."""
-        freed = self.training.release(session_id)
-        self.sampling.release(session_id)
-        self.samplers.release(session_id)
-        return freed
 
     async def _sweep_store(self, _: float) -> None:
         self.uploads.sweep()
@@ -153,45 +158,27 @@ class Engine:
 
     def stats(self) -> dict[str, float]:
         """Counters, whose names end in `_total`, then queue depths and the worker's gauges."""
-        request_logs = [driver.request_log for driver in self.training.models.values()]
-        snapshots = self._shared.snapshots
-        return {
-            "passes_total": self._shared.passes.count,
-            "training_tokens_total": self._shared.passes.tokens,
-            "sampled_tokens_total": self.sampling.sampled_tokens,
-            "worker_restarts_total": self._worker.restarts,
-            "recovery_snapshots_total": self._shared.budget.checkpoints,
-            "journal_seconds_total": self._journal.seconds,
-            "sessions": sum(session.status == "active" for session in self.sessions.live.values()),
-            "models": len(request_logs),
-            "queued_training_requests": sum(len(request_log.unfinished) for request_log in request_logs),
-            "queued_training_bytes": sum(request_log.queued_bytes for request_log in request_logs),
-            "queued_sample_requests": self.sampling.queued.total(),
-            "resident_snapshots": sum(map(snapshots.is_resident, snapshots.all.values())),
-            "snapshot_disk_bytes": sum(snapshot.size for snapshot in snapshots.all.values()),
-            "stability_record_bytes": self._records.bytes,
-            **self._worker.gauges,
-        }
+        active_sessions = sum(session.status == "active" for session in self.sessions.live.values())
+        return {**self.runtime.counters(), "sessions": active_sessions, **self.runtime.gauges()}
 
     async def drain(self) -> None:
         """Refuse new work, and give what was acknowledged some time. The rest stays in the journal."""
         self.sessions.draining = True
-        for _ in range(int(DRAIN_SECONDS / 0.05)):
-            if not self._worker.ready or not (self.training.busy or self.sampling.queued):
+        for _ in range(int(DRAIN_SECONDS / DRAIN_POLL_SECONDS)):
+            if not self.runtime.busy:
                 break
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
         self.futures.close()
 
     async def close(self) -> None:
         self.futures.close()
-        for driver in self.training.models.values():
-            driver.stop()
-        self.training.models.clear()
-        await self._tasks.close()
+        self._housekeeping.cancel()
+        await self.runtime.close()
+        await self._housekeeping.close()
         with contextlib.suppress(StoreError):
             await self.runs.flush()
         with contextlib.suppress(StoreError):
-            await self._journal.write({})
+            await self.runtime.journal.write({})
         self._opened.close()
 
 

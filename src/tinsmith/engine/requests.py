@@ -1,4 +1,4 @@
-"""What can be asked of a model in training. These are journalled by their class and field names."""
+"""What can be asked of a model in training."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,6 +24,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Forward:
+    """Score datums and, with `backward`, add their loss's gradient to the model's."""
+
     examples: Examples
     backward: bool
     layout: Layout = field(default_factory=dict)
@@ -32,11 +34,15 @@ class Forward:
 
 @dataclass(frozen=True)
 class Optimize:
+    """Take one optimiser step with the gradients so far."""
+
     adam: Adam
 
 
 @dataclass(frozen=True)
 class SaveCheckpoint:
+    """Store the model under a name."""
+
     kind: Kind
     name: str
     ttl_seconds: int | None = None
@@ -48,6 +54,8 @@ class SaveCheckpoint:
 
 @dataclass(frozen=True)
 class MakeSampler:
+    """Publish the present weights as a snapshot, behind a new unnamed sampler."""
+
     number: int
     """The sampler's number within the session."""
     inflight: bool = False
@@ -60,6 +68,8 @@ class Begin:
 
 @dataclass(frozen=True)
 class Load:
+    """Replace the weights, and with `optimizer` Adam's state, by those of a checkpoint."""
+
     path: str
     optimizer: bool
 
@@ -79,9 +89,11 @@ class Rejected:
 Request = Forward | Optimize | SaveCheckpoint | MakeSampler | Begin | Load | Unload
 
 
-def changes_model(request: Request | None) -> bool:
+def changes_model(request: Request | Rejected | None) -> bool:
     """Whether a recovery must repeat the request."""
-    return request.backward if isinstance(request, Forward) else isinstance(request, Optimize | Begin | Load)
+    if isinstance(request, Forward):
+        return request.backward
+    return isinstance(request, Optimize | Begin | Load)
 
 
 def size_of(request: Request | Rejected | None) -> int:

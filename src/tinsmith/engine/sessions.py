@@ -45,15 +45,28 @@ class SessionInfo:
 
 
 class Sessions:
-    def __init__(self, db: Database, base_model: str, journal_id: str, timeout: float) -> None:
+    """The sessions of clients: their records, and in `live` those whose work the server still holds.
+
+    `list_samplers` names a session's samplers, and `on_end` is called once when a session ends. Both take its id.
+    """
+
+    def __init__(
+        self,
+        db: Database,
+        base_model: str,
+        journal_id: str,
+        timeout: float,
+        list_samplers: Callable[[str], list[str]] = lambda _: [],
+        on_end: Callable[[str], object] = lambda _: None,
+    ) -> None:
         self._table = SessionTable(db)
         self._base_model = base_model
         self._journal_id = journal_id
         self._timeout = timeout
         self.live: dict[str, LiveSession] = {}
         self.draining = False
-        self.list_samplers: Callable[[str], list[str]] = lambda _: []
-        self.on_end: Callable[[str], object] = lambda _: None
+        self._list_samplers = list_samplers
+        self._on_end = on_end
 
     async def recover(self, with_models: set[str]) -> None:
         """`with_models` are the journal's sessions. Without their records, their files would be taken for garbage."""
@@ -100,11 +113,16 @@ class Sessions:
             session.silence = 0.0
         return session
 
-    def admit(self, owner: str, name: str) -> LiveSession:
-        """As `touch`, for new work."""
+    def touch_active(self, owner: str, name: str) -> LiveSession:
+        """As `touch`, but an ended session is refused."""
         session = self.touch(owner, name)
         if session.status != "active":
             raise NotFoundError(self.why_ended(session.id, session.status))
+        return session
+
+    def admit(self, owner: str, name: str) -> LiveSession:
+        """As `touch_active`, for new work, which a server that is shutting down refuses."""
+        session = self.touch_active(owner, name)
         self.refuse_while_draining()
         return session
 
@@ -113,7 +131,9 @@ class Sessions:
             raise BusyError("The server is shutting down.")
 
     def why_ended(self, session_id: str, status: str) -> str:
-        how = f"expired after {self._timeout:g} seconds without a heartbeat" if status == "expired" else "has finished"
+        how = "has finished"
+        if status == "expired":
+            how = f"expired after {self._timeout:g} seconds without a heartbeat"
         return f"The session {session_id} {how}; start a new client, from a saved checkpoint if there is one."
 
     async def heartbeat(self, owner: str, session_id: str) -> None:
@@ -132,7 +152,7 @@ class Sessions:
             if session and session.owner == owner and session.status == "active":
                 session.status = reason
                 session.silence = 0.0
-                self.on_end(session_id)
+                self._on_end(session_id)
 
     async def sweep(self, seconds: float) -> None:
         for session in list(self.live.values()):
@@ -179,7 +199,7 @@ class Sessions:
         return SessionInfo(
             session=summary.session,
             run_ids=summary.run_ids,
-            sampler_ids=self.list_samplers(summary.session.id),
+            sampler_ids=self._list_samplers(summary.session.id),
             checkpoint_count=len(summary.checkpoint_sizes),
             checkpoint_bytes=sum(summary.checkpoint_sizes),
         )

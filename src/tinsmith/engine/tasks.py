@@ -12,18 +12,15 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def is_cancelled() -> bool:
-    """A task that cancels its own group goes on until it next waits, unless it asks."""
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
-
-
 class Tasks:
+    """A group of background tasks. A `UserError` or `WorkerError` is left for whoever awaits the task to report."""
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._adopt(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._adopt(task)
         return task
 
     def _adopt(self, task: asyncio.Task[Any]) -> None:
@@ -32,7 +29,10 @@ class Tasks:
 
     def _reap(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not isinstance(error, UserError | WorkerError):
+        if task.cancelled():
+            return
+        error = task.exception()
+        if error and not isinstance(error, UserError | WorkerError):
             log.error("A background task failed.", exc_info=error)
 
     def hand_over(self, other: "Tasks") -> None:
@@ -47,6 +47,14 @@ class Tasks:
         for task in self._running:
             task.cancel()
 
+    def cancel_others(self) -> None:
+        """Cancel all but the current task."""
+        current = asyncio.current_task()
+        for task in self._running:
+            if task is not current:
+                task.cancel()
+
     async def close(self) -> None:
+        """Cancel all, and wait until they have ended."""
         self.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)

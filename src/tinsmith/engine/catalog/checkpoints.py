@@ -65,7 +65,7 @@ def _expiry(ttl_seconds: int | None) -> datetime | None:
 class Checkpoints:
     """The catalog of named checkpoints: each is a record in the database and a blob of files in the store.
 
-    Files are stored before their record is committed, and removed after it is deleted. So a record always has its files.
+    Files are stored before their record is committed, and removed after it is deleted, so no record lacks its files.
     """
 
     def __init__(self, db: Database, blobs: Blobs, state: StateFolder, base_model: str, arch: Architecture) -> None:

@@ -17,7 +17,8 @@ from tinsmith.engine.sampling.samplers import Samplers
 from tinsmith.engine.sampling.snapshots import KEEP_THEM, Snapshot, Snapshots
 from tinsmith.engine.sampling.stability import TOP_K, StabilityRecords
 from tinsmith.engine.sessions import Sessions, session_of
-from tinsmith.engine.supervisor.worker import CrashRecord, Worker, WorkerLostError
+from tinsmith.engine.supervisor.isolation import CrashRecord
+from tinsmith.engine.supervisor.worker import Worker, WorkerLostError
 from tinsmith.engine.tasks import Tasks
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Sample

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tinsmith.engine.catalog.checkpoints import Checkpoints, Source
 from tinsmith.engine.errors import WorkerError
-from tinsmith.engine.supervisor.worker import CrashRecord, Worker, WorkerLostError
+from tinsmith.engine.supervisor.isolation import CrashRecord
+from tinsmith.engine.supervisor.worker import Worker, WorkerLostError
 from tinsmith.engine.tasks import Tasks
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import DropSnapshot, LoadSnapshot, Publish

@@ -1,4 +1,4 @@
-"""What the sampler records for `stable_reinforce`, and how it finds its way into a training request."""
+"""The sampler's top k for each sampled token, kept for the losses that need it, and put into their requests."""
 
 import asyncio
 from collections import defaultdict
@@ -71,7 +71,7 @@ class StabilityRecords:
         return {name: result for name, result in stored.items() if isinstance(result, SampleResult)}
 
     async def widen(self, owner: str, request: Forward) -> Forward:
-        """Put the sampler's top k beside each sampled target, as `losses.stable_reinforce` expects."""
+        """Put the sampler's top k beside each sampled target, as `Loss.needs_sampler_top_k` describes."""
         mine = {session.id for session in self._sessions.live.values() if session.owner == owner}
         results = await self.find({_parent(s.sequence_id) for s in request.spans if session_of(s.sequence_id) in mine})
         sequences = {
@@ -96,9 +96,7 @@ def _widen(request: Forward, sequences: Mapping[str, Completion]) -> Forward:
         targets[rows, columns], probabilities[rows, columns], uncovered[rows] = ids, np.exp(logprobs), False
     if uncovered.any():
         datum = examples.offsets.searchsorted(uncovered.argmax(), "right") - 1
-        raise UserError(
-            f"Datum {datum}: stable_reinforce needs a sampled provenance span wherever advantages is not 0."
-        )
+        raise UserError(f"Datum {datum}: {examples.loss} needs a sampled provenance span wherever advantages is not 0.")
     inputs = {**examples.inputs, "sampler_probs": probabilities}
     return replace(request, examples=replace(examples, targets=targets, inputs=inputs), spans=())
 

@@ -1,4 +1,4 @@
-"""The engine's side of the worker: calls and their answers, restarts, and finding the request that crashes it."""
+"""The engine's side of the worker: calls and their answers, and starting the worker again when it dies."""
 
 import asyncio
 import itertools
@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tinsmith.engine.errors import WorkerError
+from tinsmith.engine.supervisor.isolation import CrashRecord
 from tinsmith.engine.supervisor.process import WorkerProcess
 from tinsmith.errors import UserError
 from tinsmith.protocol import commands
@@ -23,56 +24,33 @@ from tinsmith.store.folder import StateFolder
 
 log = logging.getLogger(__name__)
 FROZEN_SECONDS = 10
+"""The silence after which a worker that a signal has stopped is killed."""
 KILLED_STARTS = 5
 """How often the first worker may be killed while it starts. Later ones are started again for ever."""
-NARROWING = 16
 KILL_EVIDENCE = 0.25
 """A SIGKILL from outside may be the kernel's answer to a request that takes too much memory, but need not be."""
 MOST_SHRINKING = 32
 """For lack of memory, passes shrink to no less than what the worker asked for, divided by this."""
-POISON_MESSAGE = (
-    "This request crashed or hung the worker, also when run by itself, and was dropped; see the server's log."
-)
 
 
 class WorkerLostError(WorkerError):
     """The worker died before it answered. Whatever it held in memory is gone."""
 
 
-@dataclass(eq=False)
-class CrashRecord:
-    """What is held against a request that was under way when the worker died.
-
-    Once is chance. After that it is rerun in ever smaller company, and is guilty if the worker dies with it alone.
-    """
-
-    crashes: int = 0
-    max_concurrency: float = math.inf
-    """The most calls that may be under way together with it, itself included."""
-    strikes: float = 0.0
-    message: str = POISON_MESSAGE
-
-    @property
-    def is_poison(self) -> bool:
-        return self.strikes >= 1
-
-    def raise_if_poison(self) -> None:
-        if self.is_poison:
-            raise WorkerError(self.message)
-
-    def note_crash(self, company: int, evidence: float) -> None:
-        if self.max_concurrency == 1:
-            self.strikes += evidence
-        if self.crashes:
-            self.max_concurrency = max(1, company // NARROWING)
-        self.crashes += 1
+def error_of(failure: Failed) -> Exception:
+    if failure.by_user:
+        return UserError(failure.message)
+    return WorkerError(failure.message)
 
 
 @dataclass(eq=False)
 class Call:
+    """One command to the worker, and the future of its answer."""
+
     id: int
     command: Command
-    suspects: Sequence[CrashRecord]
+    crash_records: Sequence[CrashRecord]
+    """Of the requests that it works for."""
     on_progress: Callable[[SampleProgress], None] | None
     answer: asyncio.Future[Done | Failed | None] = field(default_factory=asyncio.Future)
     """`None` if the worker was lost."""
@@ -83,28 +61,39 @@ class Call:
 
     @property
     def max_concurrency(self) -> float:
-        return min((suspect.max_concurrency for suspect in self.suspects), default=math.inf)
+        return min((record.max_concurrency for record in self.crash_records), default=math.inf)
 
     async def value(self) -> Any:
-        answer = self.answer.result() if self.answer.done() else await asyncio.shield(self.answer)
+        """Wait for the answer. Cancelling the wait leaves the call under way."""
+        if not self.answer.done():
+            await asyncio.shield(self.answer)
+        answer = self.answer.result()
         if answer is None:
             raise WorkerLostError("The worker stopped while it was on this request; send it again.")
         if isinstance(answer, Failed):
-            raise (UserError if answer.by_user else WorkerError)(answer.message)
+            raise error_of(answer)
         return answer.value
 
 
 class Worker:
-    """Calls take effect in the order made. While no worker is up, they wait for the next one."""
+    """The client of the worker process, which also keeps that process running.
 
-    def __init__(self, settings: WorkerSettings, state: StateFolder, timeout: float) -> None:
+    Calls take effect in the order made. While no worker is up, they wait for the next one. When one dies, all calls are
+    lost, and `on_loss` is called before any task learns that of its call.
+    """
+
+    def __init__(
+        self, settings: WorkerSettings, state: StateFolder, timeout: float, on_loss: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_loss = on_loss
         self._settings = settings
         self._state = state
         self._timeout = timeout
         self._ids = itertools.count(1)
         self._outbox: deque[Call] = deque()
         self._under_way: dict[int, Call] = {}
-        self._company: dict[int, float] = {}
+        self._concurrency_limits: dict[int, float] = {}
+        """Of the calls under way that have one, by their ids."""
         self._process: WorkerProcess | None = None
         self._started = asyncio.Event()
         self._start_error = ""
@@ -115,8 +104,6 @@ class Worker:
         self.capabilities: Capabilities | None = None
         self.gauges: dict[str, float] = {}
         self.restarts = 0
-        self.on_loss: list[Callable[[], None]] = []
-        """Called before any task learns that its call was lost."""
 
     async def wait_until_started(self) -> Capabilities:
         await self._started.wait()
@@ -130,11 +117,13 @@ class Worker:
         return min(self.capabilities.tokens_per_pass, self._most_tokens)
 
     def call(
-        self, command: Command, *suspects: CrashRecord, on_progress: Callable[[SampleProgress], None] | None = None
+        self, command: Command, *crash_records: CrashRecord, on_progress: Callable[[SampleProgress], None] | None = None
     ) -> Call:
-        for suspect in suspects:
-            suspect.raise_if_poison()
-        self._outbox.append(call := Call(next(self._ids), command, suspects, on_progress))
+        """`crash_records` are those of the requests that the command works for. A poison one is refused."""
+        for record in crash_records:
+            record.raise_if_poison()
+        call = Call(next(self._ids), command, crash_records, on_progress)
+        self._outbox.append(call)
         self._send_waiting()
         return call
 
@@ -147,7 +136,8 @@ class Worker:
 
     def _send_waiting(self) -> None:
         while self.ready and self._outbox:
-            if len(self._under_way) >= min([self._outbox[0].max_concurrency, *self._company.values()]):
+            limit = min([self._outbox[0].max_concurrency, *self._concurrency_limits.values()])
+            if len(self._under_way) >= limit:
                 return
             self._send(self._outbox.popleft())
 
@@ -155,7 +145,7 @@ class Worker:
         assert self._process
         self._under_way[call.id] = call
         if call.max_concurrency < math.inf:
-            self._company[call.id] = call.max_concurrency
+            self._concurrency_limits[call.id] = call.max_concurrency
         call.sent = time.perf_counter()
         self._process.send(commands.Call(call.id, call.command))
 
@@ -164,41 +154,52 @@ class Worker:
         if isinstance(reply, Alive):
             self.gauges = reply.gauges
         elif isinstance(reply, Progress):
-            if (call := self._under_way.get(reply.call_id)) and call.on_progress:
+            call = self._under_way.get(reply.call_id)
+            if call and call.on_progress:
                 call.progressed = True
                 call.on_progress(reply.progress)
-        elif isinstance(reply, Done | Failed) and (call := self._under_way.pop(reply.call_id, None)):
-            self._company.pop(call.id, None)
-            if not isinstance(call.command, commands.Save | commands.Sample):
-                previous, self._last_answer = self._last_answer, time.perf_counter()
-                call.seconds = self._last_answer - max(previous, call.sent)
-            call.answer.set_result(reply)
-            self._send_waiting()
+        elif isinstance(reply, Done | Failed) and reply.call_id in self._under_way:
+            self._answer(self._under_way.pop(reply.call_id), reply)
+
+    def _answer(self, call: Call, reply: Done | Failed) -> None:
+        self._concurrency_limits.pop(call.id, None)
+        if not isinstance(call.command, commands.Save | commands.Sample):
+            began = max(self._last_answer, call.sent)
+            self._last_answer = time.perf_counter()
+            call.seconds = self._last_answer - began
+        call.answer.set_result(reply)
+        self._send_waiting()
 
     async def supervise(self) -> None:
         """Keep a worker running until cancelled, or until the first one fails to start."""
-        failures = 0
+        failed_starts = 0
         while True:
-            restarts = self.restarts
-            problem, status = await self._live()
-            ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-            failures = 0 if self.restarts > restarts else failures + 1
-            if self.capabilities is None and (problem or status >= 0 or failures == KILLED_STARTS):
-                self._start_error = problem or f"The worker {ending} while it started; is there enough memory?"
+            restarts_before = self.restarts
+            problem, status = await self._run_process()
+            if self.restarts > restarts_before:  # It had become ready.
+                failed_starts = 0
+            else:
+                failed_starts += 1
+            was_killed = status < 0 and not problem
+            worth_another_try = was_killed and failed_starts < KILLED_STARTS
+            if self.capabilities is None and not worth_another_try:
+                self._start_error = problem or f"The worker {_ending(status)} while it started; is there enough memory?"
                 self._started.set()
                 return
-            log.warning("The worker %s; starting another. %s", ending, problem)
-            await asyncio.sleep(min(30, 0.1 * 2 ** min(failures, 9)))
+            log.warning("The worker %s; starting another. %s", _ending(status), problem)
+            await asyncio.sleep(min(30, 0.1 * 2 ** min(failed_starts, 9)))
 
-    async def _live(self) -> tuple[str, int]:
+    async def _run_process(self) -> tuple[str, int]:
         """Run one worker to its end. Returns why it could not start, if it said so, and its exit status."""
-        problem, shortage = "", None
+        problem = ""
+        out_of_memory = None
         with self._state.drafting() as scratch:
             try:
                 scratch.mkdir()
-                self._process = process = WorkerProcess()
+                process = WorkerProcess()
             except OSError as error:
                 return f"The worker could not be launched: {error}.", 1
+            self._process = process
             await process.connect()
             try:
                 process.send(replace(self._settings, scratch_dir=scratch))
@@ -208,67 +209,87 @@ class Worker:
                     elif isinstance(reply, Failed) and not self.ready:
                         problem = reply.message
                     elif isinstance(reply, commands.OutOfMemory):
-                        shortage = reply
+                        out_of_memory = reply
                     else:
                         self._take(reply)
             finally:
-                was_ready, self.ready, self._process = self.ready, False, None
+                was_ready = self.ready
+                self.ready = False
+                self._process = None
                 status = await process.end()
         if was_ready:
-            if not (shortage and self._answer_shortage(shortage)):
-                self._blame_all(KILL_EVIDENCE if status == -signal.SIGKILL and not process.killed else 1.0)
+            explained = out_of_memory is not None and self._handle_out_of_memory(out_of_memory)
+            if not explained:
+                self._note_crash(killed_from_outside=status == -signal.SIGKILL and not process.killed)
             self._lose_calls()
         return problem, status
 
-    def _answer_shortage(self, shortage: commands.OutOfMemory) -> bool:
-        """Halve the passes, from which backends cut their micro-batches. Returns whether this death is dealt with."""
-        assert self.capabilities
-        if shortage.datums > 1:
-            if shortage.tokens <= (floor := self.capabilities.tokens_per_pass // MOST_SHRINKING):
-                return False
-            self._most_tokens = max(shortage.tokens // 2, floor)
-            log.warning(
-                "A pass of %d tokens ran out of memory, so passes now hold at most %d tokens. "
-                "A lower max_tokens_per_micro_batch spares the next start this.",
-                shortage.tokens,
-                self._most_tokens,
-            )
-            return True
+    def _become_ready(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self.ready = True
+        self._silence = 0.0
+        self._started.set()
+        self._send_waiting()
+
+    def _handle_out_of_memory(self, report: commands.OutOfMemory) -> bool:
+        """Returns whether this death is dealt with. If not, it counts as a crash."""
+        if report.datums > 1:
+            return self._halve_passes(report.tokens)
         for call in self._under_way.values():
-            if isinstance(call.command, commands.Run) and commands.OutOfMemory.of(call.command.segments) == shortage:
-                call.suspects[0].strikes += 0.5  # A fresh worker may have the room.
-                call.suspects[0].message = (
-                    f"A datum of {shortage.tokens} tokens does not fit into the device's memory, even by itself; "
+            if isinstance(call.command, commands.Run) and commands.OutOfMemory.of(call.command.segments) == report:
+                record = call.crash_records[0]
+                record.strikes += 0.5  # A fresh worker may have the room.
+                record.message = (
+                    f"A datum of {report.tokens} tokens does not fit into the device's memory, even by itself; "
                     "shorten it, or spread the model over more devices."
                 )
                 return True
         return False
 
-    def _become_ready(self, capabilities: Capabilities) -> None:
-        self.capabilities, self.ready, self._silence = capabilities, True, 0.0
-        self._started.set()
-        self._send_waiting()
+    def _halve_passes(self, failed_tokens: int) -> bool:
+        """Backends cut their micro-batches from passes, so those shrink too. Returns whether there was room to."""
+        assert self.capabilities
+        floor = self.capabilities.tokens_per_pass // MOST_SHRINKING
+        if failed_tokens <= floor:
+            return False
+        self._most_tokens = max(failed_tokens // 2, floor)
+        log.warning(
+            "A pass of %d tokens ran out of memory, so passes now hold at most %d tokens. "
+            "A lower max_tokens_per_micro_batch spares the next start this.",
+            failed_tokens,
+            self._most_tokens,
+        )
+        return True
 
-    def _blame_all(self, evidence: float) -> None:
-        for suspect in {suspect for call in self._under_way.values() for suspect in call.suspects}:
-            suspect.note_crash(len(self._under_way), evidence)
+    def _note_crash(self, killed_from_outside: bool) -> None:
+        evidence = KILL_EVIDENCE if killed_from_outside else 1.0
+        records = {record for call in self._under_way.values() for record in call.crash_records}
+        for record in records:
+            record.note_crash(len(self._under_way), evidence)
 
     def _lose_calls(self) -> None:
         lost = [*self._under_way.values(), *self._outbox]
         self.gauges = {}
         self.restarts += 1
-        for waiting in (self._under_way, self._company, self._outbox):
-            waiting.clear()
+        self._under_way.clear()
+        self._concurrency_limits.clear()
+        self._outbox.clear()
         for call in lost:
             call.answer.set_result(None)
-        for listener in self.on_loss:
-            listener()
+        self._on_loss()
 
     def sweep(self, seconds: float) -> None:
         """Kill a worker that hangs. One that is starting may be downloading, and has no limit."""
         self._silence += seconds
-        if process := self._process:
-            hung = self.ready and self._silence > self._timeout
-            if hung or (self._silence > FROZEN_SECONDS and process.frozen):
-                log.error("The worker has been silent for %.0f seconds; killing it.", self._silence)
-                process.kill()
+        if self._process is None:
+            return
+        hung = self.ready and self._silence > self._timeout
+        if hung or (self._silence > FROZEN_SECONDS and self._process.frozen):
+            log.error("The worker has been silent for %.0f seconds; killing it.", self._silence)
+            self._process.kill()
+
+
+def _ending(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status}"
+    return f"exited with status {status}"

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tinsmith.engine.supervisor.worker import Call, CrashRecord, Worker
+from tinsmith.engine.supervisor.isolation import CrashRecord
+from tinsmith.engine.supervisor.worker import Call, Worker
 from tinsmith.protocol.commands import Done, Failed, Run
 from tinsmith.protocol.training import Examples, Segment
 
@@ -31,25 +32,37 @@ class Work:
     failure: Failed | None = None
     failed_in_shared_pass: bool = False
     dispatched: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once its last datum has been sent, or it has failed."""
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once it has all its scores, or has failed."""
 
     @property
     def tokens_left(self) -> int:
         return len(self.examples.tokens) - int(self.examples.offsets[self.sent])
 
+    @property
+    def may_share(self) -> bool:
+        """A request that is suspected of a failure or a crash has passes of its own."""
+        return self.shareable and self.crash_record.max_concurrency == math.inf
+
     def take(self, room: int, at_least: int) -> Segment | None:
-        """The next whole datums that fit."""
+        """The next whole datums that fit into `room` tokens, but no fewer than `at_least`."""
         offsets = self.examples.offsets
-        stop = max(self.sent + at_least, int(offsets.searchsorted(offsets[self.sent] + room, "right")) - 1)
-        if stop <= self.sent:
+        start = self.sent
+        last_that_fits = int(offsets.searchsorted(offsets[start] + room, "right")) - 1
+        stop = max(start + at_least, last_that_fits)
+        if stop <= start:
             return None
-        start, self.sent = self.sent, stop
+        self.sent = stop
         self.passes += 1
         return Segment(self.model_id, self.examples.datums(start, stop))
 
 
 class Passes:
-    """One pass runs, and another waits behind it in the worker, unless holding it back may let it fill up."""
+    """The scheduler of training: it fills passes with the waiting datums of all models, round robin.
+
+    One pass runs, and another waits behind it in the worker, unless holding it back may let it fill up.
+    """
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -96,14 +109,18 @@ class Passes:
         for model_id, queue in list(self._queues.items()):
             before = len(works)
             while queue and (not works or _can_share(works[0], queue[0])):
-                if not (segment := queue[0].take(room, at_least=0 if works else 1)):
+                work = queue[0]
+                at_least = 0 if works else 1  # A datum longer than the budget goes by itself.
+                segment = work.take(room, at_least)
+                if segment is None:
                     break
-                works.append(queue[0])
+                works.append(work)
                 segments.append(segment)
                 room -= len(segment.examples.tokens)
-                if not queue[0].tokens_left:
-                    queue.popleft().dispatched.set()
-            if len(works) > before:
+                if not work.tokens_left:
+                    queue.popleft()
+                    work.dispatched.set()
+            if len(works) > before:  # It has had its turn, and goes to the back.
                 del self._queues[model_id]
                 if queue:
                     self._queues[model_id] = queue
@@ -123,13 +140,15 @@ class Passes:
                     work.ended.set()
         elif answer:
             for work in works:
-                self._fail(work, answer, in_company=len(works) > 1)
+                self._fail(work, answer, shared=len(works) > 1)
         self._send_soon()
 
-    def _fail(self, work: Work, failure: Failed, in_company: bool) -> None:
+    def _fail(self, work: Work, failure: Failed, shared: bool) -> None:
         if not work.failure:
-            work.failure, work.failed_in_shared_pass = failure, in_company
-        if work in (queue := self._queues.get(work.model_id, deque())):
+            work.failure = failure
+            work.failed_in_shared_pass = shared
+        queue = self._queues.get(work.model_id)
+        if queue and work in queue:
             queue.remove(work)
             if not queue:
                 self.withdraw(work.model_id)
@@ -138,6 +157,4 @@ class Passes:
 
 
 def _can_share(first: Work, other: Work) -> bool:
-    return first.backward == other.backward and all(
-        work.shareable and work.crash_record.max_concurrency == math.inf for work in (first, other)
-    )
+    return first.backward == other.backward and first.may_share and other.may_share

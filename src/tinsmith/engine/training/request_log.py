@@ -1,57 +1,55 @@
-"""One model's requests in the order of their numbers, and their place in the journal.
-
-The model's state is always its origin plus the jobs after it, so it can be rebuilt at any time.
-"""
+"""One model's requests in the order of their numbers, and their place in the journal."""
 
 import asyncio
 import contextlib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from tinsmith.engine.futures import OUTCOME, Futures
 from tinsmith.engine.outcomes import Failure, Outcome
-from tinsmith.engine.requests import Forward, Request, changes_model, size_of
-from tinsmith.engine.supervisor.worker import CrashRecord
+from tinsmith.engine.requests import Forward, Rejected, Request, changes_model, size_of
+from tinsmith.engine.supervisor.isolation import CrashRecord
 from tinsmith.engine.tasks import Tasks
+from tinsmith.engine.training.job import Job, RequestState
 from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Changes, Damaged, Journal
 from tinsmith.weights.parameters import ModelSpec, Part
 
-ORIGIN, REQUEST, FINISHED = "origin", "request", "finished"
-"""The kinds of a model's journal entries. A finished request without a `REQUEST` entry left the model unchanged."""
+ORIGIN = "origin"
+"""The kind of the journal entry that holds a model's `Origin`."""
+REQUEST = "request"
+"""The kind of the entry that holds a request, for as long as a replay may have to run it."""
+FINISHED = "finished"
+"""The kind of the entry that marks a request as finished: `APPLIED` beside a `REQUEST` entry, and otherwise `DONE`."""
 STEP_GAP_SECONDS = 5
 """The SDK sends a step or a save only when it has done with all earlier numbers, so these need not wait long."""
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a replay starts."""
+    """Where a replay starts: at a recovery checkpoint, or else at the model's creation."""
 
     spec: ModelSpec
     key: str
     """Random, and the name of the model's folder."""
     seq: int = -1
-    """The last request that the recovery snapshot includes. Without one, request 0 creates the model."""
+    """The last request that the recovery checkpoint includes. Without one, request 0 creates the model."""
     parts: tuple[Part, ...] = ()
 
-
-@dataclass(eq=False)
-class Job:
-    id: str
-    seq: int
-    request: Request | None
-    """`None` once it is certain that a replay can skip it."""
-    size: int = 0
-    concluding: bool = False
-    """Nothing that happens to the worker can change its outcome any more."""
-    shareable: bool = True
-    crash_record: CrashRecord = field(default_factory=CrashRecord)
-    finished: asyncio.Event = field(default_factory=asyncio.Event)
+    @property
+    def has_checkpoint(self) -> bool:
+        return self.seq >= 0
 
 
 class RequestLog:
+    """The write-ahead log of one model: its origin, and every request since then in the order of their numbers.
+
+    The model is always its origin plus the requests after it, so it can be rebuilt at any time. The log puts arriving
+    requests in order, resolves their futures, and keeps the journal in step with their states.
+    """
+
     def __init__(
         self, model_id: str, origin: Origin, state: StateFolder, journal: Journal, futures: Futures, tasks: Tasks
     ) -> None:
@@ -65,58 +63,108 @@ class RequestLog:
         self.jobs: list[Job] = []
         """All since the origin, without a gap."""
         self.next_seq = origin.seq + 1
+        """The first number that has not arrived."""
         self.trimmed = origin.seq
         """The last request that may have left the journal. Past the origin, if a trim was cancelled as it wrote."""
         self.early: dict[int, Job] = {}
         """Those behind a gap."""
         self.arriving: dict[int, asyncio.Task[None]] = {}
-        """Those that are being journalled."""
+        """The tasks that are checking and journalling the `RECEIVED` ones."""
         self.unfinished: set[Job] = set()
         self.queued_bytes = 0
         self.grew = asyncio.Event()
+        """Set whenever `jobs` gains one."""
         self.broken: Failure | None = None
+        """Why the model cannot be rebuilt. Every further request fails with this."""
         self._gap_seconds = 0.0
 
     async def recover(self) -> Self:
+        """Read the requests back from the journal."""
         requests = await self._journal.read([self.id], REQUEST)
         finished = await self._journal.read([self.id], FINISHED)
         for request_id in requests | finished:
             request = requests.get(request_id)
             if isinstance(request, Damaged):
-                self.broken, request = Failure(request.message, by_user=False), None
-            job = self.job(int(request_id.rpartition(":")[2]), request)
-            if request_id in finished:
-                job.concluding = True
-                job.finished.set()
-            self.add(job)
+                self.broken = Failure(request.message, by_user=False)
+                request = Rejected(request.message)
+            if request_id not in finished:
+                state = RequestState.RECEIVED
+            elif changes_model(request):
+                state = RequestState.APPLIED
+            else:
+                state = RequestState.DONE
+            seq = int(request_id.rpartition(":")[2])
+            self.add(Job(request_id, seq, request, size_of(request), state))
         return self
 
-    def job(self, seq: int, request: Request | None) -> Job:
+    def job(self, seq: int, request: Request | Rejected) -> Job:
+        """A new job, which is not in the log until it is added."""
         return Job(f"{self.id}:{seq}", seq, request, size_of(request))
+
+    def job_at(self, seq: int) -> Job:
+        return self.jobs[seq - self.origin.seq - 1]
 
     def knows(self, seq: int) -> bool:
         return seq < self.next_seq or seq in self.early or seq in self.arriving
 
     @property
     def free_seq(self) -> int:
+        """The number after all that have arrived."""
         return max([self.next_seq - 1, *self.early, *self.arriving]) + 1
 
     @property
     def runnable(self) -> bool:
-        """Whether unfinished work is not held up by a gap."""
+        """Whether there is unfinished work that no gap holds up."""
         return any(job.seq < self.next_seq for job in self.unfinished)
 
     def add(self, job: Job) -> None:
-        if not job.finished.is_set():
+        """Put a job in its place, and unblock those that were waiting for its number."""
+        if job.state is RequestState.RECEIVED:
+            job.move_to(RequestState.BLOCKED)
             self._futures.open(job.id)
             self.unfinished.add(job)
             self.queued_bytes += job.size
         self.early[job.seq] = job
         self.restart_gap_timer()
         while self.next_seq in self.early:
-            self.jobs.append(self.early.pop(self.next_seq))
+            in_order = self.early.pop(self.next_seq)
+            if in_order.state is RequestState.BLOCKED:
+                in_order.move_to(RequestState.WAITING)
+            self.jobs.append(in_order)
             self.next_seq += 1
             self.grew.set()
+
+    def requeue_running(self) -> None:
+        """The model is about to be rebuilt, so what was running waits for its turn again."""
+        for job in self.unfinished:
+            if job.state is RequestState.RUNNING:
+                job.move_to(RequestState.WAITING)
+
+    async def wait_for(self, seq: int) -> Job:
+        """The job with this number, once it and all before it have arrived."""
+        while seq >= self.next_seq:
+            await self._wait_for_growth()
+        return self.job_at(seq)
+
+    async def wait_until_runnable(self) -> None:
+        while not self.runnable:
+            await self._wait_for_growth()
+
+    async def _wait_for_growth(self) -> None:
+        self.grew.clear()
+        await self.grew.wait()
+
+    async def wait_for_all_before(self, job: Job) -> None:
+        for earlier in self._unfinished_before(job):
+            await earlier.finished.wait()
+
+    async def wait_for_saves_before(self, job: Job) -> None:
+        for earlier in self._unfinished_before(job):
+            if earlier.is_pending_save:
+                await earlier.finished.wait()
+
+    def _unfinished_before(self, job: Job) -> list[Job]:
+        return [other for other in self.unfinished if other.seq < job.seq]
 
     def restart_gap_timer(self) -> None:
         self._gap_seconds = 0.0
@@ -126,78 +174,89 @@ class RequestLog:
         if not self.early or self.arriving:
             return
         self._gap_seconds += seconds
-        if any(job.request and not isinstance(job.request, Forward) for job in self.early.values()):
+        blocked = (job for job in self.early.values() if job.state is RequestState.BLOCKED)
+        if any(not isinstance(job.request, Forward | Rejected) for job in blocked):
             timeout = min(timeout, STEP_GAP_SECONDS)
-        if self._gap_seconds >= timeout:
-            for seq in range(self.next_seq, min(self.early)):
-                self.add(job := self.job(seq, None))
-                late = f"Request {seq} was skipped: it came over {timeout:g} seconds after later ones."
-                self.fail(job, Failure(late, by_user=True))
+        if self._gap_seconds < timeout:
+            return
+        for seq in range(self.next_seq, min(self.early)):
+            message = f"Request {seq} was skipped: it came over {timeout:g} seconds after later ones."
+            skipped = self.job(seq, Rejected(message))
+            self.add(skipped)
+            self.fail(skipped, Failure(message, by_user=True))
 
-    def tell(self, job: Job, outcome: Outcome) -> None:
+    def resolve(self, job: Job, outcome: Outcome) -> None:
         """Resolve the future. If a crash comes before the journal has this, a replay gives the outcome again."""
         if self._futures.is_pending(job.id):
             self._journal.write_later({(job.id, OUTCOME): outcome})
             self._futures.resolve(job.id, outcome)
 
     def finish(self, job: Job) -> None:
+        """End a job that the worker has carried out. One that was only replayed stays `APPLIED`."""
         job.crash_record = CrashRecord()
-        if not job.concluding:
-            job.concluding = True
-            self._journal.write_later(self._closing_entries(job))
-            self._mark_finished(job)
-
-    async def conclude(self, job: Job, outcome: Outcome) -> None:
-        """Finish a job that must never run again, and tell the client only when the journal knows that."""
-        job.concluding = True
-        told = {(job.id, OUTCOME): outcome} if self._futures.is_pending(job.id) else {}
-        with contextlib.suppress(StoreError):
-            await self._journal.write({**self._closing_entries(job), **told}, insist=True)
-        self._futures.resolve(job.id, outcome)
-        self._mark_finished(job)
+        if job.is_settled:
+            return
+        if changes_model(job.request):
+            self._journal.write_later({(job.id, FINISHED): True})
+            self._mark_finished(job, RequestState.APPLIED)
+        else:
+            self._journal.write_later(_done_entries(job))
+            self._mark_finished(job, RequestState.DONE)
 
     def fail(self, job: Job, failure: Failure) -> None:
         """Fail a job that has left the model unchanged, or will have after a replay."""
-        if not job.concluding:
-            job.concluding, job.request = True, None
+        if not job.is_settled:
+            job.move_to(RequestState.FAILING)
             self._tasks.spawn(self.conclude(job, failure))
 
-    def _closing_entries(self, job: Job) -> Changes:
-        if changes_model(job.request):
-            return {(job.id, FINISHED): True}
-        return {(job.id, FINISHED): True, (job.id, REQUEST): None}
+    async def conclude(self, job: Job, outcome: Outcome) -> None:
+        """End a `COMMITTING` or `FAILING` job. It must never run again, so the journal learns before the client."""
+        entries = dict(_done_entries(job))
+        if self._futures.is_pending(job.id):
+            entries[job.id, OUTCOME] = outcome
+        with contextlib.suppress(StoreError):
+            await self._journal.write(entries, insist=True)
+        self._futures.resolve(job.id, outcome)
+        self._mark_finished(job, RequestState.DONE)
 
-    def _mark_finished(self, job: Job) -> None:
-        if not changes_model(job.request):  # Only now, as later saves and loads wait for the saves before them.
-            job.request = None
+    def _mark_finished(self, job: Job, state: RequestState) -> None:
+        job.move_to(state)
         self.unfinished.remove(job)
         self.queued_bytes -= job.size
-        job.finished.set()
 
     def folder_of(self, seq: int, loaded: bool = False) -> Path:
-        """For the recovery snapshot after a request, or for the checkpoint that it loads."""
-        return self.folder / (f"{seq}-loaded" if loaded else str(seq))
+        """For the recovery checkpoint after a request or, with `loaded`, for the checkpoint that the request loads."""
+        if loaded:
+            return self.folder / f"{seq}-loaded"
+        return self.folder / str(seq)
 
     async def trim(self, covered: list[Job], snapshot: Path, parts: tuple[Part, ...]) -> None:
-        """Replace the first jobs by a recovery snapshot of the state after them."""
+        """Replace the first jobs by a recovery checkpoint of the state after them, whose draft is `snapshot`."""
         for job in covered:
             await job.finished.wait()
         origin = replace(self.origin, seq=covered[-1].seq, parts=parts)
         await self._state.keep(snapshot, self.folder_of(origin.seq))
-        entries = {(job.id, kind): None for job in covered for kind in (REQUEST, FINISHED)}
         self.trimmed = origin.seq
-        await self._journal.write({(self.id, ORIGIN): origin, **entries})
+        await self._journal.write({(self.id, ORIGIN): origin, **_deletions(covered)})
         self.origin = origin
         del self.jobs[: len(covered)]
-        loaded = {self.folder_of(job.seq, loaded=True).name for job in self.jobs}
-        self._state.discard_all_but(self.folder, {self.folder_of(origin.seq).name, *loaded})
+        needed = {self.folder_of(job.seq, loaded=True).name for job in self.jobs}
+        needed.add(self.folder_of(origin.seq).name)
+        self._state.discard_all_but(self.folder, needed)
 
     async def erase(self) -> None:
         """Take the model out of the journal and off the disk. The outcomes stay for their futures."""
         while self.unfinished:
             await next(iter(self.unfinished)).finished.wait()
         jobs = [*self.jobs, *self.early.values()]
-        entries = {(job.id, kind): None for job in jobs for kind in (REQUEST, FINISHED)}
         with contextlib.suppress(StoreError):
-            await self._journal.write({(self.id, ORIGIN): None, **entries}, insist=True)
+            await self._journal.write({(self.id, ORIGIN): None, **_deletions(jobs)}, insist=True)
         self._state.discard(self.folder)
+
+
+def _done_entries(job: Job) -> Changes:
+    return {(job.id, FINISHED): True, (job.id, REQUEST): None}
+
+
+def _deletions(jobs: list[Job]) -> Changes:
+    return {(job.id, kind): None for job in jobs for kind in (REQUEST, FINISHED)}

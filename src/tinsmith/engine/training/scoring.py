@@ -19,12 +19,14 @@ async def score(request: Forward, pieces: list[np.ndarray]) -> Scored | Failure:
     return await asyncio.to_thread(_score, request, pieces)
 
 
-def _score(request: Forward, pieces: list[np.ndarray]) -> Scored | Failure:
-    examples, scores = request.examples, np.concatenate(pieces)
+def _score(request: Forward, scores_by_pass: list[np.ndarray]) -> Scored | Failure:
+    examples = request.examples
+    scores = np.concatenate(scores_by_pass)
     loss, _ = losses.evaluate(examples, scores)
     consequence = " The next optim_step will be skipped if its gradient is not finite." if request.backward else ""
-    if not (finite := np.isfinite(scores).all(axis=1)).all():
-        datum = examples.offsets.searchsorted(finite.argmin(), "right") - 1
+    finite_rows = np.isfinite(scores).all(axis=1)
+    if not finite_rows.all():
+        datum = examples.offsets.searchsorted(finite_rows.argmin(), "right") - 1
         return Failure(
             f"Datum {datum}: the model's outputs are not finite (NaN or infinite), so its weights have diverged; "
             f"resume from a checkpoint with a lower learning rate.{consequence}",
@@ -32,6 +34,6 @@ def _score(request: Forward, pieces: list[np.ndarray]) -> Scored | Failure:
         )
     if not math.isfinite(loss):
         return Failure(f"The {examples.loss} loss is not finite ({loss}); check its inputs.{consequence}", by_user=True)
-    if "sampler_probs" in examples.inputs:  # The further columns are the engine's own.
+    if losses.LOSSES[examples.loss].needs_sampler_top_k:  # The further columns are the engine's own.
         scores = scores[:, :1].copy()
     return Scored(scores, examples.lengths, examples.loss, {"loss:sum": loss}, request.layout)

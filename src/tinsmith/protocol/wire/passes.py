@@ -75,8 +75,8 @@ def read_pass(request: messages.Message, arch: Architecture) -> Pass:
     for index, (datum, length) in enumerate(zip(datums, lengths, strict=True)):
         with naming(f"Datum {index}:"):
             inputs.append(_read_inputs(datum, request.loss_fn, length, max_width, arch.vocab_size))
-            if request.loss_fn == "stable_reinforce":
-                spans += [(index, *span) for span in _read_spans(datum, length)]
+            if loss.needs_sampler_top_k:
+                spans += [(index, *span) for span in _read_spans(datum, request.loss_fn, length)]
     widths = np.array([sum(arrays[TARGETS].shape[1:]) for arrays in inputs], np.int32)
     packed = {name: _pack([arrays[name] for arrays in inputs], max(1, widths.max())) for name in inputs[0]}
     targets = packed.pop(TARGETS)
@@ -156,7 +156,7 @@ def _check_names(given: Collection[str], loss_name: str) -> None:
             raise UserError(f"the loss {loss_name} has no input '{brief(name)}'; it takes {', '.join(known)}")
 
 
-def _read_spans(datum: messages.Message, length: int) -> list[tuple[int, int, str, int]]:
+def _read_spans(datum: messages.Message, loss_name: str, length: int) -> list[tuple[int, int, str, int]]:
     sampled, position = [], 0
     for span in datum.target_spans:
         run = span.sampled if span.HasField("sampled") else span.prompt
@@ -167,7 +167,7 @@ def _read_spans(datum: messages.Message, length: int) -> list[tuple[int, int, st
         position += run.length
     if position != length:
         raise UserError(
-            f"loss_fn_input_spans covers {position} of {length} targets, but stable_reinforce needs to know where "
+            f"loss_fn_input_spans covers {position} of {length} targets, but {loss_name} needs to know where "
             "each came from; use Datum.with_provenance"
         )
     return sampled

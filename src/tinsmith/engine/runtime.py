@@ -1,0 +1,173 @@
+"""Everything that serves one base model."""
+
+from functools import partial
+
+from tinsmith.engine.catalog.checkpoints import Checkpoints
+from tinsmith.engine.catalog.runs import Runs
+from tinsmith.engine.catalog.uploads import Uploads
+from tinsmith.engine.futures import Futures
+from tinsmith.engine.sampling.limits import SequenceLimits
+from tinsmith.engine.sampling.samplers import Samplers
+from tinsmith.engine.sampling.service import Sampling
+from tinsmith.engine.sampling.snapshots import Snapshots
+from tinsmith.engine.sampling.stability import StabilityRecords
+from tinsmith.engine.sessions import Sessions
+from tinsmith.engine.settings import EngineSettings
+from tinsmith.engine.supervisor.worker import Worker
+from tinsmith.engine.tasks import Tasks
+from tinsmith.engine.training.dispatcher import Dispatcher
+from tinsmith.engine.training.driver import Driver
+from tinsmith.engine.training.passes import Passes
+from tinsmith.engine.training.publishing import Publisher
+from tinsmith.engine.training.recovery import Compactor, ReplayBudget
+from tinsmith.engine.training.request_log import ORIGIN
+from tinsmith.engine.training.saving import Checkpointer, DraftWriter
+from tinsmith.engine.training.service import Training
+from tinsmith.store.folder import StateFolder
+from tinsmith.store.journal import Journal
+from tinsmith.weights.architecture import Architecture
+
+SEQUENCES_PER_SESSION = 1024
+"""How many one session may have in the worker for one set of weights, unless `sample_max_num_sequences` is given."""
+
+
+class Runtime:
+    """One base model's worker and journal, with the training, sampling and uploads that depend on them.
+
+    This is the one place where those parts are put together. Each is given what it uses when it is made.
+    """
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        *,
+        arch: Architecture,
+        state: StateFolder,
+        journal: Journal,
+        sessions: Sessions,
+        futures: Futures,
+        checkpoints: Checkpoints,
+        runs: Runs,
+    ) -> None:
+        self.journal = journal
+        self._tasks = Tasks()
+        self.worker = Worker(settings.worker, state, settings.worker_timeout, on_loss=self._worker_lost)
+        self.uploads = Uploads(settings.worker, arch, state, journal, checkpoints)
+
+        self._records = StabilityRecords(sessions, journal)
+        self._snapshots = Snapshots(self.worker, state, checkpoints, self._tasks, settings.snapshot_budget_gb * 1e9)
+        self.samplers = Samplers(sessions, self._snapshots, checkpoints, self._records, journal)
+        self.sampling = Sampling(
+            arch,
+            sessions,
+            self.samplers,
+            self._snapshots,
+            self._records,
+            futures,
+            journal,
+            self.worker,
+            SequenceLimits(_sequences_per_session(settings)),
+            self._tasks,
+        )
+
+        self._passes = Passes(self.worker)
+        self._budget = ReplayBudget(settings.replay_seconds)
+        drafts = DraftWriter(self.worker, state)
+        publisher = Publisher(drafts, self.samplers, self._snapshots, journal)
+        new_dispatcher = partial(
+            Dispatcher,
+            worker=self.worker,
+            passes=self._passes,
+            checkpointer=Checkpointer(self.worker, drafts, checkpoints, self._tasks),
+            publisher=publisher,
+            compactor=Compactor(drafts, self._budget),
+        )
+        new_driver = partial(
+            Driver, worker=self.worker, passes=self._passes, tasks=self._tasks, new_dispatcher=new_dispatcher
+        )
+        self.training = Training(
+            settings,
+            sessions,
+            futures,
+            self._records,
+            journal,
+            state=state,
+            worker=self.worker,
+            checkpoints=checkpoints,
+            runs=runs,
+            publisher=publisher,
+            budget=self._budget,
+            tasks=self._tasks,
+            new_driver=new_driver,
+        )
+
+    def _worker_lost(self) -> None:
+        self.training.rebuild_all()
+
+    def start_worker(self) -> None:
+        self._tasks.spawn(self.worker.supervise())
+
+    async def sessions_with_models(self) -> set[str]:
+        """According to the journal."""
+        return await self.journal.roots(ORIGIN)
+
+    async def recover(self) -> None:
+        """Take up the journal's work, once sessions and futures are back. Each part builds on those before it."""
+        await self._records.recover()
+        await self.samplers.recover()
+        await self.training.recover()
+        await self.sampling.recover()
+        await self.uploads.recover()
+
+    @property
+    def busy(self) -> bool:
+        """Whether the worker is up, and has acknowledged work left to do."""
+        return self.worker.ready and (self.training.busy or bool(self.sampling.queued))
+
+    def sweep(self, seconds: float) -> None:
+        self.worker.sweep(seconds)
+        self.training.sweep(seconds)
+        self.journal.flush()
+
+    def release(self, session_id: str) -> bool:
+        """Free what an ended session holds. Returns whether all of it has gone."""
+        freed = self.training.release(session_id)
+        self.sampling.release(session_id)
+        self.samplers.release(session_id)
+        return freed
+
+    def counters(self) -> dict[str, float]:
+        return {
+            "passes_total": self._passes.count,
+            "training_tokens_total": self._passes.tokens,
+            "sampled_tokens_total": self.sampling.sampled_tokens,
+            "worker_restarts_total": self.worker.restarts,
+            "recovery_snapshots_total": self._budget.checkpoints,
+            "journal_seconds_total": self.journal.seconds,
+        }
+
+    def gauges(self) -> dict[str, float]:
+        logs = self.training.logs
+        snapshots = self._snapshots.all.values()
+        return {
+            "models": len(logs),
+            "queued_training_requests": sum(len(log.unfinished) for log in logs),
+            "queued_training_bytes": sum(log.queued_bytes for log in logs),
+            "queued_sample_requests": self.sampling.queued.total(),
+            "resident_snapshots": sum(self._snapshots.is_resident(snapshot) for snapshot in snapshots),
+            "snapshot_disk_bytes": sum(snapshot.size for snapshot in snapshots),
+            "stability_record_bytes": self._records.bytes,
+            **self.worker.gauges,
+        }
+
+    async def close(self) -> None:
+        """Stop all work and the worker. What is unfinished stays in the journal."""
+        self.training.stop()
+        await self._tasks.close()
+
+
+def _sequences_per_session(settings: EngineSettings) -> int:
+    running_batch = settings.worker.config.sample_max_num_sequences
+    if running_batch:
+        return 2 * running_batch
+    return SEQUENCES_PER_SESSION
