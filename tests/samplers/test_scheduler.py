@@ -230,6 +230,14 @@ def test_long_replies_hold_only_the_pages_of_their_window(window, pages_each, ov
     assert plain(result) == plain(finish(toy(window=window, keep_pages=True)[0], [request])[0])
 
 
+def test_a_page_is_not_given_away_within_the_prefill_that_fills_it():
+    # The second job fits only in pages that the first has used.
+    jobs = [job("a", 33, scoring=PromptScoring()), job("b", 25)]
+    results = finish(toy(window=5, pages=12)[0], jobs)
+    expected = finish(toy(window=5, keep_pages=True)[0], jobs)
+    assert [plain(result) for result in results] == [plain(result) for result in expected]
+
+
 def test_a_long_prompt_gives_up_its_pages_chunk_by_chunk():
     sampler, _ = toy(window=5, prefill_tokens=16)
     held = []
