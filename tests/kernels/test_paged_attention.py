@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tinsmith.kernels import paged_attention, upload
-from tinsmith.kernels.paged_attention import KVCache, ReferenceAttention, Spans, prefill_attention
+from tinsmith.kernels.paged_attention import ReferenceAttention, prefill_attention
+from tinsmith.kernels.paged_attention_common import KVCache, Spans
 
 PAGE, LAYER = 16, 1
 SHAPES = [(4, 2, 128), (3, 1, 24)]

@@ -9,10 +9,10 @@ import torch
 from tests.support.models import tiny_model
 from tests.support.sampling import assert_matches_one_pass, finish, make_sampler, mixed_jobs
 from tinsmith import kernels
+from tinsmith.families import read_description
 from tinsmith.models.adapter import Adapter
 from tinsmith.models.loading import load_decoder
 from tinsmith.samplers.builtin.graphs import Graphs
-from tinsmith.weights.architecture import read_architecture
 
 
 class Replays:
@@ -34,7 +34,7 @@ def count_adapters():
 def test_padded_and_replayed_steps_match_one_pass(device, monkeypatch):
     on_gpu = device.type == "cuda"
     folder = tiny_model("qwen3") if on_gpu else tiny_model("qwen3", num_hidden_layers=1)
-    decoder = load_decoder(folder, read_architecture(folder), device, torch.float32)
+    decoder = load_decoder(folder, read_description(folder), device, torch.float32)
     sampler, adapters = make_sampler(
         decoder, Graphs(device) if on_gpu else Replays(), max_sequences=12 if on_gpu else 7, overlap=True
     )

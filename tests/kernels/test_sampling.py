@@ -5,7 +5,8 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from tinsmith.kernels.sampling import Draws, draw, reference_draw, top_logits
+from tinsmith.kernels.sampling import draw, reference_draw, top_logits
+from tinsmith.kernels.sampling_common import Draws
 from tinsmith.protocol.randomness import mix
 
 VOCAB = 1201

@@ -9,19 +9,19 @@ import torch
 from tests.support.models import VOCAB, tiny_model
 from tests.support.sampling import assert_matches_one_pass, finish, make_sampler, mixed_jobs, random_adapter
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
 from tinsmith.models.loading import load_decoder
 from tinsmith.protocol.sampling import PromptScoring, SampleJob
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.samplers.builtin import scoring
 from tinsmith.samplers.builtin.build import build_sampler
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.parameters import ModelSpec
 
 PROMPT = np.arange(5, 45, dtype=np.int32)
 
 
 def load(folder):
-    return load_decoder(folder, read_architecture(folder), torch.device("cpu"), torch.float32)
+    return load_decoder(folder, read_description(folder), torch.device("cpu"), torch.float32)
 
 
 @pytest.fixture(scope="module")

@@ -4,79 +4,17 @@ Nothing past a sequence's last token is ever read: a reused page may hold NaN, w
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tinsmith.families.description import ModelDescription
 from tinsmith.kernels import uses_triton
+from tinsmith.kernels.paged_attention_common import KVCache, Spans
 
 GATHER_BYTES = 2**21
 """How many bytes of keys are gathered at a time. They should still be in the CPU's cache when attention reads them."""
-
-
-class KVCache:
-    """Keys and values as [layers, 2, kv_heads, pages, page_size, head_dim], allocated when first used."""
-
-    def __init__(
-        self, arch: ModelDescription, pages: int, page_size: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        state = arch.layers[0].mixer.state
-        self.kv_heads, self.head_dim, self.pages, self.page_size = state.num_kv_heads, state.head_dim, pages, page_size
-        self.device, self.dtype = device, dtype
-        self.address = torch.zeros(1, dtype=torch.int64, device=self.device)
-        """Kernels find the memory through this, so that CUDA graphs stay valid when it is freed and made anew."""
-        self._shape = (arch.num_layers, 2, self.kv_heads, pages, page_size, self.head_dim)
-        self._memory: Tensor | None = None
-
-    def allocate(self) -> Tensor:
-        if self._memory is None:
-            # Left unwritten, so that on a CPU only the pages in use are committed.
-            self._memory = torch.empty(self._shape, dtype=self.dtype, device=self.device)
-            self.address.fill_(self._memory.data_ptr())
-        return self._memory
-
-    def free(self) -> None:
-        self._memory = None
-
-    def store(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Write [tokens, kv_heads, head_dim] keys and values. A slot is page * page_size + offset."""
-        for memory, new in zip(self.allocate()[layer].flatten(2, 3), (keys, values), strict=True):
-            memory.index_copy_(1, slots, new.transpose(0, 1))
-
-    def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
-        memory = self.allocate()
-        memory.index_copy_(3, targets, memory.index_select(3, sources))
-
-
-@dataclass(frozen=True)
-class Spans:
-    """Where the rows of a batch belong. Sequence i has `counts[i]` consecutive rows, from position `starts[i]`."""
-
-    starts: np.ndarray
-    counts: np.ndarray
-    pages: np.ndarray
-    """The page lists of all sequences, one after the other."""
-    page_starts: np.ndarray
-    """Where each sequence's list begins in `pages`."""
-
-    @property
-    def first_rows(self) -> np.ndarray:
-        return np.cumsum(self.counts) - self.counts
-
-    @property
-    def positions(self) -> np.ndarray:
-        return np.arange(self.counts.sum()) + np.repeat(self.starts - self.first_rows, self.counts)
-
-    def slots(self, sequences: np.ndarray, positions: np.ndarray, page_size: int) -> np.ndarray:
-        pages = self.pages[self.page_starts[sequences] + positions // page_size]
-        return pages.astype(np.int64) * page_size + positions % page_size
-
-    def new_slots(self, page_size: int) -> np.ndarray:
-        return self.slots(np.repeat(np.arange(len(self.counts)), self.counts), self.positions, page_size)
 
 
 def prefill_attention(cache: KVCache, spans: Spans) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:

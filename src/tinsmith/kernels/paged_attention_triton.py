@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.kernels import upload
-from tinsmith.kernels.paged_attention import KVCache, Spans
+from tinsmith.kernels.paged_attention_common import KVCache, Spans
 
 DECODE = {"KEYS": 32, "num_warps": 1, "num_stages": 5}
 DECODE_PROGRAMS = 512

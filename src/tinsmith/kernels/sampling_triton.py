@@ -5,46 +5,67 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tinsmith.kernels import sampling
-from tinsmith.kernels.sampling import Draws
+from tinsmith.kernels import sampling_common
+from tinsmith.kernels.sampling_common import Draws
 
 CUT = {"SPAN": 8192, "num_warps": 16}
 WEIGH = {"BLOCKS": 8, "num_warps": 4}
 
-BLOCK = tl.constexpr(sampling.BLOCK)
-COLDEST = tl.constexpr(sampling.COLDEST)
+BLOCK = tl.constexpr(sampling_common.BLOCK)
+COLDEST = tl.constexpr(sampling_common.COLDEST)
 
 
 def draw(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    """Three kernels: find each row's cut for top-k and top-p, weigh the blocks, and pick a block and a token in it."""
     rows, vocab = logits.shape
-    blocks, stride = triton.cdiv(vocab, sampling.BLOCK), logits.stride(0)
-    cuts, logprobs = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
+    stride = logits.stride(0)
+    blocks = triton.cdiv(vocab, sampling_common.BLOCK)
+    bits = 16 if logits.dtype == torch.bfloat16 else 32
+    cuts = logits.new_empty(rows, dtype=torch.float32)
+    logprobs = logits.new_empty(rows, dtype=torch.float32)
     summary = logits.new_empty((rows, 3, blocks), dtype=torch.float32)
     tokens = logits.new_empty(rows, dtype=torch.int32)
-    bits = 16 if logits.dtype == torch.bfloat16 else 32
+
     _find_cuts[(rows,)](logits, stride, draws.temperature, draws.top_k, draws.top_p, cuts, vocab, bits, **CUT)
-    _weigh_blocks[rows, triton.cdiv(blocks, WEIGH["BLOCKS"])](
-        logits, stride, draws.temperature, cuts, summary, vocab, blocks, **WEIGH
-    )
+    grid = (rows, triton.cdiv(blocks, WEIGH["BLOCKS"]))
+    _weigh_blocks[grid](logits, stride, draws.temperature, cuts, summary, vocab, blocks, **WEIGH)
     _pick[(rows,)](
-        logits, stride, draws.temperature, draws.keys, cuts, summary, tokens, logprobs,
-        vocab, blocks, triton.next_power_of_2(blocks),
-    )  # fmt: skip
+        logits,
+        stride,
+        draws.temperature,
+        draws.keys,
+        cuts,
+        summary,
+        tokens,
+        logprobs,
+        VOCAB=vocab,
+        COUNT=blocks,
+        BLOCKS=triton.next_power_of_2(blocks),
+    )
     return tokens, logprobs
 
 
 @triton.jit
-def _load(logits: tl.tensor, columns: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def _load(
+    logits: tl.tensor,  # [VOCAB]: one row
+    columns: tl.tensor,  # any shape
+    VOCAB: tl.constexpr,
+) -> tl.tensor:
     return tl.load(logits + columns, mask=columns < VOCAB, other=float("-inf")).to(tl.float32)
 
 
 @triton.jit
 def _inverse(temperature: tl.tensor) -> tl.tensor:
+    """As `inverse_temperature`."""
     return tl.where(temperature == 0, 1.0, 1 / tl.minimum(tl.maximum(temperature, COLDEST), 1 / COLDEST))
 
 
 @triton.jit
-def _gumbel(key: tl.tensor, counters: tl.tensor) -> tl.tensor:
+def _gumbel(
+    key: tl.tensor,  # int64 scalar
+    counters: tl.tensor,  # any shape
+) -> tl.tensor:
+    """The same noise as the reference's: the bits are those of `protocol.randomness.mix`."""
     bits = key.to(tl.uint64, bitcast=True) + (counters + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
@@ -60,9 +81,14 @@ def _float_of_rank(rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _measure(
-    logits: tl.tensor, cut: tl.tensor, peak: tl.tensor, scale: tl.tensor, BY_MASS: tl.constexpr, VOCAB: tl.constexpr,
-    SPAN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    logits: tl.tensor,  # [VOCAB]: one row
+    cut: tl.tensor,
+    peak: tl.tensor,  # the row's largest logit
+    scale: tl.tensor,  # the inverse temperature
+    BY_MASS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    SPAN: tl.constexpr,  # logits loaded at a time
+) -> tl.tensor:
     """The number, or the mass, of the logits from `cut` up."""
     sums = tl.zeros([SPAN], tl.float32)
     for first in range(0, VOCAB, SPAN):
@@ -76,11 +102,18 @@ def _measure(
 
 @triton.jit
 def _highest_cut(
-    logits: tl.tensor, wanted: tl.tensor, peak: tl.tensor, scale: tl.tensor, BY_MASS: tl.constexpr, VOCAB: tl.constexpr,
-    BITS: tl.constexpr, SPAN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The highest cut that keeps `wanted`, found bit by bit. bfloat16 logits differ in their first 16 bits only."""
-    rank, bit = tl.full([], 0, tl.int64), tl.full([], 1 << 31, tl.int64)
+    logits: tl.tensor,  # [VOCAB]: one row
+    wanted: tl.tensor,  # a number of tokens, or a mass
+    peak: tl.tensor,
+    scale: tl.tensor,
+    BY_MASS: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BITS: tl.constexpr,  # bfloat16 logits differ in their first 16 bits only
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    """The highest cut that keeps `wanted`, found bit by bit."""
+    rank = tl.full([], 0, tl.int64)
+    bit = tl.full([], 1 << 31, tl.int64)
     for _ in range(BITS):
         kept = _measure(logits, _float_of_rank(rank + bit), peak, scale, BY_MASS, VOCAB, SPAN)
         rank = tl.where(kept >= wanted, rank + bit, rank)
@@ -90,12 +123,22 @@ def _highest_cut(
 
 @triton.jit
 def _find_cuts(
-    logits: tl.tensor, stride: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor,
-    cuts: tl.tensor, VOCAB: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor,  # [rows, VOCAB]
+    stride: tl.tensor,  # between rows of logits
+    temperatures: tl.tensor,  # [rows]
+    top_ks: tl.tensor,  # [rows]
+    top_ps: tl.tensor,  # [rows]
+    cuts: tl.tensor,  # out: [rows]
+    VOCAB: tl.constexpr,
+    BITS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    """The smallest logit that one row keeps, or -inf if it keeps all."""
     row = tl.program_id(0)
     logits += row.to(tl.int64) * stride
-    temperature, top_k, top_p = tl.load(temperatures + row), tl.load(top_ks + row), tl.load(top_ps + row)
+    temperature = tl.load(temperatures + row)
+    top_k = tl.load(top_ks + row)
+    top_p = tl.load(top_ps + row)
     cut = tl.full([], float("-inf"), tl.float32)
     if (temperature > 0) & (top_k > 0) & (top_k < VOCAB):
         cut = _highest_cut(logits, top_k.to(tl.float32), 0.0, 0.0, False, VOCAB, BITS, SPAN)
@@ -103,7 +146,8 @@ def _find_cuts(
         peaks = tl.full([SPAN], float("-inf"), tl.float32)
         for first in range(0, VOCAB, SPAN):
             peaks = tl.maximum(peaks, _load(logits, first + tl.arange(0, SPAN), VOCAB))
-        peak, scale = tl.max(peaks, axis=0), _inverse(temperature)
+        peak = tl.max(peaks, axis=0)
+        scale = _inverse(temperature)
         # The likeliest token has mass 1, and always stays.
         wanted = tl.maximum(top_p * _measure(logits, cut, peak, scale, True, VOCAB, SPAN), 0.5)
         cut = tl.maximum(cut, _highest_cut(logits, wanted, peak, scale, True, VOCAB, BITS, SPAN))
@@ -112,12 +156,21 @@ def _find_cuts(
 
 @triton.jit
 def _weigh_blocks(
-    logits: tl.tensor, stride: tl.tensor, temperatures: tl.tensor, cuts: tl.tensor, summary: tl.tensor,
-    VOCAB: tl.constexpr, COUNT: tl.constexpr, BLOCKS: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor,  # [rows, VOCAB]
+    stride: tl.tensor,  # between rows of logits
+    temperatures: tl.tensor,  # [rows]
+    cuts: tl.tensor,  # [rows]
+    summary: tl.tensor,  # out: [rows, 3, COUNT]
+    VOCAB: tl.constexpr,
+    COUNT: tl.constexpr,  # blocks in a row
+    BLOCKS: tl.constexpr,  # blocks for one program
+) -> None:
     """Each block's largest logit and, relative to that, its whole mass and the mass that the cut keeps."""
-    row, blocks = tl.program_id(0), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
-    values = _load(logits + row.to(tl.int64) * stride, blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], VOCAB)
+    row = tl.program_id(0)
+    blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    logits += row.to(tl.int64) * stride
+    columns = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    values = _load(logits, columns, VOCAB)
     peaks = tl.maximum(tl.max(values, axis=1), -1e38)
     mass = tl.exp((values - peaks[:, None]) * _inverse(tl.load(temperatures + row)))
     kept = tl.where(values < tl.load(cuts + row), 0.0, mass)
@@ -129,25 +182,40 @@ def _weigh_blocks(
 
 @triton.jit
 def _pick(
-    logits: tl.tensor, stride: tl.tensor, temperatures: tl.tensor, keys: tl.tensor, cuts: tl.tensor, summary: tl.tensor,
-    tokens: tl.tensor, logprobs: tl.tensor, VOCAB: tl.constexpr, COUNT: tl.constexpr, BLOCKS: tl.constexpr,
-) -> None:  # fmt: skip
-    row, blocks = tl.program_id(0), tl.arange(0, BLOCKS)
+    logits: tl.tensor,  # [rows, VOCAB]
+    stride: tl.tensor,  # between rows of logits
+    temperatures: tl.tensor,  # [rows]
+    keys: tl.tensor,  # [rows]
+    cuts: tl.tensor,  # [rows]
+    summary: tl.tensor,  # [rows, 3, COUNT]
+    tokens: tl.tensor,  # out: [rows]
+    logprobs: tl.tensor,  # out: [rows]
+    VOCAB: tl.constexpr,
+    COUNT: tl.constexpr,  # blocks in a row
+    BLOCKS: tl.constexpr,  # COUNT, rounded up to a power of two
+) -> None:
+    """Draw one row's block from the summary, and then a token of that block."""
+    row = tl.program_id(0)
+    blocks = tl.arange(0, BLOCKS)
     logits += row.to(tl.int64) * stride
-    temperature, key = tl.load(temperatures + row), tl.load(keys + row)
+    temperature = tl.load(temperatures + row)
+    key = tl.load(keys + row)
     summary += row * 3 * COUNT + blocks
     peaks = tl.load(summary, mask=blocks < COUNT, other=float("-inf"))
     mass = tl.load(summary + COUNT, mask=blocks < COUNT, other=0.0)
     kept = tl.load(summary + 2 * COUNT, mask=blocks < COUNT, other=0.0)
-    peak, scale = tl.max(peaks, axis=0), _inverse(temperature)
+    peak = tl.max(peaks, axis=0)
+    scale = _inverse(temperature)
     log_total = tl.log(tl.sum(mass * tl.exp((peaks - peak) * scale), axis=0))
 
-    scores = (peaks - peak) * scale + tl.log(kept) + _gumbel(key, blocks)
-    first = tl.argmax(tl.where(temperature == 0, peaks, scores), axis=0) * BLOCK
+    noisy_blocks = (peaks - peak) * scale + tl.log(kept) + _gumbel(key, blocks)
+    first = tl.argmax(tl.where(temperature == 0, peaks, noisy_blocks), axis=0) * BLOCK
+
     columns = first + tl.arange(0, BLOCK)
     values = _load(logits, columns, VOCAB)
     noisy = (values - peak) * scale + _gumbel(key, COUNT + columns)
     noisy = tl.where(values < tl.load(cuts + row), float("-inf"), noisy)
-    token = tl.minimum(first + tl.argmax(tl.where(temperature == 0, values, noisy), axis=0), VOCAB - 1)
+    offset = tl.argmax(tl.where(temperature == 0, values, noisy), axis=0)
+    token = tl.minimum(first + offset, VOCAB - 1)
     tl.store(tokens + row, token)
     tl.store(logprobs + row, (tl.load(logits + token).to(tl.float32) - peak) * scale - log_total)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from tinsmith.kernels import uses_triton
-from tinsmith.kernels.paged_attention import KVCache, ReferenceAttention, Spans
+from tinsmith.kernels.paged_attention import ReferenceAttention
+from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
-from tinsmith.kernels.sampling import Draws, draw, inverse_temperature, top_logits
+from tinsmith.kernels.sampling import draw, top_logits
+from tinsmith.kernels.sampling_common import Draws, inverse_temperature
 from tinsmith.models.blocks import Attend
 from tinsmith.models.decoder import Decoder
 from tinsmith.protocol.sampling import TokenScores

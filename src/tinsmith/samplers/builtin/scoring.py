@@ -6,7 +6,8 @@ from torch import Tensor
 
 from tinsmith.kernels import upload
 from tinsmith.kernels.routing import LowRank, Routing
-from tinsmith.kernels.sampling import Draws, draw, top_logits
+from tinsmith.kernels.sampling import draw, top_logits
+from tinsmith.kernels.sampling_common import Draws
 from tinsmith.kernels.softmax import log_normalizers
 from tinsmith.models.decoder import Decoder
 from tinsmith.protocol.sampling import PromptScores, TokenScores

@@ -11,7 +11,8 @@ import torch
 from tinsmith.devices.device import require_room
 from tinsmith.errors import UserError
 from tinsmith.kernels import upload
-from tinsmith.kernels.paged_attention import KVCache, Spans, prefill_attention
+from tinsmith.kernels.paged_attention import prefill_attention
+from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.routing import SMALL_BATCH, Routing, Run
 from tinsmith.models.adapter import Adapter
 from tinsmith.models.decoder import Decoder
