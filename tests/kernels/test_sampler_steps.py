@@ -31,9 +31,10 @@ def count_adapters():
 
 
 @pytest.mark.slow
-def test_padded_and_replayed_steps_match_one_pass(device, monkeypatch):
+@pytest.mark.parametrize(("variant", "options"), [("qwen3", {}), ("mistral", dict(sliding_window=5))])
+def test_padded_and_replayed_steps_match_one_pass(device, variant, options, monkeypatch):
     on_gpu = device.type == "cuda"
-    folder = tiny_model("qwen3") if on_gpu else tiny_model("qwen3", num_hidden_layers=1)
+    folder = tiny_model(variant, **options) if on_gpu else tiny_model(variant, num_hidden_layers=1, **options)
     decoder = load_decoder(folder, read_description(folder), device, torch.float32)
     sampler, adapters = make_sampler(
         decoder, Graphs(device) if on_gpu else Replays(), max_sequences=12 if on_gpu else 7, overlap=True

@@ -32,7 +32,7 @@ def decoder():
 @pytest.mark.parametrize(
     "limits",
     [{}, dict(pages=14, prefill_tokens=7), dict(max_sequences=2, snapshots=1), dict(pages=16, overlap=True)],
-    ids=["roomy", "preempting", "few seats", "overlapped"],
+    ids=["roomy", "preempting", "few slots", "overlapped"],
 )
 def test_a_mixed_batch_matches_one_pass(decoder, limits):
     sampler, adapters = make_sampler(decoder, **limits)
@@ -42,7 +42,7 @@ def test_a_mixed_batch_matches_one_pass(decoder, limits):
     assert (sampler.gauges()["sequences_preempted"] > 0) == ("pages" in limits)
 
 
-def test_sleep_and_company_change_no_token(decoder):
+def test_sleep_and_other_jobs_change_no_token(decoder):
     jobs = mixed_jobs()
     alone = [finish(make_sampler(decoder)[0], [job])[0] for job in jobs]
     sampler, _ = make_sampler(decoder, overlap=True, prefill_tokens=16)

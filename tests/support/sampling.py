@@ -9,7 +9,7 @@ from tests.support.models import tiny_model
 from tinsmith.kernels.routing import Routing
 from tinsmith.models.adapter import Adapter
 from tinsmith.protocol.sampling import PromptScoring, SampleJob, SampleProgress
-from tinsmith.samplers.builtin.runner import Limits
+from tinsmith.samplers.builtin.runner import Limits, common_window
 from tinsmith.samplers.builtin.scheduler import Scheduler
 from tinsmith.samplers.builtin.torch_runner import TorchRunner
 from tinsmith.weights.parameters import ModelSpec, trainable_shapes
@@ -25,7 +25,7 @@ def random_adapter(arch, rank):
 
 def make_sampler(decoder, graphs=None, **limits):
     """A sampler with the snapshots "a" to "d", and their adapters."""
-    runner = TorchRunner(decoder, Limits(**LIMITS | limits), 64, graphs)
+    runner = TorchRunner(decoder, Limits(**LIMITS | limits, window=common_window(decoder.arch)), 64, graphs)
     if decoder.device.type == "cuda":
         runner.warm_up()
     sampler, adapters = Scheduler(runner, tiny_model("qwen3")), {}
@@ -61,9 +61,11 @@ def finish(sampler, jobs, between=lambda step: None):
 
 
 def one_pass(decoder, adapter, tokens):
-    def attend(_, *states):
+    def attend(layer, *states):
+        window = decoder.arch.layers[layer].mixer.window or len(tokens)
+        visible = torch.ones(len(tokens), len(tokens), dtype=torch.bool, device=decoder.device).tril().triu(1 - window)
         heads_first = (state.transpose(0, 1)[None] for state in states)
-        attended = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+        attended = torch.nn.functional.scaled_dot_product_attention(*heads_first, attn_mask=visible, enable_gqa=True)
         return attended[0].transpose(0, 1)
 
     routing, tokens = Routing([(adapter, len(tokens))], decoder.device), torch.tensor(tokens, device=decoder.device)

@@ -1,9 +1,11 @@
 """Attention over a paged KV cache, in plain torch. `paged_attention_triton` has the same for a GPU.
 
-Nothing past a sequence's last token is ever read: a reused page may hold NaN, which no weight of zero would cancel.
+Nothing past a sequence's last token, or before the window of its first new one, is ever read. Such a page may have
+been used by another sequence, and may hold NaN, which no weight of zero would cancel.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ GATHER_BYTES = 2**21
 
 
 def prefill_attention(cache: KVCache, spans: Spans) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
+    """The decoder's `Attend` for one batch, on the cache's device."""
     if uses_triton(cache.device):
         from tinsmith.kernels.paged_attention_triton import PrefillAttention
 
@@ -25,53 +28,87 @@ def prefill_attention(cache: KVCache, spans: Spans) -> Callable[[int, Tensor, Te
     return ReferenceAttention(cache, spans)
 
 
+class _Gather(NamedTuple):
+    """Sequences that attend in one call. Each has `count` rows, and its keys are padded to `length`."""
+
+    rows: Tensor
+    """[sequences * count]: their rows in the batch."""
+    cells: Tensor
+    """[2 * sequences * kv_heads * length]: where their keys, and then their values, lie in a layer's memory."""
+    mask: Tensor
+    """[sequences, 1, count, length]: added to the scores."""
+
+
 class ReferenceAttention:
-    """Stores a batch's keys and values, then attends causally. Made once for a batch, and called for each layer."""
+    """Stores a batch's keys and values, then gathers those that it sees out of their pages, and attends causally.
+
+    It is made once for a batch, and called for each layer.
+    """
 
     def __init__(self, cache: KVCache, spans: Spans) -> None:
         self._cache = cache
+        self._spans = spans
         self._slots = torch.from_numpy(spans.new_slots(cache.page_size))
-        self._blocks = [self._prepare(spans, sequences) for sequences in self._partition(spans)]
+        self._gathers = {window: self._plan(window) for window in set(cache.windows)}
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        kv_heads, head_dim = self._cache.kv_heads, self._cache.head_dim
+        kv_heads = self._cache.kv_heads
+        head_dim = self._cache.head_dim
         self._cache.store(layer, self._slots, keys, values)
         memory = self._cache.allocate()[layer].view(-1, head_dim)
         output = queries.new_empty(queries.shape)
-        for rows, cells, mask in self._blocks:
-            size, _, count, length = mask.shape
-            keys, values = memory.index_select(0, cells).view(2, size, kv_heads, length, head_dim)
-            block = queries.index_select(0, rows)
+        for rows, cells, mask in self._gathers[self._cache.windows[layer]]:
+            sequences, _, count, length = mask.shape
+            k, v = memory.index_select(0, cells).view(2, sequences, kv_heads, length, head_dim)
+            q = queries.index_select(0, rows)
             if count == 1:  # The heads that share keys can then pose as the rows of one product.
-                block = block.view(size, kv_heads, -1, head_dim)
-                block = functional.scaled_dot_product_attention(block, keys, values, attn_mask=mask)
+                q = q.view(sequences, kv_heads, -1, head_dim)
+                attended = functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
             else:
-                block = block.view(size, count, -1, head_dim).transpose(1, 2)
-                block = functional.scaled_dot_product_attention(block, keys, values, attn_mask=mask, enable_gqa=True)
-                block = block.transpose(1, 2)
-            output.index_copy_(0, rows, block.reshape(len(rows), -1, head_dim))
+                q = q.view(sequences, count, -1, head_dim).transpose(1, 2)
+                attended = functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
+                attended = attended.transpose(1, 2)
+            output.index_copy_(0, rows, attended.reshape(len(rows), -1, head_dim))
         return output
 
-    def _partition(self, spans: Spans) -> list[np.ndarray]:
-        """Blocks of sequences with equally many rows and similar lengths."""
-        budget = GATHER_BYTES // (self._cache.kv_heads * self._cache.head_dim * self._cache.dtype.itemsize)
-        lengths = spans.starts + spans.counts
-        order = np.lexsort((-lengths, spans.counts))
-        blocks = []
-        while len(order):
-            block = order[: max(1, budget // lengths[order[0]])]
-            blocks.append(block[spans.counts[block] == spans.counts[order[0]]])
-            order = order[len(blocks[-1]) :]
-        return blocks
+    def _plan(self, window: int | None) -> list[_Gather]:
+        """Put together the sequences that have equally many rows and see similarly many keys."""
+        cache = self._cache
+        spans = self._spans
+        oldest = np.zeros_like(spans.starts)
+        if window is not None:
+            oldest = np.maximum(spans.starts - window + 1, 0)
+        lengths = spans.starts + spans.counts - oldest
+        most_keys = GATHER_BYTES // (cache.kv_heads * cache.head_dim * cache.dtype.itemsize)
 
-    def _prepare(self, spans: Spans, sequences: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
-        """A block's rows, its cells in a layer's memory, and its mask. Padding repeats a sequence's last token."""
-        cache, steps = self._cache, np.arange(spans.counts[sequences[0]])
-        positions = spans.starts[sequences, None] + steps
-        columns = np.arange(positions.max() + 1)
-        slots = spans.slots(sequences[:, None], np.minimum(columns, positions[:, -1:]), cache.page_size)
-        heads = np.arange(2 * cache.kv_heads).reshape(2, 1, -1, 1) * cache.pages * cache.page_size
-        mask = np.where(columns <= positions[:, None, :, None], np.float32(0), np.float32("-inf"))
+        gathers = []
+        remaining = np.lexsort((-lengths, spans.counts))
+        while len(remaining):
+            longest = remaining[0]
+            candidates = remaining[: max(1, most_keys // lengths[longest])]
+            sequences = candidates[spans.counts[candidates] == spans.counts[longest]]
+            columns = oldest[sequences, None] + np.arange(lengths[longest])
+            gathers.append(self._gather(sequences, columns, window))
+            remaining = remaining[len(sequences) :]
+        return gathers
+
+    def _gather(self, sequences: np.ndarray, columns: np.ndarray, window: int | None) -> _Gather:
+        """`columns` is [sequences, length]: the positions of the keys. Those past a sequence's end are padding."""
+        cache = self._cache
+        spans = self._spans
+        steps = np.arange(spans.counts[sequences[0]])
         rows = spans.first_rows[sequences, None] + steps
-        cells = heads + slots[:, None]
-        return torch.from_numpy(rows.ravel()), torch.from_numpy(cells.ravel()), torch.from_numpy(mask).to(cache.dtype)
+        positions = spans.starts[sequences, None] + steps
+
+        # Padding repeats a sequence's last token.
+        slots = spans.slots(sequences[:, None], np.minimum(columns, positions[:, -1:]), cache.page_size)
+        head_starts = np.arange(2 * cache.kv_heads).reshape(2, 1, -1, 1) * cache.pages * cache.page_size
+        cells = head_starts + slots[:, None]
+
+        key_positions = columns[:, None, None, :]
+        query_positions = positions[:, None, :, None]
+        visible = key_positions <= query_positions
+        if window is not None:
+            visible &= key_positions > query_positions - window
+        mask = torch.from_numpy(np.where(visible, np.float32(0), np.float32("-inf")))
+        return _Gather(torch.from_numpy(rows.ravel()), torch.from_numpy(cells.ravel()), mask.to(cache.dtype))

@@ -23,6 +23,8 @@ class KVCache:
             raise ValueError("The KV cache needs key-value heads of the same number and size in every layer.")
         self.kv_heads = states[0].num_kv_heads
         self.head_dim = states[0].head_dim
+        self.windows = [state.window for state in states]
+        """For each layer, how many tokens a token attends to, itself included, or `None` for all."""
         self.pages = pages
         self.page_size = page_size
         self.device = device

@@ -19,74 +19,115 @@ PREFILL = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 2}
 
 
 class PrefillAttention:
-    """`ReferenceAttention` in tiles of rows."""
+    """Stores a batch's keys and values, then attends causally, in tiles of consecutive rows of one sequence.
+
+    It is made once for a batch, and called for each layer.
+    """
 
     def __init__(self, cache: KVCache, spans: Spans) -> None:
-        tiles = [
-            (row + offset, min(PREFILL["ROWS"], count - offset), start + offset, pages)
-            for row, count, start, pages in zip(
-                spans.first_rows, spans.counts, spans.starts, spans.page_starts, strict=True
-            )
-            for offset in range(0, count, PREFILL["ROWS"])
-        ]
+        tiles = []
+        sequences = zip(spans.first_rows, spans.counts, spans.starts, spans.page_starts, strict=True)
+        for first_row, count, start, page_start in sequences:
+            for offset in range(0, count, PREFILL["ROWS"]):
+                rows = min(PREFILL["ROWS"], count - offset)
+                tiles.append((first_row + offset, rows, start + offset, page_start))
         self._cache = cache
-        self._slots, self._tiles, self._pages = (
-            upload(array, cache.device)
-            for array in (spans.new_slots(cache.page_size), np.array(tiles, np.int32), spans.pages)
-        )
+        self._slots = upload(spans.new_slots(cache.page_size), cache.device)
+        self._tiles = upload(np.array(tiles, np.int32), cache.device)
+        self._pages = upload(spans.pages, cache.device)
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        cache, heads = self._cache, queries.shape[1]
+        cache = self._cache
+        heads = queries.shape[1]
         cache.store(layer, self._slots, keys, values)
         output = queries.new_empty(queries.shape)
         _prefill[len(self._tiles), heads](
-            queries, *queries.stride()[:2], output, self._tiles, self._pages, cache.address, cache.pages, layer,
-            **_geometry(cache, heads), **PREFILL,
-        )  # fmt: skip
+            queries,
+            *queries.stride()[:2],
+            output,
+            self._tiles,
+            self._pages,
+            cache.address,
+            cache.pages,
+            layer,
+            WINDOW=cache.windows[layer],
+            **_geometry(cache, heads),
+            **PREFILL,
+        )
         return output
 
 
 class DecodeAttention:
-    """The same for one row per sequence, with the indices on the device, as a CUDA graph needs them."""
+    """The same for one row per sequence, with the indices on the device, as a CUDA graph needs them.
+
+    A small batch would leave most of the GPU idle, so each row's keys are split among programs, and then merged.
+    """
 
     def __init__(self, cache: KVCache, positions: Tensor, pages: Tensor, page_starts: Tensor) -> None:
-        self._cache, self._positions, self._pages, self._page_starts = cache, positions, pages, page_starts
+        self._cache = cache
+        self._positions = positions
+        self._pages = pages
+        self._page_starts = page_starts
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        cache, (rows, heads, head_dim) = self._cache, queries.shape
+        cache = self._cache
+        rows, heads, head_dim = queries.shape
         geometry = _geometry(cache, heads)
         splits = min(MAX_SPLITS, max(1, DECODE_PROGRAMS // (rows * cache.kv_heads)))
         output = queries.new_empty(queries.shape)
-        parts = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32) if splits > 1 else output
+        parts = output
+        if splits > 1:
+            parts = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
         log_totals = queries.new_empty((rows, heads, splits), dtype=torch.float32)
-        # Rows vary fastest, so that the samples of a group read their shared pages at about the same time.
+        # Rows vary fastest, so that the sequences of a group read their shared pages at about the same time.
         _decode[rows, cache.kv_heads, splits](
-            queries, *queries.stride()[:2], keys, *keys.stride()[:2], values, *values.stride()[:2], parts, log_totals,
-            self._positions, self._pages, self._page_starts, cache.address, cache.pages, layer,
-            ROWS=max(16, triton.next_power_of_2(geometry["GROUP"])), **geometry, **DECODE,
-        )  # fmt: skip
+            queries,
+            *queries.stride()[:2],
+            keys,
+            *keys.stride()[:2],
+            values,
+            *values.stride()[:2],
+            parts,
+            log_totals,
+            self._positions,
+            self._pages,
+            self._page_starts,
+            cache.address,
+            cache.pages,
+            layer,
+            WINDOW=cache.windows[layer],
+            ROWS=max(16, triton.next_power_of_2(geometry["GROUP"])),
+            **geometry,
+            **DECODE,
+        )
         if splits > 1:
             _merge[(rows * heads,)](parts, log_totals, output, splits, head_dim, geometry["WIDTH"], MAX_SPLITS)
         return output
 
 
 def _geometry(cache: KVCache, heads: int) -> dict[str, float]:
+    """The compile-time constants that the prefill and decode kernels share."""
     return {
         "KV_HEADS": cache.kv_heads,
-        "GROUP": heads // cache.kv_heads,
+        "GROUP": heads // cache.kv_heads,  # Query heads for each KV head.
         "DIM": cache.head_dim,
-        "WIDTH": max(16, triton.next_power_of_2(cache.head_dim)),
+        "WIDTH": max(16, triton.next_power_of_2(cache.head_dim)),  # DIM, padded to what `tl.dot` takes.
         "PAGE": cache.page_size,
-        "SCALE": math.log2(math.e) / math.sqrt(cache.head_dim),
+        "SCALE": math.log2(math.e) / math.sqrt(cache.head_dim),  # The softmax is computed in base 2.
     }
 
 
 @triton.jit
 def _head_memory(
-    address: tl.tensor, like: tl.tensor, cache_pages: tl.tensor, layer: tl.tensor, head: tl.tensor,
-    KV_HEADS: tl.constexpr, PAGE_CELLS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Where one head's keys and values begin."""
+    address: tl.tensor,  # [1]: where the cache's memory is
+    like: tl.tensor,  # a pointer of the cache's type
+    cache_pages: tl.tensor,
+    layer: tl.tensor,
+    head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    PAGE_CELLS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where one head's keys and values begin. Each is [cache_pages, PAGE, DIM]."""
     memory = tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
     head_cells = cache_pages.to(tl.int64) * PAGE_CELLS
     keys = memory + (layer * 2 * KV_HEADS + head) * head_cells
@@ -95,11 +136,24 @@ def _head_memory(
 
 @triton.jit
 def _attend(
-    query: tl.tensor, peak: tl.tensor, total: tl.tensor, weighted: tl.tensor, key_memory: tl.tensor,
-    value_memory: tl.tensor, pages: tl.tensor, begin: tl.tensor, end: tl.tensor, positions: tl.tensor,
-    SCALE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Fold the cached positions from `begin` to `end` into a running softmax, in base 2."""
+    query: tl.tensor,  # [ROWS, WIDTH]
+    peak: tl.tensor,  # [ROWS]: the largest score so far
+    total: tl.tensor,  # [ROWS]: the sum of the weights so far, relative to the peak
+    weighted: tl.tensor,  # [ROWS, WIDTH]: the sum of the weighted values so far
+    key_memory: tl.tensor,  # [cache_pages, PAGE, DIM]
+    value_memory: tl.tensor,  # [cache_pages, PAGE, DIM]
+    pages: tl.tensor,  # the sequence's page list
+    begin: tl.tensor,
+    end: tl.tensor,
+    positions: tl.tensor,  # [ROWS]
+    SCALE: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,  # None if every row's window reaches back to `begin`
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold the cached positions from `begin` to `end` into a running softmax. No other position is loaded."""
     channels = tl.arange(0, WIDTH)
     for first in range(begin, end, KEYS):
         columns = first + tl.arange(0, KEYS)
@@ -109,8 +163,13 @@ def _attend(
         mask = present[:, None] & (channels < DIM)[None, :]
         key = tl.load(key_memory + cells, mask=mask, other=0.0)
         value = tl.load(value_memory + cells, mask=mask, other=0.0)
+
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
-        scores = tl.where(present[None, :] & (columns[None, :] <= positions[:, None]), scores, float("-inf"))
+        visible = present[None, :] & (columns[None, :] <= positions[:, None])
+        if WINDOW is not None:
+            visible = visible & (columns[None, :] > positions[:, None] - WINDOW)
+        scores = tl.where(visible, scores, float("-inf"))
+
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -122,56 +181,144 @@ def _attend(
 
 @triton.jit(do_not_specialize=["cache_pages", "layer"])
 def _prefill(
-    queries: tl.tensor, query_row: tl.tensor, query_head: tl.tensor, output: tl.tensor, tiles: tl.tensor,
-    pages: tl.tensor, address: tl.tensor, cache_pages: tl.tensor, layer: tl.tensor, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One head of one tile, which is (first row, rows, first position, start of the sequence's pages)."""
-    tile, head = tiles + 4 * tl.program_id(0), tl.program_id(1)
-    count, start = tl.load(tile + 1), tl.load(tile + 2)
-    steps, channels = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    queries: tl.tensor,  # [rows, heads, DIM]
+    query_row_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    output: tl.tensor,  # out: [rows, heads, DIM]
+    tiles: tl.tensor,  # [tiles, 4]: first row, number of rows, first position, start of the page list
+    pages: tl.tensor,  # the page lists, one after the other
+    address: tl.tensor,  # [1]: where the cache's memory is
+    cache_pages: tl.tensor,
+    layer: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    SCALE: tl.constexpr,
+    ROWS: tl.constexpr,  # rows in a tile
+    KEYS: tl.constexpr,  # keys loaded at a time
+    WINDOW: tl.constexpr,  # or None
+) -> None:
+    """One head of one tile."""
+    tile = tiles + 4 * tl.program_id(0)
+    head = tl.program_id(1)
+    count = tl.load(tile + 1)
+    start = tl.load(tile + 2)
+    steps = tl.arange(0, ROWS)
+    channels = tl.arange(0, WIDTH)[None, :]
     rows = (tl.load(tile) + steps).to(tl.int64)[:, None]
     mask = (steps < count)[:, None] & (channels < DIM)
-    query = tl.load(queries + rows * query_row + head * query_head + channels, mask=mask, other=0.0)
+    query = tl.load(queries + rows * query_row_stride + head * query_head_stride + channels, mask=mask, other=0.0)
     key_memory, value_memory = _head_memory(address, queries, cache_pages, layer, head // GROUP, KV_HEADS, PAGE * DIM)
+
+    pages += tl.load(tile + 3)
+    end = start + count
+    positions = start + steps
+    begin = 0
+    if WINDOW is not None:
+        begin = tl.maximum(start - WINDOW + 1, 0)
+        # Every row must see one of the first KEYS keys, or its peak would stay infinite. So must the rows of padding.
+        tl.static_assert(ROWS <= KEYS)
+        positions = tl.minimum(positions, end - 1)
+
     _, total, weighted = _attend(
-        query, tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32),
-        tl.zeros([ROWS, WIDTH], tl.float32), key_memory, value_memory, pages + tl.load(tile + 3),
-        0, start + count, start + steps, SCALE, DIM, WIDTH, PAGE, KEYS,
-    )  # fmt: skip
+        query,
+        tl.full([ROWS], float("-inf"), tl.float32),
+        tl.zeros([ROWS], tl.float32),
+        tl.zeros([ROWS, WIDTH], tl.float32),
+        key_memory,
+        value_memory,
+        pages,
+        begin,
+        end,
+        positions,
+        SCALE,
+        DIM,
+        WIDTH,
+        PAGE,
+        KEYS,
+        WINDOW,
+    )
     tl.store(output + (rows * KV_HEADS * GROUP + head) * DIM + channels, weighted / total[:, None], mask=mask)
 
 
 @triton.jit(do_not_specialize=["cache_pages", "layer"])
 def _decode(
-    queries: tl.tensor, query_row: tl.tensor, query_head: tl.tensor, keys: tl.tensor, key_row: tl.tensor,
-    key_head: tl.tensor, values: tl.tensor, value_row: tl.tensor, value_head: tl.tensor, parts: tl.tensor,
-    log_totals: tl.tensor, positions: tl.tensor, pages: tl.tensor, page_starts: tl.tensor, address: tl.tensor,
-    cache_pages: tl.tensor, layer: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    WIDTH: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    """The query heads of one KV head, over one split of one row's context. Split 0 also takes the new token."""
-    row, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    position, pages = tl.load(positions + row), pages + tl.load(page_starts + row)
-    members, channels = tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    heads, inside = kv_head * GROUP + members, channels < DIM
+    queries: tl.tensor,  # [rows, heads, DIM]
+    query_row_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    keys: tl.tensor,  # [rows, KV_HEADS, DIM]: of the new tokens
+    key_row_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    values: tl.tensor,  # [rows, KV_HEADS, DIM]: of the new tokens
+    value_row_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    parts: tl.tensor,  # out: [rows, heads, splits, DIM]
+    log_totals: tl.tensor,  # out: [rows, heads, splits], the log2 of each split's weight
+    positions: tl.tensor,  # [rows]
+    pages: tl.tensor,  # the page lists, one after the other
+    page_starts: tl.tensor,  # [rows]: where each row's list begins
+    address: tl.tensor,  # [1]: where the cache's memory is
+    cache_pages: tl.tensor,
+    layer: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    SCALE: tl.constexpr,
+    ROWS: tl.constexpr,  # GROUP, padded to what `tl.dot` takes
+    KEYS: tl.constexpr,  # keys loaded at a time
+    WINDOW: tl.constexpr,  # or None
+) -> None:
+    """The query heads of one KV head, over one split of one row's keys. Split 0 also takes the new token."""
+    row = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    position = tl.load(positions + row)
+    pages += tl.load(page_starts + row)
+
+    members = tl.arange(0, ROWS)
+    channels = tl.arange(0, WIDTH)
+    heads = kv_head * GROUP + members
+    inside = channels < DIM
     mask = (members < GROUP)[:, None] & inside[None, :]
-    query = tl.load(queries + row * query_row + heads[:, None] * query_head + channels[None, :], mask=mask, other=0.0)
-    key = tl.load(keys + row * key_row + kv_head * key_head + channels, mask=inside, other=0.0)
-    value = tl.load(values + row * value_row + kv_head * value_head + channels, mask=inside, other=0.0)
+    query_pointers = queries + row * query_row_stride + heads[:, None] * query_head_stride + channels[None, :]
+    query = tl.load(query_pointers, mask=mask, other=0.0)
+    key = tl.load(keys + row * key_row_stride + kv_head * key_head_stride + channels, mask=inside, other=0.0)
+    value = tl.load(values + row * value_row_stride + kv_head * value_head_stride + channels, mask=inside, other=0.0)
     key_memory, value_memory = _head_memory(address, queries, cache_pages, layer, kv_head, KV_HEADS, PAGE * DIM)
     new_cells = (tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE) * DIM + channels
 
     # Every split starts from the new token's score, so that no peak is infinite; only split 0 gives it weight.
     peak = tl.sum(query.to(tl.float32) * key.to(tl.float32)[None, :], axis=1) * SCALE
     total = tl.zeros([ROWS], tl.float32) + (split == 0).to(tl.float32)
-    span = tl.cdiv(position, splits * KEYS) * KEYS
+
+    # The splits divide the cached keys that the token sees.
+    oldest = 0
+    if WINDOW is not None:
+        oldest = tl.maximum(position - WINDOW + 1, 0)
+    split_keys = tl.cdiv(position - oldest, splits * KEYS) * KEYS
     peak, total, weighted = _attend(
-        query, peak, total, total[:, None] * value.to(tl.float32)[None, :], key_memory, value_memory, pages,
-        split * span, tl.minimum(position, (split + 1) * span), position + tl.zeros([ROWS], tl.int32),
-        SCALE, DIM, WIDTH, PAGE, KEYS,
-    )  # fmt: skip
+        query,
+        peak,
+        total,
+        total[:, None] * value.to(tl.float32)[None, :],
+        key_memory,
+        value_memory,
+        pages,
+        oldest + split * split_keys,
+        tl.minimum(position, oldest + (split + 1) * split_keys),
+        position + tl.zeros([ROWS], tl.int32),
+        SCALE,
+        DIM,
+        WIDTH,
+        PAGE,
+        KEYS,
+        None,
+    )
     tl.store(key_memory + new_cells, key, mask=inside & (split == 0))
     tl.store(value_memory + new_cells, value, mask=inside & (split == 0))
 
@@ -183,11 +330,20 @@ def _decode(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    parts: tl.tensor, log_totals: tl.tensor, output: tl.tensor, splits: tl.tensor, DIM: tl.constexpr,
-    WIDTH: tl.constexpr, SPLITS: tl.constexpr,
-) -> None:  # fmt: skip
-    head, split, channels = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, WIDTH)
-    part, present = head * splits + split, split < splits
+    parts: tl.tensor,  # [rows, heads, splits, DIM]
+    log_totals: tl.tensor,  # [rows, heads, splits]
+    output: tl.tensor,  # out: [rows, heads, DIM]
+    splits: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,  # the most that there can be
+) -> None:
+    """The weighted mean of the splits of one head of one row."""
+    head = tl.program_id(0)
+    split = tl.arange(0, SPLITS)
+    channels = tl.arange(0, WIDTH)
+    part = head * splits + split
+    present = split < splits
     log_total = tl.load(log_totals + part, mask=present, other=float("-inf"))
     weights = tl.exp2(log_total - tl.max(log_total, axis=0))
     mask = present[:, None] & (channels < DIM)[None, :]

@@ -6,7 +6,7 @@ from tinsmith.errors import UserError
 from tinsmith.models.decoder import Decoder
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.samplers.builtin.graphs import Graphs
-from tinsmith.samplers.builtin.runner import Limits
+from tinsmith.samplers.builtin.runner import Limits, common_window
 from tinsmith.samplers.builtin.scheduler import Scheduler
 from tinsmith.samplers.builtin.torch_runner import TorchRunner
 
@@ -33,6 +33,7 @@ def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_b
         prefill_tokens=GPU_PREFILL_TOKENS if on_gpu else CPU_PREFILL_TOKENS,
         context_length=arch.context_length,
         overlap=on_gpu,
+        window=common_window(arch),
     )
     graphs = Graphs(decoder.device) if on_gpu and not config.enforce_eager else None
     runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs)
