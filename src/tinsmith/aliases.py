@@ -21,6 +21,9 @@ from types import ModuleType
 from typing import Any
 
 TABLE = """
+api.openai.choices: Piece -> api.openai.choices: ChoiceDelta
+api.openai.choices: Speller -> api.openai.choices: Detokenizer
+
 engine.checkpoints -> engine.catalog.checkpoints
 engine.driver -> engine.training.driver
 engine.exports -> engine.catalog.exports

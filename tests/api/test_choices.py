@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.models import SMOL
-from tinsmith.api.openai.choices import Choice, Speller
+from tinsmith.api.openai.choices import Choice, Detokenizer
 from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import Completion, SampleJob
 from tinsmith.weights.base_model import fetch_model
@@ -62,7 +62,7 @@ def test_pieces_add_up_to_the_text_before_the_first_stop(tokenizer, text, stops,
     tokens = tokenizer.encode(text, special=False)
     hits = [n for n in range(1, len(tokens) + 1) if any(stop in tokenizer.decode(tokens[:n]) for stop in stops)]
     tokens = np.array(tokens[: min(hits, default=len(tokens))])
-    choice = Choice(0, SampleJob(None, tokens, 1, 0, stop_strings=tuple(stops)), Speller(tokenizer))
+    choice = Choice(0, SampleJob(None, tokens, 1, 0, stop_strings=tuple(stops)), Detokenizer(tokenizer))
     parts = np.split(tokens, range(step, len(tokens), step))
     reasons = [None] * (len(parts) - 1) + ["stop" if hits else "length"]
     pieces = [choice.extend(Completion(part, 1.0 * part, why)) for part, why in zip(parts, reasons, strict=True)]

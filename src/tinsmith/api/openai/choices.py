@@ -20,7 +20,7 @@ class Token:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ChoiceDelta:
     """What one choice has gained."""
 
     index: int
@@ -29,7 +29,7 @@ class Piece:
     finish_reason: str | None
 
 
-class Speller:
+class Detokenizer:
     """The text that each token adds. That depends on its neighbours: by spaces, and where a character is split."""
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
@@ -56,28 +56,28 @@ class Speller:
 class Choice:
     """One sample. The end token and the stop string are left out, and what may begin a stop string is held back."""
 
-    def __init__(self, index: int, job: SampleJob, speller: Speller, offset: int = 0) -> None:
-        self._index, self._job, self._speller = index, job, speller
+    def __init__(self, index: int, job: SampleJob, speller: Detokenizer, offset: int = 0) -> None:
+        self._index, self._job, self._detokenizer = index, job, speller
         self._offset = offset
         """Where the held text starts."""
         self._text = ""
         self._tokens: list[Token] = []
 
-    def extend(self, piece: Completion) -> Piece:
+    def extend(self, piece: Completion) -> ChoiceDelta:
         tokens, logprobs = piece.tokens.tolist(), piece.logprobs.tolist()
         if piece.stop_reason == "stop" and tokens and tokens[-1] in self._job.stop_tokens:
             tokens.pop()
         for row, token in enumerate(tokens):
-            top, text = self._speller.top(piece.top_k, row), self._speller.add(token)
+            top, text = self._detokenizer.top(piece.top_k, row), self._detokenizer.add(token)
             self._tokens.append(Token(text, self._offset + len(self._text), max(logprobs[row], LOWEST_LOGPROB), top))
             self._text += text
         if piece.stop_reason:
-            self._text += self._speller.peek()
+            self._text += self._detokenizer.peek()
         stops = [start for stop in self._job.stop_strings if (start := self._text.find(stop)) >= 0]
         cut = min(stops) if stops else len(self._text) - (0 if piece.stop_reason else self._held())
         whole = cut == len(self._text)
         released = [token for token in self._tokens if whole or token.offset < self._offset + cut]
-        gained = Piece(self._index, self._text[:cut], released, piece.stop_reason)
+        gained = ChoiceDelta(self._index, self._text[:cut], released, piece.stop_reason)
         self._text, self._tokens, self._offset = self._text[cut:], self._tokens[len(released) :], self._offset + cut
         return gained
 
@@ -90,12 +90,12 @@ class Choice:
 
 def echo(tokenizer: Tokenizer, job: SampleJob, scores: PromptScores | None) -> tuple[str, list[Token]]:
     """The prompt as the start of a choice. Its first token has no logprob."""
-    speller, tokens, offset = Speller(tokenizer), [], 0
+    detokenizer, tokens, offset = Detokenizer(tokenizer), [], 0
     for position, token in enumerate(job.prompt.tolist()):
         logprob, top = None, None
         if scores is not None and position:
             logprob = max(float(scores.logprobs[position - 1]), LOWEST_LOGPROB)
-            top = speller.top(scores.top_k, position - 1)
-        tokens.append(Token(speller.add(token), offset, logprob, top))
+            top = detokenizer.top(scores.top_k, position - 1)
+        tokens.append(Token(detokenizer.add(token), offset, logprob, top))
         offset += len(tokens[-1].text)
-    return "".join(token.text for token in tokens) + speller.peek(), tokens
+    return "".join(token.text for token in tokens) + detokenizer.peek(), tokens

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tinsmith.api.openai.choices import Choice, Piece, Speller, Token, echo
+from tinsmith.api.openai.choices import Choice, ChoiceDelta, Detokenizer, Token, echo
 from tinsmith.api.openai.requests import ChatRequest, CompletionRequest
 from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult
 from tinsmith.weights.tokenizer import Tokenizer
@@ -44,22 +44,22 @@ class Reply:
 
     def _start(self, number: int, sample: int, offset: int = 0) -> Choice:
         job = self._jobs[number]
-        speller = Speller(self._tokenizer, [] if self._chat else job.prompt[-CONTEXT_TOKENS:].tolist())
-        return Choice(number * job.num_samples + sample, job, speller, offset)
+        detokenizer = Detokenizer(self._tokenizer, [] if self._chat else job.prompt[-CONTEXT_TOKENS:].tolist())
+        return Choice(number * job.num_samples + sample, job, detokenizer, offset)
 
-    def _pieces(self, number: int, result: SampleResult) -> list[Piece]:
+    def _pieces(self, number: int, result: SampleResult) -> list[ChoiceDelta]:
         echoed = isinstance(self._request, CompletionRequest) and self._request.echo
         text, tokens = echo(self._tokenizer, self._jobs[number], result.prompt) if echoed else ("", [])
         pieces = [self._start(number, i, len(text)).extend(one) for i, one in enumerate(result.completions)]
         if self._only_echoes:
-            return [Piece(piece.index, text, tokens, "length") for piece in pieces]
+            return [ChoiceDelta(piece.index, text, tokens, "length") for piece in pieces]
         return [replace(piece, text=text + piece.text, tokens=tokens + piece.tokens) for piece in pieces]
 
     @property
     def _only_echoes(self) -> bool:
         return not self._chat and self._request.max_tokens == 0
 
-    def _choice(self, piece: Piece, first: bool) -> Json:
+    def _choice(self, piece: ChoiceDelta, first: bool) -> Json:
         choice: Json = {"index": piece.index, "finish_reason": piece.finish_reason, "logprobs": None}
         if self._logprobs:
             choice["logprobs"] = _chat_logprobs(piece.tokens) if self._chat else _text_logprobs(piece.tokens)
