@@ -39,13 +39,17 @@ def connect(url: str, api_key: str = LOCAL_KEY) -> "tinker.ServiceClient":
 
 
 class LocalServer:
-    """`tinsmith serve` on a free loopback port. Without a `state_dir`, its state lasts until the `with` block ends."""
+    """`tinsmith serve` as a child process on a free loopback port, for the length of a `with` block.
+
+    Without a `state_dir`, its state is deleted when the block ends.
+    """
 
     def __init__(
         self, base_model: str, *flags: str, state_dir: Path | None = None, env: Mapping[str, str] | None = None
     ) -> None:
         for flag in flags:
-            if (name := flag.partition("=")[0]) in OWN_FLAGS:
+            name, _, _ = flag.partition("=")
+            if name in OWN_FLAGS:
                 raise UserError(f"A server that is started for you chooses its own {name}; leave that flag out.")
         self._scratch = tempfile.TemporaryDirectory(prefix="tinsmith-")
         self._env = {**os.environ, **(env or {})}
@@ -60,7 +64,8 @@ class LocalServer:
     def start(self) -> None:
         """Start, or start again on the same port and state, without waiting.
 
-        In its own session it is spared Ctrl-C, so that the caller can wind up first. It ends when its input closes.
+        It runs in a process session of its own, so Ctrl-C reaches only the caller, which can finish first. It stops
+        when its standard input closes.
         """
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
@@ -77,7 +82,8 @@ class LocalServer:
                     pass
                 time.sleep(0.05)
         ending = "\n".join(self.log.read_text(errors="replace").splitlines()[-40:])
-        if "Traceback" not in ending and (refusal := re.search(r"^tinsmith: (.*)", ending, re.MULTILINE | re.DOTALL)):
+        refusal = re.search(r"^tinsmith: (.*)", ending, re.MULTILINE | re.DOTALL)
+        if refusal and "Traceback" not in ending:
             raise UserError(f"The server did not start: {refusal[1]}")
         raise UserError(f"The server did not start. Its log ends:\n{ending}")
 

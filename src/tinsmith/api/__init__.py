@@ -1,1 +1,1 @@
-"""The HTTP face: who is calling, what their bytes mean, and which status answers them. The engine holds all state."""
+"""The HTTP layer: it authenticates callers, parses requests and writes responses. The engine holds all state."""

@@ -34,26 +34,41 @@ TOPICS = (futures, training, sampling, sessions, service, transfers, checkpoints
 def create_app(
     engine: Engine, keys: KeyFile | None = None, client_flags: Mapping[str, object] = {}, loopback_only: bool = False
 ) -> FastAPI:
+    """The ASGI application of one engine. With `loopback_only`, it refuses a `Host` that is not a loopback name."""
     app = FastAPI(title="Tinsmith", openapi_url=None, redirect_slashes=False)
-    app.state.engine, app.state.keys, app.state.client_flags = engine, keys, client_flags
+    app.state.engine = engine
+    app.state.keys = keys
+    app.state.client_flags = client_flags
     app.state.loopback_only = loopback_only
     for topic in TOPICS:
         app.include_router(topic.router)
     for prefix in openai.PREFIXES:
         app.include_router(openai.router, prefix=prefix)
     for kind in (UserError, WorkerError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
     app.add_middleware(metrics.MeasureRequests)
     return app
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+def _status_of(error: Exception) -> int:
+    for kind, status in STATUSES.items():
+        if isinstance(error, kind):
+            return status
+    return 400
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, HTTPException):
-        status, message = error.status_code, f"Tinsmith has no route {request.method} {request.scope['path'][:200]!a}."
+        status = error.status_code
+        message = f"Tinsmith has no route {request.method} {path[:200]!a}."
     else:
-        status, message = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), 400), str(error)
-    for_openai = request.scope["path"].startswith(openai.PREFIXES)
-    response = reply(openai.error_body(message, status) if for_openai else {"detail": message}, status)
+        status = _status_of(error)
+        message = str(error)
+    if path.startswith(openai.PREFIXES):
+        response = reply(openai.error_body(message, status), status)
+    else:
+        response = reply({"detail": message}, status)
     if status == 401:  # The SDK then swaps its key for a new token, once.
         response.headers["WWW-Authenticate"] = 'Bearer error="invalid_token"'
     return response

@@ -29,7 +29,7 @@ _CODECS = ThreadPoolExecutor(2, "codec")
 
 
 async def off_the_loop(size: int, work: Callable[..., T], *arguments: Any) -> T:
-    """Large bodies are worked on in a thread, so that heartbeats do not wait. Small ones are spared the trip."""
+    """Run `work` on a body of `size` bytes: in a thread if the body is large, so that heartbeats do not wait."""
     if size <= INLINE_BYTES:
         return work(*arguments)
     return await asyncio.get_running_loop().run_in_executor(_CODECS, work, *arguments)
@@ -41,6 +41,8 @@ def reply(content: object, status: int = 200) -> Response:
 
 @dataclass(frozen=True)
 class Call:
+    """One authenticated HTTP request, with the engine that serves it and the key of its caller."""
+
     request: Request
     engine: Engine
     key: Key
@@ -50,18 +52,22 @@ class Call:
         return self.key.user
 
     async def body(self, limit: int = limits.SMALL_BYTES) -> bytes:
-        headers, pieces, size = self.request.headers, [], 0
+        """The decompressed body. The limit holds before and after decompression."""
+        headers = self.request.headers
         if int(headers.get("content-length", 0)) > limit:
             raise TooLargeError(limit)
-        async for piece in self.request.stream():
-            pieces.append(piece)
-            if (size := size + len(piece)) > limit:
+        chunks = []
+        size = 0
+        async for chunk in self.request.stream():
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > limit:
                 raise TooLargeError(limit)
         match headers.get("content-encoding", "identity").lower():
             case "identity":
-                return b"".join(pieces)
+                return b"".join(chunks)
             case "zstd":
-                return await off_the_loop(limit, decompress, b"".join(pieces), limit)
+                return await off_the_loop(limit, decompress, b"".join(chunks), limit)
             case other:
                 raise UserError(f"The Content-Encoding {brief(other)} is not supported; use zstd or none.")
 
@@ -79,20 +85,24 @@ class Call:
 
 
 async def authenticate(request: Request) -> Call:
-    engine, keys = request.app.state.engine, request.app.state.keys
+    engine = request.app.state.engine
+    keys = request.app.state.keys
     if keys is None:
         _refuse_other_sites(request)
-    key = NO_KEY if keys is None else _find_key(request, keys, engine.secret)
+        key = NO_KEY
+    else:
+        key = _find_key(request, keys, engine.secret)
     if any("\0" in part for part in request.path_params.values()):
         raise UserError("A path cannot hold the NUL character.")
     return Call(request, engine, key)
 
 
 def _find_key(request: Request, keys: KeyFile, secret: bytes) -> Key:
-    credential = request.headers.get("x-api-key") or request.headers.get("authorization", "").partition(" ")[2]
+    _, _, bearer_token = request.headers.get("authorization", "").partition(" ")
+    credential = request.headers.get("x-api-key") or bearer_token
     if not credential:
         raise UnauthorizedError("This server needs an API key; set TINKER_API_KEY to one from `tinsmith keys create`.")
-    sha256 = verify(secret, LOGIN, credential)["key"] if credential.startswith("eyJ") else digest(credential)
+    sha256 = _key_hash(credential, secret)
     try:
         key = keys.find(sha256)
     except UserError:  # Clients retry this status, so a slip in editing the file does not end their runs.
@@ -100,6 +110,13 @@ def _find_key(request: Request, keys: KeyFile, secret: bytes) -> Key:
     if key is None:
         raise UnauthorizedError("This API key is unknown or has been revoked.")
     return key
+
+
+def _key_hash(credential: str, secret: bytes) -> str:
+    """A credential is an API key, or a login token that was signed for one."""
+    if credential.startswith("eyJ"):  # Every JSON web token begins so.
+        return verify(secret, LOGIN, credential)["key"]
+    return digest(credential)
 
 
 def is_loopback(host: str) -> bool:
@@ -111,7 +128,8 @@ def is_loopback(host: str) -> bool:
 
 def _refuse_other_sites(request: Request) -> None:
     """Without keys, any page in the user's browser could post to loopback, or point its own name there and read."""
-    origin, host = request.headers.get("origin"), request.headers.get("host", "localhost")
+    origin = request.headers.get("origin")
+    host = request.headers.get("host", "localhost")
     if origin is not None and origin.partition("://")[2] != host:
         raise UnauthorizedError("A server without API keys takes no requests from other web sites.")
     name = re.sub(r":\d+$", "", host).strip("[]").lower()

@@ -25,6 +25,8 @@ VERSION = 1
 
 @dataclass
 class Key:
+    """One API key as the file stores it: by its hash, never by the secret itself."""
+
     id: int
     user: str
     note: str
@@ -34,7 +36,8 @@ class Key:
 
     def __post_init__(self) -> None:
         for declared in fields(self):
-            if type(value := getattr(self, declared.name)) is not declared.type:
+            value = getattr(self, declared.name)
+            if type(value) is not declared.type:
                 raise ValueError(f"the {declared.name} of a key cannot be {json.dumps(value)}")
 
 
@@ -44,11 +47,17 @@ def digest(secret: str) -> str:
 
 
 class KeyFile:
+    """The JSON file of API keys, which `tinsmith keys` edits and a server looks callers up in.
+
+    A look-up reads the file again whenever it has changed, so a new or revoked key needs no restart.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self._stamp: tuple[int, ...] | None = None
+        """The inode, time and size of the file when `_valid` was read from it."""
         self._valid: dict[str, Key] = {}
-        self._fault = ""
+        self._logged_error = ""
 
     def read(self) -> list[Key]:
         try:
@@ -69,15 +78,17 @@ class KeyFile:
             status = self.path.stat()
         except FileNotFoundError:
             return None
-        if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
+        stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
+        if stamp != self._stamp:
             try:
                 self._valid = {key.sha256: key for key in self.read() if not key.revoked}
             except UserError as error:
-                if self._fault != str(error):
+                if self._logged_error != str(error):
                     log.warning("%s Clients wait until it is mended.", error)
-                self._fault = str(error)
+                self._logged_error = str(error)
                 raise
-            self._stamp, self._fault = stamp, ""
+            self._stamp = stamp
+            self._logged_error = ""
         return self._valid.get(sha256)
 
     def create(self, user: str, note: str = "") -> str:
@@ -86,7 +97,8 @@ class KeyFile:
             raise UserError("A user's name has up to 100 letters, digits and the characters . @ + - _")
         secret = f"tml-{secrets.token_urlsafe(32)}"
         with self._editing() as keys:
-            keys.append(Key(max((key.id for key in keys), default=0) + 1, user, note, digest(secret)))
+            last_id = max((key.id for key in keys), default=0)
+            keys.append(Key(last_id + 1, user, note, digest(secret)))
         return secret
 
     def revoke(self, key_id: int) -> Key:
@@ -99,23 +111,30 @@ class KeyFile:
 
     @contextmanager
     def _editing(self) -> Iterator[list[Key]]:
-        """One editor at a time, and a reader sees the old file or the new."""
+        """Yield the keys under a lock, and store them as the block leaves them."""
         try:
             real = self.path.resolve()  # Replacing a link would leave the file that a server reads as it was.
             real.parent.mkdir(parents=True, exist_ok=True)
             with Path(f"{real}.lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                keys = self.read() if real.exists() and real.stat().st_size else []
+                keys = []
+                if real.exists() and real.stat().st_size:
+                    keys = self.read()
                 yield keys
-                with tempfile.NamedTemporaryFile(dir=real.parent, delete=False) as draft:
-                    draft.write(orjson.dumps({"version": VERSION, "keys": keys}, option=orjson.OPT_INDENT_2))
-                    draft.flush()
-                    with suppress(FileNotFoundError, PermissionError):  # The server may run as another user.
-                        status = real.stat()
-                        os.fchmod(draft.fileno(), status.st_mode & 0o777)
-                        os.fchown(draft.fileno(), status.st_uid, status.st_gid)
-                    os.fsync(draft.fileno())
-                Path(draft.name).replace(real)
-                sync(real.parent)
+                _replace_file(real, orjson.dumps({"version": VERSION, "keys": keys}, option=orjson.OPT_INDENT_2))
         except OSError as error:
             raise UserError(f"{self.path} cannot be written: {error.strerror}.") from None
+
+
+def _replace_file(path: Path, content: bytes) -> None:
+    """Replace a file durably and in one step, so that a reader sees the old content or the new."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+        draft.write(content)
+        draft.flush()
+        with suppress(FileNotFoundError, PermissionError):  # The server may run as another user.
+            status = path.stat()
+            os.fchmod(draft.fileno(), status.st_mode & 0o777)
+            os.fchown(draft.fileno(), status.st_uid, status.st_gid)
+        os.fsync(draft.fileno())
+    Path(draft.name).replace(path)
+    sync(path.parent)

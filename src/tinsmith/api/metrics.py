@@ -31,14 +31,18 @@ _SECONDS = prometheus.Histogram(
 
 
 class MeasureRequests:
-    """Plain ASGI middleware, as Starlette's own base class costs a task and a queue for each request."""
+    """Middleware that counts and times HTTP requests.
+
+    It is plain ASGI, because Starlette's own base class costs a task and a queue for each request.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._series: dict[tuple[str, str, int], tuple[prometheus.Counter, prometheus.Histogram]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.perf_counter(), 500
+        started = time.perf_counter()
+        status = 500
 
         async def note_status(message: Message) -> None:
             nonlocal status
@@ -53,8 +57,13 @@ class MeasureRequests:
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         """Labels come from the route's pattern, so that nothing a client sends can make a new series."""
         route = scope.get("route")
-        method, path = (scope["method"], route.path) if route and scope["method"] in route.methods else ("other",) * 2
-        if (labels := (method, path, status)) not in self._series:
+        method = scope["method"]
+        if route and method in route.methods:
+            path = route.path
+        else:
+            method = path = "other"
+        labels = (method, path, status)
+        if labels not in self._series:
             self._series[labels] = _REQUESTS.labels(*labels), _SECONDS.labels(method, path)
         count, latency = self._series[labels]
         count.inc()
@@ -63,6 +72,8 @@ class MeasureRequests:
 
 @dataclass(frozen=True)
 class _Figures:
+    """A Prometheus collector of values that have already been read."""
+
     values: dict[str, float]
 
     def collect(self) -> Iterator[Metric]:
@@ -72,7 +83,8 @@ class _Figures:
 
 
 def _host_memory() -> int:
-    server, total = psutil.Process(), 0
+    server = psutil.Process()
+    total = 0
     for process in (server, *server.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             total += process.memory_info().rss
@@ -80,12 +92,14 @@ def _host_memory() -> int:
 
 
 async def _read(engine: Engine) -> dict[str, float]:
-    return {"host_memory_bytes": await asyncio.to_thread(_host_memory), "ready": int(engine.ready), **engine.stats()}
+    host_memory = await asyncio.to_thread(_host_memory)
+    return {"host_memory_bytes": host_memory, "ready": int(engine.ready), **engine.stats()}
 
 
 @router.get("/metrics")
 async def metrics(call: Caller) -> Response:
-    text = prometheus.generate_latest(_Figures(await _read(call.engine))) + prometheus.generate_latest(_HTTP)
+    figures = _Figures(await _read(call.engine))
+    text = prometheus.generate_latest(figures) + prometheus.generate_latest(_HTTP)
     return Response(text, media_type="text/plain; version=0.0.4")
 
 

@@ -20,6 +20,7 @@ from tinsmith.protocol.commands import Capabilities
 KEEP_ALIVE_SECONDS = 600
 """Longer than any client keeps an idle connection, since one closed under it costs a retry and a second's pause."""
 BACKLOG = 4096
+OPEN_FILES = 2**16
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -36,10 +37,14 @@ def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     if host in ("0.0.0.0", "::"):
         host = socket.gethostname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if ":" in host:
+        return f"http://[{host}]:{port}"
+    return f"http://{host}:{port}"
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server without its signal handlers."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals are handled in `_serve`, so that clients can still fetch results while the engine drains."""
@@ -56,8 +61,11 @@ def run(app: FastAPI, listener: socket.socket, on_ready: Callable[[Capabilities]
 def _allow_many_connections() -> None:
     """Each waiting sample holds a connection, and the usual soft limit is 1,024 files."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES
+    if hard > 0:  # "Unlimited" is -1.
+        wanted = min(wanted, hard)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16) if hard > 0 else 2**16), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 async def _serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[Capabilities], None]) -> None:
@@ -74,7 +82,8 @@ async def _serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[Capa
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=5,
     )
-    http, stop = _Server(config), asyncio.Event()
+    http = _Server(config)
+    stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     try:
@@ -92,7 +101,8 @@ async def _serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[Capa
 
 
 async def _until_stopped(engine: Engine, stop: asyncio.Event, on_ready: Callable[[Capabilities], None]) -> None:
-    loading, stopping = asyncio.create_task(engine.wait_until_ready()), asyncio.create_task(stop.wait())
+    loading = asyncio.create_task(engine.wait_until_ready())
+    stopping = asyncio.create_task(stop.wait())
     try:
         await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
         if loading.done():

@@ -28,7 +28,8 @@ def _signature(secret: bytes, purpose: str, signed: bytes) -> bytes:
 
 def sign(secret: bytes, purpose: str, lifetime: float, **claims: Any) -> str:
     now = int(time.time())
-    signed = HEADER + b"." + _encode(orjson.dumps({**claims, "iat": now, "exp": now + int(lifetime)}))
+    payload = orjson.dumps({**claims, "iat": now, "exp": now + int(lifetime)})
+    signed = HEADER + b"." + _encode(payload)
     return (signed + b"." + _signature(secret, purpose, signed)).decode()
 
 
@@ -37,7 +38,8 @@ def verify(secret: bytes, purpose: str, token: str) -> dict[str, Any]:
     signed, _, signature = token.encode(errors="replace").rpartition(b".")
     if not hmac.compare_digest(signature, _signature(secret, purpose, signed)):
         raise UnauthorizedError(f"This {purpose} is not valid.")
-    claims: dict[str, Any] = orjson.loads(base64.urlsafe_b64decode(signed.partition(b".")[2] + b"=="))
+    _, _, payload = signed.partition(b".")
+    claims: dict[str, Any] = orjson.loads(base64.urlsafe_b64decode(payload + b"=="))
     if claims["exp"] <= time.time():
         raise UnauthorizedError(f"This {purpose} has expired; ask for a new one.")
     return claims

@@ -1,3 +1,5 @@
+"""`tinsmith demo`."""
+
 from typing import Annotated
 
 import typer

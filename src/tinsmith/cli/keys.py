@@ -28,13 +28,16 @@ def list_keys(file: File) -> None:
     """Show each key's id, user and state."""
     rows = [("ID", "USER", "CREATED", "STATE", "NOTE")]
     for key in KeyFile(file).read():
-        rows.append((str(key.id), key.user, key.created, "revoked" if key.revoked else "active", key.note))
+        state = "revoked" if key.revoked else "active"
+        rows.append((str(key.id), key.user, key.created, state, key.note))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        print("  ".join(cells).rstrip())
 
 
 @command.command()
 def revoke(key_id: Annotated[int, typer.Argument(metavar="ID", help="As `list` shows it.")], file: File) -> None:
     """Make a key invalid."""
-    print(f"Revoked key {key_id} of {KeyFile(file).revoke(key_id).user}.")
+    key = KeyFile(file).revoke(key_id)
+    print(f"Revoked key {key_id} of {key.user}.")

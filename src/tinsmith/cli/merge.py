@@ -1,4 +1,5 @@
-import contextlib
+"""`tinsmith merge`."""
+
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -41,15 +42,18 @@ def command(
     from tinsmith.weights.merge import differences, merge
 
     expected = fetch_model(verify) if verify else None
-    with (
-        fetched_checkpoint(checkpoint, state_dir.expanduser().resolve(), database_url, checkpoints_base)
-        if checkpoint.startswith("tinker://")
-        else contextlib.nullcontext(Path(checkpoint).expanduser())
-    ) as source:
-        merge(source, folder, base_model, dtype and dtype.value)
+    dtype_name = dtype.value if dtype else None
+    if checkpoint.startswith("tinker://"):
+        state_dir = state_dir.expanduser().resolve()
+        with fetched_checkpoint(checkpoint, state_dir, database_url, checkpoints_base) as source:
+            merge(source, folder, base_model, dtype_name)
+    else:
+        merge(Path(checkpoint).expanduser(), folder, base_model, dtype_name)
     typer.echo(f"Wrote {folder}.")
-    if expected:
-        if found := differences(folder, expected):
-            listed = "\n  ".join(found[:SHOWN_DIFFERENCES])
-            raise UserError(f"{folder} differs from {verify} in {len(found)} of the tensors:\n  {listed}")
-        typer.echo(f"It equals {verify}.")
+    if expected is None:
+        return
+    found = differences(folder, expected)
+    if found:
+        listed = "\n  ".join(found[:SHOWN_DIFFERENCES])
+        raise UserError(f"{folder} differs from {verify} in {len(found)} of the tensors:\n  {listed}")
+    typer.echo(f"It equals {verify}.")

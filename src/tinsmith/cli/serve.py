@@ -13,7 +13,11 @@ from typer import Option
 
 from tinsmith.errors import UserError
 
-SAMPLER, ACCESS, STORAGE, LIMITS = "Sampler", "Access", "Storage", "Limits"
+# The panels of `--help`.
+SAMPLER = "Sampler"
+ACCESS = "Access"
+STORAGE = "Storage"
+LIMITS = "Limits"
 
 
 def command(
@@ -91,9 +95,10 @@ def command(
     vllm = VllmSettings.from_flags(sampler, external_inference_url or (), vllm_python, vllm_args)
     worker = WorkerSettings(base_model, backend, BackendConfig.parse(backend_config), dtype, vllm=vllm)
     client_flags = parse_client_flags(client_config)
-    keys = KeyFile(api_keys) if api_keys else None
-    if keys:
-        keys.read()
+    keys = None
+    if api_keys:
+        keys = KeyFile(api_keys)
+        keys.read()  # So that a missing or damaged file stops the start.
     elif not is_loopback(host) and not allow_no_keys:
         raise UserError(f"Anyone who reaches {host} could use this server; add --api-keys FILE, or --allow-no-keys.")
     settings = EngineSettings(
@@ -109,9 +114,11 @@ def command(
     )
     with server.listen(host, port) as listener:
         url = server.url_of(listener)
-        logging.getLogger("tinsmith").info("Opening %s and reading %s", settings.state_dir, base_model)
-        app = create_app(Engine(settings), keys, client_flags, loopback_only=not keys and not allow_no_keys)
-        logging.getLogger("tinsmith").info("Loading the model on the %s backend", backend)
+        log = logging.getLogger("tinsmith")
+        log.info("Opening %s and reading %s", settings.state_dir, base_model)
+        loopback_only = keys is None and not allow_no_keys
+        app = create_app(Engine(settings), keys, client_flags, loopback_only)
+        log.info("Loading the model on the %s backend", backend)
         server.run(app, listener, lambda ready: _welcome(base_model, ready.device, url, bool(keys), started))
 
 

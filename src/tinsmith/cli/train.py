@@ -1,3 +1,5 @@
+"""`tinsmith train`."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`tinsmith worker`."""
+
 from typing import Annotated
 
 import typer

@@ -9,11 +9,15 @@ from tinsmith.api.call import PREFIX, Caller, reply
 router = APIRouter()
 STATIC = Path(__file__).with_name("static")
 MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
-FILES = {
-    "/" if file.name == "index.html" else f"/static/{file.name}": file
-    for file in sorted(STATIC.iterdir())
-    if file.suffix in MEDIA_TYPES
-}
+
+
+def _url_path(file: Path) -> str:
+    if file.name == "index.html":
+        return "/"
+    return f"/static/{file.name}"
+
+
+FILES = {_url_path(file): file for file in sorted(STATIC.iterdir()) if file.suffix in MEDIA_TYPES}
 HEADERS = {
     # With trusted types, the browser refuses to turn any string into markup.
     "Content-Security-Policy": (

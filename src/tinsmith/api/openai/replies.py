@@ -12,65 +12,98 @@ from tinsmith.weights.tokenizer import Tokenizer
 
 Json = dict[str, object]
 CONTEXT_TOKENS = 4
-"""Of the prompt, enough to spell the first token of a completion."""
+"""How many of the prompt's last tokens the detokenizer needs for the first token of a completion."""
 
 
 class Reply:
-    """Choices are numbered by prompt, then by sample."""
+    """Builds the response to one OpenAI request, which has a sampling job for each of its prompts.
+
+    Choices are numbered by prompt, then by sample.
+    """
 
     def __init__(
         self, request: ChatRequest | CompletionRequest, jobs: Sequence[SampleJob], tokenizer: Tokenizer
     ) -> None:
-        self._request, self._jobs, self._tokenizer = request, jobs, tokenizer
+        self._request = request
+        self._jobs = jobs
+        self._tokenizer = tokenizer
         self._chat = isinstance(request, ChatRequest)
-        self._logprobs = bool(request.logprobs) if self._chat else request.logprobs is not None
-        kind = ("chat.completion.chunk" if request.stream else "chat.completion") if self._chat else "text_completion"
-        name = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
-        self._head: Json = {"id": name, "object": kind, "created": int(time.time()), "model": request.model}
+        if self._chat:
+            self._with_logprobs = bool(request.logprobs)
+            id_prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        else:
+            self._with_logprobs = request.logprobs is not None
+            id_prefix = "cmpl"
+            kind = "text_completion"
+        reply_id = f"{id_prefix}-{uuid.uuid4().hex}"
+        self._header: Json = {"id": reply_id, "object": kind, "created": int(time.time()), "model": request.model}
         self._streamed: dict[int, Choice] = {}
 
     def whole(self, results: Sequence[SampleResult]) -> Json:
-        pieces = [piece for number, result in enumerate(results) for piece in self._pieces(number, result)]
-        return self._head | {"choices": [self._choice(piece, True) for piece in pieces], "usage": self._usage(results)}
+        choices = []
+        for number, result in enumerate(results):
+            choices += [self._choice_json(delta, first=True) for delta in self._whole_choices(number, result)]
+        return self._header | {"choices": choices, "usage": self._usage(results)}
 
     def chunk(self, number: int, progress: SampleProgress) -> Json:
+        """One chunk of a stream, for the progress of the job with this number."""
         index = number * self._jobs[number].num_samples + progress.index
-        if first := index not in self._streamed:
-            self._streamed[index] = self._start(number, progress.index)
-        return self._head | {"choices": [self._choice(self._streamed[index].extend(progress.piece), first)]}
+        first = index not in self._streamed
+        if first:
+            self._streamed[index] = self._new_choice(number, progress.index)
+        delta = self._streamed[index].extend(progress.piece)
+        return self._header | {"choices": [self._choice_json(delta, first)]}
 
     def last_chunk(self, results: Sequence[SampleResult]) -> Json:
-        return self._head | {"choices": [], "usage": self._usage(results)}
+        return self._header | {"choices": [], "usage": self._usage(results)}
 
-    def _start(self, number: int, sample: int, offset: int = 0) -> Choice:
+    def _new_choice(self, number: int, sample: int, offset: int = 0) -> Choice:
         job = self._jobs[number]
-        detokenizer = Detokenizer(self._tokenizer, [] if self._chat else job.prompt[-CONTEXT_TOKENS:].tolist())
-        return Choice(number * job.num_samples + sample, job, detokenizer, offset)
+        context = []
+        if not self._chat:  # A completion continues the prompt's text, whereas a chat's message starts anew.
+            context = job.prompt[-CONTEXT_TOKENS:].tolist()
+        return Choice(number * job.num_samples + sample, job, Detokenizer(self._tokenizer, context), offset)
 
-    def _pieces(self, number: int, result: SampleResult) -> list[ChoiceDelta]:
-        echoed = isinstance(self._request, CompletionRequest) and self._request.echo
-        text, tokens = echo(self._tokenizer, self._jobs[number], result.prompt) if echoed else ("", [])
-        pieces = [self._start(number, i, len(text)).extend(one) for i, one in enumerate(result.completions)]
-        if self._only_echoes:
-            return [ChoiceDelta(piece.index, text, tokens, "length") for piece in pieces]
-        return [replace(piece, text=text + piece.text, tokens=tokens + piece.tokens) for piece in pieces]
+    def _whole_choices(self, number: int, result: SampleResult) -> list[ChoiceDelta]:
+        """Each choice of a job as a single delta, behind the echoed prompt if there is one."""
+        echo_text = ""
+        echo_tokens: list[Token] = []
+        if isinstance(self._request, CompletionRequest) and self._request.echo:
+            echo_text, echo_tokens = echo(self._tokenizer, self._jobs[number], result.prompt)
+        choices = []
+        for sample, completion in enumerate(result.completions):
+            delta = self._new_choice(number, sample, len(echo_text)).extend(completion)
+            if self._only_echoes:
+                choices.append(ChoiceDelta(delta.index, echo_text, echo_tokens, "length"))
+            else:
+                choices.append(replace(delta, text=echo_text + delta.text, tokens=echo_tokens + delta.tokens))
+        return choices
 
     @property
     def _only_echoes(self) -> bool:
         return not self._chat and self._request.max_tokens == 0
 
-    def _choice(self, piece: ChoiceDelta, first: bool) -> Json:
-        choice: Json = {"index": piece.index, "finish_reason": piece.finish_reason, "logprobs": None}
-        if self._logprobs:
-            choice["logprobs"] = _chat_logprobs(piece.tokens) if self._chat else _text_logprobs(piece.tokens)
+    def _choice_json(self, delta: ChoiceDelta, first: bool) -> Json:
+        choice: Json = {"index": delta.index, "finish_reason": delta.finish_reason, "logprobs": None}
         if not self._chat:
-            return choice | {"text": piece.text}
-        message = {"role": "assistant", "content": piece.text} if first else {"content": piece.text}
-        return choice | {"delta" if self._request.stream else "message": message}
+            if self._with_logprobs:
+                choice["logprobs"] = _text_logprobs(delta.tokens)
+            return choice | {"text": delta.text}
+        if self._with_logprobs:
+            choice["logprobs"] = _chat_logprobs(delta.tokens)
+        message = {"content": delta.text}
+        if first:
+            message = {"role": "assistant", **message}
+        if self._request.stream:
+            return choice | {"delta": message}
+        return choice | {"message": message}
 
     def _usage(self, results: Sequence[SampleResult]) -> Json:
         prompt = sum(len(job.prompt) for job in self._jobs)
-        sampled = 0 if self._only_echoes else sum(len(one.tokens) for result in results for one in result.completions)
+        sampled = 0
+        if not self._only_echoes:
+            sampled = sum(len(completion.tokens) for result in results for completion in result.completions)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": sampled,
@@ -83,19 +116,18 @@ def _chat_logprobs(tokens: Sequence[Token]) -> Json:
     def entry(text: str, logprob: float | None) -> Json:
         return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
 
-    return {
-        "content": [
-            entry(token.text, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.top or ()]}
-            for token in tokens
-        ]
-    }
+    content = []
+    for token in tokens:
+        top = [entry(text, logprob) for text, logprob in token.top or []]
+        content.append(entry(token.text, token.logprob) | {"top_logprobs": top})
+    return {"content": content}
 
 
 def _text_logprobs(tokens: Sequence[Token]) -> Json:
     return {
         "tokens": [token.text for token in tokens],
         "token_logprobs": [token.logprob for token in tokens],
-        # Reversed, so that the likelier of two tokens with one spelling wins.
+        # Reversed, so that the likelier of two tokens with the same text wins.
         "top_logprobs": [None if token.top is None else dict(reversed(token.top)) for token in tokens],
         "text_offset": [token.offset for token in tokens],
     }

@@ -25,6 +25,8 @@ class StreamOptions(Request):
 
 
 class Generation(Options):
+    """The options that chat and completion requests share."""
+
     model: Text
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     temperature: float | None = None
@@ -61,15 +63,23 @@ class TextPart(Request):
 
 
 class Message(Request):
+    """One message of a chat."""
+
     model_config = ConfigDict(extra="allow")  # Such as `name` and `tool_calls`, which are the template's business.
 
     role: str
     content: list[TextPart] | str | None = None
 
     def for_template(self) -> dict[str, Any]:
-        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role, "content": text or ""}
+        """The message as chat templates expect it: with one text, and with `developer` called `system`."""
+        message = self.model_dump(exclude_none=True)
+        if isinstance(self.content, list):
+            message["content"] = "".join(part.text for part in self.content)
+        else:
+            message["content"] = self.content or ""
+        if self.role == "developer":
+            message["role"] = "system"
+        return message
 
 
 class PlainText(Request):
@@ -77,6 +87,8 @@ class PlainText(Request):
 
 
 class ChatRequest(Generation):
+    """The body of `chat/completions`."""
+
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
@@ -88,14 +100,19 @@ class ChatRequest(Generation):
     def jobs(self, tokenizer: Tokenizer, arch: Architecture, context: int) -> list[SampleJob]:
         if self.top_logprobs and not self.logprobs:
             raise UserError("top_logprobs needs logprobs=true.")
-        text = tokenizer.render([message.for_template() for message in self.messages], self.chat_template_kwargs or {})
+        messages = [message.for_template() for message in self.messages]
+        text = tokenizer.render(messages, self.chat_template_kwargs or {})
         prompt = _encode(tokenizer, text, context, special=False)
         job = self._job(prompt, self.max_completion_tokens or self.max_tokens, self.top_logprobs or 0, arch, context)
-        ends = {*job.stop_tokens, tokenizer.end_of_turn}
-        return [replace(job, stop_tokens=tuple(token for token in ends if token is not None))]
+        end_tokens = set(job.stop_tokens)
+        if tokenizer.end_of_turn is not None:
+            end_tokens.add(tokenizer.end_of_turn)
+        return [replace(job, stop_tokens=tuple(end_tokens))]
 
 
 class CompletionRequest(Generation):
+    """The body of `completions`, with one prompt or several, as text or as token ids."""
+
     prompt: str | Tokens | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Tokens], Field(fail_fast=True)]
     max_tokens: Annotated[int, Field(ge=0)] | None = 16
     logprobs: TopLogprobs | None = None
@@ -103,15 +120,29 @@ class CompletionRequest(Generation):
     best_of: Literal[1] | None = None
 
     def jobs(self, tokenizer: Tokenizer, arch: Architecture, context: int) -> list[SampleJob]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        prompts: Any = self.prompt if several else [self.prompt]
+        prompts = self._prompts()
         if len(prompts) * (self.n or 1) > limits.SAMPLES:
             raise UserError(f"Prompts times n must stay within {limits.SAMPLES}.")
         if self.echo and self.stream:
             raise UserError("echo cannot be combined with stream.")
-        # The sampler always draws a token. With echo and max_tokens=0, as evaluation harnesses ask, it is dropped.
-        max_tokens = 1 if self.echo and self.max_tokens == 0 else self.max_tokens
-        encoded = [_encode(tokenizer, one, context, special=True) if isinstance(one, str) else one for one in prompts]
-        jobs = [self._job(prompt, max_tokens, self.logprobs or 0, arch, context) for prompt in encoded]
-        scoring = PromptScoring(top_k=self.logprobs) if self.echo and self.logprobs is not None else None
-        return [replace(job, scoring=scoring) if len(job.prompt) > 1 else job for job in jobs]
+        max_tokens = self.max_tokens
+        if self.echo and max_tokens == 0:  # Evaluation harnesses score a text so.
+            max_tokens = 1  # The sampler always draws a token, and the reply drops it.
+        encoded = []
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                prompt = _encode(tokenizer, prompt, context, special=True)
+            encoded.append(prompt)
+        jobs = []
+        for tokens in encoded:
+            job = self._job(tokens, max_tokens, self.logprobs or 0, arch, context)
+            if self.echo and self.logprobs is not None and len(tokens) > 1:
+                job = replace(job, scoring=PromptScoring(top_k=self.logprobs))
+            jobs.append(job)
+        return jobs
+
+    def _prompts(self) -> list[Any]:
+        """Each is a text, or a list of token ids."""
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [self.prompt]
+        return self.prompt

@@ -53,7 +53,8 @@ async def list_models(call: Caller) -> Response:
 
 @router.get("/models/{name:path}")
 async def get_model(call: Caller, name: str) -> Response:
-    if (path := _checkpoint_path(call, name)) is None:
+    path = _checkpoint_path(call, name)
+    if path is None:
         return reply(_model(name))
     checkpoint = await call.engine.checkpoints.get(call.owner, path)
     return reply(_model(name, checkpoint.owner, checkpoint.created.timestamp()))
@@ -82,16 +83,21 @@ def _checkpoint_path(call: Call, model: str) -> str | None:
 
 
 async def _answer(call: Call, request: ChatRequest | CompletionRequest) -> Response:
-    path, engine = _checkpoint_path(call, request.model), call.engine
+    engine = call.engine
+    path = _checkpoint_path(call, request.model)
     tokenizer = await asyncio.to_thread(_tokenizer, engine.folder)
     jobs = await asyncio.to_thread(request.jobs, tokenizer, engine.architecture, engine.sampling.max_tokens)
-    answer, events = Reply(request, jobs, tokenizer), _run(call, path, jobs)
+    answer = Reply(request, jobs, tokenizer)
+    events = _run(call, path, jobs)
     if request.stream:
-        chunks = _stream(answer, events, bool(request.stream_options and request.stream_options.include_usage))
+        include_usage = bool(request.stream_options and request.stream_options.include_usage)
+        chunks = _stream(answer, events, include_usage)
         # Waiting for the first chunk gives a request that fails at once its proper status.
-        return StreamingResponse(_after(await anext(chunks), chunks), media_type="text/event-stream")
+        first = await anext(chunks)
+        return StreamingResponse(_server_sent_events(first, chunks), media_type="text/event-stream")
     results = {number: event async for number, event in events if isinstance(event, SampleResult)}
-    return reply(await asyncio.to_thread(answer.whole, [results[number] for number in range(len(jobs))]))
+    in_order = [results[number] for number in range(len(jobs))]
+    return reply(await asyncio.to_thread(answer.whole, in_order))
 
 
 async def _run(call: Call, path: str | None, jobs: Sequence[SampleJob]) -> Events:
@@ -112,20 +118,23 @@ async def _run(call: Call, path: str | None, jobs: Sequence[SampleJob]) -> Event
         queue.put_nowait(ClientDisconnect())
 
     tasks = [asyncio.create_task(follow(number, job)) for number, job in enumerate(jobs)]
-    watcher = asyncio.create_task(_hang_up(call.request))
+    watcher = asyncio.create_task(_wait_for_disconnect(call.request))
     watcher.add_done_callback(cancel)
     try:
         unfinished = len(jobs)
         while unfinished:
-            if isinstance(item := await queue.get(), Exception):
+            item = await queue.get()
+            if isinstance(item, Exception):
                 raise item
-            unfinished -= isinstance(item[1], SampleResult)
-            yield item
+            number, event = item
+            if isinstance(event, SampleResult):
+                unfinished -= 1
+            yield number, event
     finally:
         cancel()
 
 
-async def _hang_up(request: Request) -> None:
+async def _wait_for_disconnect(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
 
@@ -141,14 +150,16 @@ async def _stream(answer: Reply, events: Events, include_usage: bool) -> AsyncGe
         yield answer.last_chunk(results)
 
 
-async def _after(first: Json, chunks: AsyncGenerator[Json, None]) -> AsyncGenerator[bytes, None]:
-    """Server-sent events. Once they have begun, an error can only be one of them."""
+async def _server_sent_events(first: Json, chunks: AsyncGenerator[Json, None]) -> AsyncGenerator[bytes, None]:
+    """Once the stream has begun, its status has been sent, so an error becomes an event too."""
     yield _event(first)
     try:
         async for chunk in chunks:
             yield _event(chunk)
-    except (UserError, WorkerError) as error:
-        yield _event(error_body(str(error), 400 if isinstance(error, UserError) else 500))
+    except UserError as error:
+        yield _event(error_body(str(error), 400))
+    except WorkerError as error:
+        yield _event(error_body(str(error), 500))
     except ClientDisconnect:
         return
     yield b"data: [DONE]\n\n"

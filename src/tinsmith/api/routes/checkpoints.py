@@ -1,4 +1,4 @@
-"""Listing runs and checkpoints, and managing the latter."""
+"""Listing runs, and listing, copying, publishing and deleting checkpoints."""
 
 from typing import Annotated
 
@@ -78,22 +78,27 @@ async def list_of_run(call: Caller, run_id: str) -> Response:
 async def list_all(call: Caller) -> Response:
     query = call.query(requests.Listing)
     page = await call.engine.checkpoints.page(call.owner, query.limit, query.offset)
-    return reply(
-        {"checkpoints": [describe_checkpoint(one) for one in page.items], "cursor": _cursor(query, page.total)}
-    )
+    checkpoints = [describe_checkpoint(checkpoint) for checkpoint in page.items]
+    return reply({"checkpoints": checkpoints, "cursor": _cursor(query, page.total)})
 
 
 @router.post("/checkpoints/search")
 async def search(call: Caller) -> Response:
     request = await call.read(requests.SearchCheckpoints)
+    owners = None
+    if request.owner.type == "user":
+        owners = request.owner.owner_urns
+    after = None
+    if request.cursor:
+        after = (request.cursor.last_created_at, request.cursor.last_checkpoint_uuid)
     found = await call.engine.checkpoints.search(
         call.owner,
         **request.model_dump(include={"user_metadata", "base_models", "project_ids"}),
         kind=request.checkpoint_type and KINDS[request.checkpoint_type],
         published_too=request.owner.type != "own",
-        owners=request.owner.owner_urns if request.owner.type == "user" else None,
-        limit=request.limit + 1,
-        after=(request.cursor.last_created_at, request.cursor.last_checkpoint_uuid) if request.cursor else None,
+        owners=owners,
+        limit=request.limit + 1,  # One more shows whether another page follows.
+        after=after,
     )
     cursor = None
     if len(found) > request.limit:
@@ -104,7 +109,8 @@ async def search(call: Caller) -> Response:
 
 @router.post("/weights_info")
 async def weights_info(call: Caller) -> Response:
-    checkpoint = await call.engine.checkpoints.get(call.owner, (await call.read(requests.OfCheckpoint)).tinker_path)
+    request = await call.read(requests.OfCheckpoint)
+    checkpoint = await call.engine.checkpoints.get(call.owner, request.tinker_path)
     spec = checkpoint.spec
     trained = {"train_attn": spec.train_attn, "train_mlp": spec.train_mlp, "train_unembed": spec.train_unembed}
     return reply({"base_model": checkpoint.base_model, "is_lora": spec.is_lora, "lora_rank": spec.rank, **trained})
@@ -130,11 +136,13 @@ async def delete(call: Caller, path: TinkerPath) -> Response:
 @router.post(f"{CHECKPOINT}/publish")
 @router.delete(f"{CHECKPOINT}/publish")
 async def publish(call: Caller, path: TinkerPath) -> Response:
-    await call.engine.checkpoints.publish(call.owner, path, call.request.method == "POST")
+    public = call.request.method == "POST"
+    await call.engine.checkpoints.publish(call.owner, path, public)
     return reply({})
 
 
 @router.put(f"{CHECKPOINT}/ttl")
 async def set_ttl(call: Caller, path: TinkerPath) -> Response:
-    await call.engine.checkpoints.set_ttl(call.owner, path, (await call.read(requests.SetTimeToLive)).ttl_seconds)
+    request = await call.read(requests.SetTimeToLive)
+    await call.engine.checkpoints.set_ttl(call.owner, path, request.ttl_seconds)
     return reply({})

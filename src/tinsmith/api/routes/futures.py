@@ -15,11 +15,13 @@ PROTOBUF = "application/x-protobuf"
 
 @router.post("/retrieve_future")
 async def retrieve(call: Caller) -> Response:
-    request_id = (await call.read(requests.OfFuture)).request_id
-    match await call.engine.futures.wait(call.owner, request_id, POLL_SECONDS):
+    request = await call.read(requests.OfFuture)
+    match await call.engine.futures.wait(call.owner, request.request_id, POLL_SECONDS):
+        case None if call.engine.ready:
+            return reply({"queue_state": "active"}, 408)
         case None:
-            waiting = {"queue_state": "paused_capacity", "queue_state_reason": "the server is loading the model"}
-            return reply({"queue_state": "active"} if call.engine.ready else waiting, 408)
+            loading = {"queue_state": "paused_capacity", "queue_state_reason": "the server is loading the model"}
+            return reply(loading, 408)
         case outcomes.Scored(scores=scores, lengths=lengths, loss=loss, metrics=metrics, layout=layout):
             return Response(write_pass(scores, lengths, layout["widths"], loss, metrics), media_type=PROTOBUF)
         case outcomes.Sampled(result=result, prompt_length=prompt_length, layout=layout):
@@ -49,7 +51,9 @@ def _as_json(outcome: outcomes.Outcome) -> dict[str, object]:
 async def retrieve_many(call: Caller) -> Response:
     """Says which of a sampler's requests have ended; the client then fetches each."""
     poll = await call.read(requests.PollSampler)
-    timeout = POLL_SECONDS if poll.timeout is None else min(poll.timeout, POLL_SECONDS)
+    timeout = POLL_SECONDS
+    if poll.timeout is not None:
+        timeout = min(timeout, poll.timeout)
     ended, cursor = await call.engine.sampling.completions(
         call.owner, poll.target.sampling_session_id, poll.target.cloned_sampler_id, poll.prev_cursor, timeout
     )
@@ -59,5 +63,6 @@ async def retrieve_many(call: Caller) -> Response:
 
 @router.post("/cancel_future")
 async def cancel(call: Caller) -> Response:
-    call.engine.sampling.cancel(call.owner, (await call.read(requests.OfFuture)).request_id)
+    request = await call.read(requests.OfFuture)
+    call.engine.sampling.cancel(call.owner, request.request_id)
     return reply({})

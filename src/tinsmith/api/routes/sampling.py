@@ -15,20 +15,25 @@ router = APIRouter(prefix=PREFIX)
 
 
 def _read(body: bytes, arch: Architecture, context: int) -> tuple[SampleTurn, SampleJob | Rejected, Layout]:
+    """An invalid request is still acknowledged, and its future fails."""
     try:
         request = parse(SampleRequest, body)
-        return request, *read_sample(request, arch, context)
+        job, layout = read_sample(request, arch, context)
     except UserError as error:
         return parse(SampleTurn, body), Rejected(str(error)), {}
+    return request, job, layout
 
 
 @router.post("/asample")
 async def sample(call: Caller) -> Response:
-    body, sampling = await call.body(limits.JSON_BYTES), call.engine.sampling
-    turn, job, layout = await off_the_loop(len(body), _read, body, call.engine.architecture, sampling.max_tokens)
-    record = bool(turn.record_stability_info)
-    ticket = await sampling.submit(call.owner, turn.sampling_session_id, turn.seq_id, job, record=record, layout=layout)
-    return reply({"request_id": ticket.request_id, "sample_sequence_ids": ticket.sequence_ids})
+    sampling = call.engine.sampling
+    body = await call.body(limits.JSON_BYTES)
+    request, job, layout = await off_the_loop(len(body), _read, body, call.engine.architecture, sampling.max_tokens)
+    record = bool(request.record_stability_info)
+    accepted = await sampling.submit(
+        call.owner, request.sampling_session_id, request.seq_id, job, record=record, layout=layout
+    )
+    return reply({"request_id": accepted.request_id, "sample_sequence_ids": accepted.sequence_ids})
 
 
 @router.post("/create_sampling_session")
@@ -43,8 +48,9 @@ async def create(call: Caller) -> Response:
 
 @router.post("/join_sampling_session")
 async def join(call: Caller) -> Response:
-    sampler_id = (await call.read(requests.OfSampler)).sampling_session_id
-    return reply({"client_counter": await call.engine.samplers.join(call.owner, sampler_id)})
+    request = await call.read(requests.OfSampler)
+    client_number = await call.engine.samplers.join(call.owner, request.sampling_session_id)
+    return reply({"client_counter": client_number})
 
 
 @router.get("/samplers/{sampler_id}")

@@ -40,16 +40,19 @@ def parse_client_flags(text: str) -> dict[str, object]:
     for name, value in flags.items():
         if name not in CLIENT_FLAGS:
             raise UserError(f"--client-config has no key {name}; it knows {', '.join(CLIENT_FLAGS)}.")
-        if type(value) is not type(CLIENT_FLAGS[name]) or (type(value) is int and value < 1):
-            raise UserError(f"--client-config key {name} takes a value such as {str(CLIENT_FLAGS[name]).lower()}.")
-        if name.startswith("fwdbwd_max_chunk") and value > CLIENT_FLAGS[name]:  # A refused chunk hangs the SDK.
-            raise UserError(f"--client-config key {name} can only be lowered, from {CLIENT_FLAGS[name]}.")
+        default = CLIENT_FLAGS[name]
+        if type(value) is not type(default) or (type(value) is int and value < 1):
+            raise UserError(f"--client-config key {name} takes a value such as {str(default).lower()}.")
+        if name.startswith("fwdbwd_max_chunk") and value > default:  # A refused chunk hangs the SDK.
+            raise UserError(f"--client-config key {name} can only be lowered, from {default}.")
     return flags
 
 
 @router.get("/healthz")
 async def healthz(request: Request) -> Response:
-    return reply({"status": "ok"}) if request.app.state.engine.ready else reply({"status": "starting"}, 503)
+    if request.app.state.engine.ready:
+        return reply({"status": "ok"})
+    return reply({"status": "starting"}, 503)
 
 
 @router.post("/client/config")
@@ -66,13 +69,18 @@ async def client_dynamic_config(call: Caller) -> Response:
 @router.get("/get_server_capabilities")
 async def get_server_capabilities(call: Caller) -> Response:
     architecture = call.engine.architecture
-    model = {"model_name": call.engine.base_model, "max_context_length": architecture.context_length}
-    return reply({"supported_models": [model | {"trainable": True, "sampleable": not architecture.classifier}]})
+    model = {
+        "model_name": call.engine.base_model,
+        "max_context_length": architecture.context_length,
+        "trainable": True,
+        "sampleable": not architecture.classifier,
+    }
+    return reply({"supported_models": [model]})
 
 
 @router.post("/telemetry")
 async def telemetry(call: Caller) -> Response:
-    """Neither read nor kept."""
+    """The SDK's telemetry is neither read nor kept."""
     return reply({"status": "accepted"})
 
 
@@ -90,7 +98,8 @@ async def describe_key(call: Caller) -> Response:
 
 @router.delete("/auth/apikey/me")
 async def revoke_key(call: Caller) -> Response:
-    if (keys := call.request.app.state.keys) is None:
+    keys = call.request.app.state.keys
+    if keys is None:
         raise UserError("This server has no API keys, so there is none to revoke.")
     await asyncio.to_thread(keys.revoke, call.key.id)
     return reply({})

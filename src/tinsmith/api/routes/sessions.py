@@ -15,7 +15,8 @@ STATUSES = {"active": ("active",), "failed": ("expired",), "cancelled": (), "cli
 
 @router.post("/session_heartbeat")
 async def heartbeat(call: Caller) -> Response:
-    await call.engine.sessions.heartbeat(call.owner, (await call.read(requests.InSession)).session_id)
+    request = await call.read(requests.InSession)
+    await call.engine.sessions.heartbeat(call.owner, request.session_id)
     return reply({})
 
 
@@ -58,15 +59,21 @@ async def search(call: Caller) -> Response:
     request = await call.read(requests.SearchSessions)
     statuses: list[str] | None = None
     if request.statuses is not None:
-        statuses = [name for one in request.statuses for name in one.reasons or STATUSES[one.type]]
-    if statuses == [] or (request.owner.type == "user" and call.owner not in request.owner.owner_urns):
+        statuses = []
+        for status in request.statuses:
+            statuses += status.reasons or STATUSES[status.type]
+    only_other_users = request.owner.type == "user" and call.owner not in request.owner.owner_urns
+    if statuses == [] or only_other_users:
         return reply({"sessions": []})
+    after = None
+    if request.cursor:
+        after = (request.cursor.last_created_at, request.cursor.last_session_id)
     found = await call.engine.sessions.search(
         call.owner,
         **request.model_dump(include={"session_id", "display_name", "user_metadata", "project_ids"}),
         statuses=statuses,
-        limit=request.limit + 1,
-        after=(request.cursor.last_created_at, request.cursor.last_session_id) if request.cursor else None,
+        limit=request.limit + 1,  # One more shows whether another page follows.
+        after=after,
     )
     cursor = None
     if len(found) > request.limit:

@@ -1,4 +1,4 @@
-"""Making models, and the requests that take their turn on one.
+"""Creating models, and the training requests that run on one in the order of their `seq_id`.
 
 A request whose model and number can be read is always acknowledged. If it is invalid its future fails, because an
 HTTP error for one chunk of a split batch would hang the SDK for good.
@@ -23,6 +23,7 @@ Work = Forward | Optimize | SaveCheckpoint | MakeSampler | Load
 
 
 async def _submit(call: Call, turn: requests.Turn, size: int, validate: Callable[[], Work]) -> Response:
+    """Validate a request and queue it. An invalid one is queued as `Rejected`, so that it uses up its number."""
     work: Work | Rejected
     try:
         work = await off_the_loop(size, validate)
@@ -39,33 +40,44 @@ async def _submit_json(call: Call, body: bytes, validate: Callable[[bytes], Work
 
 def _forward(message: messages.Message, arch: Architecture, backward: bool) -> Forward:
     checked = read_pass(message, arch)
-    return Forward(checked.examples, backward, {"widths": checked.widths}, tuple(Span(*span) for span in checked.spans))
+    spans = tuple(Span(*span) for span in checked.spans)
+    return Forward(checked.examples, backward, {"widths": checked.widths}, spans)
 
 
-async def _pass(call: Call, backward: bool) -> Response:
+def _json_forward(body: bytes, arch: Architecture, backward: bool) -> Forward:
+    return _forward(parse(JsonPassRequest, body).message(), arch, backward)
+
+
+async def _submit_forward(call: Call, backward: bool) -> Response:
     arch = call.engine.architecture
     if "protobuf" not in call.request.headers.get("content-type", ""):
         body = await call.body(limits.JSON_BYTES)
-        return await _submit_json(call, body, lambda it: _forward(parse(JsonPassRequest, it).message(), arch, backward))
+        return await _submit_json(call, body, partial(_json_forward, arch=arch, backward=backward))
     body = await call.body(limits.BODY_BYTES)
     message = await off_the_loop(len(body), parse_pass, body)
     turn = parse(requests.Turn, {"model_id": message.model_id, "seq_id": message.seq_id or None})
-    return await _submit(call, turn, len(body), partial(_forward, message, arch, backward and not message.forward_only))
+    if message.forward_only:
+        backward = False
+    return await _submit(call, turn, len(body), partial(_forward, message, arch, backward))
 
 
 @router.post("/forward_backward")
 async def forward_backward(call: Caller) -> Response:
-    return await _pass(call, backward=True)
+    return await _submit_forward(call, backward=True)
+
+
+def _optimize(body: bytes) -> Optimize:
+    return Optimize(parse(requests.OptimStep, body).adam())
 
 
 @router.post("/optim_step")
 async def optim_step(call: Caller) -> Response:
-    return await _submit_json(call, await call.body(), lambda body: Optimize(parse(requests.OptimStep, body).adam()))
+    return await _submit_json(call, await call.body(), _optimize)
 
 
 @router.post("/forward")
 async def forward(call: Caller) -> Response:
-    return await _pass(call, backward=False)
+    return await _submit_forward(call, backward=False)
 
 
 def _save(kind: Kind, body: bytes) -> SaveCheckpoint | MakeSampler:
@@ -95,12 +107,17 @@ async def save_weights_external(call: Caller) -> Response:
     return await _submit_json(call, await call.body(), partial(_save, "external_weights"))
 
 
+def _load(body: bytes) -> Load:
+    request = parse(requests.LoadWeights, body)
+    return Load(request.path, request.optimizer)
+
+
 @router.post("/load_weights")
 async def load_weights(call: Caller) -> Response:
-    """Loads into a model in its turn or, without a `model_id`, makes a new one."""
+    """Loads a checkpoint into a model. Without a `model_id`, it creates a model from the checkpoint."""
     body = await call.body()
     if parse(requests.MaybeOfModel, body).model_id is not None:
-        return await _submit_json(call, body, lambda body: Load(**parse(requests.LoadWeights, body).model_dump()))
+        return await _submit_json(call, body, _load)
     new = parse(requests.ResumeModel, body)
     call.check_base_model(new.base_model)
     request_id = await call.engine.training.resume(
@@ -123,7 +140,8 @@ async def create_model(call: Caller) -> Response:
 @router.post("/get_info")
 async def get_info(call: Caller) -> Response:
     model_id = (await call.read(requests.OfModel)).model_id
-    spec, name = call.engine.training.spec(call.owner, model_id), call.engine.base_model
+    spec = call.engine.training.spec(call.owner, model_id)
+    name = call.engine.base_model
     model_data = {"model_name": name, "tokenizer_id": name, "arch": call.engine.architecture.family}
     lora = {"is_lora": spec.is_lora, "lora_rank": spec.rank or None}
     return reply({"model_id": model_id, "model_name": name, "model_data": model_data, **lora})
@@ -131,5 +149,6 @@ async def get_info(call: Caller) -> Response:
 
 @router.post("/unload_model")
 async def unload_model(call: Caller) -> Response:
-    model_id = (await call.read(requests.OfModel)).model_id
-    return reply({"request_id": await call.engine.training.unload(call.owner, model_id)})
+    request = await call.read(requests.OfModel)
+    request_id = await call.engine.training.unload(call.owner, request.model_id)
+    return reply({"request_id": request_id})

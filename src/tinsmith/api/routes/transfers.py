@@ -1,4 +1,7 @@
-"""Weights out and in. The SDK sends no key with the files, so each link is signed, for one file and a limited time."""
+"""Downloading and uploading weights.
+
+The SDK sends no key with the files, so each link is signed, for one file and a limited time.
+"""
 
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime, timedelta
@@ -15,14 +18,16 @@ from tinsmith.protocol.wire import requests
 from tinsmith.store.records import Checkpoint
 
 router = APIRouter(prefix=PREFIX)
-DOWNLOAD, UPLOAD = "download link", "upload link"
+DOWNLOAD = "download link"
+UPLOAD = "upload link"
 DOWNLOAD_LIFETIME = timedelta(hours=1)
 
 
 def _link(call: Call, purpose: str, expires: datetime, **claims: str | None) -> str:
     lifetime = (expires - datetime.now(UTC)).total_seconds()
     token = sign(call.engine.secret, purpose, lifetime, sub=call.owner, **claims)
-    return f"{str(call.request.base_url).rstrip('/')}{PREFIX}/files/{token}"
+    server_url = str(call.request.base_url).rstrip("/")
+    return f"{server_url}{PREFIX}/files/{token}"
 
 
 def _download_link(call: Call, checkpoint: Checkpoint, file: str | None, expires: datetime) -> str:
@@ -31,16 +36,17 @@ def _download_link(call: Call, checkpoint: Checkpoint, file: str | None, expires
 
 @router.get(f"{CHECKPOINT}/external_weights_urls")
 async def file_links(call: Caller, path: TinkerPath) -> Response:
-    checkpoint, expires = await call.engine.checkpoints.get(call.owner, path), datetime.now(UTC) + DOWNLOAD_LIFETIME
+    checkpoint = await call.engine.checkpoints.get(call.owner, path)
+    expires = datetime.now(UTC) + DOWNLOAD_LIFETIME
     files = await call.engine.checkpoints.files(call.owner, path)
-    return reply(
-        {"urls": {name: _download_link(call, checkpoint, name, expires) for name in files}, "expires": expires}
-    )
+    urls = {name: _download_link(call, checkpoint, name, expires) for name in files}
+    return reply({"urls": urls, "expires": expires})
 
 
 @router.get(f"{CHECKPOINT}/archive")
 async def archive_link(call: Caller, path: TinkerPath) -> Response:
-    checkpoint, expires = await call.engine.checkpoints.get(call.owner, path), datetime.now(UTC) + DOWNLOAD_LIFETIME
+    checkpoint = await call.engine.checkpoints.get(call.owner, path)
+    expires = datetime.now(UTC) + DOWNLOAD_LIFETIME
     return reply({"url": _download_link(call, checkpoint, None, expires), "expires": expires})
 
 
@@ -48,15 +54,19 @@ async def archive_link(call: Caller, path: TinkerPath) -> Response:
 async def download(request: Request, token: str) -> Response:
     engine: Engine = request.app.state.engine
     claims = verify(engine.secret, DOWNLOAD, token)
-    owner, path, file = claims["sub"], claims["path"], claims["file"]
-    if (await engine.checkpoints.get(owner, path)).id != claims["id"]:
+    owner = claims["sub"]
+    path = claims["path"]
+    file = claims["file"]
+    checkpoint = await engine.checkpoints.get(owner, path)
+    if checkpoint.id != claims["id"]:
         raise NotFoundError(f"{path} was replaced after this link was made; ask for a new one.")
     headers = {"Content-Disposition": f'attachment; filename="{file or "checkpoint.tar"}"'}
     content: AsyncIterator[bytes]
     if file is None:
         content = await engine.checkpoints.archive(owner, path)
     else:
-        headers["Content-Length"] = str((await engine.checkpoints.files(owner, path))[file])
+        sizes = await engine.checkpoints.files(owner, path)
+        headers["Content-Length"] = str(sizes[file])
         content = await engine.checkpoints.read(owner, path, file)
     return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
 
@@ -81,5 +91,6 @@ async def upload(request: Request, token: str) -> Response:
 
 @router.post("/external_weights_upload_finish")
 async def finish_upload(call: Caller) -> Response:
-    upload_id = (await call.read(requests.FinishUpload)).upload_id
-    return reply({"tinker_path": await call.engine.uploads.finish(call.owner, upload_id)})
+    request = await call.read(requests.FinishUpload)
+    path = await call.engine.uploads.finish(call.owner, request.upload_id)
+    return reply({"tinker_path": path})
