@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from yardstick import GROUP, rollout_lengths, sft_lengths
 
-from tinsmith.weights.architecture import Architecture
-from tinsmith.weights.parameters import ModelSpec, layer_linears, trainable_shapes
+from tinsmith.families.description import ModelDescription
+from tinsmith.weights.parameters import ModelSpec, adapted_modules, trainable_shapes
 
 
 @dataclass(frozen=True)
 class Floors:
-    arch: Architecture
+    arch: ModelDescription
     scale: float
     flops: float
     bytes_per_second: float
@@ -29,8 +29,8 @@ class Floors:
 
     @property
     def _frozen(self) -> int:
-        layer = sum(outputs * inputs for outputs, inputs in layer_linears(self.arch).values())
-        return self.arch.num_layers * layer + self.arch.vocab_size * self.arch.hidden_size
+        """The weights of every linear module, the output layer included."""
+        return sum(outputs * inputs for outputs, inputs in adapted_modules(self.arch, ModelSpec(32)).values())
 
     @property
     def _adapter(self) -> int:
@@ -38,15 +38,21 @@ class Floors:
 
     def _training(self, lengths: list[int]) -> float:
         """A frozen weight takes two products and a trained one three. Causal attention takes six half-sized ones."""
-        width = self.arch.num_layers * self.arch.num_heads * self.arch.head_dim
-        operations = sum(n * (4 * self._frozen + 6 * self._adapter) + 6 * width * n * n for n in lengths)
+        operations = sum(lengths) * (4 * self._frozen + 6 * self._adapter)
+        for attention in (layer.mixer for layer in self.arch.layers):
+            # A window leaves out the pairs of tokens that lie further apart.
+            pairs = sum(n**2 - max(0, n - (attention.window or n)) ** 2 for n in lengths)
+            operations += 6 * attention.num_heads * attention.head_dim * pairs
         return max(operations / self.flops, 2 * self._frozen * self.itemsize / self.bytes_per_second)
 
     def _rollout(self) -> float:
         """Each step reads the weights once and every sequence's keys and values, or does its arithmetic if slower."""
         prompts, replies = np.array(rollout_lengths(32, self.scale)).T
         steps = np.arange(replies.max())[:, None]
-        running, weights = GROUP * (steps < replies), self._frozen + self._adapter
-        per_token = 2 * self.arch.num_layers * self.arch.num_kv_heads * self.arch.head_dim
-        reading = (weights + per_token * (running * (prompts + steps)).sum(1)) * self.itemsize / self.bytes_per_second
+        running = GROUP * (steps < replies)
+        weights = self._frozen + self._adapter
+        cached = 0
+        for state in (layer.mixer.state for layer in self.arch.layers):
+            cached += state.numbers_per_token * (running * (prompts + steps).clip(max=state.window)).sum(1)
+        reading = (weights + cached) * self.itemsize / self.bytes_per_second
         return float(np.maximum(reading, 2 * weights * running.sum(1) / self.flops).sum())

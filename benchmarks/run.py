@@ -19,8 +19,8 @@ from floors import Floors
 from probes import Probes
 from yardstick import measure
 
+from tinsmith.families import read_description
 from tinsmith.launch import LocalServer
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import fetch_model
 
 WORKLOADS = ["latency", "sft", "tenants", "rollout", "rl"]
@@ -67,7 +67,7 @@ def main() -> None:
     args, serve_flags = parse_arguments()
     os.environ["TINKER_TELEMETRY"] = "0"
     model = find_model(args.model)
-    arch = read_architecture(fetch_model(model))
+    arch = read_description(fetch_model(model))
     flags = [f"--scale={args.scale}", f"--repeats={args.baseline_repeats or args.repeats}", "--only"]
     lines = script("baseline.py", model, *flags, *(args.only if args.baseline is None else args.baseline))
     peer = {row.pop("workload"): row for row in map(json.loads, lines.splitlines())}
