@@ -131,7 +131,7 @@ def before(server, stop_worker):
 
 
 def after(server, ids):
-    """Returns all that the clients are told, by topic, without the random ids and the times."""
+    """Returns all that the clients are told, by topic."""
     alice = Client(server, KEYS["alice"])
     bob = Client(server, KEYS["bob"])
     results = {
@@ -144,6 +144,11 @@ def after(server, ids):
         "checkpoints": _checkpoints(alice, bob, ids),
         "open upload": _upload(alice, ids),
     }
+    return comparable(results)
+
+
+def comparable(results):
+    """Without the random ids and the times."""
     return json.loads(re.sub(UUID, "ID", json.dumps(results)), object_hook=_without_times)
 
 

@@ -1,6 +1,9 @@
 """A state folder whose server was killed in mid-step goes on as the release did without the kill."""
 
+import contextlib
+import hashlib
 import shutil
+import sqlite3
 
 import peft
 import pytest
@@ -38,6 +41,32 @@ def saved_scores(name):
 @pytest.mark.parametrize("topic", EXPECTED)
 def test_clients_are_told_the_same_as_without_the_kill(server, topic):
     assert_as_recorded(server.results[topic], EXPECTED[topic])
+
+
+def as_if_served_from(folder, state):
+    """Give a state folder the names that the release derives from the path of a base model's folder."""
+
+    def digest(text):
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    live = digest(str(folder.resolve()))
+    (state / "live" / digest(MODEL)).rename(state / "live" / live)
+    journal = digest((state / "secret").read_text() + live)
+    with contextlib.closing(sqlite3.connect(state / "tinsmith.db")) as database, database:
+        database.execute("UPDATE sessions SET journal = ? WHERE journal IS NOT NULL", [journal])
+        for table in ("sessions", "runs", "checkpoints"):
+            database.execute(f"UPDATE {table} SET base_model = ?", [str(folder)])
+    return state
+
+
+@pytest.mark.slow
+def test_the_work_on_a_base_model_in_a_folder_is_found_too(base_folder, tmp_path):
+    state = as_if_served_from(base_folder, unpack("state", tmp_path))
+    keys = shutil.copyfile(DATA / "keys.json", tmp_path / "keys.json")
+    with LocalServer(str(base_folder), "--api-keys", str(keys), state_dir=state) as server:
+        alice = Client(server, KEYS["alice"])
+        results = {name: alice.result(future) for name, future in IDS["pending"].items()}
+    assert_as_recorded(scenario.comparable(results), EXPECTED["pending futures"])
 
 
 def test_the_sdk_resumes_a_checkpoint_with_its_optimiser(server):
