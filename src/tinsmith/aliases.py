@@ -24,33 +24,65 @@ TABLE = """
 api.openai.choices: Piece -> api.openai.choices: ChoiceDelta
 api.openai.choices: Speller -> api.openai.choices: Detokenizer
 
+backends.fsdp.budget -> backends.fsdp.memory
+backends.fsdp.budget: UNFUSED FEW_TOKENS -> backends.memory
+backends.fsdp.trainer: Model -> backends.tenant: TenantState
+
 engine.checkpoints -> engine.catalog.checkpoints
+engine.core: SAMPLE_WINDOW -> engine.runtime: SEQUENCES_PER_SESSION
 engine.driver -> engine.training.driver
+engine.driver: WEIGHTS WITH_OPTIMIZER WRITES -> engine.training.saving
 engine.exports -> engine.catalog.exports
 engine.history -> engine.catalog.history
 engine.lane -> engine.training.request_log
+engine.lane: Job -> engine.training.job
+engine.lane: Lane -> engine.training.request_log: RequestLog
 engine.passes -> engine.training.passes
 engine.process -> engine.supervisor.process
 engine.replay -> engine.training.recovery
+engine.replay: Debt -> engine.training.attempt: ReplayCost
 engine.runs -> engine.catalog.runs
+engine.runs: RunInfo owned_run in_projects -> store.runs
 engine.samplers -> engine.sampling.samplers
-engine.sampling: SAMPLE TENANT_REQUESTS SERVER_REQUESTS SERVER_BYTES CLONE_NUMBERS Ticket -> engine.sampling.service
-engine.sampling: Sampling -> engine.sampling.service
+engine.sampling: SAMPLE TENANT_REQUESTS SERVER_REQUESTS SERVER_BYTES CLONE_NUMBERS Sampling -> engine.sampling.service
+engine.sampling: Ticket -> engine.sampling.service: SampleIds
 engine.scoring -> engine.training.scoring
 engine.snapshots -> engine.sampling.snapshots
 engine.stability -> engine.sampling.stability
 engine.training: MODEL_REQUESTS MODEL_BYTES SERVER_BYTES Training -> engine.training.service
 engine.uploads -> engine.catalog.uploads
 engine.window -> engine.sampling.limits
+engine.window: Windows -> engine.sampling.limits: SequenceLimits
 engine.worker -> engine.supervisor.worker
+engine.worker: NARROWING -> engine.supervisor.isolation
+engine.worker: GUILTY -> engine.supervisor.isolation: POISON_MESSAGE
+engine.worker: Suspicion -> engine.supervisor.isolation: CrashRecord
 
 kernels.attention: positions_in -> batching.packed
+kernels.paged_attention: KVCache Spans -> kernels.paged_attention_common
+kernels.sampling: BLOCK COLDEST Draws inverse_temperature -> kernels.sampling_common
 
+models.collectives -> devices.collectives
+models.collectives: BUCKET_BYTES -> backends.gather
+models.decoder: Attend Projection Attention Mlp -> models.blocks
+models.decoder: Batch -> models.blocks: ForwardContext
+models.device -> devices.device
+models.full_model -> backends.fsdp.full_model
 models.loading: stored_shapes count_weights -> weights.parameters
+models.optimizer -> backends.optimizer
+models.parking -> devices.offload
+models.parking: Parked -> devices.offload: HostCopy
+models.tensors -> devices.tensors
+models.trained_adapter -> backends.tenant
 
+samplers.builtin.admission: Group -> samplers.builtin.admission: SequenceGroup
+samplers.builtin.jobs: Sample -> samplers.builtin.jobs: Sequence
 samplers.builtin.runner: Batch -> samplers.builtin.runner: DecodeBatch
 samplers.builtin.runner: Drawn -> samplers.builtin.runner: DecodeOutput
 samplers.builtin.runner: Piece -> samplers.builtin.runner: PrefillChunk
+samplers.builtin.scheduler: Flight -> samplers.builtin.scheduler: InFlightStep
+samplers.builtin.seats -> samplers.builtin.running
+samplers.builtin.seats: Seats -> samplers.builtin.running: RunningBatch
 samplers.vllm.checks -> samplers.remote.checks
 samplers.vllm.checks: EXTENDED Abilities -> samplers.vllm.abilities
 samplers.vllm.connection -> samplers.remote.connection
@@ -90,8 +122,35 @@ worker.link: Link -> worker.link: EngineLink
 worker.relay -> worker.ranks.relay
 worker.relay: Invocation Stream OwnWeights -> worker.ranks.calls
 
+engine.sampling.snapshots: Snapshot.suspicion -> Snapshot.crash_record
+engine.supervisor.isolation: CrashRecord.blame -> CrashRecord.note_crash
+engine.supervisor.isolation: CrashRecord.company -> CrashRecord.max_concurrency
+engine.supervisor.isolation: CrashRecord.guilt -> CrashRecord.strikes
+engine.supervisor.isolation: CrashRecord.guilty -> CrashRecord.is_poison
+engine.supervisor.isolation: CrashRecord.require_innocence -> CrashRecord.raise_if_poison
+engine.supervisor.isolation: CrashRecord.verdict -> CrashRecord.message
+engine.supervisor.worker: Call.company -> Call.max_concurrency
+engine.supervisor.worker: Call.suspects -> Call.crash_records
+engine.training.driver: Driver.lane -> Driver.log
+engine.training.driver: Driver.restart -> Driver.rebuild
+engine.training.job: Job.concluding -> Job.is_settled
+engine.training.job: Job.suspicion -> Job.crash_record
+engine.training.passes: Work.failed_in_company -> Work.failed_in_shared_pass
+engine.training.passes: Work.suspicion -> Work.crash_record
+engine.training.recovery: ReplayBudget.snapshot_under_way -> ReplayBudget.checkpoint_under_way
+engine.training.recovery: ReplayBudget.snapshots -> ReplayBudget.checkpoints
+engine.training.request_log: RequestLog.tell -> RequestLog.resolve
+samplers.builtin.admission: Admission.give_back_pages -> Admission.requeue_newest
+samplers.builtin.admission: Admission.seat -> Admission.admit
+samplers.builtin.admission: SequenceGroup.samples -> SequenceGroup.sequences
+samplers.builtin.jobs: Job.make_samples -> Job.make_sequences
 samplers.builtin.runner: DecodeBatch.seats -> DecodeBatch.slots
 samplers.builtin.runner: Limits.seats -> Limits.max_sequences
+samplers.builtin.running: RunningBatch.samples -> RunningBatch.sequences
+samplers.builtin.running: RunningBatch.ticket -> RunningBatch.admission_ids
+samplers.builtin.running: RunningBatch.vacant -> RunningBatch.free_slots
+samplers.builtin.scheduler: InFlightStep.seats -> InFlightStep.slots
+samplers.builtin.scheduler: InFlightStep.tickets -> InFlightStep.admission_ids
 """
 
 
