@@ -2,16 +2,19 @@
 
 import importlib.util
 import sys
+from types import ModuleType
 from typing import Any
-from unittest.mock import Mock
 
 import torch
 
 
 def stand_in_for_triton() -> None:
     """Importing megatron-core imports Triton for a kernel that only mixtures of experts launch."""
-    if importlib.util.find_spec("triton") is None:
-        sys.modules.setdefault("megatron.core.transformer.moe.ops.paged_stash", Mock())
+    if importlib.util.find_spec("triton") is not None:
+        return
+    module = ModuleType("megatron.core.transformer.moe.ops.paged_stash")
+    vars(module).update(GLOBAL_BLOCK_SIZE=None, paged_stash_copy_kernel=None, paged_stash_pop_kernel=None)
+    sys.modules.setdefault(module.__name__, module)
 
 
 def run_on_cpu() -> None:
