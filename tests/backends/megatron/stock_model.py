@@ -15,8 +15,8 @@ import torch
 from tinsmith.backends.base import Ranks
 from tinsmith.backends.distributed import start_process_group
 from tinsmith.cli import convert
+from tinsmith.families import read_description
 from tinsmith.protocol.settings import BackendConfig
-from tinsmith.weights.architecture import read_architecture
 
 model, folder, output = sys.argv[1:]
 convert.command(model, Path(folder))
@@ -27,12 +27,12 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
 from tinsmith.backends.megatron import layout
 
-arch = read_architecture(Path(model))
+arch = read_description(Path(model))
 config = layout.transformer_config(arch, BackendConfig(), torch.float32)
 start_process_group(Ranks(), torch.device("cpu"))
 layout.start_groups(config, torch.device("cpu"))
 spec = get_gpt_layer_local_spec(qk_layernorm=True, normalization="RMSNorm")
-rope = dict(position_embedding_type="rope", rotary_base=arch.rope.theta)
+rope = dict(position_embedding_type="rope", rotary_base=arch.layers[0].mixer.rope.theta)
 stock = GPTModel(config, spec, arch.vocab_size, 64, share_embeddings_and_output_weights=True, **rope)
 stock.load_state_dict(dist_checkpointing.load(stock.sharded_state_dict(), folder))
 future = torch.ones(1, 1, 20, 20, dtype=torch.bool).triu(1)

@@ -6,9 +6,11 @@ import torch
 from tests.support.models import tiny_model
 from tests.support.worker import FailedError, Worker
 from tinsmith.backends.megatron import import_megatron
+from tinsmith.backends.megatron.names import require_supported
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
+from tinsmith.families.blocks import MlpConfig
 from tinsmith.protocol.settings import BackendConfig
-from tinsmith.weights.architecture import read_architecture
 
 pytestmark = pytest.mark.slow
 PP2 = dict(pipeline_parallel_size=2)
@@ -19,7 +21,7 @@ def configure():
     import_megatron()
     from tinsmith.backends.megatron.layout import transformer_config
 
-    arch = read_architecture(tiny_model("qwen3"))
+    arch = read_description(tiny_model("qwen3"))
     return lambda **config: transformer_config(arch, BackendConfig(**config), torch.float32)
 
 
@@ -62,15 +64,16 @@ def test_overrides_reach_megatron_and_may_repeat_a_fixed_value(configure):
     assert {key: getattr(config, key) for key in fields} == fields
 
 
-def test_a_full_model_takes_memory_from_the_activations_until_there_is_too_little(configure):
-    from tinsmith.backends.megatron.memory import Budget
+def test_layers_of_different_sizes_and_unknown_blocks_are_refused():
+    class ExpertsConfig(MlpConfig):
+        pass
 
-    gib = 2**30
-    budget = Budget(4096, None, gib // 1024, 9 * gib, 2 * gib, 8 * gib, 1, 0)
-    budget.require_full_model()
-    assert [budget.micro_batch_tokens(size * gib) for size in (0, 6, 9)] == [4096, 4096, 1024]
-    with pytest.raises(UserError, match=r"needs 10 GiB on one device, where this server has 9.75 GiB"):
-        dataclasses.replace(budget, full_model_bytes=10 * gib).require_full_model()
+    arch = read_description(tiny_model("qwen2-windows"))
+    require_supported(arch)
+    *others, last = arch.layers
+    for mlp, message in [(MlpConfig(64, 48), "layers 0 and 3 differ"), (ExpertsConfig(64, 96), "has no Experts block")]:
+        with pytest.raises(UserError, match=message):
+            require_supported(arch.with_layers([*others, dataclasses.replace(last, mlp=mlp)]))
 
 
 @pytest.mark.long

@@ -4,6 +4,7 @@ import io
 import json
 import queue
 import shutil
+import struct
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,67 +16,57 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTenso
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 from torch.distributed.checkpoint import FileSystemReader
 
+from tinsmith.backends.megatron.names import LINEARS, checkpoint_key, fused_tensors, layer_parameter, require_supported
 from tinsmith.devices.tensors import as_tensor
 from tinsmith.errors import UserError
-from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD, Shape
-from tinsmith.models.adapter import FUSED
+from tinsmith.families import read_description
+from tinsmith.families.description import ModelDescription
+from tinsmith.families.tensors import Shape, TensorSpec
 from tinsmith.models.sharding import TensorShard
-from tinsmith.weights.architecture import Architecture, read_architecture
 from tinsmith.weights.base_model import SMALL_FILES, map_weights
 from tinsmith.weights.checkpoint import new_folder
 from tinsmith.weights.megatron import INDEX, VERSION, is_converted
 from tinsmith.weights.parameters import stored_shapes
 
-OUTER_KEYS = {
-    EMBEDDING: "embedding.word_embeddings.weight",
-    "model.norm.weight": "decoder.final_layernorm.weight",
-    UNEMBEDDING: "output_layer.weight",
-    VALUE_HEAD: "output_layer.weight",
-}
-LINEARS = {
-    "qkv": "self_attention.linear_qkv",
-    "output": "self_attention.linear_proj",
-    "gate_up": "mlp.linear_fc1",
-    "down": "mlp.linear_fc2",
-}
-LAYER_KEYS = {
-    "input_layernorm": "self_attention.linear_qkv.layer_norm_",
-    "post_attention_layernorm": "mlp.linear_fc1.layer_norm_",
-    "self_attn.q_norm": "self_attention.q_layernorm.",
-    "self_attn.k_norm": "self_attention.k_layernorm.",
-    **{module: f"{LINEARS[name]}." for name, modules in FUSED.items() for module in modules},
-}
+ZIP_HEADER = struct.Struct("<26xHH")
+"""What precedes a member of a zip archive. It ends with the lengths of the name and of the extra field that follow."""
+
+ChunkPlace = tuple[str, Shape]
+"""A chunk's key, and its offset in the tensor of that key."""
+ByteSpan = tuple[str, int, int]
+"""A file's name, a first byte and an end."""
 
 
 def load_pieces(folder: Path, shard: TensorShard, pieces: Mapping[str, torch.Tensor]) -> None:
-    """Fill a rank's pieces of the base model, reading nothing else. A value head that it lacks is left alone."""
+    """Fill a rank's shards of the base model, reading nothing else. A value head that it lacks is left alone.
+
+    All ranks call it together.
+    """
     shapes = stored_shapes(shard.arch)
     stored = map_weights(folder, shapes)
-    pieces = {name: piece for name, piece in pieces.items() if name in shapes}
+    wanted = {name: values for name, values in pieces.items() if name in shapes}
     if is_converted(folder):
-        state = {name: list(_sharded(shard, name, shapes[name], piece)) for name, piece in pieces.items()}
         # Some ranks hold copies of the same key-value head, which the check would take for a mistake.
-        dist_checkpointing.load(state, str(folder), validate_access_integrity=False)
+        dist_checkpointing.load(_sharded_state(shard, wanted), str(folder), validate_access_integrity=False)
     else:
-        for name, piece in pieces.items():
-            piece.copy_(as_tensor(shard.take(name, stored[name])))
+        for name, values in wanted.items():
+            values.copy_(as_tensor(shard.take(name, stored[name])))
 
 
 def write_converted(source: Path, folder: Path) -> None:
     """Write the checkpoint from memory maps of a Hugging Face folder. It needs a process group of one rank."""
     if is_converted(source):
         raise UserError(f"{source} is a Megatron checkpoint already.")
-    arch = read_architecture(source)
-    shapes, whole = stored_shapes(arch), TensorShard(arch)
+    arch = read_description(source)
+    require_supported(arch)
+    shapes = stored_shapes(arch)
     stored = map_weights(source, shapes)
-    state = {name: list(_sharded(whole, name, shape, stored[name])) for name, shape in shapes.items()}
+    state = _sharded_state(TensorShard(arch), {name: stored[name] for name in shapes})
+    places = {name: [(chunk.key, chunk.global_offset) for chunk in chunks] for name, chunks in state.items()}
     filesystem_async._results_queue = queue.Queue()  # It would start a process for this, which only async saves need.
     with new_folder(folder):
-        places = {name: [(part.key, part.global_offset) for part in parts] for name, parts in state.items()}
         dist_checkpointing.save(state | {"extra": list(_extra_states(arch))}, str(folder))
-        for path in (path for pattern in SMALL_FILES for path in source.glob(pattern)):
-            if not path.name.endswith(".index.json") and not (folder / path.name).exists():
-                shutil.copyfile(path, folder / path.name)
+        _copy_small_files(source, folder)
         spans = dict(_byte_spans(folder))
         tensors = {
             name: {"dtype": stored[name].dtype.name, "shape": shape, "bytes": [spans[place] for place in places[name]]}
@@ -85,56 +76,85 @@ def write_converted(source: Path, folder: Path) -> None:
         (folder / INDEX).write_text(json.dumps({"version": VERSION, "sizes": sizes, "tensors": tensors}))
 
 
-def _sharded(shard: TensorShard, name: str, shape: Shape, piece: Any) -> Iterator[ShardedTensor]:
-    """Where a rank's piece of a Hugging Face tensor lies in Megatron's fused tensors, which stack all layers."""
-    arch, module = shard.arch, ""
-    layer: tuple[int, ...] = ()
-    if name in OUTER_KEYS:
-        key = OUTER_KEYS[name]
-    else:
-        _, _, index, *path, kind = name.split(".")
-        layer, module = (int(index),), ".".join(path)
-        key = f"decoder.layers.{LAYER_KEYS[module]}{kind}"
-    first, *columns = [*(part.start or 0 for part in shard.region(name)), 0, 0][: len(shape)]
-    groups, heights, position = _stacking(arch, module, shape[0])
-    for row in range(0, len(piece), heights[position]):
-        group, within = divmod(first + row, heights[position])
+def _sharded_state(shard: TensorShard, shards: Mapping[str, Any]) -> dict[str, list[ShardedTensor]]:
+    """A rank's shards of Hugging Face tensors, as the chunks that megatron-core saves and loads."""
+    fused = fused_tensors(shard.arch)
+    state = {}
+    for name, values in shards.items():
+        tensor = shard.arch.tensors[name]
+        state[name] = list(_chunks(shard, tensor, fused[tensor.parameter], values))
+    return state
+
+
+def _chunks(shard: TensorShard, tensor: TensorSpec, fused: list[TensorSpec], values: Any) -> Iterator[ShardedTensor]:
+    """Where the `values` of a shard lie in the checkpoint's tensor, which holds all of `fused` for all layers.
+
+    That tensor's rows come in groups, and each group has some rows of each of the `fused` tensors in turn.
+    """
+    groups = _count_groups(shard.arch, tensor)
+    heights = [each.shape[0] // groups for each in fused]
+    position = fused.index(tensor)
+    height = heights[position]
+
+    starts = [0] * len(tensor.shape)
+    for axis, part in enumerate(shard.region(tensor.name)):
+        starts[axis] = part.start or 0
+    first_row, *first_column = starts
+    global_shape = (groups * sum(heights), *tensor.shape[1:])
+    if tensor.layer is not None:
+        global_shape = (shard.arch.num_layers, *global_shape)
+
+    for row in range(0, len(values), height):
+        group, row_in_group = divmod(first_row + row, height)
+        offset = (group * sum(heights) + sum(heights[:position]) + row_in_group, *first_column)
         # Sliced before it becomes a tensor, a memory map is saved without a copy.
-        data = as_tensor(piece[row : row + heights[position]])[(None,) * len(layer)]
+        data = as_tensor(values[row : row + height])
+        if tensor.layer is not None:
+            offset = (tensor.layer, *offset)
+            data = data[None]
         yield ShardedTensor(
-            key,
+            checkpoint_key(tensor),
             data,
             data.dtype,
             local_shape=tuple(data.shape),
-            global_shape=(*(arch.num_layers for _ in layer), groups * sum(heights), *shape[1:]),
-            global_offset=(*layer, group * sum(heights) + sum(heights[:position]) + within, *columns),
+            global_shape=global_shape,
+            global_offset=offset,
             axis_fragmentations=None,
         )
 
 
-def _stacking(arch: Architecture, module: str, rows: int) -> tuple[int, list[int], int]:
-    """A fused tensor's count of groups, the rows that each of its modules has in a group, and this module's place."""
-    if module in FUSED["qkv"]:
-        queries = arch.num_heads // arch.num_kv_heads * arch.head_dim
-        return arch.num_kv_heads, [queries, arch.head_dim, arch.head_dim], FUSED["qkv"].index(module)
-    return (1, [rows, rows], FUSED["gate_up"].index(module)) if module in FUSED["gate_up"] else (1, [rows], 0)
+def _count_groups(arch: ModelDescription, tensor: TensorSpec) -> int:
+    """megatron-core keeps each key-value head together with its queries. Other fused tensors are simply stacked."""
+    if tensor.layer is not None and layer_parameter(tensor).startswith(LINEARS["qkv"]):
+        return arch.layers[tensor.layer].mixer.num_kv_heads
+    return 1
 
 
-def _extra_states(arch: Architecture) -> Iterator[ShardedObject]:
+def _extra_states(arch: ModelDescription) -> Iterator[ShardedObject]:
     """Empty, but a stock GPTModel asks for them."""
     for linear in LINEARS.values():
         for layer in range(arch.num_layers):
             yield ShardedObject(f"decoder.layers.{linear}._extra_state", None, (arch.num_layers,), (layer,))
 
 
-def _byte_spans(folder: Path) -> Iterator[tuple[tuple[str, Shape], tuple[str, int, int]]]:
-    """Each chunk is what `torch.save` writes: a zip archive, with the numbers in one uncompressed member."""
-    for chunk, place in FileSystemReader(folder).read_metadata().storage_data.items():
-        if chunk.offset is not None:
-            with (folder / place.relative_path).open("rb") as file:
-                file.seek(place.offset)
-                archive = file.read(place.length)
-            member = next(info for info in zipfile.ZipFile(io.BytesIO(archive)).infolist() if "/data/" in info.filename)
-            header = archive[member.header_offset : member.header_offset + 30]
-            start = place.offset + member.header_offset + 30 + sum(memoryview(header[26:]).cast("H"))
-            yield (chunk.fqn, tuple(chunk.offset)), (place.relative_path, start, start + member.file_size)
+def _copy_small_files(source: Path, folder: Path) -> None:
+    """The model's configuration and tokenizer."""
+    for pattern in SMALL_FILES:
+        for path in source.glob(pattern):
+            if not path.name.endswith(".index.json") and not (folder / path.name).exists():
+                shutil.copyfile(path, folder / path.name)
+
+
+def _byte_spans(folder: Path) -> Iterator[tuple[ChunkPlace, ByteSpan]]:
+    """Where each chunk's numbers lie. `torch.save` writes a chunk as a zip archive that holds them uncompressed."""
+    for chunk, stored in FileSystemReader(folder).read_metadata().storage_data.items():
+        if chunk.offset is None:  # It is no tensor.
+            continue
+        with (folder / stored.relative_path).open("rb") as file:
+            file.seek(stored.offset)
+            archive = file.read(stored.length)
+        members = zipfile.ZipFile(io.BytesIO(archive)).infolist()
+        member = next(info for info in members if "/data/" in info.filename)
+        name_length, extra_length = ZIP_HEADER.unpack_from(archive, member.header_offset)
+        start = stored.offset + member.header_offset + ZIP_HEADER.size + name_length + extra_length
+        yield (chunk.fqn, tuple(chunk.offset)), (stored.relative_path, start, start + member.file_size)

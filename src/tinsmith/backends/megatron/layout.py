@@ -12,11 +12,12 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
 
+from tinsmith.backends.megatron.names import require_supported
 from tinsmith.devices.collectives import COLLECTIVE_TIMEOUT
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.models.sharding import require_divisible
 from tinsmith.protocol.settings import BackendConfig
-from tinsmith.weights.architecture import Architecture
 
 STAGE_SIZES = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
 COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
@@ -36,7 +37,9 @@ OVERRIDABLE: dict[str, Any] = {
 RECOMPUTE_LAYERS = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
-def transformer_config(arch: Architecture, config: BackendConfig, dtype: torch.dtype) -> TransformerConfig:
+def transformer_config(arch: ModelDescription, config: BackendConfig, dtype: torch.dtype) -> TransformerConfig:
+    """megatron-core's configuration of a model in a layout. What cannot work is refused with the numbers."""
+    require_supported(arch)
     require_divisible(arch, config.tensor_parallel_size, "tensor_parallel_size")
     overrides = config.override_transformer_config
     if config.gradient_checkpointing is not None and "recompute_granularity" in overrides:
@@ -54,13 +57,14 @@ def transformer_config(arch: Architecture, config: BackendConfig, dtype: torch.d
             result = TransformerConfig(**fields)
     except (ValueError, AssertionError, KeyError) as error:
         raise UserError(f"megatron-core refuses this layout of {arch.num_layers} layers: {error}") from None
-    if (result.virtual_pipeline_model_parallel_size or 1) != config.virtual_pipeline_parallel_size:
-        needed = result.virtual_pipeline_model_parallel_size
+    needed = result.virtual_pipeline_model_parallel_size or 1
+    if needed != config.virtual_pipeline_parallel_size:
         raise UserError(f"This pipeline_model_parallel_layout needs a virtual_pipeline_parallel_size of {needed}.")
     return result
 
 
 def start_groups(config: TransformerConfig, device: torch.device) -> None:
+    """Make megatron-core's process groups. All ranks call it together."""
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=config.tensor_model_parallel_size,
         pipeline_model_parallel_size=config.pipeline_model_parallel_size,
@@ -74,20 +78,23 @@ def start_groups(config: TransformerConfig, device: torch.device) -> None:
     initialize_rng_tracker(inference_rng_tracker=True)  # Keeps no state: without dropout, nothing here is random.
 
 
-def _model_fields(arch: Architecture, config: BackendConfig, dtype: torch.dtype) -> dict[str, Any]:
+def _model_fields(arch: ModelDescription, config: BackendConfig, dtype: torch.dtype) -> dict[str, Any]:
+    """The first layer stands for all. Windows and RoPE are no fields here: each layer's modules have their own."""
+    mixer = arch.layers[0].mixer
+    mlp = arch.layers[0].mlp
     return dict(
         num_layers=arch.num_layers,
         hidden_size=arch.hidden_size,
-        ffn_hidden_size=arch.intermediate_size,
-        num_attention_heads=arch.num_heads,
+        ffn_hidden_size=mlp.intermediate_size,
+        num_attention_heads=mixer.num_heads,
         # With fewer key-value heads than ranks, each rank computes a copy of one.
-        num_query_groups=max(arch.num_kv_heads, config.tensor_parallel_size),
-        kv_channels=arch.head_dim,
+        num_query_groups=max(mixer.num_kv_heads, config.tensor_parallel_size),
+        kv_channels=mixer.head_dim,
         normalization="RMSNorm",
         layernorm_epsilon=arch.norm_eps,
-        qk_layernorm=arch.qk_norm,
-        add_bias_linear=arch.mlp_bias,
-        add_qkv_bias=arch.qkv_bias,
+        qk_layernorm=mixer.qk_norm,
+        add_bias_linear=mlp.bias,
+        add_qkv_bias=mixer.qkv_bias,
         gated_linear_unit=True,
         activation_func=F.silu,
         hidden_dropout=0.0,
@@ -106,6 +113,7 @@ def _model_fields(arch: Architecture, config: BackendConfig, dtype: torch.dtype)
 
 def _layout_fields(config: BackendConfig) -> dict[str, Any]:
     interleaved = config.virtual_pipeline_parallel_size > 1
+    recomputation = RECOMPUTE_LAYERS | {"recompute_granularity": None}  # The trainer turns it on for single passes.
     return dict(
         tensor_model_parallel_size=config.tensor_parallel_size,
         sequence_parallel=config.tensor_parallel_size > 1,
@@ -117,7 +125,7 @@ def _layout_fields(config: BackendConfig) -> dict[str, Any]:
         # Batched sends between two interleaved stages silently swap activations and gradients.
         batch_p2p_comm=not interleaved,
         overlap_p2p_comm=interleaved,
-        **RECOMPUTE_LAYERS | {"recompute_granularity": None},
+        **recomputation,
         **{key: getattr(config, key) for key in (*STAGE_SIZES, *COUNTED_ENDS)},
     )
 
@@ -147,19 +155,32 @@ def _check_recomputation(fields: dict[str, Any]) -> None:
 
 def _check_stages(layers: int, config: BackendConfig, fields: dict[str, Any]) -> None:
     """megatron-core checks uneven stages itself, but an even split only once it builds the model."""
-    stages, chunks = config.pipeline_parallel_size, config.virtual_pipeline_parallel_size
+    stages = config.pipeline_parallel_size
+    chunks = config.virtual_pipeline_parallel_size
     uneven = [key for key in (*STAGE_SIZES, "pipeline_model_parallel_layout") if fields.get(key)]
     counted = [key for key in COUNTED_ENDS if fields[key]]
-    if stages == 1 and (keys := uneven + counted + ["virtual_pipeline_parallel_size"] * (chunks > 1)):
-        raise UserError(f"{keys[0]} needs a pipeline_parallel_size above 1.")
-    if (taken := sum(fields[key] or 0 for key in STAGE_SIZES)) > layers:
+
+    pipeline_keys = uneven + counted
+    if chunks > 1:
+        pipeline_keys.append("virtual_pipeline_parallel_size")
+    if stages == 1 and pipeline_keys:
+        raise UserError(f"{pipeline_keys[0]} needs a pipeline_parallel_size above 1.")
+
+    taken = sum(fields[key] or 0 for key in STAGE_SIZES)
+    if taken > layers:
         raise UserError(f"The first and last pipeline stages take {taken} layers, but the model has {layers}.")
+
     if not uneven and (layers + len(counted)) % (stages * chunks):
+        what = f"{layers} layers"
+        if counted:
+            what += f", plus {len(counted)} for embedding or loss,"
+        parts = f"{stages} pipeline stages"
+        if chunks > 1:
+            parts += f" of {chunks} chunks"
         raise UserError(
-            f"The model's {layers} layers{f', plus {len(counted)} for embedding or loss,' if counted else ''} "
-            f"do not divide into {stages} pipeline stages{f' of {chunks} chunks' if chunks > 1 else ''}; "
-            f"change the sizes, or set {' or '.join(STAGE_SIZES)}."
+            f"The model's {what} do not divide into {parts}; change the sizes, or set {' or '.join(STAGE_SIZES)}."
         )
+
     group = fields.get("microbatch_group_size_per_vp_stage")
     if group and (chunks == 1 or group < stages):
         raise UserError(

@@ -1,8 +1,11 @@
-"""The parts that plug into megatron-core's layer spec where TransformerEngine's would: LoRA and packed attention."""
+"""The parts that plug into megatron-core's layer spec where TransformerEngine's would: LoRA and packed attention.
+
+megatron-core's activations are [tokens, batch, width]. A packed micro-batch has a batch of 1, which the kernels drop.
+"""
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,11 +20,14 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import nn
 
+from tinsmith.backends.megatron.names import LINEARS
+from tinsmith.families.blocks import AttentionConfig, LayerConfig
+from tinsmith.families.description import ModelDescription
 from tinsmith.kernels.attention import Packing, packed_attention
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.pointwise import split_rotate, swiglu
 from tinsmith.kernels.routing import Routing, Site
-from tinsmith.weights.architecture import Architecture
+from tinsmith.models.rotary import Rotations, rotary_key
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,12 @@ class Packed:
     packing: Packing
     """Of all the tokens. The other two cover this context-parallel rank's."""
     routing: Routing
-    rotation: torch.Tensor
+    rotations: Rotations
     qkv_format = "thd"
 
 
 def gather_tokens(x: torch.Tensor, config: TransformerConfig) -> torch.Tensor:
-    """The input of a module that is split by its outputs. The backward pass sums the ranks' gradients."""
+    """The input of a column-parallel module. The backward pass sums the ranks' gradients."""
     if config.sequence_parallel:
         return tp.gather_from_sequence_parallel_region(x)
     return tp.copy_to_tensor_model_parallel_region(x)
@@ -50,22 +56,30 @@ class Adapted:
     batch: Packed
 
     def __init__(self, *args: Any, has_bias: bool, **kwargs: Any) -> None:
-        """megatron-core has one switch for the biases of attention and of the MLP, where Llama has two."""
-        super().__init__(*args, **kwargs | {"bias": has_bias, "skip_bias_add": isinstance(self, Row)})
+        # megatron-core has one switch for the biases of attention and of the MLP, where Llama has two.
+        kwargs["bias"] = has_bias
+        kwargs["skip_bias_add"] = isinstance(self, Row)
+        super().__init__(*args, **kwargs)
 
     def adapted(self, x: torch.Tensor) -> torch.Tensor:
         return lora_linear(x.squeeze(1), self.weight, self.site, self.batch.routing).unsqueeze(1)
 
 
 class Column(Adapted, tp.ColumnParallelLinear):
+    """Each rank computes some of the outputs, from the whole input."""
+
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, None]:
         if self.weight.requires_grad:
             return super().forward(x)
         output = self.adapted(gather_tokens(x, self.config))
-        return output if self.bias is None else output + self.bias, None
+        if self.bias is not None:
+            output = output + self.bias
+        return output, None
 
 
 class Row(Adapted, tp.RowParallelLinear):
+    """Each rank has some of the inputs, and the ranks' outputs are summed. The layer adds the bias that it returns."""
+
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         if self.weight.requires_grad:
             return super().forward(x)
@@ -75,6 +89,8 @@ class Row(Adapted, tp.RowParallelLinear):
 
 
 class Norm(nn.RMSNorm):
+    """torch's RMS norm, with the constructor that megatron-core calls."""
+
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
 
@@ -83,74 +99,129 @@ class Norm(nn.RMSNorm):
 
 
 class Attention(SelfAttention):
-    """Its fused weight stacks all queries, then keys, then values, as the LoRA and rotation kernels expect."""
+    """The attention block, which rotates each token by its position in its own sequence.
+
+    Its fused weight stacks all queries, then keys, then values, as the LoRA and rotation kernels expect.
+    """
+
+    def __init__(self, *args: Any, block: AttentionConfig, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.block = block
 
     def get_query_key_value_tensors(self, x: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
-        qkv, rotation = self.linear_qkv(x)[0].squeeze(1), self.linear_qkv.batch.rotation
-        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else ()
-        heads = split_rotate(qkv, self.num_query_groups_per_partition, rotation, norms, self.config.layernorm_epsilon)
-        return tuple(part.unsqueeze(1) for part in heads)
+        qkv, _bias = self.linear_qkv(x)
+        rotation = self.linear_qkv.batch.rotations[rotary_key(self.block)]
+        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.block.qk_norm else ()
+        kv_heads = self.num_query_groups_per_partition
+        q, k, v = split_rotate(qkv.squeeze(1), kv_heads, rotation, norms, self.config.layernorm_epsilon)
+        return q.unsqueeze(1), k.unsqueeze(1), v.unsqueeze(1)
 
 
 class CoreAttention(nn.Module):
-    """Context-parallel ranks trade their tokens of all heads for all tokens of some heads, and back afterwards.
+    """Causal attention within each packed sequence, and within the layer's sliding `window` if it has one.
 
-    Each then attends over whole sequences, so the work is even whatever the lengths, and no mask is needed.
+    Context-parallel ranks trade their tokens of all heads for all tokens of some heads, and back afterwards. Each then
+    attends over whole sequences, so the work is even whatever the lengths, and a window may reach across ranks.
     """
 
-    def __init__(self, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, pg_collection: Any, window: int | None = None, **_: Any) -> None:
         super().__init__()
         self.group = pg_collection.cp
+        self.window = window
 
     def forward(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, packed_seq_params: Packed, **__: Any
     ) -> torch.Tensor:
-        size, heads, kv_heads = self.group.size(), q.shape[1], k.shape[1]
-        if size == 1:
-            return packed_attention(q, k, v, packed_seq_params.packing)
-        copies = heads // kv_heads if heads % size else size // math.gcd(kv_heads, size)
+        packing = packed_seq_params.packing
+        if self.group.size() == 1:
+            return packed_attention(q, k, v, packing, self.window)
+        heads = q.shape[1]
+        copies = self._kv_copies(heads, k.shape[1])
         if copies > 1:
-            k, v = k.repeat_interleave(copies, dim=1), v.repeat_interleave(copies, dim=1)
-        output = packed_attention(self._split(q), self._split(k), self._split(v), packed_seq_params.packing)
-        return tp.all_to_all(self.group, output).unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)[:, :heads]
+            k = k.repeat_interleave(copies, dim=1)
+            v = v.repeat_interleave(copies, dim=1)
+        q = self._scatter_heads(q)
+        k = self._scatter_heads(k)
+        v = self._scatter_heads(v)
+        output = packed_attention(q, k, v, packing, self.window)
+        return self._gather_heads(output)[:, :heads]
 
-    def _split(self, x: torch.Tensor) -> torch.Tensor:
+    def _kv_copies(self, heads: int, kv_heads: int) -> int:
+        """How often to repeat each key-value head, so that every rank gets those that belong to its queries."""
+        ranks = self.group.size()
+        if heads % ranks:
+            return heads // kv_heads
+        return ranks // math.gcd(kv_heads, ranks)
+
+    def _scatter_heads(self, x: torch.Tensor) -> torch.Tensor:
         """[tokens, heads, dim] to [ranks * tokens, heads / ranks, dim], with heads of zeros if those do not divide."""
-        if spare := -x.shape[1] % self.group.size():
-            x = F.pad(x, (0, 0, 0, spare))
-        return tp.all_to_all(self.group, x.unflatten(1, (self.group.size(), -1)).transpose(0, 1).flatten(0, 1))
+        ranks = self.group.size()
+        missing_heads = -x.shape[1] % ranks
+        if missing_heads:
+            x = F.pad(x, (0, 0, 0, missing_heads))
+        by_rank = x.unflatten(1, (ranks, -1)).transpose(0, 1)
+        return tp.all_to_all(self.group, by_rank.flatten(0, 1))
+
+    def _gather_heads(self, x: torch.Tensor) -> torch.Tensor:
+        """The way back, with the added heads still there."""
+        by_rank = tp.all_to_all(self.group, x).unflatten(0, (self.group.size(), -1))
+        return by_rank.transpose(0, 1).flatten(1, 2)
 
 
 class Mlp(MLP):
+    """The SwiGLU MLP, with the fused activation."""
+
     def forward(self, x: torch.Tensor, **_: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-        return self.linear_fc2(swiglu(self.linear_fc1(x)[0].squeeze(1)).unsqueeze(1))
+        gate_up, _bias = self.linear_fc1(x)
+        return self.linear_fc2(swiglu(gate_up.squeeze(1)).unsqueeze(1))
 
 
 class Layer(TransformerLayer):
-    @property
+    """megatron-core's layer, which also tells its linear modules of the micro-batch, for they get only their input."""
+
+    @cached_property
     def projections(self) -> dict[str, Column | Row]:
-        """Under the keys of `FUSED`."""
-        attention, mlp = self.self_attention, self.mlp
-        return dict(qkv=attention.linear_qkv, output=attention.linear_proj, gate_up=mlp.linear_fc1, down=mlp.linear_fc2)
+        """By the name of the `FusedLinear`."""
+        return {name: self.get_submodule(path) for name, path in LINEARS.items()}
 
     def forward(self, *args: Any, packed_seq_params: Packed, **kwargs: Any) -> Any:
-        # megatron-core passes its linear modules nothing but their input. Recomputation comes through here again.
+        # Recomputation comes through here again, so each module sees the right micro-batch then too.
         for projection in self.projections.values():
             projection.batch = packed_seq_params
         return super().forward(*args, packed_seq_params=packed_seq_params, **kwargs)
 
+    def forget_batch(self) -> None:
+        """Its routing would keep deleted adapters alive."""
+        for projection in self.projections.values():
+            vars(projection).pop("batch", None)
 
-def block_spec(arch: Architecture, layers: int) -> TransformerBlockSubmodules:
-    head_norm = Norm if arch.qk_norm else None
-    qkv, output = partial(Column, has_bias=arch.qkv_bias), partial(Row, has_bias=arch.output_bias)
-    attention = SelfAttentionSubmodules(qkv, CoreAttention, output, q_layernorm=head_norm, k_layernorm=head_norm)
-    mlp = MLPSubmodules(partial(Column, has_bias=arch.mlp_bias), partial(Row, has_bias=arch.mlp_bias))
-    layer = TransformerLayerSubmodules(
+
+def block_spec(arch: ModelDescription, layers: int, first_layer: int = 0) -> TransformerBlockSubmodules:
+    """What megatron-core builds a chunk of the model from: this many `layers`, from `first_layer` on."""
+    specs = [_layer_spec(layer) for layer in arch.layers[first_layer : first_layer + layers]]
+    return TransformerBlockSubmodules(specs, layer_norm=Norm)
+
+
+def _layer_spec(layer: LayerConfig) -> ModuleSpec:
+    mixer = layer.mixer
+    head_norm = Norm if mixer.qk_norm else None
+    attention = SelfAttentionSubmodules(
+        linear_qkv=partial(Column, has_bias=mixer.qkv_bias),
+        core_attention=partial(CoreAttention, window=mixer.window),
+        linear_proj=partial(Row, has_bias=mixer.output_bias),
+        q_layernorm=head_norm,
+        k_layernorm=head_norm,
+    )
+    mlp = MLPSubmodules(
+        linear_fc1=partial(Column, has_bias=layer.mlp.bias),
+        linear_fc2=partial(Row, has_bias=layer.mlp.bias),
+    )
+    submodules = TransformerLayerSubmodules(
         input_layernorm=Norm,
-        self_attention=ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal}, attention),
+        self_attention=ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal, "block": mixer}, attention),
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=Norm,
         mlp=partial(Mlp.as_mlp_submodule, submodules=mlp),
         mlp_bda=get_bias_dropout_add,
     )
-    return TransformerBlockSubmodules([ModuleSpec(Layer, submodules=layer)] * layers, layer_norm=Norm)
+    return ModuleSpec(Layer, submodules=submodules)

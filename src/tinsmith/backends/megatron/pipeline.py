@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,123 +11,166 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from tinsmith.backends.megatron.batches import MicroBatch, count_tokens, within
 from tinsmith.backends.megatron.modules import Packed, gather_tokens
 from tinsmith.backends.megatron.stage import Stage
-from tinsmith.backends.megatron.tenants import Tenant
-from tinsmith.batching.packed import positions_in
+from tinsmith.backends.tenant import TenantState
+from tinsmith.batching.packed import PackedBatch, pack, round_up
+from tinsmith.batching.planner import MicroBatch
+from tinsmith.batching.slices import PassScores, SegmentSlice, count_tokens, whole_slices
 from tinsmith.devices.collectives import sum_together
-from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD
+from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels import upload
 from tinsmith.kernels.attention import Packing
-from tinsmith.kernels.routing import Routing
+from tinsmith.kernels.routing import Routing, Run
 from tinsmith.losses import LOSSES, evaluate
-from tinsmith.models.adapter import sites_of
 from tinsmith.models.scoring import OutputLayer, SplitOutputLayer, score_values
+from tinsmith.protocol.training import Segment
 
 
 @dataclass(frozen=True)
-class Pass:
-    """One run of a schedule. Each last-stage rank writes the scores of its own tokens into the pieces."""
+class PipelineRun:
+    """One run of a pipeline schedule: some micro-batches, all on the same base model or full model."""
 
     stage: Stage
-    tenants: Mapping[str, Tenant]
+    tenants: Mapping[str, TenantState]
     weights: torch.Tensor
     gradients: torch.Tensor | None
     """Of the `weights`, if those are trained."""
     backward: bool
     logit_rows: int
+    scores: PassScores
+    """Each token's score is written on exactly one rank, of the last stage."""
 
     def run(self, batches: Sequence[MicroBatch]) -> None:
-        config, chunks = self.stage.config, self.stage.chunks
-        if len(chunks) > 1:  # The interleaved schedule takes whole groups.
-            batches = [*batches, *[[]] * (-len(batches) % config.microbatch_group_size_per_vp_stage)]
+        chunks = self.stage.chunks
+        packed = [self._pack(batch) for batch in batches]
+        if len(chunks) > 1:  # The interleaved schedule takes whole groups of micro-batches.
+            missing = -len(packed) % self.stage.config.microbatch_group_size_per_vp_stage
+            packed += [self._pack([])] * missing
+        schedule = get_forward_backward_func()
         with self.stage.bound(self.weights, self.gradients), torch.set_grad_enabled(self.backward):
-            get_forward_backward_func()(
+            schedule(
                 forward_step_func=self._forward,
-                data_iterator=[iter(batches) for _ in chunks],
+                data_iterator=[iter(packed) for _ in chunks],
                 model=chunks,
-                num_microbatches=len(batches),
+                num_microbatches=len(packed),
                 seq_length=0,  # Stages tell each other their lengths.
                 micro_batch_size=1,
                 forward_only=not self.backward,
             )
 
-    def _forward(self, batches: Iterator[MicroBatch], chunk: GPTModel) -> tuple[torch.Tensor, Callable]:
-        batch, arch, device = next(batches), self.stage.arch, self.stage.device
-        tokens, lengths, rows = self._pad(batch)
-        own = within(batch, rows)
-        runs = [(self.tenants[piece.segment.model_id].adapter, len(piece)) for piece in own]
-        routing = Routing([*runs, (None, rows.stop - rows.start - count_tokens(own))], device)
-        positions = upload(positions_in(lengths)[rows], device)
-        angles = positions[:, None] * upload(arch.rope.frequencies(arch.head_dim), device)
-        packed = Packed(Packing(lengths, device), routing, torch.cat([angles.cos(), angles.sin()], dim=1))
+    def _pack(self, batch: MicroBatch) -> PackedBatch:
+        """Padded, so that context and sequence parallelism give every rank equally many rows, and at least one."""
+        config = self.stage.config
+        multiple = config.context_parallel_size * config.tensor_model_parallel_size
+        return pack(batch, rows=round_up(max(count_tokens(batch), 1), multiple))
+
+    def _own_rows(self, batch: PackedBatch) -> slice:
+        """Those of this context-parallel rank."""
+        count = len(batch) // self.stage.config.context_parallel_size
+        start = parallel_state.get_context_parallel_rank() * count
+        return slice(start, start + count)
+
+    def _forward(self, batches: Iterator[PackedBatch], chunk: GPTModel) -> tuple[torch.Tensor, Callable]:
+        """The next micro-batch through one chunk. On the last stage, the schedule then calls the function returned."""
+        batch = next(batches)
+        device = self.stage.device
+        rows = self._own_rows(batch)
+        rotations = self.stage.rotary(upload(batch.positions[rows], device))
+        packed = Packed(Packing(batch.lengths, device), Routing(self._runs(batch, rows), device), rotations)
         embedded = None
         if chunk.pre_process:
-            embedded = chunk.embedding(upload(tokens[None, rows], device), None)
+            embedded = chunk.embedding(upload(batch.tokens[None, rows], device), None)
             if self.backward:  # Adapters are trained as the gradient passes by, so it has to flow down to here.
                 embedded.requires_grad_()
-        hidden = chunk(
-            None, None, None, embedded, packed_seq_params=packed, output_processor=lambda **got: got["hidden_states"]
+        output = chunk(
+            input_ids=None,
+            position_ids=None,
+            attention_mask=None,
+            decoder_input=embedded,
+            packed_seq_params=packed,
+            output_processor=_hidden_states,
         )
-        return hidden, partial(self._loss, batch, rows)
+        return output, partial(self._loss, batch)
 
-    def _pad(self, batch: MicroBatch) -> tuple[np.ndarray, np.ndarray, slice]:
-        """Tokens and lengths, with one more sequence that makes them divide, and this context-parallel rank's rows."""
-        config, count = self.stage.config, count_tokens(batch)
-        multiple = config.context_parallel_size * config.tensor_model_parallel_size
-        spare = -count % multiple if count else multiple
-        examples = [piece.segment.examples for piece in batch]
-        tokens = np.concatenate([*(each.tokens for each in examples), np.zeros(spare, np.int64)])
-        lengths = np.concatenate([*(each.lengths for each in examples), [spare]])
-        share, rank = len(tokens) // config.context_parallel_size, parallel_state.get_context_parallel_rank()
-        return tokens, lengths[lengths > 0], slice(rank * share, (rank + 1) * share)
+    def _runs(self, batch: PackedBatch, rows: slice) -> list[Run]:
+        runs: list[Run] = []
+        for model_id, count in batch.runs_within(rows):
+            adapter = None if model_id is None else self.tenants[model_id].adapter
+            runs.append((adapter, count))
+        return runs
 
-    def _loss(self, batch: MicroBatch, rows: slice, output: torch.Tensor) -> tuple[torch.Tensor, int, None]:
-        """The losses give their own gradient, so the schedule gets a product that has the same."""
-        hidden = gather_tokens(output, self.stage.config).squeeze(1)
+    def _loss(self, batch: PackedBatch, output: torch.Tensor) -> tuple[torch.Tensor, int, None]:
+        """Score this rank's rows. The losses give their own gradient, so the schedule gets a product with the same."""
+        config = self.stage.config
+        rows = self._own_rows(batch)
+        slices, scored_rows = batch.scored_within(rows)
+        hidden = gather_tokens(output, config).squeeze(1).index_select(0, upload(scored_rows, self.stage.device))
+        needs_whole_datums = any(LOSSES[part.examples.loss].whole_datums for part in batch.slices)
+        if self.backward and needs_whole_datums and config.context_parallel_size > 1:
+            slices, _ = self._as_weighted_logprobs(batch, hidden.detach()).scored_within(rows)
+
         grad = torch.zeros_like(hidden) if self.backward else None
-        if self.backward and self.stage.config.context_parallel_size > 1:
-            batch = self._resolve_whole_datums(batch, rows, hidden.detach())
-        self._score(within(batch, rows), hidden.detach(), grad)
-        return hidden if grad is None else (hidden * grad).sum(), 0, None
+        scores = self._score(slices, hidden.detach(), grad)
+        if self.stage.shard.rank == 0:
+            self.scores.write(slices, scores)
+        if grad is None:
+            return hidden, 0, None
+        return (hidden * grad).sum(), 0, None
 
-    def _resolve_whole_datums(self, batch: MicroBatch, rows: slice, hidden: torch.Tensor) -> MicroBatch:
-        """A datum may span ranks. A loss that needs it whole becomes the weighted logprobs with the same gradient."""
-        if not any(LOSSES[piece.segment.examples.loss].whole_datums for piece in batch):
-            return batch
-        trial = [replace(piece, scores=np.zeros_like(piece.scores)) for piece in batch]
-        self._score(within(trial, rows), hidden, None)
-        sum_together([torch.from_numpy(piece.scores) for piece in trial], parallel_state.get_context_parallel_group())
-        resolved = []
-        for piece, scored in zip(batch, trial, strict=True):
-            weights = -evaluate(piece.segment.examples, scored.scores)[1]
-            examples = replace(piece.segment.examples, loss="cross_entropy", config={}, inputs={"weights": weights})
-            resolved.append(replace(piece, segment=replace(piece.segment, examples=examples)))
-        return resolved
+    def _as_weighted_logprobs(self, batch: PackedBatch, hidden: torch.Tensor) -> PackedBatch:
+        """The batch with each loss replaced by a weighted sum of logprobs that has the same gradient.
 
-    def _score(self, pieces: MicroBatch, hidden: torch.Tensor, grad: torch.Tensor | None) -> None:
-        """Each tensor-parallel rank leaves its term of the gradient in `grad`."""
-        tenants = [self.tenants[piece.segment.model_id] for piece in pieces]
-        if tenants and tenants[0].spec.head == "logits":
-            scored = [(tenant.adapter, piece.segment.examples) for tenant, piece in zip(tenants, pieces, strict=True)]
-            for piece, scores in zip(pieces, self._output_layer().score(hidden, scored, grad), strict=True):
-                piece.scores[:] = scores
-            return
-        rows = slice(0, 0)
-        for tenant, piece in zip(tenants, pieces, strict=True) if self.stage.shard.rank == 0 else ():
-            rows = slice(rows.stop, rows.stop + len(piece))
+        A datum may span context-parallel ranks, so a loss that needs it whole takes a forward pass of its own first.
+        """
+        segments = [Segment(part.model_id, part.examples) for part in batch.slices]
+        logprobs = PassScores(segments)
+        own, _ = replace(batch, slices=tuple(whole_slices(segments))).scored_within(self._own_rows(batch))
+        logprobs.write(own, self._score(own, hidden, None))
+        sum_together([torch.from_numpy(logprobs.flat)], parallel_state.get_context_parallel_group())
+
+        slices = []
+        for part, whole in zip(batch.slices, logprobs.by_segment, strict=True):
+            gradient = evaluate(part.examples, whole)[1]
+            examples = replace(part.examples, loss="cross_entropy", config={}, inputs={"weights": -gradient})
+            slices.append(replace(part, examples=examples))
+        return replace(batch, slices=tuple(slices))
+
+    def _score(self, slices: list[SegmentSlice], hidden: torch.Tensor, grad: torch.Tensor | None) -> list[np.ndarray]:
+        """`hidden` has a row for each token of the slices. Each tensor-parallel rank leaves its term in `grad`."""
+        if not slices:
+            return []
+        if self.tenants[slices[0].model_id].spec.head == "value":
+            return self._values(slices, hidden, grad)
+        segments = [(self.tenants[part.model_id].adapter, part.examples) for part in slices]
+        return self._output_layer().score(hidden, segments, grad)
+
+    def _values(self, slices: list[SegmentSlice], hidden: torch.Tensor, grad: torch.Tensor | None) -> list[np.ndarray]:
+        """A value head is not split, so the first tensor-parallel rank computes all, and the others' terms are zero."""
+        if self.stage.shard.rank > 0:
+            return [np.zeros(part.examples.targets.shape, np.float32) for part in slices]
+        values = []
+        start = 0
+        for part in slices:
+            tenant = self.tenants[part.model_id]
+            rows = slice(start, start + len(part))
             grads = None if grad is None else (grad[rows], tenant.tensor("gradients", VALUE_HEAD))
-            piece.scores[:] = score_values(
-                hidden[rows], tenant.tensor("weights", VALUE_HEAD), piece.segment.examples, grads
-            )
+            values.append(score_values(hidden[rows], tenant.tensor("weights", VALUE_HEAD), part.examples, grads))
+            start = rows.stop
+        return values
 
     def _output_layer(self) -> OutputLayer:
         stage = self.stage
-        slot = stage.slots[EMBEDDING if stage.arch.tied_embeddings else UNEMBEDDING]
-        gradient = None if self.gradients is None else slot.view(self.gradients)
-        layer = slot.view(self.weights), sites_of(stage.local).unembedding, self.logit_rows, gradient
+        buffer_range = stage.ranges[stage.unembedding_name]
+        weight = buffer_range.view(self.weights)
+        gradient = None if self.gradients is None else buffer_range.view(self.gradients)
+        site = stage.sites.unembedding
         if stage.shard.size == 1:
-            return OutputLayer(*layer)
+            return OutputLayer(weight, site, self.logit_rows, gradient)
         group = parallel_state.get_tensor_model_parallel_group()
-        return SplitOutputLayer(*layer, vocabulary=stage.shard.vocabulary, group=group)
+        return SplitOutputLayer(weight, site, self.logit_rows, gradient, vocabulary=stage.shard.vocabulary, group=group)
+
+
+def _hidden_states(hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+    """Takes the place of megatron-core's output layer, which would hold all of a micro-batch's logits at once."""
+    return hidden_states

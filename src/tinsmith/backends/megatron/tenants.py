@@ -1,63 +1,99 @@
-"""One rank's part of what a tenant trains, under the whole model's tensor names."""
+"""The tenant state of the torch backends, for the layers of one pipeline stage."""
 
-import re
-from typing import Any, get_args
+from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch.distributed import ProcessGroup
 
-from tinsmith.backends.megatron.memory import largest
 from tinsmith.backends.megatron.stage import Stage
-from tinsmith.backends.trained_adapter import TrainedAdapter
+from tinsmith.backends.tenant import Buffers, TenantRanks, TenantState, TrainedAdapter
+from tinsmith.devices.collectives import largest, neighbours
+from tinsmith.families.tensors import EMBEDDING
 from tinsmith.models.adapter import AdapterLayout
-from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
-
-LAYER_NUMBER = re.compile(r"(?<=\.layers\.)\d+")
+from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
 
-class _AdapterPieces(AdapterLayout):
+@dataclass(frozen=True, kw_only=True)
+class StageRanks(TenantRanks):
+    """How the ranks of a pipeline share a tenant. Context-parallel ranks count as replicas."""
+
+    is_first_stage: bool
+    embedding_group: ProcessGroup | None
+    """The first and the last stage, if this is one of them and each has a copy of a tied embedding."""
+
+    def owns(self, name: str) -> bool:
+        return super().owns(name) and (self.is_first_stage or name != EMBEDDING)
+
+    def is_partial(self, name: str) -> bool:
+        """Always: where all copies would get the whole gradient, the stage keeps it on only one."""
+        return True
+
+    def sum_gradients(self, tenant: TenantState) -> None:
+        super().sum_gradients(tenant)
+        if self.embedding_group is not None and EMBEDDING in tenant.names:
+            dist.all_reduce(tenant.tensor("gradients", EMBEDDING), group=self.embedding_group)
+
+
+def stage_ranks(stage: Stage) -> StageRanks:
+    """All ranks call it together."""
+    arch = stage.arch
+    # A step sums each tensor's copies in such a group. Not every stage has every tensor, but all must make each group.
+    for copies in sorted({stage.shard.copies(name) for name in arch.tensors} - {1}):
+        neighbours(copies)
+    embedding_group = None
+    is_tied = arch.tied_embeddings and not arch.classifier  # A classifier has no output layer to tie.
+    if is_tied and stage.is_first != stage.is_last:
+        embedding_group = parallel_state.get_embedding_group()
+    return StageRanks(
+        stage.shard,
+        replicas=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        model_group=parallel_state.get_model_parallel_group(),
+        is_first_stage=stage.is_first,
+        embedding_group=embedding_group,
+    )
+
+
+class StageAdapter(TrainedAdapter):
+    """A stage's part of a LoRA adapter."""
+
     def __init__(self, stage: Stage, spec: ModelSpec) -> None:
-        super().__init__(stage.local, spec)
-        self._stage = stage
-        self._local_names = {
-            LAYER_NUMBER.sub(lambda found: str(stage.layers[int(found[0])].layer_number - 1), name): name
-            for name in self.names
-            if stage.is_last or LAYER_NUMBER.search(name)
-        }
-        self.names = list(self._local_names)
-
-    def view(self, matrix: Any, name: str) -> Any:
-        return self._stage.shard.unpad(name, super().view(matrix, self._local_names[name]))
-
-
-class _WeightPieces(AdapterLayout):
-    def __init__(self, stage: Stage, spec: ModelSpec) -> None:
-        self._stage = stage
-        self.names = [name for name in trainable_shapes(stage.arch, spec) if name in stage.slots]
-
-    def view(self, matrix: Any, name: str) -> Any:
-        return self._stage.piece(matrix, name)
-
-
-class Tenant(TrainedAdapter):
-    """An adapter, or with rank 0 a buffer of weights for the stage as its `matrix`. All ranks make it together."""
-
-    def __init__(self, stage: Stage, spec: ModelSpec) -> None:
-        dtype = stage.config.params_dtype
-        if spec.is_lora:
-            super().__init__(stage.local, spec, stage.device, dtype)
-            self.layout = _AdapterPieces(stage, spec)
-        else:
-            self.spec, self.has_gradient, self.layout = spec, False, _WeightPieces(stage, spec)
-            self.matrix = torch.empty(0, dtype=dtype)
-            self._adopt({part: torch.zeros(stage.size, device=stage.device) for part in get_args(Part)})
-        self.names = self.layout.names
-        self._largest = largest(super().nbytes)
+        layout = AdapterLayout(stage.shard.local, spec, stage.layer_indices, output_layer=stage.is_last)
+        layout.rows = max(layout.rows, 1)  # A stage may have no layers, and the optimiser needs something to step.
+        super().__init__(stage_ranks(stage), spec, stage.device, stage.config.params_dtype, layout)
+        self._largest_nbytes = largest(super().nbytes)
 
     @property
     def nbytes(self) -> int:
-        """On the rank that has most, so that all ranks agree on what fits."""
-        return self._largest
+        """On the rank that has most, so that all ranks agree on which tenants fit together."""
+        return self._largest_nbytes
+
+
+class StageFullModel(TenantState):
+    """A stage's part of a full model: one flat buffer of `weights`, to which the stage is bound for a pass."""
+
+    def __init__(self, stage: Stage, spec: ModelSpec) -> None:
+        self._stage = stage
+        self.weights = torch.zeros(stage.size, device=stage.device, dtype=stage.config.params_dtype)
+        names = [name for name in trainable_shapes(stage.arch, spec) if name in stage.ranges]
+        super().__init__(spec, names, stage_ranks(stage))
+        self._largest_nbytes = largest(super().nbytes)
 
     @property
-    def adapter(self) -> "Tenant | None":
-        return self if self.spec.is_lora else None
+    def nbytes(self) -> int:
+        """On the rank that has most, so that all ranks agree on which tenants fit together."""
+        return self._largest_nbytes
+
+    def compute_buffers(self) -> Buffers:
+        return {"stage": self.weights}
+
+    def view(self, buffers: Buffers, name: str) -> torch.Tensor:
+        return self._stage.view(buffers["stage"], name)
+
+
+def new_tenant(stage: Stage, spec: ModelSpec) -> TenantState:
+    """A tenant whose numbers are all zero. All ranks make it together."""
+    if spec.is_lora:
+        return StageAdapter(stage, spec)
+    return StageFullModel(stage, spec)

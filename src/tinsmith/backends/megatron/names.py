@@ -1,0 +1,83 @@
+"""Which models megatron-core can hold, and what it calls their tensors. No other module of the backend names one."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from tinsmith.errors import UserError
+from tinsmith.families.blocks import AttentionConfig, MlpConfig
+from tinsmith.families.description import ModelDescription
+from tinsmith.families.tensors import EMBEDDING, FINAL_NORM, UNEMBEDDING, VALUE_HEAD, TensorSpec
+
+BLOCKS = (AttentionConfig, MlpConfig)
+"""The blocks that this backend has."""
+
+OUTER_KEYS = {
+    EMBEDDING: "embedding.word_embeddings.weight",
+    FINAL_NORM: "decoder.final_layernorm.weight",
+    UNEMBEDDING: "output_layer.weight",
+    VALUE_HEAD: "output_layer.weight",
+}
+"""The tensors outside the layers, in megatron-core's model and in its checkpoints."""
+
+LINEARS = {
+    "qkv": "self_attention.linear_qkv",
+    "output": "self_attention.linear_proj",
+    "gate_up": "mlp.linear_fc1",
+    "down": "mlp.linear_fc2",
+}
+"""The module of a megatron-core layer, by the name of the `FusedLinear`."""
+
+LAYER_PARAMETERS = {
+    "attention_norm": "input_layernorm.weight",
+    "attention.qkv.weight": "self_attention.linear_qkv.weight",
+    "attention.qkv.bias": "self_attention.linear_qkv.bias",
+    "attention.q_norm": "self_attention.q_layernorm.weight",
+    "attention.k_norm": "self_attention.k_layernorm.weight",
+    "attention.output.weight": "self_attention.linear_proj.weight",
+    "attention.output.bias": "self_attention.linear_proj.bias",
+    "mlp_norm": "pre_mlp_layernorm.weight",
+    "mlp.gate_up.weight": "mlp.linear_fc1.weight",
+    "mlp.gate_up.bias": "mlp.linear_fc1.bias",
+    "mlp.down.weight": "mlp.linear_fc2.weight",
+    "mlp.down.bias": "mlp.linear_fc2.bias",
+}
+"""The parameter of a megatron-core layer, by the tensor table's `parameter` within its layer."""
+
+STORED_AS = {
+    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+}
+"""A checkpoint keeps these two where TransformerEngine would, which fuses each norm with the product after it."""
+
+
+def require_supported(arch: ModelDescription) -> None:
+    """megatron-core has one set of sizes for all layers. So those may differ only in their window and their RoPE."""
+    arch.require_blocks(BLOCKS, "megatron")
+    first = arch.layers[0]
+    for index, layer in enumerate(arch.layers):
+        mixer = replace(layer.mixer, window=first.mixer.window, rope=first.mixer.rope)
+        if replace(layer, mixer=mixer) != first:
+            raise UserError(
+                f"The megatron backend cannot run this {arch.family} model: layers 0 and {index} differ in shape."
+            )
+
+
+def layer_parameter(tensor: TensorSpec) -> str:
+    """The parameter that holds a tensor, within its megatron-core layer."""
+    return LAYER_PARAMETERS[tensor.parameter.removeprefix(f"layers.{tensor.layer}.")]
+
+
+def checkpoint_key(tensor: TensorSpec) -> str:
+    """A checkpoint stacks the same tensor of all layers under one key."""
+    if tensor.layer is None:
+        return OUTER_KEYS[tensor.name]
+    parameter = layer_parameter(tensor)
+    return f"decoder.layers.{STORED_AS.get(parameter, parameter)}"
+
+
+def fused_tensors(arch: ModelDescription) -> dict[str, list[TensorSpec]]:
+    """The tensors that share each `parameter`, in the order in which they are stacked."""
+    fused = defaultdict(list)
+    for tensor in arch.tensors.values():
+        fused[tensor.parameter].append(tensor)
+    return dict(fused)
