@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from tests.contract import parity, trainer
+from tests.contract.tools import FULL, Tenant, assert_scores_close, frozen_reference, make_examples
 from tests.support.models import tiny_model
 from tests.support.worker import Worker
 from tinsmith.errors import UserError
@@ -51,6 +52,18 @@ def test_merge_returns_the_original_exactly(converted, tmp_path):
         for folder in (tmp_path / "back", original)
     )
     assert ours == theirs
+
+
+def test_mistral_is_converted_trained_on_and_restored(tmp_path):
+    original = tiny_model("mistral")
+    tinsmith("convert", original, tmp_path / "converted")
+    merge(tmp_path / "converted", tmp_path / "back")
+    assert tensors_in(tmp_path / "back") == tensors_in(original)
+    with Worker(tmp_path / "converted", "megatron") as worker:
+        tenant = Tenant(worker, FULL)
+        tenant.load()
+        examples = make_examples(original, FULL)
+        assert_scores_close(tenant.run(examples), frozen_reference(original, None).run(examples))
 
 
 @pytest.mark.parametrize(

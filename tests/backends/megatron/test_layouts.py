@@ -10,6 +10,7 @@ TP2, PP2, CP2 = dict(tensor_parallel_size=2), dict(pipeline_parallel_size=2), di
 VPP2 = PP2 | dict(virtual_pipeline_parallel_size=2)
 SAMPLER_TP2 = dict(sampler_tensor_parallel_size=2)
 ONE_KV_HEAD = dict(num_key_value_heads=1)
+TIED = dict(tie_word_embeddings=True)
 SIX_LAYERS = dict(num_hidden_layers=6)
 THREE_HEADS = dict(num_attention_heads=3, num_key_value_heads=1, head_dim=16)
 UNEVEN = dict(pipeline_parallel_size=4, num_layers_in_first_pipeline_stage=1, num_layers_in_last_pipeline_stage=1)
@@ -24,10 +25,10 @@ def layout(name, variant, config, sizes=None, mark=pytest.mark.long, **overrides
 
 LAYOUTS = [
     layout("tp2", "qwen3", TP2, mark=pytest.mark.slow),
-    layout("pp2-vpp2", "qwen3", VPP2 | SAMPLER_TP2, mark=pytest.mark.slow),
+    layout("pp2-vpp2", "qwen2-windows", VPP2 | SAMPLER_TP2, TIED, mark=pytest.mark.slow),
     layout("dp2", "llama", dict(data_parallel_size=2, max_lora_adapters=1, offload=True)),
     layout("pp2", "qwen2", PP2 | dict(gradient_checkpointing=True, max_tokens_per_micro_batch=24)),
-    layout("cp2", "qwen3", CP2, THREE_HEADS, recompute_granularity="selective"),
+    layout("cp2", "mistral", CP2, THREE_HEADS, recompute_granularity="selective"),
     layout("tp2-whole-sequences", "llama-linear", TP2, sequence_parallel=False),
     layout("pp2-vpp2-untied", "llama", VPP2 | SAMPLER_TP2, ONE_KV_HEAD, microbatch_group_size_per_vp_stage=3),
     layout("pp2-counting-ends", "llama", PP2 | COUNTED),
@@ -37,7 +38,7 @@ LAYOUTS = [
     layout("dp2-pp2", "qwen3", PP2 | dict(data_parallel_size=2)),
     layout("pp4-uneven", "qwen3", UNEVEN, SIX_LAYERS),
     layout("tp4", "qwen2", dict(tensor_parallel_size=4)),
-    layout("tp2-pp2-vpp2-cp2", "qwen3", TP2 | VPP2 | CP2),
+    layout("tp2-pp2-vpp2-cp2", "qwen3-yarn", TP2 | VPP2 | CP2, TIED),
 ]
 
 

@@ -1,9 +1,9 @@
-"""The whole contract, on one rank."""
+"""The whole contract, on one rank, and the numbers of every other variant of a model."""
 
 import pytest
 
 from tests.contract import parity, sampler, trainer
-from tests.support.models import tiny_model
+from tests.support.models import VARIANTS, tiny_model
 from tests.support.worker import Worker
 
 pytestmark = pytest.mark.slow
@@ -29,3 +29,11 @@ class TestValueHead(parity.ValueHeadParity, trainer.ValueHeadContract):
 
 class TestSampler(parity.SamplerParity, sampler.SamplerContract):
     pass
+
+
+class TestFamilies(parity.LoraParity, parity.SamplerParity):
+    @pytest.fixture(scope="class", params=[variant for variant in VARIANTS if variant != "qwen3"])
+    @classmethod
+    def worker(cls, request):
+        with Worker(tiny_model(request.param), "megatron") as worker:
+            yield worker
