@@ -42,6 +42,16 @@ def test_a_mixed_batch_matches_one_pass(decoder, limits):
     assert (sampler.gauges()["sequences_preempted"] > 0) == ("pages" in limits)
 
 
+@pytest.mark.parametrize("bound", [dict(snapshots=1), dict(adapter_bytes=1)], ids=["count", "bytes"])
+def test_idle_adapters_wait_in_host_memory_and_come_back(decoder, bound):
+    sampler, adapters = make_sampler(decoder, **bound)
+    published = list(sampler._runner._adapters.values())
+    for index, name in enumerate(adapters):
+        job = SampleJob(name, PROMPT, 3, 0)
+        assert_matches_one_pass(decoder, adapters[name], job, finish(sampler, [job])[0])
+        assert [adapter for adapter in published if not adapter.offloaded_bytes] == [published[index]]
+
+
 def test_sleep_and_other_jobs_change_no_token(decoder):
     jobs = mixed_jobs()
     alone = [finish(make_sampler(decoder)[0], [job])[0] for job in jobs]

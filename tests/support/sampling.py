@@ -23,9 +23,11 @@ def random_adapter(arch, rank):
     return spec, [(name, 0.04 * rng.standard_normal(shape, np.float32)) for name, shape in shapes.items()]
 
 
-def make_sampler(decoder, graphs=None, **limits):
+def make_sampler(decoder, graphs=None, adapter_bytes=2**40, **limits):
     """A sampler with the snapshots "a" to "d", and their adapters."""
-    runner = TorchRunner(decoder, Limits(**LIMITS | limits, window=common_window(decoder.arch)), 64, graphs)
+    runner = TorchRunner(
+        decoder, Limits(**LIMITS | limits, window=common_window(decoder.arch)), 64, graphs, adapter_bytes
+    )
     if decoder.device.type == "cuda":
         runner.warm_up()
     sampler, adapters = Scheduler(runner, tiny_model("qwen3")), {}

@@ -36,7 +36,7 @@ def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_b
         window=common_window(arch),
     )
     graphs = Graphs(decoder.device) if on_gpu and not config.enforce_eager else None
-    runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs)
+    runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs, adapter_bytes=cache_bytes // 4)
     if graphs:
         runner.warm_up()
     return Scheduler(runner, folder)

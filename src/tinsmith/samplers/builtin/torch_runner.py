@@ -1,6 +1,6 @@
 """The `Runner` for the torch decoder: its KV cache, and the snapshots' adapters or whole weights."""
 
-from collections import OrderedDict
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tinsmith.devices.device import require_room
+from tinsmith.devices.offload import DeviceCache
 from tinsmith.errors import UserError
 from tinsmith.kernels import upload
 from tinsmith.kernels.paged_attention import prefill_attention
@@ -35,7 +36,20 @@ class Weights:
 
 
 class TorchRunner:
-    def __init__(self, decoder: Decoder, limits: Limits, max_rank: int, graphs: Graphs | None = None) -> None:
+    """A `Runner` on the torch decoder. It holds the KV cache's memory and the published snapshots.
+
+    A LoRA snapshot is an adapter on the shared base weights. At most `limits.snapshots` of them stay on the device,
+    and idle ones are offloaded beyond `adapter_bytes` too. A full-weight snapshot is a decoder of its own.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        limits: Limits,
+        max_rank: int,
+        graphs: Graphs | None = None,
+        adapter_bytes: int = sys.maxsize,
+    ) -> None:
         self.limits, self._decoder = limits, decoder
         self._cache = KVCache(decoder.arch, limits.pages + 1, limits.page_size, decoder.device, decoder.dtype)
         self._max_rank, self._graphs = max_rank, graphs
@@ -43,8 +57,7 @@ class TorchRunner:
         self._spare: Weights | None = None
         """The last full snapshot that was dropped. The next one overwrites it, and so inherits its graphs."""
         self._adapters: dict[int, Adapter] = {}
-        self._resident: OrderedDict[int, Adapter] = OrderedDict()
-        """The adapters on the device, the one used longest ago first."""
+        self._on_device = DeviceCache(adapter_bytes, limits.snapshots)
 
     def warm_up(self) -> None:
         """Compile the kernels and capture the graphs now, so that no request waits for that."""
@@ -66,15 +79,14 @@ class TorchRunner:
         adapter = Adapter(self._decoder.arch, spec, self._decoder.device, self._decoder.dtype)
         adapter.write((name, self._decoder.shard.cut(name, tensor)) for name, tensor in tensors)
         self._adapters[snapshot] = adapter
-        self._route([(snapshot, 0)])
+        self._on_device.require([adapter])
         return BASE
 
     def drop(self, snapshot: int) -> None:
         if snapshot in self._weights:
             self._spare = self._weights.pop(snapshot)
         else:
-            del self._adapters[snapshot]
-            self._resident.pop(snapshot, None)
+            self._on_device.forget(self._adapters.pop(snapshot))
             self._weights[BASE].steps.release_adapters()
 
     def prefill(self, pieces: Sequence[PrefillChunk]) -> list[PromptScores | None]:
@@ -125,13 +137,7 @@ class TorchRunner:
         return decoder.hidden(tokens, positions, Routing(runs, device), prefill_attention(self._cache, spans))
 
     def _route(self, runs: Sequence[tuple[int, int]]) -> list[Run]:
-        """Bring these snapshots' adapters to the device, in place of those that have been idle longest."""
-        needed = {snapshot: self._adapters[snapshot] for snapshot, _ in runs if snapshot in self._adapters}
-        for snapshot, adapter in needed.items():
-            self._resident[snapshot] = adapter
-            self._resident.move_to_end(snapshot)
-        while len(self._resident) > self.limits.snapshots:
-            self._resident.popitem(last=False)[1].move(torch.device("cpu"))
-        for adapter in needed.values():
-            adapter.move(self._decoder.device)
-        return [(needed.get(snapshot), count) for snapshot, count in runs]
+        """Turn (snapshot, rows) into (adapter, rows), and bring those adapters to the device."""
+        needed = [self._adapters[snapshot] for snapshot, _ in runs if snapshot in self._adapters]
+        self._on_device.require(needed)
+        return [(self._adapters.get(snapshot), rows) for snapshot, rows in runs]
