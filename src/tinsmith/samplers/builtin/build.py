@@ -1,5 +1,6 @@
 """The built-in sampler on a torch decoder, sized for its device."""
 
+import math
 from pathlib import Path
 
 from tinsmith.errors import UserError
@@ -12,31 +13,48 @@ from tinsmith.samplers.builtin.torch_runner import TorchRunner
 
 PAGE_SIZE = 16
 SNAPSHOTS = 16
-GPU_SEATS, CPU_SEATS = 512, 256
-GPU_PREFILL_TOKENS, CPU_PREFILL_TOKENS = 8192, 1024
+"""The default of `max_lora_adapters`."""
+GPU_MAX_SEQUENCES = 512
+CPU_MAX_SEQUENCES = 256
+GPU_PREFILL_TOKENS = 8192
+CPU_PREFILL_TOKENS = 1024
+ADAPTER_BYTES_PER_CACHE_BYTE = 0.25
+"""How much device memory the snapshots' adapters may keep, beside the KV cache and in proportion to it."""
 
 
 def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_bytes: int) -> Scheduler:
     """`folder` holds the tokenizer, and `cache_bytes` is the most that the KV cache may take."""
-    arch, on_gpu = decoder.arch, decoder.device.type == "cuda"
-    seats = config.sample_max_num_sequences or (GPU_SEATS if on_gpu else CPU_SEATS)
-    page_bytes = sum(layer.mixer.state.numbers_per_token for layer in arch.layers) * PAGE_SIZE * decoder.dtype.itemsize
-    # The runner takes one page more. Twice what the seats can fill leaves ample room for cached prefixes.
-    pages = min(cache_bytes // page_bytes - 1, 2 * seats * -(-arch.context_length // PAGE_SIZE))
-    if pages < 2:
-        raise UserError(f"The KV cache needs at least {3 * page_bytes} bytes, and only {cache_bytes} are free.")
+    arch = decoder.arch
+    on_gpu = decoder.device.type == "cuda"
+    default_max_sequences = GPU_MAX_SEQUENCES if on_gpu else CPU_MAX_SEQUENCES
+    max_sequences = config.sample_max_num_sequences or default_max_sequences
     limits = Limits(
-        pages=pages,
+        pages=_count_pages(decoder, max_sequences, cache_bytes),
         page_size=PAGE_SIZE,
-        max_sequences=seats,
+        max_sequences=max_sequences,
         snapshots=config.max_lora_adapters or SNAPSHOTS,
         prefill_tokens=GPU_PREFILL_TOKENS if on_gpu else CPU_PREFILL_TOKENS,
         context_length=arch.context_length,
         overlap=on_gpu,
         window=common_window(arch),
     )
-    graphs = Graphs(decoder.device) if on_gpu and not config.enforce_eager else None
-    runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs, adapter_bytes=cache_bytes // 4)
-    if graphs:
+    graphs = None
+    if on_gpu and not config.enforce_eager:
+        graphs = Graphs(decoder.device)
+    adapter_bytes = int(cache_bytes * ADAPTER_BYTES_PER_CACHE_BYTE)
+    runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs, adapter_bytes)
+    if graphs is not None:
         runner.warm_up()
     return Scheduler(runner, folder)
+
+
+def _count_pages(decoder: Decoder, max_sequences: int, cache_bytes: int) -> int:
+    """How many pages the scheduler gets. A page holds every layer's state for `PAGE_SIZE` tokens."""
+    numbers_per_token = sum(layer.mixer.state.numbers_per_token for layer in decoder.arch.layers)
+    page_bytes = PAGE_SIZE * numbers_per_token * decoder.dtype.itemsize
+    affordable = cache_bytes // page_bytes - 1  # The runner keeps one page for itself.
+    if affordable < 2:
+        raise UserError(f"The KV cache needs at least {3 * page_bytes} bytes, and only {cache_bytes} are free.")
+    # Twice what the running batch can fill leaves ample room for cached prefixes.
+    useful = 2 * max_sequences * math.ceil(decoder.arch.context_length / PAGE_SIZE)
+    return min(affordable, useful)

@@ -1,5 +1,6 @@
 """One decode step, from the upload of a batch to the download of its tokens, over buffers that never move."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -22,88 +23,123 @@ from tinsmith.samplers.builtin.runner import DecodeBatch, DecodeOutput, Limits
 FEW_RUNS = 3
 """Routing tables come in two sizes, as each unused entry costs a little in every LoRA kernel."""
 WORDS = ("slots", "tokens", "positions", "page_starts", "top_k")
+"""The int32 columns of `Inputs`."""
 FLOATS = ("temperature", "top_p")
+"""Its float32 columns."""
 
 
 def bucket_of(rows: int) -> int:
-    """The batch size that a step is padded to."""
-    step = 1 << (rows - 1).bit_length() if rows <= 16 else 16 if rows <= 256 else 32
-    return -(-rows // step) * step
+    """The batch size that a step is padded to: a power of two up to 16, and then a multiple of 16 or of 32."""
+    if rows <= 16:
+        return 1 << (rows - 1).bit_length()
+    multiple = 16 if rows <= 256 else 32
+    return math.ceil(rows / multiple) * multiple
 
 
 class Inputs:
-    """A batch on the device. It is one buffer, filled by one copy: a column for each field, then the page lists."""
+    """A `DecodeBatch` on the device, in one int32 buffer that is filled by one copy.
+
+    The buffer starts with a header: the int64 keys, and a column for each of `WORDS` and `FLOATS`. The page lists
+    follow. The first of those is for the rows of padding, and has only the spare page.
+    """
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self._rows = max(16, bucket_of(limits.max_sequences))
-        self._header = (2 + len(WORDS) + len(FLOATS)) * self._rows
-        most_pages = limits.max_sequences * -(-limits.max_tokens // limits.page_size)
-        self._buffer = torch.zeros(self._header + 1 + most_pages, dtype=torch.int32, device=device)
-        self.columns, self.pages = self._split(self._buffer), self._buffer[self._header :]
+        self._header_size = (2 + len(WORDS) + len(FLOATS)) * self._rows
+        most_pages = limits.max_sequences * math.ceil(limits.max_tokens / limits.page_size)
+        self._buffer = torch.zeros(self._header_size + 1 + most_pages, dtype=torch.int32, device=device)
+        self.columns = self._columns_of(self._buffer)
+        self.pages = self._buffer[self._header_size :]
 
-        # A row of padding draws greedily into a spare seat, and caches its one token in a spare page.
-        self._padding = torch.zeros(self._header + 1, dtype=torch.int32)
-        self._split(self._padding)["slots"][:] = limits.max_sequences
+        # A row of padding draws greedily into a spare slot, and caches its one token in the spare page.
+        self._padding = torch.zeros(self._header_size + 1, dtype=torch.int32)
+        self._columns_of(self._padding)["slots"][:] = limits.max_sequences
         self._padding[-1] = limits.pages
-        self._staging = torch.zeros_like(self._padding)
-        self._host = {name: column.numpy() for name, column in self._split(self._staging).items()}
         self._buffer[: len(self._padding)] = self._padding
+
+        self._staging = torch.zeros_like(self._padding)
+        self._staged_columns = {name: column.numpy() for name, column in self._columns_of(self._staging).items()}
 
     def upload(self, batch: DecodeBatch) -> None:
         rows, width = batch.pages.shape
-        derived = {"keys": batch.keys.view(np.int64), "page_starts": 1 + width * np.arange(rows)}
+        values = {
+            "keys": batch.keys.view(np.int64),
+            "slots": batch.slots,
+            "tokens": batch.tokens,
+            "positions": batch.positions,
+            "page_starts": 1 + width * np.arange(rows),
+            "top_k": batch.top_k,
+            "temperature": batch.temperature,
+            "top_p": batch.top_p,
+        }
         self._staging.copy_(self._padding)
-        for name, column in self._host.items():
-            column[:rows] = derived[name] if name in derived else getattr(batch, name)
+        for name, column in self._staged_columns.items():
+            column[:rows] = values[name]
         source = torch.empty(len(self._staging) + rows * width, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         np.concatenate([self._staging.numpy(), batch.pages.ravel()], out=source.numpy())
         self._buffer[: len(source)].copy_(source, non_blocking=True)
 
-    def _split(self, buffer: Tensor) -> dict[str, Tensor]:
-        table = buffer[: self._header].view(-1, self._rows)
-        words, floats = table[2:].split([len(WORDS), len(FLOATS)])
-        columns = zip(WORDS + FLOATS, (*words, *floats.view(torch.float32)), strict=True)
-        return {"keys": table[:2].view(-1).view(torch.int64), **dict(columns)}
+    def _columns_of(self, buffer: Tensor) -> dict[str, Tensor]:
+        """Views of a buffer's header, each in its own type."""
+        table = buffer[: self._header_size].view(-1, self._rows)
+        keys, words, floats = table.split([2, len(WORDS), len(FLOATS)])
+        columns = {"keys": keys.view(-1).view(torch.int64)}
+        columns.update(zip(WORDS, words, strict=True))
+        columns.update(zip(FLOATS, floats.view(torch.float32), strict=True))
+        return columns
 
 
 class DecodeSteps:
-    """The cache must have a spare page after those of `limits`."""
+    """Launches the decode steps of one decoder.
+
+    With Triton, a batch is padded to one of a few sizes. Its inputs and outputs are in buffers that never move, so
+    that each size can be a CUDA graph. The cache must have a spare page after those of `limits`.
+    """
 
     def __init__(self, decoder: Decoder, cache: KVCache, limits: Limits, max_rank: int, graphs: Graphs | None) -> None:
-        device, rows = decoder.device, bucket_of(limits.max_sequences)
-        self._decoder, self._cache, self._limits, self._max_rank, self._graphs = (
-            decoder, cache, limits, max_rank, graphs,
-        )  # fmt: skip
+        device = decoder.device
+        rows = bucket_of(limits.max_sequences)
+        self._decoder = decoder
+        self._cache = cache
+        self._limits = limits
+        self._max_rank = max_rank
+        self._graphs = graphs
         self._inputs = Inputs(limits, device)
         self._last_drawn = torch.zeros(limits.max_sequences + 1, dtype=torch.int32, device=device)
+        """By slot, so that a step can be launched before the host has read the one before."""
         self._tokens = torch.zeros(rows, dtype=torch.int32, device=device)
         self._logprobs = torch.zeros(rows, dtype=torch.float32, device=device)
         self._hidden = torch.zeros(rows, decoder.arch.hidden_size, dtype=decoder.dtype, device=device)
         self._routings: dict[tuple[int, int], FixedRouting] = {}
+        """By padded size and the most runs that each takes."""
 
     def warm_up(self) -> None:
         """Capture the usual graphs, on padding alone. The largest comes first, so that the others fit in its memory."""
         self._cache.allocate()
-        for rows in sorted({bucket_of(rows + 1) for rows in range(self._limits.max_sequences)}, reverse=True):
+        sizes = {bucket_of(rows) for rows in range(1, self._limits.max_sequences + 1)}
+        for rows in sorted(sizes, reverse=True):
             self._run_padded(rows, self._fixed_routing(rows, FEW_RUNS))
 
     def launch(self, batch: DecodeBatch, runs: Sequence[Run]) -> Callable[[], DecodeOutput]:
+        """Start a step, and return a function that waits for its output."""
         rows = len(batch.slots)
         self._cache.allocate()
         self._inputs.upload(batch)
+        logits = None
         if uses_triton(self._decoder.device):
-            padded, logits = bucket_of(rows), None
-            routing = self._routing(padded, runs)
-            self._run_padded(padded, routing)
+            padded_rows = bucket_of(rows)
+            routing = self._routing(padded_rows, runs)
+            self._run_padded(padded_rows, routing)
+            if batch.top_k_logprobs:  # Computed again, since keeping every graph's logits would take gigabytes.
+                logits = self._decoder.logits(self._hidden[:padded_rows], routing)
         else:
-            padded, routing = rows, Routing(runs, self._decoder.device)
             page_starts = batch.pages.shape[1] * np.arange(rows)
             spans = Spans(batch.positions, np.ones(rows, np.int64), batch.pages.ravel(), page_starts)
-            logits = self._compute(rows, routing, ReferenceAttention(self._cache, spans))
+            logits = self._compute(rows, Routing(runs, self._decoder.device), ReferenceAttention(self._cache, spans))
+
         results = [self._tokens[:rows], self._logprobs[:rows]]
         if batch.top_k_logprobs:
-            if logits is None:  # Computed again, since keeping every graph's logits would take gigabytes.
-                logits = self._decoder.logits(self._hidden[:padded], routing)
+            assert logits is not None
             results += self._top_logprobs(logits[:rows], batch.top_k_logprobs)
         return _download(results)
 
@@ -113,9 +149,10 @@ class DecodeSteps:
             routing.update([])
 
     def _routing(self, rows: int, runs: Sequence[Run]) -> Routing:
-        if not any(adapter for adapter, _ in runs):
+        if all(adapter is None for adapter, _ in runs):
             return Routing([(None, rows)], self._decoder.device)
-        routing = self._fixed_routing(rows, FEW_RUNS if len(runs) <= FEW_RUNS else self._limits.snapshots + 1)
+        max_runs = FEW_RUNS if len(runs) <= FEW_RUNS else self._limits.snapshots + 1
+        routing = self._fixed_routing(rows, max_runs)
         routing.update(runs)
         return routing
 
@@ -130,26 +167,32 @@ class DecodeSteps:
         columns = self._inputs.columns
         attend = DecodeAttention(self._cache, columns["positions"], self._inputs.pages, columns["page_starts"])
         work = partial(self._compute, rows, routing, attend)
-        if self._graphs:
-            self._graphs.run((rows, routing if routing.rank else None), work)
-        else:
+        if self._graphs is None:
             work()
+            return
+        # A graph holds the addresses of its routing's tables. A routing without adapters has none.
+        routing_key = routing if routing.rank else None
+        self._graphs.run((rows, routing_key), work)
 
     def _compute(self, rows: int, routing: Routing, attend: Attend) -> Tensor:
+        """Run the model on the first `rows` of the inputs, and draw into the output buffers. Returns the logits."""
         inputs = {name: column[:rows] for name, column in self._inputs.columns.items()}
-        seats = inputs["slots"].long()
-        tokens = torch.where(inputs["tokens"] < 0, self._last_drawn[seats], inputs["tokens"])
+        slots = inputs["slots"].long()
+        tokens = torch.where(inputs["tokens"] < 0, self._last_drawn[slots], inputs["tokens"])
         hidden = self._decoder.hidden(tokens, inputs["positions"], routing, attend)
         logits = self._decoder.logits(hidden, routing)
-        drawn, logprobs = draw(logits, Draws(*(inputs[name] for name in Draws._fields)))
-        self._last_drawn.index_copy_(0, seats, drawn)
-        self._tokens[:rows], self._logprobs[:rows], self._hidden[:rows] = drawn, logprobs, hidden
+        drawn, logprobs = draw(logits, Draws(inputs["keys"], inputs["temperature"], inputs["top_k"], inputs["top_p"]))
+        self._last_drawn.index_copy_(0, slots, drawn)
+        self._tokens[:rows] = drawn
+        self._logprobs[:rows] = logprobs
+        self._hidden[:rows] = hidden
         return logits
 
     def _top_logprobs(self, logits: Tensor, count: int) -> list[Tensor]:
-        """Logprobs differ from the drawn token's as the scaled logits do, so no normaliser is needed."""
+        """The ids and logprobs of each row's likeliest tokens."""
         rows = len(logits)
         ids, values = top_logits(logits, count)
+        # Logprobs differ from the drawn token's as the scaled logits do, so no normaliser is needed.
         gaps = values - logits.gather(1, self._tokens[:rows, None].long())
         scale = inverse_temperature(self._inputs.columns["temperature"][:rows, None])
         return [ids, gaps * scale + self._logprobs[:rows, None]]
@@ -158,7 +201,9 @@ class DecodeSteps:
 def _download(results: list[Tensor]) -> Callable[[], DecodeOutput]:
     """Start copying to the host. Waiting for that does not wait for what is launched after it."""
     copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in results]
-    arrived = torch.cuda.current_stream(results[0].device).record_event() if results[0].is_cuda else None
+    arrived = None
+    if results[0].is_cuda:
+        arrived = torch.cuda.current_stream(results[0].device).record_event()
 
     def wait() -> DecodeOutput:
         if arrived is not None:

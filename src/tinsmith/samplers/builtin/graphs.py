@@ -7,6 +7,8 @@ import torch
 
 
 class Graphs:
+    """A set of CUDA graphs, each captured the first time that its key is run, and replayed from then on."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
@@ -24,8 +26,8 @@ class Graphs:
         if key in self._graphs:
             self._graphs[key].replay()
             return
-        main, graph = torch.cuda.current_stream(self._device), torch.cuda.CUDAGraph()
-        self._stream.wait_stream(main)
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             work()  # This also compiles and loads its kernels, which a capture cannot.
             self._stream.synchronize()

@@ -27,6 +27,7 @@ KEY = "sampler_tensor_parallel_size"
 
 
 def require_sampler_layout(arch: ModelDescription, config: BackendConfig, ranks: int) -> None:
+    """Refuse a `sampler_tensor_parallel_size` that does not suit the model or the number of ranks."""
     size = config.sampler_tensor_parallel_size
     if arch.classifier and size > 1:
         raise UserError(f"{KEY} is {size}, but the base model is a classifier, which cannot be sampled from.")
@@ -49,17 +50,27 @@ def build_sampler_on_ranks(
     decoder: Decoder, folder: Path, config: BackendConfig, cache_bytes: int
 ) -> tuple[Sampler, int]:
     """The sampler, and the longest prompt plus reply that it holds."""
-    own, size = build_sampler(decoder, folder, config, smallest(cache_bytes)[0]), decoder.shard.size
-    return own if size == world_size() else Replicas(own, size), own.limits.max_tokens
+    [common_cache_bytes] = smallest(cache_bytes)
+    own = build_sampler(decoder, folder, config, common_cache_bytes)
+    ranks_each = decoder.shard.size
+    if ranks_each == world_size():
+        return own, own.limits.max_tokens
+    return Replicas(own, ranks_each), own.limits.max_tokens
 
 
 class Replicas:
-    """A `Sampler`. Every rank keeps the same books, so all know where a job goes without a word."""
+    """A `Sampler` made of several replicas, of which this rank runs one. A job goes to the one with the least load.
+
+    Every rank sees every job and every result, so all choose the same replica without communicating.
+    """
 
     def __init__(self, own: Scheduler, ranks_each: int) -> None:
-        self._own, self._index = own, world_rank() // ranks_each
-        self._speaks = world_rank() % ranks_each == 0
+        self._own = own
+        self._index = world_rank() // ranks_each
+        self._reports = world_rank() % ranks_each == 0
+        """Whether this is its replica's first rank, which tells the others of its events."""
         self._loads = [0] * (world_size() // ranks_each)
+        """For each replica, the most tokens that its jobs can come to."""
         self._jobs: dict[int, tuple[int, int]] = {}
         """Each job's replica, and the tokens that it adds to its load."""
 
@@ -71,7 +82,8 @@ class Replicas:
 
     def submit(self, job_id: int, job: SampleJob) -> None:
         self._own.check(job)
-        replica, tokens = self._loads.index(min(self._loads)), len(job.prompt) + job.num_samples * job.max_tokens
+        replica = self._loads.index(min(self._loads))
+        tokens = len(job.prompt) + job.num_samples * job.max_tokens
         self._jobs[job_id] = replica, tokens
         self._loads[replica] += tokens
         if replica == self._index:
@@ -87,10 +99,12 @@ class Replicas:
         return bool(self._jobs)
 
     def step(self) -> list[Event]:
-        own = self._own.step() if self._own.busy else []
-        if smallest(not own)[0]:  # Most steps end no job, and then this one small collective is all.
+        own_events = self._own.step() if self._own.busy else []
+        [all_quiet] = smallest(not own_events)
+        if all_quiet:  # Most steps end no job, and then this one small collective is all.
             return []
-        events = [event for news in from_every_rank(own if self._speaks else []) for event in news]
+        reported = own_events if self._reports else []
+        events = [event for rank_events in from_every_rank(reported) for event in rank_events]
         for job_id, news in events:
             if not isinstance(news, SampleProgress):
                 self._close(job_id)
@@ -100,9 +114,11 @@ class Replicas:
         self._own.sleep()
 
     def gauges(self) -> dict[str, float]:
-        replicas = [each for each in from_every_rank(self._own.gauges() if self._speaks else {}) if each]
-        totals = {name: sum(each[name] for each in replicas) for name in replicas[0]}
-        return totals | {"kv_cache_used_fraction": totals["kv_cache_used_fraction"] / len(replicas)}
+        reported = self._own.gauges() if self._reports else {}
+        replicas = [gauges for gauges in from_every_rank(reported) if gauges]
+        totals = {name: sum(gauges[name] for gauges in replicas) for name in replicas[0]}
+        totals["kv_cache_used_fraction"] /= len(replicas)
+        return totals
 
     def _close(self, job_id: int) -> None:
         replica, tokens = self._jobs.pop(job_id)

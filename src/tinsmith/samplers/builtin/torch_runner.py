@@ -50,9 +50,12 @@ class TorchRunner:
         graphs: Graphs | None = None,
         adapter_bytes: int = sys.maxsize,
     ) -> None:
-        self.limits, self._decoder = limits, decoder
+        self.limits = limits
+        self._decoder = decoder
+        # The page after the scheduler's is a spare, for rows of padding to write to.
         self._cache = KVCache(decoder.arch, limits.pages + 1, limits.page_size, decoder.device, decoder.dtype)
-        self._max_rank, self._graphs = max_rank, graphs
+        self._max_rank = max_rank
+        self._graphs = graphs
         self._weights = {BASE: Weights(decoder, DecodeSteps(decoder, self._cache, limits, max_rank, graphs))}
         self._spare: Weights | None = None
         """The last full snapshot that was dropped. The next one overwrites it, and so inherits its graphs."""
@@ -66,15 +69,18 @@ class TorchRunner:
         adapter = Adapter(decoder.arch, ModelSpec(rank=1), decoder.device, decoder.dtype)
         for rows in (SMALL_BATCH, SMALL_BATCH + 1):
             spare_pages = np.full(rows, self.limits.pages, np.int32)
-            self._forward([PrefillChunk(BASE, np.zeros(rows, np.int32), 0, spare_pages)], [(adapter, rows)])
+            chunk = PrefillChunk(BASE, np.zeros(rows, np.int32), 0, spare_pages)
+            self._forward([chunk], [(adapter, rows)])
 
     def publish(self, snapshot: int, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> int:
         if spec.rank > self._max_rank:  # It was trained before the limit was lowered.
             raise UserError(f"The rank {spec.rank} is above this server's max_lora_rank of {self._max_rank}.")
         if not spec.is_lora:
-            weights = self._spare = self._vacant_weights()
-            write_weights(weights.decoder, tensors)
-            self._weights[snapshot], self._spare = weights, None
+            # They count as the spare until they are written, so that a failure does not lose them.
+            self._spare = self._unused_weights()
+            write_weights(self._spare.decoder, tensors)
+            self._weights[snapshot] = self._spare
+            self._spare = None
             return snapshot
         adapter = Adapter(self._decoder.arch, spec, self._decoder.device, self._decoder.dtype)
         adapter.write((name, self._decoder.shard.cut(name, tensor)) for name, tensor in tensors)
@@ -90,50 +96,66 @@ class TorchRunner:
             self._weights[BASE].steps.release_adapters()
 
     def prefill(self, pieces: Sequence[PrefillChunk]) -> list[PromptScores | None]:
-        runs = self._route([(piece.snapshot, len(piece.tokens)) for piece in pieces])
-        states = self._forward(pieces, runs).split([count for _, count in runs])
-        return [
-            score_prompt(self._under(piece.snapshot).decoder, adapter, hidden[-len(scoring.next_tokens) :], scoring)
-            if (scoring := piece.scoring)
-            else None
-            for piece, (adapter, _), hidden in zip(pieces, runs, states, strict=True)
-        ]
+        runs = self._route([(chunk.snapshot, len(chunk.tokens)) for chunk in pieces])
+        hidden_by_chunk = self._forward(pieces, runs).split([rows for _, rows in runs])
+        results: list[PromptScores | None] = []
+        for chunk, (adapter, _), hidden in zip(pieces, runs, hidden_by_chunk, strict=True):
+            if chunk.scoring is None:
+                results.append(None)
+            else:
+                decoder = self._weights_of(chunk.snapshot).decoder
+                scored_rows = hidden[-len(chunk.scoring.next_tokens) :]
+                results.append(score_prompt(decoder, adapter, scored_rows, chunk.scoring))
+        return results
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._cache.copy_pages(*upload(np.array([sources, targets], np.int64), self._decoder.device))
+        source_pages, target_pages = upload(np.array([sources, targets], np.int64), self._decoder.device)
+        self._cache.copy_pages(source_pages, target_pages)
 
     def decode(self, batch: DecodeBatch) -> Callable[[], DecodeOutput]:
-        return self._under(batch.runs[0][0]).steps.launch(batch, self._route(batch.runs))
+        first_snapshot, _ = batch.runs[0]
+        return self._weights_of(first_snapshot).steps.launch(batch, self._route(batch.runs))
 
     def sleep(self) -> None:
         self._cache.free()
 
-    def _under(self, snapshot: int) -> Weights:
-        return self._weights.get(snapshot) or self._weights[BASE]
+    def _weights_of(self, snapshot: int) -> Weights:
+        """A full-weight snapshot's own, and for any other the base model's."""
+        return self._weights.get(snapshot, self._weights[BASE])
 
-    def _vacant_weights(self) -> Weights:
-        """Replicas drop a snapshot at different times, so only some may have a spare. All must agree on a refusal."""
-        base, what = self._decoder, f"Full-weight snapshot number {len(self._weights)} in the sampler"
-        if not self._spare:
+    def _unused_weights(self) -> Weights:
+        """Memory for a full-weight snapshot: the spare, or else new."""
+        base = self._decoder
+        needed_bytes = 0
+        if self._spare is None:
+            needed_bytes = count_weights(base.arch) * base.dtype.itemsize
             self._cache.allocate()  # A sleeping cache's memory is not free to take.
-        remedy = "sample from fewer at once, or raise sampler_tensor_parallel_size"
-        require_room(0 if self._spare else count_weights(base.arch) * base.dtype.itemsize, base.device, what, remedy)
-        if self._spare:
+        # Replicas drop a snapshot at different times, so only some may have a spare. All must agree on a refusal.
+        require_room(
+            needed_bytes,
+            base.device,
+            what=f"Full-weight snapshot number {len(self._weights)} in the sampler",
+            remedy="sample from fewer at once, or raise sampler_tensor_parallel_size",
+        )
+        if self._spare is not None:
             return self._spare
         decoder = allocate(make_decoder(base.shard, base.device, base.dtype))
-        graphs = self._graphs and self._graphs.sibling()
+        graphs = self._graphs.sibling() if self._graphs else None
         return Weights(decoder, DecodeSteps(decoder, self._cache, self.limits, self._max_rank, graphs))
 
-    def _forward(self, pieces: Sequence[PrefillChunk], runs: Sequence[Run]) -> torch.Tensor:
-        device, page_counts = self._decoder.device, np.array([len(piece.pages) for piece in pieces])
+    def _forward(self, chunks: Sequence[PrefillChunk], runs: Sequence[Run]) -> torch.Tensor:
+        """Cache the chunks, and return the final hidden state of each of their tokens."""
+        device = self._decoder.device
+        page_counts = np.array([len(chunk.pages) for chunk in chunks])
         spans = Spans(
-            starts=np.array([piece.start for piece in pieces]),
-            counts=np.array([len(piece.tokens) for piece in pieces]),
-            pages=np.concatenate([piece.pages for piece in pieces]),
+            starts=np.array([chunk.start for chunk in chunks]),
+            counts=np.array([len(chunk.tokens) for chunk in chunks]),
+            pages=np.concatenate([chunk.pages for chunk in chunks]),
             page_starts=np.cumsum(page_counts) - page_counts,
         )
-        tokens, positions = upload(np.stack([np.concatenate([p.tokens for p in pieces]), spans.positions]), device)
-        decoder = self._under(pieces[0].snapshot).decoder
+        packed_tokens = np.concatenate([chunk.tokens for chunk in chunks])
+        tokens, positions = upload(np.stack([packed_tokens, spans.positions]), device)
+        decoder = self._weights_of(chunks[0].snapshot).decoder
         return decoder.hidden(tokens, positions, Routing(runs, device), prefill_attention(self._cache, spans))
 
     def _route(self, runs: Sequence[tuple[int, int]]) -> list[Run]:
