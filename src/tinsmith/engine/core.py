@@ -4,32 +4,24 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
-from typing import get_args
 
-from tinsmith.engine import requests
-from tinsmith.engine.catalog.checkpoints import Checkpoints, Source
+from tinsmith.engine.catalog.checkpoints import Checkpoints
 from tinsmith.engine.catalog.runs import Runs
-from tinsmith.engine.catalog.uploads import Upload
 from tinsmith.engine.futures import Futures
-from tinsmith.engine.outcomes import Outcome
+from tinsmith.engine.journal_format import CODEC, KINDS
 from tinsmith.engine.runtime import Runtime
-from tinsmith.engine.sampling.samplers import Sampler
-from tinsmith.engine.sampling.service import SampleRequest
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.settings import EngineSettings
 from tinsmith.engine.tasks import Tasks
-from tinsmith.engine.training.request_log import Origin
-from tinsmith.protocol import sampling, training
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.store.blobs import Blobs
-from tinsmith.store.codec import Codec
 from tinsmith.store.database import Database
 from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
+from tinsmith.store.inspection import check_default_database, check_journal
 from tinsmith.store.journal import Journal
 from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import fetch_model
-from tinsmith.weights.parameters import ModelSpec
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.5
@@ -38,25 +30,6 @@ DRAIN_SECONDS = 20
 DRAIN_POLL_SECONDS = 0.05
 LINGER_SECONDS = 30
 """How long the outcomes of an ended session can still be fetched."""
-CODEC = Codec(
-    [
-        *get_args(requests.Request),
-        *get_args(Outcome),
-        *(
-            requests.Rejected,
-            Origin,
-            Sampler,
-            SampleRequest,
-            Source,
-            Upload,
-            ModelSpec,
-            training.Adam,
-            training.Examples,
-        ),
-        *(sampling.SampleJob, sampling.PromptScoring, sampling.SampleResult),
-        *(sampling.Completion, sampling.PromptScores, sampling.TokenScores),
-    ]
-)
 
 
 class Engine:
@@ -68,13 +41,18 @@ class Engine:
     def __init__(self, settings: EngineSettings) -> None:
         self.base_model = settings.worker.base_model
         with contextlib.ExitStack() as opened:
-            state = StateFolder(settings.state_dir, self.base_model)
+            state = StateFolder(settings.state_dir, self.base_model, prepare=False)
             opened.callback(state.close)
+            # Whatever a newer Tinsmith has written is refused before anything is migrated or cleaned up.
+            check_journal(state.journal, CODEC, KINDS)
+            if not settings.database_url:
+                check_default_database(state.root)
             self.folder = fetch_model(self.base_model, weights=False)
             self.architecture = read_architecture(self.folder)
-            blobs = Blobs(state.root, settings.checkpoints_base)
             db = Database(state.root, settings.database_url)
             opened.callback(db.close)
+            state.prepare()
+            blobs = Blobs(state.root, settings.checkpoints_base)
             journal = Journal(state.journal, CODEC)
             opened.callback(journal.close)
             self._assemble(settings, state, db, blobs, journal)

@@ -1,4 +1,4 @@
-"""What futures resolve to. These are journalled by their class and field names."""
+"""What futures resolve to."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,12 +14,15 @@ from tinsmith.store.records import Kind
 
 @dataclass(frozen=True)
 class Failure:
+    """A request failed. `by_user` says that the request was at fault, and not the server."""
+
     message: str
     by_user: bool
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        return cls(str(error) or repr(error), isinstance(error, UserError) and not isinstance(error, StoreError))
+        by_user = isinstance(error, UserError) and not isinstance(error, StoreError)
+        return cls(str(error) or repr(error), by_user)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Unloaded:
 
 @dataclass(frozen=True)
 class Scored:
+    """The result of a `Forward`: the logprobs of its targets, or a value model's values."""
+
     scores: np.ndarray
     """float32 [T, K]."""
     lengths: np.ndarray

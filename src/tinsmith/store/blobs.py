@@ -1,7 +1,4 @@
-"""The files of checkpoints, in a local folder or behind any fsspec URL. Every call blocks.
-
-A blob is a flat folder that never changes. It counts as stored only once a record in the database names it.
-"""
+"""The files of checkpoints, in a local folder or behind any fsspec URL."""
 
 import shutil
 import uuid
@@ -16,6 +13,11 @@ from tinsmith.weights.disk import sync
 
 
 class Blobs:
+    """The store of `--checkpoints-base`. Every call blocks.
+
+    A blob is a flat folder that never changes. It counts as stored only once a record in the database names it.
+    """
+
     def __init__(self, state_dir: Path, base: str | None) -> None:
         # Each file system has exceptions of its own, hence `Exception` throughout.
         with storing("The store of --checkpoints-base cannot be used", Exception):

@@ -11,37 +11,45 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import sqlalchemy as sa
-from alembic import command, config, util
+from alembic import command, config, migration, script, util
 from sqlalchemy import orm
 from sqlalchemy.exc import SQLAlchemyError
 
 from tinsmith.errors import NotFoundError, UserError
-from tinsmith.store.errors import storing
+from tinsmith.store.errors import newer_format, storing
 from tinsmith.store.records import Owned
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Owned)
 Transaction = orm.Session
+DEFAULT_FILE = "tinsmith.db"
+"""In the state folder."""
+MIGRATIONS = Path(__file__).with_name("migrations")
 
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
+    """Some of a listing's items, and how many it has in all."""
+
     items: list[T]
     total: int
 
 
 class Database:
+    """The database of sessions, runs and checkpoints: at `url`, or else a SQLite file in the state folder.
+
+    Opening it migrates it to the newest revision.
+    """
+
     def __init__(self, state_dir: Path, url: str | None) -> None:
         with storing("The database of --database-url cannot be used", SQLAlchemyError, util.CommandError):
-            default = sa.URL.create("sqlite", database=str(state_dir / "tinsmith.db"))
+            default = sa.URL.create("sqlite", database=str(state_dir / DEFAULT_FILE))
             self.engine = _connect(sa.make_url(url or default))
-            logging.getLogger("alembic").setLevel(logging.WARNING)
-            migrations = config.Config()
-            migrations.set_main_option(
-                "script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%")
-            )
-            with self.engine.begin() as migrations.attributes["connection"]:
-                command.upgrade(migrations, "head")
+            try:
+                _migrate(self.engine)
+            except Exception:
+                self.engine.dispose()
+                raise
         self._transactions = orm.sessionmaker(self.engine, expire_on_commit=False)
         self._thread = ThreadPoolExecutor(1, "tinsmith-database")
 
@@ -60,6 +68,23 @@ class Database:
     def close(self) -> None:
         self._thread.shutdown()
         self.engine.dispose()
+
+
+def require_known_revision(revision: str) -> None:
+    known = [step.revision for step in script.ScriptDirectory(str(MIGRATIONS)).walk_revisions()]  # The newest first.
+    if revision not in known:
+        raise newer_format("The database", f"it has revision {revision}, and this Tinsmith reads up to {known[0]}")
+
+
+def _migrate(engine: sa.Engine) -> None:
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+    settings = config.Config()
+    settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    with engine.begin() as connection:
+        for revision in migration.MigrationContext.configure(connection).get_current_heads():
+            require_known_revision(revision)
+        settings.attributes["connection"] = connection
+        command.upgrade(settings, "head")
 
 
 def _connect(url: sa.URL) -> sa.Engine:
@@ -111,7 +136,9 @@ def search(
     """The newest matches that are older than `after`. Databases differ on JSON keys, so metadata is matched here."""
     query = newest_first(table, *conditions)
     if after:
-        query = query.where((table.created < after[0]) | ((table.created == after[0]) & (table.id < after[1])))
+        created, record_id = after
+        query = query.where((table.created < created) | ((table.created == created) & (table.id < record_id)))
+    wanted = (metadata or {}).items()
     with sql.scalars(query.execution_options(yield_per=256)) as records:
-        matches = (record for record in records if (metadata or {}).items() <= (record.user_metadata or {}).items())
+        matches = (record for record in records if wanted <= (record.user_metadata or {}).items())
         return list(itertools.islice(matches, limit))

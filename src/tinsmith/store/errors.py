@@ -1,4 +1,4 @@
-"""The store's one error."""
+"""The store's errors."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,6 +10,16 @@ class StoreError(UserError):
     """A disk, the database or the checkpoint store failed. What was stored before is intact."""
 
 
+class UnknownFormatError(UserError, ValueError):
+    """Something stored is undamaged, but has a version or a name that this Tinsmith does not know."""
+
+
+def newer_format(what: str, reason: str) -> UnknownFormatError:
+    return UnknownFormatError(
+        f"{what} cannot be read: {reason}. A newer Tinsmith has probably written it; run that one. Nothing was changed."
+    )
+
+
 @contextlib.contextmanager
 def storing(what: str, *kinds: type[Exception]) -> Iterator[None]:
     """Turn failures of the given kinds, and those of the disk, into a sentence that begins with `what`."""
@@ -19,5 +29,7 @@ def storing(what: str, *kinds: type[Exception]) -> Iterator[None]:
     except UserError:
         raise
     except failures as error:
-        reason = getattr(error, "strerror", None) or str(getattr(error, "orig", error))
-        raise StoreError(f"{what}: {reason.strip().partition(chr(10))[0].rstrip('.')}.") from error
+        cause = getattr(error, "orig", error)  # SQLAlchemy wraps the driver's error in a long one of its own.
+        reason = getattr(error, "strerror", None) or str(cause)
+        first_line = reason.strip().partition("\n")[0]
+        raise StoreError(f"{what}: {first_line.rstrip('.')}.") from error

@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tinsmith.errors import UserError
-from tinsmith.store.errors import storing
+from tinsmith.store.errors import newer_format, storing
 from tinsmith.weights.disk import sync
 
 VERSION = 1
+"""Of the folder's layout, and of the journal's table."""
 
 
 def digest(text: str) -> str:
@@ -26,7 +27,20 @@ def digest(text: str) -> str:
 def model_identity(base_model: str) -> str:
     """The same for every way to spell the path of one folder."""
     folder = Path(base_model).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else base_model
+    if folder.is_dir():
+        return str(folder.resolve())
+    return base_model
+
+
+def require_known_version(root: Path) -> None:
+    """A folder without a version is a new one."""
+    file = root / "version"
+    if not file.exists():
+        return
+    version = file.read_text(errors="replace").strip()
+    if version != str(VERSION):
+        reason = f"it has format version {version}, and this Tinsmith reads {VERSION}"
+        raise newer_format(f"The state folder {root}", reason)
 
 
 def _move_unless_there(draft: Path, folder: Path) -> None:
@@ -36,22 +50,33 @@ def _move_unless_there(draft: Path, folder: Path) -> None:
 
 
 class StateFolder:
-    """Work in progress is kept apart for each base model, so that serving another one leaves it alone."""
+    """The folder of `--state-dir`, locked for this server, with the paths within it.
 
-    def __init__(self, root: Path, base_model: str) -> None:
+    Work in progress is kept apart for each base model, so that serving another one leaves it alone. A caller that must
+    first look at the folder as it is passes `prepare=False`, and calls `prepare` itself.
+    """
+
+    def __init__(self, root: Path, base_model: str, prepare: bool = True) -> None:
         self.root = root.expanduser().resolve()
-        live = self.root / "live" / digest(model_identity(base_model))
-        self.journal = live / "journal.db"
-        self.models = live / "models"
-        self.snapshots = live / "snapshots"
-        self.uploads = live / "uploads"
+        self._live = self.root / "live" / digest(model_identity(base_model))
+        self.journal = self._live / "journal.db"
+        self.models = self._live / "models"
+        self.snapshots = self._live / "snapshots"
+        self.uploads = self._live / "uploads"
         self._staging = self.root / "staging"
         self._remover = ThreadPoolExecutor(1, "tinsmith-remove")
         with storing(f"The state folder {self.root} cannot be used"):
+            require_known_version(self.root)
             self._lock()
-            self._check_version()
+        if prepare:
+            self.prepare()
+
+    def prepare(self) -> None:
+        """Make what is missing, read the secret, and remove the drafts of the last server."""
+        with storing(f"The state folder {self.root} cannot be used"):
+            self._write_once("version", str(VERSION))
             self.secret = bytes.fromhex(self._write_once("secret", secrets.token_hex(32)))
-            self.journal_id = digest(self.secret.hex() + live.name)
+            self.journal_id = digest(self.secret.hex() + self._live.name)
             shutil.rmtree(self._staging, ignore_errors=True)
             for folder in (self.models, self.snapshots, self.uploads, self._staging):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -64,10 +89,6 @@ class StateFolder:
         except BlockingIOError:
             self._lock_file.close()
             raise UserError(f"Another server is using {self.root}; stop it, or give another --state-dir.") from None
-
-    def _check_version(self) -> None:
-        if (version := self._write_once("version", str(VERSION))) != str(VERSION):
-            raise UserError(f"{self.root} has format version {version}, and this Tinsmith reads {VERSION}.")
 
     def _write_once(self, name: str, text: str) -> str:
         path = self.root / name
@@ -85,6 +106,7 @@ class StateFolder:
 
     @contextlib.contextmanager
     def drafting(self) -> Iterator[Path]:
+        """A draft that is discarded afterwards, unless it has been kept."""
         folder = self.draft()
         try:
             yield folder

@@ -1,7 +1,4 @@
-"""Acknowledged work, kept as entries in a SQLite file of its own. One thread writes, and many writers share an fsync.
-
-An entry has a name and a kind. Names nest at colons: `a:b` is beneath `a`. Changes take effect in the order made.
-"""
+"""Acknowledged work, kept in a SQLite file of its own."""
 
 import asyncio
 import logging
@@ -14,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tinsmith.store.codec import Codec
-from tinsmith.store.errors import StoreError, storing
+from tinsmith.store.errors import StoreError, UnknownFormatError, newer_format, storing
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -43,6 +40,8 @@ class Damaged:
 
 @dataclass(frozen=True)
 class _Batch:
+    """The changes of one `write` or `write_later`. Only a `write` has `stored`, the future that it returned."""
+
     changes: Changes
     forget: str | None = None
     stored: asyncio.Future[None] | None = None
@@ -50,12 +49,18 @@ class _Batch:
 
 
 class Journal:
+    """A durable map from a name and a kind to a value. Changes take effect in the order made.
+
+    Names nest at colons: `a:b` is beneath `a`. One thread does all reading and writing, and the writes that wait for it
+    are committed together, so that they share one fsync.
+    """
+
     def __init__(self, path: Path, codec: Codec) -> None:
         self._codec = codec
         self._thread = ThreadPoolExecutor(1, "tinsmith-journal")
         self._batches: list[_Batch] = []
         self._committing = False
-        self._owed: dict[tuple[str, str], object] = {}
+        self._unwritten: dict[tuple[str, str], object] = {}
         """What was insisted on and could not be written. Only the writing thread touches it."""
         self.seconds = 0.0
         """Spent on writing, so far."""
@@ -79,7 +84,9 @@ class Journal:
 
     def flush(self) -> None:
         if self._batches and not self._committing:
-            batches, self._batches, self._committing = self._batches, [], True
+            batches = self._batches
+            self._batches = []
+            self._committing = True
             self._run(lambda: self._commit(batches)).add_done_callback(lambda done: self._report(batches, done))
 
     def _report(self, batches: list[_Batch], done: asyncio.Future[list[Exception | None]]) -> None:
@@ -95,12 +102,13 @@ class Journal:
             self.flush()
 
     def _commit(self, batches: list[_Batch]) -> list[Exception | None]:
+        """Write the batches in one transaction, on the journal's thread. Returns the error of each, if any."""
         started = time.perf_counter()
         try:
             with storing("The server's journal could not be written", sqlite3.Error), self._connection:
-                for batch in (_Batch(self._owed), *batches):
+                for batch in (_Batch(self._unwritten), *batches):
                     self._apply(batch)
-            self._owed = {}
+            self._unwritten = {}
             return [None] * len(batches)
         except Exception as error:
             failure = error
@@ -109,14 +117,19 @@ class Journal:
         if len(batches) > 1:  # One that does not fit must not fail the others.
             return [self._commit_alone(batch, failure) for batch in batches]
         if batches and batches[0].insist and isinstance(failure, StoreError):
-            self._owed.update(batches[0].changes)
-        log.warning("%s", failure, exc_info=None if isinstance(failure, StoreError) else failure)
+            self._unwritten.update(batches[0].changes)
+        if isinstance(failure, StoreError):
+            log.warning("%s", failure)
+        else:
+            log.warning("%s", failure, exc_info=failure)
         return [failure]
 
     def _commit_alone(self, batch: _Batch, shared_failure: Exception) -> Exception | None:
         if batch.stored or not isinstance(shared_failure, StoreError):
             return self._commit([batch])[0]
-        self._owed.update(batch.changes)  # Nobody waits for it, and each attempt would write all that is owed.
+        self._unwritten.update(
+            batch.changes
+        )  # Nobody waits for it, and each attempt would write all that is unwritten.
         return None
 
     def _apply(self, batch: _Batch) -> None:
@@ -132,16 +145,20 @@ class Journal:
     async def read(self, names: Iterable[str], kind: str) -> dict[str, Any]:
         """The stored entries of a kind at or beneath the names, oldest first for each name."""
 
-        def decode(name: str, content: bytes) -> Any:
-            try:
-                return self._codec.decode(content)
-            except ValueError as error:
-                log.error(message := f"The journal's {kind} of {name} is corrupt: {error}.")
-                return Damaged(message)
+        def read_all() -> dict[str, Any]:
+            return {name: self._decode(name, kind, value) for name, value in self._select(names, kind, "value")}
 
-        return await self._run(
-            lambda: {name: decode(name, value) for name, value in self._select(names, kind, "value")}
-        )
+        return await self._run(read_all)
+
+    def _decode(self, name: str, kind: str, content: bytes) -> Any:
+        try:
+            return self._codec.decode(content)
+        except UnknownFormatError as error:  # Never `Damaged`, for which callers give up the entry's work.
+            raise newer_format(f"The journal's {kind} of {name}", str(error)) from None
+        except ValueError as error:
+            message = f"The journal's {kind} of {name} is corrupt: {error}."
+            log.error(message)
+            return Damaged(message)
 
     async def sizes(self, names: Iterable[str], kind: str) -> dict[str, int]:
         return await self._run(lambda: dict(self._select(names, kind, "length(value)")))
@@ -163,7 +180,7 @@ class Journal:
         return asyncio.get_running_loop().run_in_executor(self._thread, function)
 
     def close(self) -> None:
-        batches, self._batches = self._batches, []
         self._thread.shutdown()
-        self._commit(batches)
+        self._commit(self._batches)
+        self._batches = []
         self._connection.close()

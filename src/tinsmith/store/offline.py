@@ -11,6 +11,7 @@ from tinsmith.store.blobs import Blobs
 from tinsmith.store.checkpoints import CheckpointTable
 from tinsmith.store.database import Database
 from tinsmith.store.errors import storing
+from tinsmith.store.folder import require_known_version
 
 
 @contextlib.contextmanager
@@ -19,6 +20,9 @@ def fetched_checkpoint(path: str, state_dir: Path, database_url: str | None, bas
     needs_state_dir = not (database_url and base)
     if needs_state_dir and not (state_dir / "version").exists():
         raise UserError(f"{state_dir} is not a server's state folder; give --state-dir.")
+    if needs_state_dir:
+        with storing(f"The state folder {state_dir} cannot be used"):
+            require_known_version(state_dir)
     with contextlib.closing(Database(state_dir, database_url)) as database:
         checkpoint = asyncio.run(CheckpointTable(database).at(path))
     if checkpoint is None:

@@ -1,12 +1,12 @@
 """The SQL tables. A change here needs a migration in `migrations/versions`."""
 
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
 from sqlalchemy import JSON, BigInteger, ColumnElement, DateTime, Dialect, Text, TypeDecorator
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+from tinsmith.store.formats import MODEL_SPEC
 from tinsmith.weights.parameters import ModelSpec
 
 Kind = Literal["weights", "sampler_weights", "external_weights"]
@@ -30,14 +30,16 @@ class Moment(TypeDecorator[datetime]):
 
 
 class Spec(TypeDecorator[ModelSpec]):
+    """Stored as a JSON object, under the field names of its record format."""
+
     impl = JSON
     cache_ok = True
 
     def process_bind_param(self, value: ModelSpec | None, dialect: Dialect) -> Any:
-        return value and asdict(value)
+        return value and MODEL_SPEC.to_fields(value)
 
     def process_result_value(self, value: Any, dialect: Dialect) -> ModelSpec | None:
-        return value and ModelSpec(**value)
+        return value and MODEL_SPEC.from_fields(value)
 
 
 class Record(DeclarativeBase):
@@ -45,6 +47,8 @@ class Record(DeclarativeBase):
 
 
 class Owned:
+    """The columns of everything that belongs to a user."""
+
     id: Mapped[str] = mapped_column(primary_key=True)
     owner: Mapped[str] = mapped_column(index=True)
     base_model: Mapped[str]
@@ -53,6 +57,8 @@ class Owned:
 
 
 class Session(Owned, Record):
+    """One client program, from its first request until it finishes or falls silent."""
+
     __tablename__ = "sessions"
 
     tags: Mapped[list[str]] = mapped_column(JSON, default=list)
@@ -67,6 +73,8 @@ class Session(Owned, Record):
 
 
 class Run(Owned, Record):
+    """One model's training. The record outlasts the model."""
+
     __tablename__ = "runs"
 
     session_id: Mapped[str] = mapped_column(index=True)
@@ -77,6 +85,8 @@ class Run(Owned, Record):
 
 
 class Checkpoint(Owned, Record):
+    """A named checkpoint, which a tinker:// path leads to."""
+
     __tablename__ = "checkpoints"
 
     path: Mapped[str] = mapped_column(unique=True)

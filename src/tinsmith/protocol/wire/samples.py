@@ -130,7 +130,7 @@ def _read_targets(given: TensorData, rows: int, max_width: int, vocab_size: int)
         check_width(width, max_width)
         targets = np.full((rows, width), -1, values.dtype)
         targets[pattern.rows, pattern.places] = values
-        layout = vars(pattern)
+        layout = {"width": pattern.width, "row_offsets": pattern.row_offsets, "columns": pattern.columns}
     else:
         targets = read_tensor(tensor, rows, max_width).reshape(rows, -1)
     check_tokens(targets, vocab_size, lowest=-1)
