@@ -1,6 +1,7 @@
 """A worker whose model is four numbers, and which misbehaves when it meets certain tokens.
 
 Its arguments are a folder, where it logs each command and looks for switches, and its socket.
+`test_worker_contract.py` holds it to what the real worker does.
 """
 
 import json
@@ -15,18 +16,31 @@ import numpy as np
 
 from tinsmith.errors import UserError
 from tinsmith.protocol import channel, commands
-from tinsmith.protocol.sampling import Completion, SampleProgress, SampleResult, TokenScores
+from tinsmith.protocol.sampling import Completion, PromptScores, SampleProgress, SampleResult, TokenScores
 
 CRASH, HANG, REFUSE, NAN, HOLD = range(500, 505)
 """What has `HOLD` waits while the switch `hold` is on. Saves wait for `hold-saves`, and fail under `disk-full`."""
 TOKENS_PER_PASS = 16
+MAX_SAMPLE_TOKENS = 100
+CAPABILITIES = commands.Capabilities("fake", TOKENS_PER_PASS, MAX_SAMPLE_TOKENS, True, False)
+
+
+class SaveError(Exception):
+    """A save that cannot be written is never the client's fault."""
 
 
 class Fake:
     def __init__(self, folder, connection):
         self.folder, self.connection = folder, connection
         self.log = (folder / "commands").open("a", buffering=1)
-        self.models, self.snapshots, self.later = {}, {None: 0.0}, {}
+        self.start_empty()
+
+    def start_empty(self):
+        self.models = {}
+        self.snapshots = {None: 0.0}
+        self.later = {}
+        """For each call that is not answered yet, the switch that holds it and the action that answers it."""
+        self.samples = set()
 
     def send(self, reply):
         channel.send(self.connection, reply)
@@ -41,7 +55,7 @@ class Fake:
         self.note("Start", os.getpid())
         if self.on("refuse-start"):
             return self.send(commands.Failed(0, "No such device.", True))
-        self.send(commands.Ready(commands.Capabilities("fake", TOKENS_PER_PASS, 100, True, False)))
+        self.send(commands.Ready(CAPABILITIES))
         while True:
             if select.select([self.connection], [], [], 0.02)[0]:
                 call = channel.receive(self.connection)
@@ -59,8 +73,13 @@ class Fake:
             value = action(**arguments)
             if number not in self.later:
                 self.send(commands.Done(number, value))
-        except UserError as error:
-            self.send(commands.Failed(number, str(error), True))
+        except (UserError, SaveError) as error:
+            self.send(commands.Failed(number, str(error), by_user=isinstance(error, UserError)))
+
+    def model(self, model_id):
+        if model_id not in self.models:
+            raise UserError(f"The model {model_id} is not loaded.")
+        return self.models[model_id]
 
     def misbehave(self, tokens):
         if CRASH in tokens:
@@ -78,9 +97,16 @@ class Fake:
 
     def create(self, model_id, spec, checkpoint, parts):
         self.note("Create", model_id, bool(checkpoint))
-        saved = self.read(checkpoint) if checkpoint else {}
-        self.models[model_id] = {"weights": 1.0, "first_moments": 0.0, "second_moments": 0.0, "gradients": 0.0}
-        self.models[model_id].update({part: saved[part] for part in parts})
+        model = {"rank": spec.rank, "weights": 1.0, "first_moments": 0.0, "second_moments": 0.0, "gradients": 0.0}
+        if checkpoint:
+            saved = self.read(checkpoint)
+            if saved["rank"] != spec.rank:
+                raise UserError(f"The checkpoint has rank {saved['rank']}, but the model {spec.rank}.")
+            for part in parts:
+                if part not in saved:
+                    raise UserError(f"The checkpoint holds no {part}.")
+                model[part] = saved[part]
+        self.models[model_id] = model
 
     def delete(self, model_id):
         self.note("Delete", model_id)
@@ -92,17 +118,21 @@ class Fake:
         while HOLD in tokens and self.on("hold"):
             time.sleep(0.01)
         self.misbehave([REFUSE] if self.on("refuse-run") else tokens)
+        models = [self.model(segment.model_id) for segment in segments]
         scores = []
-        for segment in segments:
-            model, examples = self.models[segment.model_id], segment.examples
+        for model, segment in zip(models, segments, strict=True):
+            examples = segment.examples
             poison = np.nan if NAN in examples.tokens else 0
             scores.append(np.full(examples.targets.shape, -abs(model["weights"]) + poison, np.float32))
-            model["gradients"] += float(examples.tokens.sum() + poison) if backward else 0
+            if not np.isfinite(examples.inputs.get("weights", 0)).all():
+                poison = np.nan
+            if backward:
+                model["gradients"] += float(examples.tokens.sum() + poison)
         return scores
 
     def step(self, model_id, adam):
         self.note("Step", model_id)
-        model = self.models[model_id]
+        model = self.model(model_id)
         norm, model["gradients"] = model["gradients"], 0.0
         if np.isfinite(norm):
             model["first_moments"] = model["first_moments"] / 2 + norm
@@ -111,13 +141,17 @@ class Fake:
 
     def save(self, model_id, folder, parts):
         self.note("Save", model_id, parts)
-        content = json.dumps({part: self.models[model_id][part] for part in parts})
+        model = self.model(model_id)
+        content = json.dumps({part: model[part] for part in ("rank", *parts)})
 
         def write():
             if self.on("disk-full"):
-                raise UserError("No space left on device.")
-            folder.mkdir()
-            (folder / "model.json").write_text(content.ljust(1000))
+                raise SaveError("No space left on device.")
+            try:
+                folder.mkdir()
+                (folder / "model.json").write_text(content.ljust(1000))
+            except OSError as error:
+                raise SaveError(f"The checkpoint could not be written: {error.strerror}.") from None
 
         self.later[self.call_id] = ("hold-saves", write)
 
@@ -125,7 +159,7 @@ class Fake:
         self.note("Publish", snapshot)
         if self.on("refuse-publish"):
             raise UserError("Out of memory.")
-        self.snapshots[snapshot] = self.models[model_id]["weights"]
+        self.snapshots[snapshot] = self.model(model_id)["weights"]
 
     def loadsnapshot(self, snapshot, checkpoint):
         self.note("LoadSnapshot", snapshot)
@@ -137,21 +171,48 @@ class Fake:
     def sample(self, job):
         self.note("Sample", job.prompt.tolist())
         self.misbehave(job.prompt)
-        rng, shape = np.random.default_rng(job.seed), (job.max_tokens, job.top_k_logprobs)
-        logprobs = np.full(job.max_tokens, -self.snapshots[job.snapshot], np.float32)
-        top_k = TokenScores(rng.integers(400, size=shape, dtype=np.int32), np.full(shape, -4, np.float32))
-        drawn = np.random.default_rng(job.seed).integers(400, size=(job.num_samples, job.max_tokens), dtype=np.int32)
-        completions = [
-            Completion(tokens, logprobs, "length", top_k if job.top_k_logprobs else None) for tokens in drawn
-        ]
+        if job.snapshot not in self.snapshots:
+            raise UserError(f"The snapshot {job.snapshot} is not loaded.")
+        if len(job.prompt) + job.max_tokens > MAX_SAMPLE_TOKENS:
+            raise UserError(f"The sampler holds at most {MAX_SAMPLE_TOKENS} tokens.")
+        result = draw(job, -self.snapshots[job.snapshot])
         if job.stream:
-            self.send(commands.Progress(self.call_id, SampleProgress(0, completions[0])))
-        self.later[self.call_id] = ("hold" if HOLD in job.prompt else "never", lambda: SampleResult(completions))
+            for index, completion in enumerate(result.completions):
+                self.send(commands.Progress(self.call_id, SampleProgress(index, completion)))
+        self.samples.add(self.call_id)
+        self.later[self.call_id] = ("hold" if HOLD in job.prompt else "never", lambda: result)
 
     def cancel(self, call_id):
         self.note("Cancel")
-        if self.later.pop(call_id, None):
-            self.send(commands.Failed(call_id, "Cancelled.", True))
+        if call_id in self.samples and self.later.pop(call_id, None):
+            self.send(commands.Failed(call_id, "The sample was cancelled.", True))
+
+
+def draw(job, logprob):
+    """Random tokens, which all have the given logprob."""
+
+    def top_k(rows, k):
+        ids = np.random.default_rng(job.seed).integers(400, size=(rows, k), dtype=np.int32)
+        return TokenScores(ids, np.full((rows, k), -4, np.float32)) if k else None
+
+    completions = []
+    for tokens in np.random.default_rng(job.seed).integers(400, size=(job.num_samples, job.max_tokens), dtype=np.int32):
+        stops = np.flatnonzero(np.isin(tokens, job.stop_tokens))
+        length = stops[0] + 1 if len(stops) else job.max_tokens
+        logprobs = np.full(length, logprob, np.float32)
+        reason = "stop" if len(stops) else "length"
+        completions.append(Completion(tokens[:length], logprobs, reason, top_k(length, job.top_k_logprobs)))
+    if not job.scoring:
+        return SampleResult(completions)
+    rows = len(job.prompt) - job.scoring.first
+    targets = job.scoring.targets
+    prompt = PromptScores(
+        logprobs=np.full(rows, logprob, np.float32),
+        top_k=top_k(rows, job.scoring.top_k),
+        targets=None if targets is None else np.where(targets < 0, 0, logprob).astype(np.float32),
+        alternatives=top_k(rows, job.scoring.alternatives),
+    )
+    return SampleResult(completions, prompt)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tests.engine.fake_worker import REFUSE, TOKENS_PER_PASS, Fake
+from tests.engine.fake_worker import CAPABILITIES, REFUSE, Fake
 from tests.engine.rig import ME, PATIENCE_SECONDS, STEP, eventually, forward, job
 from tinsmith.engine import core
 from tinsmith.engine.errors import GoneError
@@ -44,14 +44,14 @@ class InlineWorker(Fake):
 
     def __init__(self, folder, rng):
         self.folder, self.rng = folder, rng
-        self.models, self.snapshots, self.later = {}, {None: 0.0}, {}
+        self.start_empty()
         self.calls, self.replies = asyncio.Queue(), asyncio.Queue()
 
     def note(self, *entry):
         pass
 
     async def connect(self):
-        self.send(commands.Ready(commands.Capabilities("fake", TOKENS_PER_PASS, 100, True, False)))
+        self.send(commands.Ready(CAPABILITIES))
         self.serving = asyncio.create_task(self.serve())
 
     async def serve(self):
