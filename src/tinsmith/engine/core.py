@@ -13,6 +13,7 @@ from tinsmith.engine.runtime import Runtime
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.settings import EngineSettings
 from tinsmith.engine.tasks import Tasks
+from tinsmith.families import read_description
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.store.blobs import Blobs
 from tinsmith.store.database import Database
@@ -20,7 +21,6 @@ from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.inspection import check_default_database, check_journal
 from tinsmith.store.journal import Journal
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import fetch_model
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Engine:
             if not settings.database_url:
                 check_default_database(state.root)
             self.folder = fetch_model(self.base_model, weights=False)
-            self.architecture = read_architecture(self.folder)
+            self.architecture = read_description(self.folder)
             db = Database(state.root, settings.database_url)
             opened.callback(db.close)
             state.prepare()

@@ -23,9 +23,9 @@ from tinsmith.engine.training.recovery import Compactor, ReplayBudget
 from tinsmith.engine.training.request_log import ORIGIN
 from tinsmith.engine.training.saving import Checkpointer, DraftWriter
 from tinsmith.engine.training.service import Training
+from tinsmith.families.description import ModelDescription
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Journal
-from tinsmith.weights.architecture import Architecture
 
 SEQUENCES_PER_SESSION = 1024
 """How many one session may have in the worker for one set of weights, unless `sample_max_num_sequences` is given."""
@@ -41,7 +41,7 @@ class Runtime:
         self,
         settings: EngineSettings,
         *,
-        arch: Architecture,
+        arch: ModelDescription,
         state: StateFolder,
         journal: Journal,
         sessions: Sessions,

@@ -15,13 +15,13 @@ from tinsmith.engine.outcomes import Saved
 from tinsmith.engine.requests import SaveCheckpoint
 from tinsmith.engine.sessions import model_id_of
 from tinsmith.errors import NotFoundError, UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.store.blobs import Blobs
 from tinsmith.store.checkpoints import CheckpointTable, HoldingRun, NewCheckpoint, checkpoint_path
 from tinsmith.store.database import Database, Page
 from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder, model_identity
 from tinsmith.store.records import Checkpoint, Kind, now
-from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.parameters import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Checkpoints:
     Files are stored before their record is committed, and removed after it is deleted, so no record lacks its files.
     """
 
-    def __init__(self, db: Database, blobs: Blobs, state: StateFolder, base_model: str, arch: Architecture) -> None:
+    def __init__(self, db: Database, blobs: Blobs, state: StateFolder, base_model: str, arch: ModelDescription) -> None:
         self._table = CheckpointTable(db)
         self._blobs = blobs
         self._state = state

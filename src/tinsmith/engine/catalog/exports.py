@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 import pyrage
 
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.store.errors import storing
-from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.checkpoint import read_manifest
 from tinsmith.weights.merge import merge
 from tinsmith.weights.parameters import ModelSpec
@@ -31,7 +31,7 @@ def export(checkpoint: Path, folder: Path, base_model: str, recipients: Sequence
             file.unlink()
 
 
-def import_files(files: Path, checkpoint: Path, base_model: str, arch: Architecture) -> ModelSpec:
+def import_files(files: Path, checkpoint: Path, base_model: str, arch: ModelDescription) -> ModelSpec:
     """The way back, for an adapter that is not encrypted."""
     if not (files / CONFIG).exists():
         raise UserError("Of external weights, only unencrypted LoRA adapters can be loaded.")

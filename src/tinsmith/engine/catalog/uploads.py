@@ -11,12 +11,12 @@ from math import prod
 from tinsmith.engine.catalog import exports
 from tinsmith.engine.catalog.checkpoints import Checkpoints
 from tinsmith.errors import NotFoundError, UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.store.errors import storing
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Damaged, Journal
 from tinsmith.store.records import now
-from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.disk import sync
 from tinsmith.weights.parameters import ModelSpec, base_shapes, trainable_shapes
 from tinsmith.weights.peft import ADAPTER_FILES
@@ -45,7 +45,7 @@ class Uploads:
     def __init__(
         self,
         settings: WorkerSettings,
-        arch: Architecture,
+        arch: ModelDescription,
         state: StateFolder,
         journal: Journal,
         checkpoints: Checkpoints,

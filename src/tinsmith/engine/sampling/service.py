@@ -21,11 +21,11 @@ from tinsmith.engine.supervisor.isolation import CrashRecord
 from tinsmith.engine.supervisor.worker import Worker, WorkerLostError
 from tinsmith.engine.tasks import Tasks
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.commands import Sample
 from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult, TokenScores
 from tinsmith.store.errors import StoreError
 from tinsmith.store.journal import Damaged, Journal
-from tinsmith.weights.architecture import Architecture
 
 SAMPLE = "sample"
 """The kind of their journal entries, which stay until the outcome has been delivered."""
@@ -61,7 +61,7 @@ class _Feed:
 class Sampling:
     def __init__(
         self,
-        arch: Architecture,
+        arch: ModelDescription,
         sessions: Sessions,
         samplers: Samplers,
         snapshots: Snapshots,

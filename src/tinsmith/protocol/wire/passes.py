@@ -9,13 +9,13 @@ import numpy as np
 from pydantic import AliasChoices, Field
 
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.losses import LOSSES
 from tinsmith.protocol.training import Examples
 from tinsmith.protocol.wire import limits, messages
 from tinsmith.protocol.wire.bodies import brief
 from tinsmith.protocol.wire.fields import TEXT_ONLY, ModelInput, Request, TensorData
 from tinsmith.protocol.wire.tensors import check_tokens, naming, read_tensor, read_vector
-from tinsmith.weights.architecture import Architecture
 
 TARGETS = "target_tokens"
 TOKEN = np.dtype("<i4")
@@ -58,7 +58,7 @@ class JsonPassRequest(Request):
         return request
 
 
-def read_pass(request: messages.Message, arch: Architecture) -> Pass:
+def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
     """Raises a `UserError` that names the first datum and field at fault."""
     if request.loss_fn not in LOSSES:
         raise UserError(f"The loss '{brief(request.loss_fn)}' is unknown; Tinsmith has {', '.join(LOSSES)}.")
@@ -107,7 +107,7 @@ def _read_config(request: messages.Message) -> dict[str, float]:
     return config
 
 
-def _read_tokens(index: int, datum: messages.Message, arch: Architecture) -> np.ndarray:
+def _read_tokens(index: int, datum: messages.Message, arch: ModelDescription) -> np.ndarray:
     with naming(f"Datum {index}: model_input"):
         if not all(chunk.HasField("text") for chunk in datum.chunks):
             raise UserError(TEXT_ONLY)

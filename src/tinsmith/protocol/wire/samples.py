@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import Field
 
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import PromptScoring, SampleJob
 from tinsmith.protocol.wire import limits
 from tinsmith.protocol.wire.fields import Count, ModelInput, Options, Request, TensorData, Text
 from tinsmith.protocol.wire.tensors import check_tokens, check_width, naming, read_sparse, read_tensor
-from tinsmith.weights.architecture import Architecture
 
 NEGLIGIBLE = 1e-6
 """A smaller temperature or top-p is taken as 0, since float32 cannot work with it."""
@@ -54,7 +54,7 @@ class SampleRequest(SampleTurn, Options):
 
 
 def plain_job(
-    prompt: np.ndarray, params: SamplingParams, samples: int, top_k_logprobs: int, arch: Architecture, context: int
+    prompt: np.ndarray, params: SamplingParams, samples: int, top_k_logprobs: int, arch: ModelDescription, context: int
 ) -> SampleJob:
     """A job that scores no prompt token. `context` is the longest prompt plus reply."""
     with naming("The prompt"):
@@ -90,12 +90,12 @@ def plain_job(
     )
 
 
-def check_top_k(top_k: int, arch: Architecture) -> None:
+def check_top_k(top_k: int, arch: ModelDescription) -> None:
     if top_k > arch.vocab_size:
         raise UserError(f"There are no top {top_k} logprobs in a vocabulary of {arch.vocab_size}.")
 
 
-def read_sample(request: SampleRequest, arch: Architecture, context: int) -> tuple[SampleJob, Layout]:
+def read_sample(request: SampleRequest, arch: ModelDescription, context: int) -> tuple[SampleJob, Layout]:
     with naming("The prompt"):
         prompt = request.prompt.tokens()
     job = plain_job(prompt, request.sampling_params, request.num_samples, request.topk_sample_logprobs, arch, context)
