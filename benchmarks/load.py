@@ -34,8 +34,11 @@ from tinsmith.protocol.sampling import SampleJob
 from tinsmith.protocol.training import Adam, Examples
 from tinsmith.store.journal import Journal
 
-SAMPLES, TRAINERS, REQUEST_BYTES = 2000, 64, 500_000
-DATUM_TOKENS, BYTES_PER_TOKEN = 125, 16
+SAMPLES = 2000
+TRAINERS = 64
+REQUEST_BYTES = 500_000
+DATUM_TOKENS = 125
+BYTES_PER_TOKEN = 16
 RNG = np.random.default_rng(0)
 
 
@@ -48,7 +51,8 @@ def batch(size: int) -> list[types.Datum]:
 def time_heartbeats(url: str, parent: Connection) -> None:
     """In a process of its own, so that the busy client adds nothing to the times."""
     with httpx.Client(base_url=f"{url}/api/v1", trust_env=False, timeout=60) as http:
-        session, seconds = http.post("create_session", json={}).json(), []
+        session = http.post("create_session", json={}).json()
+        seconds = []
         parent.send("ready")
         while not parent.poll(0.02):
             started = time.perf_counter()
@@ -59,7 +63,8 @@ def time_heartbeats(url: str, parent: Connection) -> None:
 
 def crowd(server: LocalServer, service: tinker.ServiceClient) -> None:
     creating = [service.create_lora_training_client(server.base_model, rank=8) for _ in range(TRAINERS)]
-    trainers, data = [future.result() for future in creating], batch(REQUEST_BYTES)
+    trainers = [future.result() for future in creating]
+    data = batch(REQUEST_BYTES)
     sampler = trainers[0].save_weights_and_get_sampling_client().result()
     prompts = [types.ModelInput.from_ints(row) for row in RNG.integers(2, 256, (SAMPLES, 32)).tolist()]
     ours, theirs = multiprocessing.Pipe()
@@ -81,7 +86,8 @@ def crowd(server: LocalServer, service: tinker.ServiceClient) -> None:
 
 @contextlib.contextmanager
 def watch_memory(process: psutil.Process) -> Iterator[list[int]]:
-    readings, done = [process.memory_info().rss], threading.Event()
+    readings = [process.memory_info().rss]
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.005):
@@ -92,16 +98,25 @@ def watch_memory(process: psutil.Process) -> Iterator[list[int]]:
     done.set()
 
 
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    times = [process.cpu_times() for process in processes]
+    return sum(spent.user + spent.system for spent in times)
+
+
 def sizes(server: LocalServer, service: tinker.ServiceClient) -> None:
     trainer = service.create_lora_training_client(server.base_model, rank=8).result()
     trainer.forward_backward(batch(REQUEST_BYTES // 10), "cross_entropy").result()
-    processes = [main := psutil.Process(server.process.pid), *main.children(recursive=True)]
+    main = psutil.Process(server.process.pid)
+    processes = [main, *main.children(recursive=True)]
     for size in (REQUEST_BYTES, 10 * REQUEST_BYTES):
-        data, started, cpu = batch(size), time.perf_counter(), sum(sum(one.cpu_times()[:2]) for one in processes)
+        data = batch(size)
+        started = time.perf_counter()
+        cpu_before = cpu_seconds(processes)
         with watch_memory(main) as readings:
             trainer.forward_backward(data, "cross_entropy").result()
             trainer.optim_step(ADAM).result()
-        seconds, cpu = time.perf_counter() - started, sum(sum(one.cpu_times()[:2]) for one in processes) - cpu
+        seconds = time.perf_counter() - started
+        cpu = cpu_seconds(processes) - cpu_before
         growth = (max(readings) - readings[0]) / 1e6
         print(f"sizes: {size / 1e6:.1f} MB took {seconds:.2f} s, {cpu:.2f} s of CPU, and {growth:.1f} MB in the server")
 
@@ -111,7 +126,8 @@ async def journal_an_rl_step(journal: Journal, step: int) -> float:
     rollouts = rollout_lengths(32, 1.0)
     samples = [SampleRequest(SampleJob("", np.ones(n, np.int32), most, 0, GROUP), False, {}) for n, most in rollouts]
     lengths = np.repeat([prompt + reply - 1 for prompt, reply in rollouts], GROUP).astype(np.int32)
-    tokens, values = np.ones((lengths.sum(), 1), np.int32), np.ones((lengths.sum(), 1), np.float32)
+    tokens = np.ones((lengths.sum(), 1), np.int32)
+    values = np.ones((lengths.sum(), 1), np.float32)
     examples = Examples(lengths, tokens[:, 0], tokens, "ppo", {}, {"logprobs": values, "advantages": values})
     entries = [
         MakeSampler(step),

@@ -29,6 +29,7 @@ class Loss:
     config: Mapping[str, float] = field(default_factory=dict)
     """Its keys and their defaults."""
     head: str = "logits"
+    """The kind of model that it trains."""
     wide: bool = False
     """Whether clients may send several targets for each token."""
     whole_datums: bool = False
@@ -48,8 +49,10 @@ def importance_sampling(scores: np.ndarray, logprobs: np.ndarray, advantages: np
 
 
 def _clipped(ratio: np.ndarray, advantages: np.ndarray, low: float, high: float) -> Terms:
-    free, clipped = -ratio * advantages, -ratio.clip(low, high) * advantages
-    return np.maximum(free, clipped), np.where(clipped > free, 0.0, free)
+    """PPO's objective. The ratio is the exponential of the scores, so an unclipped term is its own gradient."""
+    unclipped = -ratio * advantages
+    clipped = -ratio.clip(low, high) * advantages
+    return np.maximum(unclipped, clipped), np.where(clipped > unclipped, 0.0, unclipped)
 
 
 def ppo(
@@ -70,7 +73,8 @@ def kl_estimate(estimator: str, scores: np.ndarray, reference_logprobs: np.ndarr
     if estimator == "k2":
         return drift**2 / 2, drift
     excess = np.expm1(np.minimum(-drift, LARGEST_K3))
-    return np.minimum(excess + drift, LARGEST_K3), np.where(excess + drift > LARGEST_K3, 0.0, -excess)
+    k3 = excess + drift
+    return np.minimum(k3, LARGEST_K3), np.where(k3 > LARGEST_K3, 0.0, -excess)
 
 
 def ppo_kl(
@@ -87,12 +91,15 @@ def ppo_kl(
     """`ppo` with a weight for each token, a KL penalty, and a cap on the ratio where the advantage is negative."""
     terms, gradient = ppo(scores, logprobs, advantages, clip_low_threshold, clip_high_threshold)
     if dual_clip > 0:
-        capped = (advantages < 0) & (terms > -dual_clip * advantages)
-        terms, gradient = np.where(capped, -dual_clip * advantages, terms), np.where(capped, 0.0, gradient)
+        cap = -dual_clip * advantages
+        capped = (advantages < 0) & (terms > cap)
+        terms = np.where(capped, cap, terms)
+        gradient = np.where(capped, 0.0, gradient)
     for estimator, coefficient in kl_coefficients.items():
         if coefficient:
             penalty, slope = kl_estimate(estimator, scores, reference_logprobs)
-            terms, gradient = terms + coefficient * penalty, gradient + coefficient * slope
+            terms = terms + coefficient * penalty
+            gradient = gradient + coefficient * slope
     return weights * terms, weights * gradient
 
 
@@ -103,10 +110,13 @@ def cispo(
     clip_low_threshold: float,
     clip_high_threshold: float,
 ) -> Terms:
-    return cross_entropy(scores, np.exp(scores - logprobs).clip(clip_low_threshold, clip_high_threshold) * advantages)
+    """REINFORCE, weighted by the clipped ratio, through which no gradient flows."""
+    ratio = np.exp(scores - logprobs).clip(clip_low_threshold, clip_high_threshold)
+    return cross_entropy(scores, ratio * advantages)
 
 
 def dro(scores: np.ndarray, logprobs: np.ndarray, advantages: np.ndarray, beta: float) -> Terms:
+    """REINFORCE with a quadratic penalty on the distance from the sampler's logprobs."""
     drift = scores - logprobs
     return -scores * advantages + beta / 2 * drift**2, beta * drift - advantages
 
@@ -120,10 +130,12 @@ def gspo(
     clip_high_threshold: float,
     lengths: np.ndarray,
 ) -> Terms:
+    """`ppo` with one ratio for each datum: the geometric mean of its masked tokens' ratios."""
     starts = np.cumsum(lengths) - lengths
     counts = np.add.reduceat(sequence_ratio_mask, starts)
-    means = np.add.reduceat((scores - logprobs) * sequence_ratio_mask, starts) / np.where(counts == 0, 1, counts)
-    return _clipped(np.exp(means).repeat(lengths, axis=0), advantages, clip_low_threshold, clip_high_threshold)
+    log_ratio_sums = np.add.reduceat((scores - logprobs) * sequence_ratio_mask, starts)
+    datum_ratios = np.exp(log_ratio_sums / np.where(counts == 0, 1, counts))
+    return _clipped(datum_ratios.repeat(lengths, axis=0), advantages, clip_low_threshold, clip_high_threshold)
 
 
 def stable_reinforce(
@@ -134,18 +146,25 @@ def stable_reinforce(
     The engine widens the targets: column 0 is the sampled token and the others are the sampler's top k, with their
     probabilities in `sampler_probs`. A column with probability 0 is padding.
     """
-    q = sampler_probs[:, 1:]
-    p = np.where(q > 0, np.exp(scores[:, 1:]), 0.0)
-    tails = [np.maximum(1 - head.sum(axis=1, keepdims=True), SMALLEST_TAIL) for head in (q, p)]
-    centering = q - tails[0] / tails[1] * p
-    return cross_entropy(scores, advantages * np.concatenate([np.ones_like(advantages), -centering], axis=1))
+    sampler_top = sampler_probs[:, 1:]
+    trainer_top = np.where(sampler_top > 0, np.exp(scores[:, 1:]), 0.0)
+    centering = sampler_top - _tail_mass(sampler_top) / _tail_mass(trainer_top) * trainer_top
+    weights = advantages * np.concatenate([np.ones_like(advantages), -centering], axis=1)
+    return cross_entropy(scores, weights)
+
+
+def _tail_mass(top_probs: np.ndarray) -> np.ndarray:
+    return np.maximum(1 - top_probs.sum(axis=1, keepdims=True), SMALLEST_TAIL)
 
 
 def value(scores: np.ndarray, returns: np.ndarray, weights: np.ndarray, values: np.ndarray, clip_range: float) -> Terms:
     """Half the squared error; where the old `values` are given, the worse of that and PPO's clipped one."""
     error = scores - returns
-    clipped = np.where(np.isnan(values), scores, scores.clip(values - clip_range, values + clip_range)) - returns
-    return weights * np.maximum(error**2, clipped**2) / 2, np.where(clipped**2 > error**2, 0.0, weights * error)
+    clipped_scores = np.where(np.isnan(values), scores, scores.clip(values - clip_range, values + clip_range))
+    clipped_error = clipped_scores - returns
+    terms = weights * np.maximum(error**2, clipped_error**2) / 2
+    gradient = np.where(clipped_error**2 > error**2, 0.0, weights * error)
+    return terms, gradient
 
 
 SMALLEST_TAIL = 1e-6

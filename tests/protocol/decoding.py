@@ -13,11 +13,21 @@ import orjson
 import zstandard
 
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.losses import LOSSES
 from tinsmith.protocol.wire import bodies, fields, limits, passes, requests, results, samples, tensors
-from tinsmith.weights.architecture import Architecture, Rope
 
-ARCH = Architecture("llama", 50, 8, 8, 1, 1, 1, 8, 64, 1e-6, Rope(1e4), *[False] * 5, (0,), False)
+ARCH = ModelDescription(
+    family="llama",
+    vocab_size=50,
+    hidden_size=8,
+    layers=(),
+    norm_eps=1e-6,
+    context_length=64,
+    tied_embeddings=False,
+    end_tokens=(0,),
+    classifier=False,
+)
 SMALL = [kind for kind in vars(requests).values() if isinstance(kind, type) and issubclass(kind, fields.Request)]
 
 

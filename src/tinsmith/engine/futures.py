@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,12 +9,14 @@ from dataclasses import dataclass, field
 from tinsmith.engine.errors import BusyError, GoneError
 from tinsmith.engine.outcomes import Outcome, Sampled, Scored
 from tinsmith.engine.sessions import Sessions, session_of
+from tinsmith.protocol.sampling import SampleResult
 from tinsmith.store.journal import Damaged, Journal
 
 UNCLAIMED_SECONDS = 3600
 UNCLAIMED_BYTES = 2 << 30
 DELIVERED_SECONDS = 300
-DELIVERED_TRAINING, DELIVERED_SAMPLES = 4096, 2048
+DELIVERED_TRAINING = 4096
+DELIVERED_SAMPLES = 2048
 DELIVERED_BYTES = 256 << 20
 OUTCOME = "outcome"
 """The kind of their journal entries."""
@@ -24,44 +25,70 @@ OUTCOME = "outcome"
 @dataclass(eq=False)
 class _Future:
     on_claim: Callable[[], None] | None
-    """Called once, when the outcome is first delivered or else when it is forgotten."""
+    """Only samples have it. It is called once, when the outcome is first delivered or else when it is forgotten."""
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     outcome: Outcome | None = None
     since: float = 0.0
+    """When it was resolved or, later, first delivered."""
     size: int = 0
+
+    @property
+    def is_sample(self) -> bool:
+        return self.on_claim is not None
 
 
 @dataclass
-class _Shelf:
-    """Outcomes, the oldest first."""
+class _Queue:
+    """Resolved futures, the oldest first."""
 
-    held: OrderedDict[str, _Future] = field(default_factory=OrderedDict)
+    futures: OrderedDict[str, _Future] = field(default_factory=OrderedDict)
     bytes: int = 0
 
+    @property
+    def oldest(self) -> str:
+        return next(iter(self.futures))
+
     def put(self, request_id: str, future: _Future, clock: float) -> None:
-        self.held[request_id], future.since = future, clock
+        future.since = clock
+        self.futures[request_id] = future
         self.bytes += future.size
 
-    def take(self, request_id: str) -> bool:
-        if future := self.held.pop(request_id, None):
-            self.bytes -= future.size
-        return future is not None
+    def remove(self, request_id: str) -> bool:
+        """Returns whether it was here."""
+        future = self.futures.pop(request_id, None)
+        if future is None:
+            return False
+        self.bytes -= future.size
+        return True
+
+
+@dataclass
+class _Pool:
+    """Where outcomes lie before their first delivery, and after it."""
+
+    unclaimed: _Queue = field(default_factory=_Queue)
+    delivered: _Queue = field(default_factory=_Queue)
 
 
 class Futures:
-    """Samples and training have shelves of their own, since the SDK can repeat only a sample whose outcome has gone."""
+    """The future of every request, from its admission until its outcome is forgotten.
+
+    Samples and training are bounded separately, since the SDK can repeat only a sample whose outcome has gone.
+    """
 
     def __init__(self, sessions: Sessions, journal: Journal) -> None:
         self._sessions = sessions
         self._journal = journal
         self._futures: dict[str, _Future] = {}
-        self._training, self._samples = (_Shelf(), _Shelf()), (_Shelf(), _Shelf())
+        self._training = _Pool()
+        self._samples = _Pool()
         self._clock = 0.0
         self._polls: Counter[asyncio.Event] = Counter()
         self._closed = False
 
     async def recover(self) -> None:
-        for request_id, outcome in (await self._journal.read(self._sessions.live, OUTCOME)).items():
+        stored = await self._journal.read(self._sessions.live, OUTCOME)
+        for request_id, outcome in stored.items():
             if not isinstance(outcome, Damaged):
                 self.open(request_id)
                 self.resolve(request_id, outcome)
@@ -79,26 +106,25 @@ class Futures:
 
     def resolve(self, request_id: str, outcome: Outcome) -> None:
         """Only the first outcome counts, so that a replay changes nothing that a client may have seen."""
-        if self.is_pending(request_id):
-            future = self._futures[request_id]
-            future.outcome, future.size = outcome, _size_of(outcome)
-            unclaimed, _ = self._shelves(future)
-            self._make_room(unclaimed, math.inf, UNCLAIMED_BYTES)
-            unclaimed.put(request_id, future, self._clock)
-            future.changed.set()
+        if not self.is_pending(request_id):
+            return
+        future = self._futures[request_id]
+        future.outcome = outcome
+        future.size = _size_of(outcome)
+        unclaimed = self._pool_of(future).unclaimed
+        while unclaimed.bytes > UNCLAIMED_BYTES:
+            self._forget(unclaimed.oldest)
+        unclaimed.put(request_id, future, self._clock)
+        future.changed.set()
 
-    def _shelves(self, future: _Future) -> tuple[_Shelf, _Shelf]:
-        """Where its outcome lies before delivery, and after."""
-        return self._samples if future.on_claim else self._training
-
-    def _make_room(self, shelf: _Shelf, most: float, most_bytes: int) -> None:
-        while len(shelf.held) >= most or shelf.bytes > most_bytes:
-            self._forget(next(iter(shelf.held)))
+    def _pool_of(self, future: _Future) -> _Pool:
+        return self._samples if future.is_sample else self._training
 
     async def wait(self, owner: str, request_id: str, timeout: float) -> Outcome | None:  # noqa: ASYNC109
         """`None` if the request is still pending after the timeout."""
         self._sessions.touch(owner, request_id)
-        if (future := self._futures.get(request_id)) is None:
+        future = self._futures.get(request_id)
+        if future is None:
             raise GoneError(f"The server holds no result of {request_id}.")
         if future.outcome is None:
             await self.long_poll(future.changed, timeout)
@@ -107,6 +133,7 @@ class Futures:
         return future.outcome
 
     async def long_poll(self, event: asyncio.Event, seconds: float) -> None:
+        """Wait for an event, but no longer than the seconds, or than until `close`."""
         if self._closed:
             raise BusyError("The server is shutting down.")
         self._polls[event] += 1
@@ -120,30 +147,39 @@ class Futures:
                 del self._polls[event]
 
     def claim(self, request_id: str) -> None:
-        if (future := self._futures.get(request_id)) is None:
+        """Take note that an outcome has been delivered."""
+        future = self._futures.get(request_id)
+        if future is None:
             return
-        unclaimed, delivered = self._shelves(future)
-        if unclaimed.take(request_id):
-            self._make_room(delivered, DELIVERED_SAMPLES if future.on_claim else DELIVERED_TRAINING, DELIVERED_BYTES)
-            delivered.put(request_id, future, self._clock)
-            if future.on_claim:
-                future.on_claim()
+        pool = self._pool_of(future)
+        if not pool.unclaimed.remove(request_id):
+            return
+        most = DELIVERED_SAMPLES if future.is_sample else DELIVERED_TRAINING
+        while len(pool.delivered.futures) >= most or pool.delivered.bytes > DELIVERED_BYTES:
+            self._forget(pool.delivered.oldest)
+        pool.delivered.put(request_id, future, self._clock)
+        if future.on_claim:
+            future.on_claim()
 
     def _forget(self, request_id: str) -> None:
         future = self._futures.pop(request_id)
-        unclaimed, delivered = self._shelves(future)
-        delivered.take(request_id)
-        if unclaimed.take(request_id) and future.on_claim:
-            future.on_claim()
-        if not future.on_claim:
+        pool = self._pool_of(future)
+        pool.delivered.remove(request_id)
+        was_unclaimed = pool.unclaimed.remove(request_id)
+        if future.on_claim is None:
             self._journal.write_later({(request_id, OUTCOME): None})
+        elif was_unclaimed:
+            future.on_claim()
 
     def sweep(self, seconds: float) -> None:
         self._clock += seconds
-        for shelves in (self._training, self._samples):
-            for shelf, limit in zip(shelves, (UNCLAIMED_SECONDS, DELIVERED_SECONDS), strict=True):
-                while shelf.held and self._clock - next(iter(shelf.held.values())).since > limit:
-                    self._forget(next(iter(shelf.held)))
+        for pool in (self._training, self._samples):
+            self._expire(pool.unclaimed, UNCLAIMED_SECONDS)
+            self._expire(pool.delivered, DELIVERED_SECONDS)
+
+    def _expire(self, queue: _Queue, lifetime: float) -> None:
+        while queue.futures and self._clock - queue.futures[queue.oldest].since > lifetime:
+            self._forget(queue.oldest)
 
     def release(self, session_id: str) -> None:
         for request_id in [name for name in self._futures if session_of(name) == session_id]:
@@ -160,12 +196,21 @@ def _size_of(outcome: Outcome) -> int:
     """Roughly, in bytes."""
     if isinstance(outcome, Scored):
         return outcome.scores.nbytes
-    if not isinstance(outcome, Sampled):
-        return 0
-    completions, prompt = outcome.result.completions, outcome.result.prompt
-    scores = [*completions, *(completion.top_k for completion in completions)]
-    size = sum(2 * scored.logprobs.nbytes + 256 for scored in scores if scored)
+    if isinstance(outcome, Sampled):
+        return _size_of_samples(outcome.result)
+    return 0
+
+
+def _size_of_samples(result: SampleResult) -> int:
+    """Beside each logprob lies a token id of the same size, and each small pair of arrays costs some overhead."""
+    size = 0
+    for completion in result.completions:
+        size += 2 * completion.logprobs.nbytes + 256
+        if completion.top_k:
+            size += 2 * completion.top_k.logprobs.nbytes + 256
+    prompt = result.prompt
     if prompt:
         size += sum(2 * scored.logprobs.nbytes for scored in (prompt, prompt.top_k, prompt.alternatives) if scored)
-        size += 0 if prompt.targets is None else prompt.targets.nbytes
+        if prompt.targets is not None:
+            size += prompt.targets.nbytes
     return size

@@ -8,7 +8,7 @@ from tinsmith.protocol.settings import WorkerSettings
 
 @dataclass(frozen=True)
 class EngineSettings:
-    """Times are in seconds."""
+    """The engine's share of the flags of `tinsmith serve`. Times are in seconds."""
 
     worker: WorkerSettings
     state_dir: Path

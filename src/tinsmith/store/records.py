@@ -23,10 +23,14 @@ class Moment(TypeDecorator[datetime]):
     cache_ok = True
 
     def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.astimezone(UTC).replace(tzinfo=None)
+        if value is None:
+            return None
+        return value.astimezone(UTC).replace(tzinfo=None)
 
     def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.replace(tzinfo=UTC)
+        if value is None:
+            return None
+        return value.replace(tzinfo=UTC)
 
 
 class Spec(TypeDecorator[ModelSpec]):
@@ -36,10 +40,14 @@ class Spec(TypeDecorator[ModelSpec]):
     cache_ok = True
 
     def process_bind_param(self, value: ModelSpec | None, dialect: Dialect) -> Any:
-        return value and MODEL_SPEC.to_fields(value)
+        if value is None:
+            return None
+        return MODEL_SPEC.to_fields(value)
 
     def process_result_value(self, value: Any, dialect: Dialect) -> ModelSpec | None:
-        return value and MODEL_SPEC.from_fields(value)
+        if value is None:
+            return None
+        return MODEL_SPEC.from_fields(value)
 
 
 class Record(DeclarativeBase):

@@ -25,8 +25,13 @@ def export(checkpoint: Path, folder: Path, base_model: str, recipients: Sequence
         export_adapter(checkpoint, folder)
     else:
         merge(checkpoint, folder, base_model)
+    if recipients:
+        _encrypt(folder, recipients)
+
+
+def _encrypt(folder: Path, recipients: Sequence[str]) -> None:
     with storing("The exported files could not be encrypted", pyrage.EncryptError):
-        for file in list(folder.iterdir()) if recipients else ():
+        for file in list(folder.iterdir()):
             pyrage.encrypt_file(str(file), f"{file}.age", [age_recipient(key) for key in recipients])
             file.unlink()
 
@@ -39,8 +44,9 @@ def import_files(files: Path, checkpoint: Path, base_model: str, arch: ModelDesc
 
 
 def age_recipient(key: str) -> Any:
+    scheme = pyrage.ssh if key.startswith("ssh-") else pyrage.x25519
     try:
-        return (pyrage.ssh if key.startswith("ssh-") else pyrage.x25519).Recipient.from_str(key)
+        return scheme.Recipient.from_str(key)
     except pyrage.RecipientError:
         raise UserError(
             f"age_encryption_recipients: {key[:80]!r} is neither an age1 key nor an SSH public key."
@@ -49,7 +55,8 @@ def age_recipient(key: str) -> Any:
 
 def open_as_tar(folder: Path) -> BinaryIO:
     """The open file outlasts the folder."""
-    files, archive = sorted(folder.iterdir()), folder / "archive.tar"
+    files = sorted(folder.iterdir())
+    archive = folder / "archive.tar"
     with storing("The archive could not be written"):
         with tarfile.open(archive, "w") as tar:
             for file in files:

@@ -29,6 +29,8 @@ SLACK_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Upload:
+    """An adapter that a user has announced, and whose files may arrive until the deadline."""
+
     id: str
     owner: str
     spec: ModelSpec
@@ -42,6 +44,8 @@ class Upload:
 
 
 class Uploads:
+    """The open uploads. One is started, receives each of its files, and is checked and stored when it is finished."""
+
     def __init__(
         self,
         settings: WorkerSettings,
@@ -64,7 +68,8 @@ class Uploads:
         self._state.discard_all_but(self._state.uploads, set(self._open))
 
     async def start(self, owner: str, spec: ModelSpec, project_id: str | None = None) -> Upload:
-        if not 1 <= spec.rank <= (most := self._settings.config.max_lora_rank):
+        most = self._settings.config.max_lora_rank
+        if not 1 <= spec.rank <= most:
             raise UserError(f"An upload must be a LoRA adapter with a rank from 1 to {most}, not {spec.rank}.")
         upload = Upload(str(uuid.uuid4()), owner, spec, project_id, (now() + LIFETIME).timestamp())
         await self._journal.write({(f"{UPLOAD}:{upload.id}", UPLOAD): upload})
@@ -72,7 +77,8 @@ class Uploads:
         return upload
 
     def _find(self, owner: str, upload_id: str) -> Upload:
-        if (upload := self._open.get(upload_id)) is None or upload.owner != owner:
+        upload = self._open.get(upload_id)
+        if upload is None or upload.owner != owner:
             raise NotFoundError(f"The upload {upload_id} does not exist, or has ended.")
         return upload
 
@@ -80,12 +86,14 @@ class Uploads:
         upload = self._find(owner, upload_id)
         if name not in upload.files:
             raise NotFoundError(f"An upload has no file {name}.")
-        left = limit = self._size_limit(upload.spec) if name.endswith(".safetensors") else SLACK_BYTES
+        received = 0
+        limit = self._size_limit(upload.spec) if name.endswith(".safetensors") else SLACK_BYTES
         with self._state.drafting() as draft, storing("The upload could not be written"):
             draft.mkdir()
             with (draft / name).open("wb") as file:
                 async for chunk in chunks:
-                    if (left := left - len(chunk)) < 0:
+                    received += len(chunk)
+                    if received > limit:
                         raise UserError(f"{name} is over {limit} bytes, more than an adapter of this shape can need.")
                     await asyncio.to_thread(file.write, chunk)
             await asyncio.to_thread(sync, draft / name)
@@ -95,14 +103,16 @@ class Uploads:
 
     def _size_limit(self, spec: ModelSpec) -> int:
         """PEFT saves the output layer's own weights beside an adapter on it."""
-        largest = max(map(prod, base_shapes(self._arch).values()))
-        return 4 * (sum(map(prod, trainable_shapes(self._arch, spec).values())) + largest) + SLACK_BYTES
+        largest_base_tensor = max(map(prod, base_shapes(self._arch).values()))
+        adapter_weights = sum(map(prod, trainable_shapes(self._arch, spec).values()))
+        return 4 * (adapter_weights + largest_base_tensor) + SLACK_BYTES
 
     async def finish(self, owner: str, upload_id: str) -> str:
         async with self._finishing:
             with contextlib.suppress(NotFoundError):  # After a kill, one that has finished may still seem open.
                 return await self._checkpoints.adopted(owner, upload_id)
-            upload, folder = self._find(owner, upload_id), self._state.uploads / upload_id
+            upload = self._find(owner, upload_id)
+            folder = self._state.uploads / upload_id
             for name in upload.files:
                 if not (folder / name).exists():
                     raise UserError(f"The upload lacks {name}; put it to its URL first.")
@@ -110,9 +120,7 @@ class Uploads:
                 spec = await asyncio.to_thread(
                     exports.import_files, folder, trial, self._settings.base_model, self._arch
                 )
-            for key, announced in vars(replace(upload.spec, seed=spec.seed, alpha=spec.alpha, head=spec.head)).items():
-                if getattr(spec, key) != announced:
-                    raise UserError(f"The adapter has {key} {getattr(spec, key)}, but lora_config said {announced}.")
+            _require_as_announced(spec, upload.spec)
             path = await self._checkpoints.adopt(owner, upload.id, spec, upload.project_id, folder)
             self._close(upload)
             return path
@@ -125,3 +133,11 @@ class Uploads:
     def sweep(self) -> None:
         for upload in [upload for upload in self._open.values() if upload.expires < now()]:
             self._close(upload)
+
+
+def _require_as_announced(found: ModelSpec, announced: ModelSpec) -> None:
+    """An upload's `lora_config` says nothing of the seed, alpha or head."""
+    expected = replace(announced, seed=found.seed, alpha=found.alpha, head=found.head)
+    for key, value in vars(expected).items():
+        if getattr(found, key) != value:
+            raise UserError(f"The adapter has {key} {getattr(found, key)}, but lora_config said {value}.")

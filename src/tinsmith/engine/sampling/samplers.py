@@ -1,4 +1,4 @@
-"""Sampling sessions, and the weights that each of them stands for."""
+"""Sampling clients, and the weights that each of them stands for."""
 
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
@@ -18,16 +18,23 @@ UNNAMED_KEPT = 256
 
 @dataclass
 class Sampler:
+    """The server's side of one sampling client: on the base model, on a checkpoint, or on a model's unnamed weights."""
+
     id: str
     snapshot: str | None = None
     """`None` is the base model."""
     full: bool = False
+    """Whether its snapshot has all the weights, and not an adapter."""
     source: Source | None = None
+    """The checkpoint that it was opened on."""
     model_id: str | None = None
+    """The model that published its weights, if they have no name."""
     seq: int = 0
     """The request of `model_id` that made it."""
     inflight: bool = False
+    """Whether it moves on to the weights of its model's later in-flight samplers."""
     joined: int = 0
+    """How many further clients have joined it."""
 
     @property
     def path(self) -> str | None:
@@ -39,6 +46,8 @@ def sampler_id(session_id: str, number: int) -> str:
 
 
 class Samplers:
+    """All samplers of live sessions. Each holds on to its snapshot, until it is evicted or its session ends."""
+
     def __init__(
         self,
         sessions: Sessions,
@@ -98,10 +107,12 @@ class Samplers:
         kept = self._unnamed[sampler.model_id or ""]
         followed = self._inflight.get(sampler.model_id or "")
         earlier = [other for other in kept.values() if other.seq < sampler.seq and other is not followed]
-        for other in earlier[: 1 - UNNAMED_KEPT]:
+        room = UNNAMED_KEPT - 1  # This one takes a place too.
+        for other in earlier[:-room]:
             self.remove(other.id)
 
     def _follow(self, sampler: Sampler) -> None:
+        """Have its model's in-flight samplers use its weights, unless they have later ones."""
         assert sampler.model_id
         previous = self._inflight.setdefault(sampler.model_id, sampler)
         if previous.seq < sampler.seq:
@@ -109,11 +120,13 @@ class Samplers:
             self._let_go(previous)
 
     def _let_go(self, sampler: Sampler) -> None:
-        if snapshot := self._snapshots.all.get(sampler.snapshot or ""):
+        snapshot = self._snapshots.all.get(sampler.snapshot or "")
+        if snapshot:
             snapshot.holders.discard(sampler.id)
 
     def remove(self, name: str) -> None:
-        if (sampler := self._all.pop(name, None)) is None:
+        sampler = self._all.pop(name, None)
+        if sampler is None:
             return
         if sampler.model_id:
             del self._unnamed[sampler.model_id][sampler.id]
@@ -123,15 +136,19 @@ class Samplers:
 
     async def create(self, owner: str, session_id: str, number: int, path: str | None) -> str:
         """A sampler on a checkpoint takes a copy of it, and is not affected by what becomes of the checkpoint."""
-        name = sampler_id(self._sessions.admit(owner, session_id).id, number)
-        if name not in self._all:
-            snapshot = await self.named_snapshot(owner, path) if path else None
-            sampler = Sampler(name, snapshot.id, snapshot.full, snapshot.source) if snapshot else Sampler(name)
-            await self._journal.write({(name, SAMPLER): sampler})
-            self._sessions.admit(owner, session_id)
-            self.add(sampler)
-            if snapshot and not self._snapshots.is_resident(self.own_snapshot(sampler)):
-                self._snapshots.load(self.own_snapshot(sampler))
+        session = self._sessions.admit(owner, session_id)
+        name = sampler_id(session.id, number)
+        if name in self._all:
+            return name
+        sampler = Sampler(name)
+        if path:
+            snapshot = await self.named_snapshot(owner, path)
+            sampler = Sampler(name, snapshot.id, snapshot.full, snapshot.source)
+        await self._journal.write({(name, SAMPLER): sampler})
+        self._sessions.admit(owner, session_id)  # It may have ended meanwhile.
+        self.add(sampler)
+        if path and not self._snapshots.is_resident(self.own_snapshot(sampler)):
+            self._snapshots.load(self.own_snapshot(sampler))
         return name
 
     async def named_snapshot(self, owner: str, path: str) -> Snapshot:
@@ -141,9 +158,7 @@ class Samplers:
         return Snapshot(checkpoint.blob, not checkpoint.spec.is_lora, source=Source.of(checkpoint))
 
     def get(self, owner: str, name: str) -> Sampler:
-        session = self._sessions.touch(owner, name)
-        if session.status != "active":
-            raise NotFoundError(self._sessions.why_ended(session.id, session.status))
+        self._sessions.touch_active(owner, name)
         if name not in self._all:
             raise NotFoundError(
                 f"The sampler {name} does not exist, or was evicted as its model keeps {UNNAMED_KEPT}; {KEEP_THEM}."
@@ -158,13 +173,16 @@ class Samplers:
         if next(reversed(kept)) != sampler.id:
             kept.move_to_end(sampler.id)
             self._journal.write_later({(sampler.id, SAMPLER): sampler})  # The entries' order is that of their use.
-        followed = self._inflight.get(sampler.model_id, sampler) if sampler.inflight else sampler
-        return max(sampler, followed, key=lambda one: one.seq).snapshot
+        followed = self._inflight.get(sampler.model_id)
+        if sampler.inflight and followed and followed.seq > sampler.seq:
+            return followed.snapshot
+        return sampler.snapshot
 
     async def join(self, owner: str, name: str) -> int:
         """A number that no other client of the sampler has."""
         sampler = self.get(owner, name)
-        sampler.joined = number = sampler.joined + 1
+        sampler.joined += 1
+        number = sampler.joined
         await self._journal.write({(name, SAMPLER): sampler})
         return number
 

@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
-import time
-from collections import Counter, defaultdict
+import sys
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tinsmith.engine.errors import BusyError
 from tinsmith.engine.futures import Futures
 from tinsmith.engine.outcomes import Failure, Outcome, Sampled
 from tinsmith.engine.requests import Layout, Rejected
+from tinsmith.engine.sampling.feeds import Client, Feeds
 from tinsmith.engine.sampling.limits import SequenceLimits
 from tinsmith.engine.sampling.samplers import Samplers
 from tinsmith.engine.sampling.snapshots import KEEP_THEM, Snapshot, Snapshots
@@ -38,6 +39,8 @@ CLONE_NUMBERS = 10**9
 
 @dataclass(frozen=True)
 class SampleRequest:
+    """A sample request as it is journalled. With `record`, the sampler's top k is kept for training."""
+
     job: SampleJob | Rejected
     record: bool
     layout: Layout
@@ -45,20 +48,18 @@ class SampleRequest:
 
 @dataclass(frozen=True)
 class SampleIds:
+    """What a client is told when its sample request is acknowledged."""
+
     request_id: str
     sequence_ids: list[str]
 
 
-@dataclass
-class _Feed:
-    """The ended requests of one client whose outcomes it has not fetched, each with its cursor and its success."""
-
-    ended: dict[str, tuple[int, bool]] = field(default_factory=dict)
-    grew: asyncio.Event = field(default_factory=asyncio.Event)
-    polls: int = 0
-
-
 class Sampling:
+    """The way in for sample requests. Each runs as a task, which waits for its weights and then for the worker.
+
+    A request stays in the journal until its outcome is delivered. If the worker dies, the task sends it again.
+    """
+
     def __init__(
         self,
         arch: ModelDescription,
@@ -80,11 +81,10 @@ class Sampling:
         self._futures = futures
         self._journal = journal
         self._worker = worker
-        self._windows = windows
+        self._limits = windows
         self._tasks = tasks
         self._running: dict[str, asyncio.Task[SampleResult]] = {}
-        self._feeds: defaultdict[tuple[str, int], _Feed] = defaultdict(_Feed)
-        self._first_cursor = self._cursor = time.time_ns()
+        self._feeds = Feeds(futures)
         self._queued_bytes = 0
         self.queued: Counter[str] = Counter()
         """Requests by tenant: a session, or the owner of those without one."""
@@ -94,14 +94,17 @@ class Sampling:
     def max_tokens(self) -> int:
         """The longest prompt plus reply."""
         capabilities = self._worker.capabilities
-        return min(self._arch.context_length, capabilities.max_sample_tokens if capabilities else 1 << 62)
+        sampler_limit = capabilities.max_sample_tokens if capabilities else sys.maxsize
+        return min(self._arch.context_length, sampler_limit)
 
     async def recover(self) -> None:
-        for request_id, request in (await self._journal.read(self._sessions.live, SAMPLE)).items():
+        stored = await self._journal.read(self._sessions.live, SAMPLE)
+        for request_id, request in stored.items():
+            sampler_id = _client_of(request_id).sampler_id
             if isinstance(request, Damaged):
-                request = SampleRequest(Rejected(request.message), False, {})
-            elif isinstance(request.job, SampleJob) and (name := _client_of(request_id)[0]) in self._samplers:
-                weights = self._samplers.weights(self._samplers[name])  # In-flight ones may have moved on.
+                request = _rejected(request.message)
+            elif isinstance(request.job, SampleJob) and sampler_id in self._samplers:
+                weights = self._samplers.weights(self._samplers[sampler_id])  # In-flight ones may have moved on.
                 request = replace(request, job=replace(request.job, snapshot=weights))
             self._begin(request_id, request)
 
@@ -115,6 +118,7 @@ class Sampling:
         record: bool = False,
         layout: Layout | None = None,
     ) -> SampleIds:
+        """Returns once the request is in the journal. One that is sent twice runs once."""
         session = self._sessions.admit(owner, sampler_id)
         request_id = f"{sampler_id}:{seq_id}"
         changes = {}
@@ -123,7 +127,8 @@ class Sampling:
             self._require_room(session.id)
             if isinstance(job, SampleJob):
                 job = replace(job, snapshot=self._samplers.weights(sampler))
-            changes[request_id, SAMPLE] = request = SampleRequest(job, record, layout or {})
+            request = SampleRequest(job, record, layout or {})
+            changes[request_id, SAMPLE] = request
             self._begin(request_id, request)
         with contextlib.suppress(StoreError):  # Sampling goes on without a disk: the SDK resubmits what a restart lost.
             await self._journal.write(changes)
@@ -131,16 +136,19 @@ class Sampling:
         return SampleIds(request_id, [f"{request_id}:{index}" for index in range(count)])
 
     def _require_room(self, tenant: str) -> None:
-        full = self.queued.total() >= SERVER_REQUESTS or self._queued_bytes >= SERVER_BYTES
-        if self.queued[tenant] >= (1 if full else TENANT_REQUESTS):
+        server_is_full = self.queued.total() >= SERVER_REQUESTS or self._queued_bytes >= SERVER_BYTES
+        most = 1 if server_is_full else TENANT_REQUESTS
+        if self.queued[tenant] >= most:
             raise BusyError("Too many sample requests are waiting; send this one again when some have ended.")
 
     def _begin(self, request_id: str, request: SampleRequest) -> None:
         self._futures.open(request_id, lambda: self._claimed(request_id))
-        if isinstance(job := request.job, Rejected):
+        job = request.job
+        if isinstance(job, Rejected):
             self._end(request_id, Failure(job.message, by_user=True))
             return
-        task = self._launch(session_of(request_id), job, request_id if request.record else None)
+        record_as = request_id if request.record else None
+        task = self._launch(session_of(request_id), job, record_as)
         task.add_done_callback(partial(self._answered, request_id, len(job.prompt), request.layout))
         self._running[request_id] = task
 
@@ -153,24 +161,27 @@ class Sampling:
     ) -> asyncio.Task[SampleResult]:
         """Start a job, which counts as queued and keeps its snapshot from now until it ends."""
         snapshot = self._snapshots.all.get(job.snapshot or "")
-        size = job.prompt.nbytes + (0 if not job.scoring or job.scoring.targets is None else job.scoring.targets.nbytes)
+        size = job.prompt.nbytes
+        if job.scoring and job.scoring.targets is not None:
+            size += job.scoring.targets.nbytes
+        self.queued[tenant] += 1
+        self._queued_bytes += size
+        if snapshot:
+            self._snapshots.acquire(snapshot)
 
-        def account(change: int) -> None:
-            self.queued[tenant] += change
+        def leave_queue(_: object) -> None:
+            self.queued[tenant] -= 1
             if not self.queued[tenant]:
                 del self.queued[tenant]
-            self._queued_bytes += change * size
+            self._queued_bytes -= size
             if snapshot:
-                (self._snapshots.acquire if change > 0 else self._snapshots.release)(snapshot)
+                self._snapshots.release(snapshot)
 
-        work = (
-            self._sample_and_record(tenant, job, snapshot, record_as)
-            if record_as
-            else self._sample(tenant, job, snapshot, on_progress)
-        )
-        account(1)
-        task = self._tasks.spawn(work)
-        task.add_done_callback(lambda _: account(-1))
+        if record_as:
+            task = self._tasks.spawn(self._sample_and_record(tenant, job, snapshot, record_as))
+        else:
+            task = self._tasks.spawn(self._sample(tenant, job, snapshot, on_progress))
+        task.add_done_callback(leave_queue)
         return task
 
     async def _sample_and_record(
@@ -196,7 +207,7 @@ class Sampling:
         if job.snapshot and not snapshot:
             raise UserError(f"This sampler's weights were evicted; {KEEP_THEM}.")
         crash_record = CrashRecord()
-        async with self._windows.enter((tenant, job.snapshot), job.num_samples):
+        async with self._limits.enter((tenant, job.snapshot), job.num_samples):
             while True:
                 if snapshot:
                     await self._snapshots.make_resident(snapshot)
@@ -214,27 +225,23 @@ class Sampling:
                     return result
 
     def _answered(self, request_id: str, prompt_length: int, layout: Layout, task: asyncio.Task[SampleResult]) -> None:
-        if not task.cancelled():
-            error = task.exception()
-            self._end(request_id, Failure.of(error) if error else Sampled(task.result(), prompt_length, layout))
+        if task.cancelled():
+            return
+        error = task.exception()
+        if error:
+            self._end(request_id, Failure.of(error))
+        else:
+            self._end(request_id, Sampled(task.result(), prompt_length, layout))
 
     def _end(self, request_id: str, outcome: Outcome) -> None:
         self._running.pop(request_id, None)
         if self._futures.is_pending(request_id):
             self._futures.resolve(request_id, outcome)
-            self._cursor += 1
-            feed = self._feeds[_client_of(request_id)]
-            feed.ended[request_id] = (self._cursor, isinstance(outcome, Sampled))
-            feed.grew.set()
+            self._feeds.add(_client_of(request_id), request_id, succeeded=isinstance(outcome, Sampled))
 
     def _claimed(self, request_id: str) -> None:
         self._journal.write_later({(request_id, SAMPLE): None})
-        self._feeds[_client_of(request_id)].ended.pop(request_id, None)
-        self._prune(_client_of(request_id))
-
-    def _prune(self, client: tuple[str, int]) -> None:
-        if not self._feeds[client].ended and not self._feeds[client].polls:
-            del self._feeds[client]
+        self._feeds.remove(_client_of(request_id), request_id)
 
     async def completions(
         self,
@@ -246,27 +253,17 @@ class Sampling:
     ) -> tuple[list[tuple[str, bool]], int]:
         """The requests that ended after the cursor, with their success, and the next cursor."""
         self._sessions.touch(owner, sampler_id)
-        if not self._first_cursor <= cursor <= self._cursor:  # From before a restart.
-            cursor = 0
-        feed = self._feeds[sampler_id, clone]
-        feed.polls += 1
-        try:
-            if not feed.ended or next(reversed(feed.ended.values()))[0] <= cursor:
-                feed.grew.clear()
-                await self._futures.long_poll(feed.grew, timeout)
-        finally:
-            feed.polls -= 1
-            self._prune((sampler_id, clone))
-        return [(name, succeeded) for name, (at, succeeded) in feed.ended.items() if at > cursor], self._cursor
+        return await self._feeds.poll(Client(sampler_id, clone), cursor, timeout)
 
     def cancel(self, owner: str, request_id: str) -> None:
         self._sessions.touch(owner, request_id)
         self._stop(request_id, "The sample was cancelled.")
 
     def _stop(self, request_id: str, reason: str) -> None:
-        if task := self._running.get(request_id):
+        task = self._running.get(request_id)
+        if task:
             self._end(request_id, Failure(reason, by_user=True))
-            self._journal.write_later({(request_id, SAMPLE): SampleRequest(Rejected(reason), False, {})})
+            self._journal.write_later({(request_id, SAMPLE): _rejected(reason)})
             task.cancel()
 
     def release(self, session_id: str) -> None:
@@ -281,7 +278,8 @@ class Sampling:
         named = await self._samplers.named_snapshot(owner, path) if path else None
         self._require_room(owner)
         news: asyncio.Queue[SampleProgress | None] = asyncio.Queue()
-        job = replace(job, snapshot=self._snapshots.add(named).id if named else None)
+        snapshot_id = self._snapshots.add(named).id if named else None
+        job = replace(job, snapshot=snapshot_id)
         task = self._launch(owner, job, on_progress=news.put_nowait)
         task.add_done_callback(lambda _: news.put_nowait(None))
         try:
@@ -292,10 +290,16 @@ class Sampling:
             task.cancel()
 
 
-def _client_of(request_id: str) -> tuple[str, int]:
+def _client_of(request_id: str) -> Client:
     sampler_id, _, number = request_id.rpartition(":")
-    return sampler_id, int(number) // CLONE_NUMBERS
+    return Client(sampler_id, int(number) // CLONE_NUMBERS)
+
+
+def _rejected(message: str) -> SampleRequest:
+    return SampleRequest(Rejected(message), record=False, layout={})
 
 
 def _narrowed(top_k: TokenScores | None, k: int) -> TokenScores | None:
-    return TokenScores(top_k.ids[:, :k].copy(), top_k.logprobs[:, :k].copy()) if top_k and k else None
+    if top_k is None or k == 0:
+        return None
+    return TokenScores(top_k.ids[:, :k].copy(), top_k.logprobs[:, :k].copy())

@@ -14,8 +14,10 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.commands import DropSnapshot, LoadSnapshot, Publish
 from tinsmith.store.folder import StateFolder
 
-SPARE_ADAPTERS, SPARE_FULL = 4, 1
-"""How many idle snapshots stay in the worker, besides the newest of each model."""
+SPARE_ADAPTERS = 4
+"""How many idle snapshots of adapters stay in the worker, besides the newest of each model."""
+SPARE_FULL = 1
+"""The same for snapshots of all the weights."""
 FULL_KEPT = 3
 """How many snapshots of all the weights one model may have."""
 KEEP_THEM = "name weights that must last, with save_weights_for_sampler(name)"
@@ -23,6 +25,8 @@ KEEP_THEM = "name weights that must last, with save_weights_for_sampler(name)"
 
 @dataclass(eq=False)
 class Snapshot:
+    """One immutable set of weights for sampling, and where it is: in the worker, on disk, in both or in neither."""
+
     id: str
     full: bool
     model_id: str | None = None
@@ -40,12 +44,18 @@ class Snapshot:
     worker_life: int = -1
     """The `restarts` of the worker that was given it."""
     loss: str = "could not be written to the server's disk"
+    """What became of its files, as the end of a sentence."""
     loading: asyncio.Task[Exception | None] | None = None
     crash_record: CrashRecord = field(default_factory=CrashRecord)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Snapshots:
+    """The cache of samplers' weights, in two tiers: the worker's memory, and the state folder.
+
+    A snapshot that a sample uses, or that a request has promised, is never dropped. `trim` drops idle ones.
+    """
+
     def __init__(
         self, worker: Worker, state: StateFolder, checkpoints: Checkpoints, tasks: Tasks, budget: float
     ) -> None:
@@ -81,14 +91,19 @@ class Snapshots:
         """Give the sampler its model's present weights, unless a replay finds that they are there."""
         assert snapshot.model_id
         if not self.is_resident(snapshot) and not snapshot.size:
-            for other in self._idle() if snapshot.full else ():
-                if other.model_id == snapshot.model_id and other.size:
-                    self._unload(other)
+            if snapshot.full:
+                self._unload_older(snapshot.model_id)
             life = self._worker.restarts
             await self._worker.call(Publish(snapshot.id, snapshot.model_id), crash_record).value()
             snapshot.worker_life = life
         self._newest[snapshot.model_id] = snapshot
         snapshot.changed.set()
+
+    def _unload_older(self, model_id: str) -> None:
+        """Make room in the worker for another copy of all a model's weights. Those on disk can be loaded again."""
+        for other in self._idle():
+            if other.model_id == model_id and other.size:
+                self._unload(other)
 
     async def keep(self, snapshot: Snapshot, draft: Path) -> None:
         await self._state.keep(draft, self._folder(snapshot))
@@ -119,7 +134,8 @@ class Snapshots:
         """For one that has been acquired. It stays resident until the next `await`."""
         while not self.is_resident(snapshot):
             if snapshot.size or snapshot.source:
-                if error := await asyncio.shield(self.load(snapshot)):
+                error = await asyncio.shield(self.load(snapshot))
+                if error:
                     raise error.with_traceback(None)
             elif snapshot.promised:
                 snapshot.changed.clear()
@@ -141,7 +157,8 @@ class Snapshots:
                 snapshot.size = _size_of(self._folder(snapshot))
             life = self._worker.restarts
             await self._worker.call(LoadSnapshot(snapshot.id, self._folder(snapshot)), snapshot.crash_record).value()
-            snapshot.worker_life, snapshot.crash_record = life, CrashRecord()
+            snapshot.worker_life = life
+            snapshot.crash_record = CrashRecord()
         except WorkerLostError:
             pass
         except (UserError, WorkerError) as error:
@@ -158,18 +175,23 @@ class Snapshots:
         return [snapshot for snapshot in self.all.values() if not snapshot.users and not snapshot.promised]
 
     def trim(self) -> None:
+        """Drop idle snapshots from the disk and the worker as the limits demand, and forget those of no further use."""
         newest = set(self._newest.values())
         older = [snapshot for snapshot in self._idle() if snapshot not in newest]
         self._trim_disk(older)
-        for full, spare in ((False, SPARE_ADAPTERS), (True, SPARE_FULL)):
-            for snapshot in [one for one in older if one.full == full and self.is_resident(one)][:-spare]:
-                self._unload(snapshot)
+        resident = [snapshot for snapshot in older if self.is_resident(snapshot)]
+        adapters = [snapshot for snapshot in resident if not snapshot.full]
+        full_models = [snapshot for snapshot in resident if snapshot.full]
+        for snapshot in adapters[:-SPARE_ADAPTERS] + full_models[:-SPARE_FULL]:
+            self._unload(snapshot)
         for snapshot in self._idle():
-            if not snapshot.holders and not (snapshot.source and self.is_resident(snapshot)):
-                self._evict(snapshot, "")
-                del self.all[snapshot.id]
-                if snapshot in newest:
-                    del self._newest[snapshot.model_id or ""]
+            may_be_asked_for_by_path = snapshot.source and self.is_resident(snapshot)
+            if snapshot.holders or may_be_asked_for_by_path:
+                continue
+            self._evict(snapshot, "")
+            del self.all[snapshot.id]
+            if snapshot in newest:
+                del self._newest[snapshot.model_id or ""]
 
     def _trim_disk(self, candidates: list[Snapshot]) -> None:
         used = sum(snapshot.size for snapshot in self.all.values())
@@ -196,7 +218,9 @@ class Snapshots:
     def _evict(self, snapshot: Snapshot, loss: str) -> None:
         self._worker.call(DropSnapshot(snapshot.id))  # Even if not resident: an abandoned `publish` may be under way.
         self._state.discard(self._folder(snapshot))
-        snapshot.worker_life, snapshot.size, snapshot.loss = -1, 0, loss
+        snapshot.worker_life = -1
+        snapshot.size = 0
+        snapshot.loss = loss
 
 
 def _size_of(folder: Path) -> int:

@@ -22,11 +22,15 @@ LEAST_BYTES = 8 << 10
 
 
 def _parent(name: str) -> str:
+    """The request of a sequence, or the sampler of a request."""
     return name.rpartition(":")[0]
 
 
 class StabilityRecords:
-    """They stay on disk for as long as their sampler, or until the budget pushes the oldest out."""
+    """The results of the samples that asked to be recorded, each with the sampler's top k for every token.
+
+    They stay in the journal for as long as their sampler, or until the budget pushes the oldest out.
+    """
 
     def __init__(self, sessions: Sessions, journal: Journal) -> None:
         self._sessions = sessions
@@ -67,13 +71,16 @@ class StabilityRecords:
 
     async def find(self, request_ids: set[str]) -> dict[str, SampleResult]:
         known = [request_id for request_id in request_ids if request_id in self._sizes]
-        stored = await self._journal.read(known, RECORD) if known else {}
+        if not known:
+            return {}
+        stored = await self._journal.read(known, RECORD)
         return {name: result for name, result in stored.items() if isinstance(result, SampleResult)}
 
     async def widen(self, owner: str, request: Forward) -> Forward:
         """Put the sampler's top k beside each sampled target, as `Loss.needs_sampler_top_k` describes."""
-        mine = {session.id for session in self._sessions.live.values() if session.owner == owner}
-        results = await self.find({_parent(s.sequence_id) for s in request.spans if session_of(s.sequence_id) in mine})
+        own_sessions = {session.id for session in self._sessions.live.values() if session.owner == owner}
+        own_sequences = [span.sequence_id for span in request.spans if session_of(span.sequence_id) in own_sessions]
+        results = await self.find({_parent(sequence_id) for sequence_id in own_sequences})
         sequences = {
             f"{request_id}:{index}": completion
             for request_id, result in results.items()
@@ -93,7 +100,9 @@ def _widen(request: Forward, sequences: Mapping[str, Completion]) -> Forward:
         rows = slice(start, start + span.length)
         ids, logprobs = _recorded(span, sequences.get(span.sequence_id), targets[rows, 0])
         columns = slice(1, 1 + ids.shape[1])
-        targets[rows, columns], probabilities[rows, columns], uncovered[rows] = ids, np.exp(logprobs), False
+        targets[rows, columns] = ids
+        probabilities[rows, columns] = np.exp(logprobs)
+        uncovered[rows] = False
     if uncovered.any():
         datum = examples.offsets.searchsorted(uncovered.argmax(), "right") - 1
         raise UserError(f"Datum {datum}: {examples.loss} needs a sampled provenance span wherever advantages is not 0.")

@@ -174,8 +174,8 @@ class RequestLog:
         if not self.early or self.arriving:
             return
         self._gap_seconds += seconds
-        blocked = (job for job in self.early.values() if job.state is RequestState.BLOCKED)
-        if any(not isinstance(job.request, Forward | Rejected) for job in blocked):
+        held_up = (job.request for job in self.early.values() if isinstance(job.request, Request))
+        if any(not isinstance(request, Forward) for request in held_up):
             timeout = min(timeout, STEP_GAP_SECONDS)
         if self._gap_seconds < timeout:
             return

@@ -24,7 +24,8 @@ class TooLargeError(UserError):
 def decompress(body: bytes, limit: int) -> bytes:
     """Inflate one whole zstd frame. Only if it declares its size does the library notice bytes that follow it."""
     try:
-        if (size := zstandard.frame_content_size(body)) > limit:
+        size = zstandard.frame_content_size(body)
+        if size > limit:
             raise TooLargeError(limit)
         if size <= 0:
             raise UserError("A zstd body must declare its uncompressed size.")
@@ -36,7 +37,9 @@ def decompress(body: bytes, limit: int) -> bytes:
 def parse(model: type[Model], content: bytes | Mapping[str, object]) -> Model:
     """Read a JSON body, or the parameters of a query."""
     try:
-        return model.model_validate_json(content) if isinstance(content, bytes) else model.model_validate(content)
+        if isinstance(content, bytes):
+            return model.model_validate_json(content)
+        return model.model_validate(content)
     except ValidationError as error:
         raise UserError(_first_fault(error)) from None
 
@@ -44,10 +47,13 @@ def parse(model: type[Model], content: bytes | Mapping[str, object]) -> Model:
 def _first_fault(error: ValidationError) -> str:
     """A field with several forms fails in each. The one that was meant fails by more than its type."""
     faults = [(".".join(map(str, fault["loc"])), fault) for fault in error.errors(include_input=False)]
-    field = FORM.split(faults[0][0])[0]
-    forms = [(where, fault) for where, fault in faults if FORM.split(where)[0] == field]
-    where, fault = min(forms, key=lambda form: form[1]["type"].endswith("_type"))
-    return f"{brief(FORM.sub('', where) or 'The request')}: {fault['msg'].removeprefix('Value error, ')}."
+    first_place, _ = faults[0]
+    field = FORM.split(first_place)[0]
+    forms = [(place, fault) for place, fault in faults if FORM.split(place)[0] == field]
+    beyond_type = [(place, fault) for place, fault in forms if not fault["type"].endswith("_type")]
+    place, fault = (beyond_type or forms)[0]
+    name = FORM.sub("", place) or "The request"
+    return f"{brief(name)}: {fault['msg'].removeprefix('Value error, ')}."
 
 
 def parse_pass(body: bytes) -> messages.Message:

@@ -32,13 +32,13 @@ Tokens = Annotated[list[Annotated[int, Field(ge=-(2**31), lt=2**31)]], Field(fai
 
 
 class Request(BaseModel):
-    """Unknown fields are ignored, so that a newer SDK's bookkeeping does not break it."""
+    """A JSON body or a part of one. Unknown fields are ignored, so that a newer SDK's bookkeeping does no harm."""
 
     model_config = ConfigDict(protected_namespaces=(), defer_build=True)
 
 
 class Options(Request):
-    """Decides what is computed, so an unknown field is refused, unless it is switched off."""
+    """A part of a request that decides what is computed, so an unknown field is refused, unless it is switched off."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
@@ -56,15 +56,21 @@ class Chunk(Request):
 
 
 class ModelInput(Request):
+    """A prompt, or the input of a datum."""
+
     chunks: Annotated[list[Chunk], Field(fail_fast=True)]
 
     def tokens(self) -> np.ndarray:
         if any(chunk.type != "encoded_text" or chunk.tokens is None for chunk in self.chunks):
             raise UserError(TEXT_ONLY)
-        return np.concatenate([np.empty(0, np.int32), *(np.array(chunk.tokens, np.int32) for chunk in self.chunks)])
+        if not self.chunks:
+            return np.empty(0, np.int32)
+        return np.concatenate([np.array(chunk.tokens, np.int32) for chunk in self.chunks])
 
 
 class TensorData(Request):
+    """A tensor as JSON: dense, or compressed sparse rows."""
+
     data: Numbers
     dtype: Literal["int64", "float32"]
     shape: Indices | None = None

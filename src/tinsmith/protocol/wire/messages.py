@@ -17,7 +17,8 @@ Field = descriptor_pb2.FieldDescriptorProto
 def _compile(source: str) -> descriptor_pool.DescriptorPool:
     """Understands flat messages whose fields are scalars or messages, repeated or not."""
     file = descriptor_pb2.FileDescriptorProto(name="messages.proto", package="tinsmith", syntax="proto3")
-    for title, body in re.findall(r"message (\w+) \{(.*?)\}", re.sub("//.*", "", source), re.DOTALL):
+    without_comments = re.sub("//.*", "", source)
+    for title, body in re.findall(r"message (\w+) \{(.*?)\}", without_comments, re.DOTALL):
         message = file.message_type.add(name=title)
         for declaration in body.split(";")[:-1]:
             *repeated, kind, name, _, number = declaration.split()
@@ -26,7 +27,8 @@ def _compile(source: str) -> descriptor_pool.DescriptorPool:
             if kind.islower():
                 field.type = getattr(Field, f"TYPE_{kind.upper()}")
             else:
-                field.type, field.type_name = Field.TYPE_MESSAGE, f".tinsmith.{kind}"
+                field.type = Field.TYPE_MESSAGE
+                field.type_name = f".tinsmith.{kind}"
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return pool

@@ -23,6 +23,8 @@ TOKEN = np.dtype("<i4")
 
 @dataclass(frozen=True)
 class Pass:
+    """A forward or forward_backward request after its checks."""
+
     examples: Examples
     widths: np.ndarray
     """int32 [datums]: the K of targets that came as [N, K], or 0 for a vector. Results take the same shape."""
@@ -66,19 +68,22 @@ def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
         raise UserError("Losses on extra heads (head_losses) are not supported.")
     if not 0 < len(request.data) <= limits.DATUMS:
         raise UserError(f"A request needs from 1 to {limits.DATUMS:,} datums, and this has {len(request.data):,}.")
-    loss, config = LOSSES[request.loss_fn], _read_config(request)
+    loss = LOSSES[request.loss_fn]
+    config = _read_config(request)
     datums = list(request.data)
     tokens = [_read_tokens(index, datum, arch) for index, datum in enumerate(datums)]
     lengths = [len(row) for row in tokens]
     max_width = limits.CELLS // sum(lengths) if loss.wide else 1
-    inputs, spans = [], []
+    inputs = []
+    spans = []
     for index, (datum, length) in enumerate(zip(datums, lengths, strict=True)):
         with naming(f"Datum {index}:"):
             inputs.append(_read_inputs(datum, request.loss_fn, length, max_width, arch.vocab_size))
             if loss.needs_sampler_top_k:
                 spans += [(index, *span) for span in _read_spans(datum, request.loss_fn, length)]
     widths = np.array([sum(arrays[TARGETS].shape[1:]) for arrays in inputs], np.int32)
-    packed = {name: _pack([arrays[name] for arrays in inputs], max(1, widths.max())) for name in inputs[0]}
+    width = max(1, widths.max())
+    packed = {name: _pack([arrays[name] for arrays in inputs], width) for name in inputs[0]}
     targets = packed.pop(TARGETS)
     examples = Examples(np.array(lengths, np.int32), np.concatenate(tokens), targets, request.loss_fn, config, packed)
     return Pass(examples, widths, spans)
@@ -86,25 +91,33 @@ def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
 
 def _read_config(request: messages.Message) -> dict[str, float]:
     config = dict(LOSSES[request.loss_fn].config)
-    given = {entry.name: math.nan if entry.setting.text else entry.setting.number for entry in request.config_v2}
-    for name, number in (given or {entry.name: entry.number for entry in request.config}).items():
+    for name, number in _given_config(request).items():
         if name not in config:
             known = f"it has {', '.join(config)}" if config else "it has none"
             raise UserError(f"The loss {request.loss_fn} has no loss_fn_config key '{brief(name)}'; {known}.")
         if not math.isfinite(number):
             raise UserError(f"The loss_fn_config key {name} must be a finite number.")
         config[name] = number
-    low, high = config.get("clip_low_threshold", 1), config.get("clip_high_threshold", 1)
+    low = config.get("clip_low_threshold", 1)
+    high = config.get("clip_high_threshold", 1)
     if not low <= 1 <= high:
         raise UserError(
             f"clip_low_threshold and clip_high_threshold of {low:g} and {high:g} would clip an unchanged policy; "
             "they bound the ratio itself, as in 0.8 and 1.2."
         )
-    if (cap := config.get("dual_clip", 0)) and cap <= 1:
+    dual_clip = config.get("dual_clip", 0)
+    if dual_clip != 0 and dual_clip <= 1:
         raise UserError("The loss_fn_config key dual_clip must be above 1, or 0 for none.")
     if config.get("clip_range", 0) < 0:
         raise UserError("The loss_fn_config key clip_range cannot be negative.")
     return config
+
+
+def _given_config(request: messages.Message) -> dict[str, float]:
+    """The newer form wins. It may hold text, which no loss takes, and which becomes NaN to be refused as no number."""
+    if not request.config_v2:
+        return {entry.name: entry.number for entry in request.config}
+    return {entry.name: math.nan if entry.setting.text else entry.setting.number for entry in request.config_v2}
 
 
 def _read_tokens(index: int, datum: messages.Message, arch: ModelDescription) -> np.ndarray:
@@ -136,19 +149,23 @@ def _read_inputs(
     arrays = {name: np.full(targets.shape, default, np.float32) for name, default in loss.optional_inputs.items()}
     for name, tensor in given.items():
         with naming(name):
-            values = arrays[name] = read_tensor(tensor, length, max_width).astype(np.float32, copy=False)
+            values = read_tensor(tensor, length, max_width).astype(np.float32, copy=False)
             if values.shape != targets.shape:
                 raise UserError(f"has the shape {list(values.shape)}, but {TARGETS} has {list(targets.shape)}")
             if not np.isfinite(values).all():
                 where = np.argwhere(~np.isfinite(values))[0]
                 raise UserError(f"has {values[tuple(where)]} at position {where[0]}; every value must be finite")
+        arrays[name] = values
     return {TARGETS: targets, **arrays}
 
 
 def _check_names(given: Collection[str], loss_name: str) -> None:
     loss = LOSSES[loss_name]
     known = (TARGETS, *loss.inputs, *loss.optional_inputs)
-    for name in loss.inputs if loss.head == "value" else (TARGETS, *loss.inputs):
+    required = loss.inputs
+    if loss.head != "value":
+        required = (TARGETS, *required)
+    for name in required:
         if name not in given:
             raise UserError(f"the loss {loss_name} needs the input {name}")
     for name in given:
@@ -157,7 +174,9 @@ def _check_names(given: Collection[str], loss_name: str) -> None:
 
 
 def _read_spans(datum: messages.Message, loss_name: str, length: int) -> list[tuple[int, int, str, int]]:
-    sampled, position = [], 0
+    """The position, length, sequence id and offset of each run of targets that was sampled."""
+    sampled = []
+    position = 0
     for span in datum.target_spans:
         run = span.sampled if span.HasField("sampled") else span.prompt
         if min(run.length, run.offset) < 0 or len(run.sequence_id) > 1024 or "\0" in run.sequence_id:
@@ -175,7 +194,11 @@ def _read_spans(datum: messages.Message, loss_name: str, length: int) -> list[tu
 
 def _pack(arrays: Sequence[np.ndarray], width: int) -> np.ndarray:
     """Rows laid end to end, the narrower ones padded with zeros."""
-    matrices = [array.reshape(len(array), -1) for array in arrays]
-    return np.concatenate(
-        [m if m.shape[1] == width else np.pad(m, [(0, 0), (0, width - m.shape[1])]) for m in matrices]
-    )
+    matrices = []
+    for array in arrays:
+        matrix = array.reshape(len(array), -1)
+        missing = width - matrix.shape[1]
+        if missing:
+            matrix = np.pad(matrix, [(0, 0), (0, missing)])
+        matrices.append(matrix)
+    return np.concatenate(matrices)

@@ -18,7 +18,8 @@ FinishReason = Literal["success", "errored", "interrupted"]
 
 
 def _only_adamw(config: dict[str, Any]) -> dict[str, Any]:
-    if (name := config.get("type", "adamw")) != "adamw":
+    name = config.get("type", "adamw")
+    if name != "adamw":
         raise ValueError(f"The optimiser {brief(str(name))} is not supported; Tinsmith trains with adamw")
     return config
 
@@ -65,7 +66,7 @@ class LoraConfig(Options):
         if self.rank == 0 and not all(chosen):
             raise UserError("rank=0 trains every weight, so train_attn, train_mlp and train_unembed must stay true.")
         seed = secrets.randbits(63) if self.seed is None else self.seed % 2**63
-        return ModelSpec(self.rank, seed, *chosen, head=head)
+        return ModelSpec(self.rank, seed, self.train_attn, self.train_mlp, self.train_unembed, head)
 
 
 class NewModel(InSession):

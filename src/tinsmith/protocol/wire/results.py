@@ -23,13 +23,17 @@ def write_pass(
     result = messages.PassResult(output_type="ArrayRecord", metrics=named)
     name = "values" if LOSSES[loss].head == "value" else "logprobs"
     starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    for first, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(widths)) + 1, len(widths)]):
+    width_changes = np.flatnonzero(np.diff(widths)) + 1
+    for first, stop in itertools.pairwise([0, *width_changes, len(widths)]):  # A record holds datums of one width.
         width = int(widths[first])
         rows = scores[starts[first] : starts[stop], : max(1, width)].astype("<f4", copy=False)
         offsets = (starts[first : stop + 1] - starts[first]) * rows[0].nbytes
         batch = result.records.add(datum_count=stop - first).fields.add(name=name).batch
-        batch.data, batch.offsets, batch.dtype = rows.tobytes(), offsets.tobytes(), FLOAT32
-        batch.trailing_shape.extend([width] if width else [])
+        batch.data = rows.tobytes()
+        batch.offsets = offsets.tobytes()
+        batch.dtype = FLOAT32
+        if width:
+            batch.trailing_shape.append(width)
     return result.SerializeToString()
 
 
@@ -37,21 +41,26 @@ def write_sample(result: SampleResult, prompt_length: int, layout: Mapping[str, 
     message = messages.SampleResult(cached_tokens=result.cached_tokens)
     for completion in result.completions:
         sequence = message.sequences.add(stop_reason=int(completion.stop_reason == "length"))
-        sequence.tokens, sequence.logprobs = _bytes(completion.tokens, "<i4"), _bytes(completion.logprobs, "<f4")
+        sequence.tokens = _bytes(completion.tokens, "<i4")
+        sequence.logprobs = _bytes(completion.logprobs, "<f4")
         if completion.top_k is not None:
             _write_top_k(sequence.top_k, completion.top_k)
     _write_prompt_logprobs(message, result.prompt, prompt_length, layout)
-    if result.prompt is not None and (targets := result.prompt.targets) is not None:
-        pattern = (
-            SparsePattern(layout["width"], layout["row_offsets"], layout["columns"]) if "width" in layout else None
-        )
-        message.target_logprobs.CopyFrom(
-            write_tensor(targets[pattern.rows, pattern.places] if pattern else targets, pattern)
-        )
-    if result.prompt is not None and (alternatives := result.prompt.alternatives) is not None:
-        message.alternatives.tokens.CopyFrom(write_tensor(alternatives.ids))
-        message.alternatives.logprobs.CopyFrom(write_tensor(alternatives.logprobs))
+    prompt = result.prompt
+    if prompt is not None and prompt.targets is not None:
+        message.target_logprobs.CopyFrom(_target_logprobs(prompt.targets, layout))
+    if prompt is not None and prompt.alternatives is not None:
+        message.alternatives.tokens.CopyFrom(write_tensor(prompt.alternatives.ids))
+        message.alternatives.logprobs.CopyFrom(write_tensor(prompt.alternatives.logprobs))
     return message.SerializeToString()
+
+
+def _target_logprobs(logprobs: np.ndarray, layout: Mapping[str, Any]) -> messages.Message:
+    """Sparse if the targets were, with the same cells."""
+    if "width" not in layout:
+        return write_tensor(logprobs)
+    pattern = SparsePattern(layout["width"], layout["row_offsets"], layout["columns"])
+    return write_tensor(logprobs[pattern.rows, pattern.places], pattern)
 
 
 def _write_prompt_logprobs(
@@ -68,13 +77,15 @@ def _write_prompt_logprobs(
         shape = length, layout["top_k"]
         top_k = TokenScores(np.zeros(shape, "<i4"), np.full(shape, NO_LOGPROB, "<f4"))
         if scores is not None and scores.top_k is not None:
-            top_k.ids[-shown:], top_k.logprobs[-shown:] = scores.top_k.ids[-shown:], scores.top_k.logprobs[-shown:]
+            top_k.ids[-shown:] = scores.top_k.ids[-shown:]
+            top_k.logprobs[-shown:] = scores.top_k.logprobs[-shown:]
         _write_top_k(message.prompt_top_k, top_k)
 
 
 def _write_top_k(message: messages.Message, scores: TokenScores) -> None:
     message.rows, message.k = scores.ids.shape
-    message.ids, message.logprobs = _bytes(scores.ids, "<i4"), _bytes(scores.logprobs, "<f4")
+    message.ids = _bytes(scores.ids, "<i4")
+    message.logprobs = _bytes(scores.logprobs, "<f4")
 
 
 def _bytes(array: np.ndarray, dtype: str) -> bytes:

@@ -69,12 +69,12 @@ def plain_job(
     if samples * max_tokens * max(1, top_k_logprobs) > limits.SAMPLED_CELLS:
         raise UserError(f"Samples times max_tokens times top-k logprobs must stay within {limits.SAMPLED_CELLS:,}.")
     check_top_k(top_k_logprobs, arch)
-    stops = [params.stop] if isinstance(params.stop, str) else arch.end_tokens if params.stop is None else params.stop
-    stop_tokens = tuple(stop for stop in stops if isinstance(stop, int))
-    if params.stop is not None:
-        with naming("stop"):
-            check_tokens(np.array(stop_tokens, np.int64), arch.vocab_size)
-    top_k, top_p = (1, 1.0) if params.top_p < NEGLIGIBLE else (params.top_k, params.top_p)
+    stop_tokens, stop_strings = _read_stops(params, arch)
+    top_k = params.top_k
+    top_p = params.top_p
+    if top_p < NEGLIGIBLE:  # Only the likeliest token is left.
+        top_k = 1
+        top_p = 1.0
     return SampleJob(
         snapshot=None,
         prompt=prompt.astype(np.int32, copy=False),
@@ -85,9 +85,22 @@ def plain_job(
         top_k=top_k if 0 < top_k < arch.vocab_size else 0,
         top_p=top_p,
         stop_tokens=stop_tokens,
-        stop_strings=tuple(stop for stop in stops if isinstance(stop, str)),
+        stop_strings=stop_strings,
         top_k_logprobs=top_k_logprobs,
     )
+
+
+def _read_stops(params: SamplingParams, arch: ModelDescription) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The stop tokens and the stop strings. Unless any are given, the model's end tokens stop a reply."""
+    if params.stop is None:
+        return tuple(arch.end_tokens), ()
+    if isinstance(params.stop, str):
+        return (), (params.stop,)
+    tokens = tuple(stop for stop in params.stop if isinstance(stop, int))
+    strings = tuple(stop for stop in params.stop if isinstance(stop, str))
+    with naming("stop"):
+        check_tokens(np.array(tokens, np.int64), arch.vocab_size)
+    return tokens, strings
 
 
 def check_top_k(top_k: int, arch: ModelDescription) -> None:
@@ -99,14 +112,16 @@ def read_sample(request: SampleRequest, arch: ModelDescription, context: int) ->
     with naming("The prompt"):
         prompt = request.prompt.tokens()
     job = plain_job(prompt, request.sampling_params, request.num_samples, request.topk_sample_logprobs, arch, context)
-    positions, top_k, alternatives = len(prompt) - 1, request.topk_prompt_logprobs, request.prompt_alt_tokens_k
+    positions = len(prompt) - 1  # The first token has nothing before it to be scored from.
+    top_k = request.topk_prompt_logprobs
+    alternatives = request.prompt_alt_tokens_k
     shown = request.prompt_logprobs_last_n or positions
     if request.prompt_logprobs_last_n and (shown > positions or not request.prompt_logprobs):
         raise UserError(f"prompt_logprobs_last_n needs prompt logprobs, and at most {positions} for this prompt.")
     check_top_k(top_k, arch)
     layout: Layout = {"logprobs": bool(request.prompt_logprobs), "top_k": top_k, "shown": shown}
-    whole = bool(alternatives) or request.target_prompt_logprobs is not None
-    if whole and not positions:
+    scores_whole_prompt = bool(alternatives) or request.target_prompt_logprobs is not None
+    if scores_whole_prompt and not positions:
         raise UserError("Target logprobs and alternative tokens need a prompt of at least two tokens.")
     max_width = limits.CELLS // len(prompt)
     with naming("topk_prompt_logprobs with prompt_alt_tokens_k"):
@@ -116,14 +131,16 @@ def read_sample(request: SampleRequest, arch: ModelDescription, context: int) ->
         with naming("target_prompt_logprobs"):
             targets, pattern = _read_targets(request.target_prompt_logprobs, positions, max_width, arch.vocab_size)
         layout |= pattern
-    if positions and (whole or top_k or request.prompt_logprobs):
-        job = replace(job, scoring=PromptScoring(1 if whole else len(prompt) - shown, top_k, targets, alternatives))
+    if positions and (scores_whole_prompt or top_k or request.prompt_logprobs):
+        first = 1 if scores_whole_prompt else len(prompt) - shown
+        job = replace(job, scoring=PromptScoring(first, top_k, targets, alternatives))
     return job, layout
 
 
 def _read_targets(given: TensorData, rows: int, max_width: int, vocab_size: int) -> tuple[np.ndarray, Layout]:
     """The cells of a sparse row are moved to its left, so that a wide matrix costs only what it holds."""
-    tensor, layout = given.message(), {}
+    tensor = given.message()
+    layout: Layout = {}
     if tensor.HasField("sparse"):
         values, pattern = read_sparse(tensor, rows)
         width = max(1, np.diff(pattern.row_offsets).max())

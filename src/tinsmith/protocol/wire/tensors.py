@@ -11,7 +11,8 @@ import numpy as np
 from tinsmith.errors import UserError
 from tinsmith.protocol.wire import messages
 
-FLOAT32, INT64 = 1, 2
+FLOAT32 = 1
+INT64 = 2
 DTYPES = {FLOAT32: np.dtype("<f4"), INT64: np.dtype("<i8"), 3: np.dtype("<i4"), 4: np.dtype(ml_dtypes.bfloat16)}
 
 
@@ -61,13 +62,16 @@ def read_sparse(tensor: messages.Message, rows: int) -> tuple[np.ndarray, Sparse
         raise UserError("is sparse, so its shape must have two dimensions")
     _, width = _shape(tensor, rows)
     values = read_vector(tensor.sparse.values, _dtype(tensor))
-    offsets, columns = (read_vector(part, DTYPES[INT64]) for part in (tensor.sparse.row_offsets, tensor.sparse.columns))
-    if len(offsets) != rows + 1 or offsets[0] or offsets[-1] != len(values) or (offsets[1:] < offsets[:-1]).any():
+    offsets = read_vector(tensor.sparse.row_offsets, DTYPES[INT64])
+    columns = read_vector(tensor.sparse.columns, DTYPES[INT64])
+    spans_the_values = len(offsets) == rows + 1 and offsets[0] == 0 and offsets[-1] == len(values)
+    if not spans_the_values or (offsets[1:] < offsets[:-1]).any():
         raise UserError(f"needs {rows + 1} sparse row offsets that rise from 0 to the number of values")
     if len(columns) != len(values) or ((columns < 0) | (columns >= width)).any():
         raise UserError(f"needs one sparse column index from 0 to {width - 1} for each value")
     pattern = SparsePattern(width, offsets, columns)
-    if not np.diff(np.sort(pattern.rows * width + columns)).all():
+    cells = np.sort(pattern.rows * width + columns)
+    if (cells[1:] == cells[:-1]).any():
         raise UserError("lists a sparse cell twice")
     return values, pattern
 
