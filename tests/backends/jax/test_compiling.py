@@ -72,7 +72,7 @@ def test_no_traced_function_holds_a_weight(monkeypatch):
         backend.trainer.delete("model")
     assert {"forward", "backward", "adamw", "advance", "output_layer", "draw"} <= constants.keys()
     # The smallest weight is a head's norm.
-    assert max(constants.values()) <= layout.arch.head_dim, constants
+    assert max(constants.values()) <= layout.arch.layers[0].mixer.head_dim, constants
 
 
 def test_decoding_updates_the_cache_in_place(monkeypatch):

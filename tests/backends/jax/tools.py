@@ -6,15 +6,15 @@ from tests.contract.tools import trained_weights
 from tinsmith.backends.base import Ranks
 from tinsmith.backends.jax import build_on
 from tinsmith.backends.jax.devices import choose_layout, start_jax
+from tinsmith.families import read_description
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
-from tinsmith.weights.architecture import read_architecture
 
 SPARE_BYTES = 96 << 20
 
 
 def make_layout(folder, dtype="float32", kernels=False, **sizes):
     start_jax(BackendConfig(), Ranks())
-    layout, _ = choose_layout(WorkerSettings(str(folder), "jax", dtype=dtype), read_architecture(folder))
+    layout, _ = choose_layout(WorkerSettings(str(folder), "jax", dtype=dtype), read_description(folder))
     return replace(layout, kernels=kernels, sizes=replace(layout.sizes, **sizes))
 
 

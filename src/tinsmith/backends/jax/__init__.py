@@ -9,11 +9,11 @@ from tinsmith.backends.jax.runner import JaxRunner
 from tinsmith.backends.jax.tensors import load_arrays
 from tinsmith.backends.jax.trainer import JaxTrainer
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.samplers.base import NoSampler, Sampler
 from tinsmith.samplers.builtin.scheduler import Scheduler
-from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import map_weights
 from tinsmith.weights.parameters import base_shapes
 
@@ -38,7 +38,7 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     if config.gradient_checkpointing is False:
         raise UserError("The jax backend always recomputes activations, so gradient_checkpointing cannot be false.")
     start_jax(config, ranks)
-    layout, spare = choose_layout(settings, read_architecture(folder))
+    layout, spare = choose_layout(settings, read_description(folder))
     return build_on(layout, spare, settings, folder)
 
 

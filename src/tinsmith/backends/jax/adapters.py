@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeVar
 
@@ -9,13 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tinsmith.backends.jax.decoder import Adapt
 from tinsmith.backends.jax.layout import Layout, compiled, power_of_two
-from tinsmith.backends.jax.tensors import STACKED, Arrays, stacked_shapes, zeros
-from tinsmith.families.tensors import VALUE_HEAD, Shape
+from tinsmith.backends.jax.operations import Adapt
+from tinsmith.backends.jax.stacking import Arrays, stacking_of
+from tinsmith.backends.jax.tensors import stacked_shapes, zeros
+from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
 SCALES = "scales"
+"""The key of each slot's LoRA scale."""
 NO_SLOT = 1 << 20
 """For padding and for models without an adapter."""
 SMALLEST_RANK = 32
@@ -23,75 +26,100 @@ Name = TypeVar("Name", bound=Hashable)
 
 
 class Bank:
-    """Slots of one rank, into which adapters of that rank or less are padded with zeros.
+    """A cache of adapters on the device, in slots of one rank. The trainer and the sampler each have one.
 
-    `arrays` has an adapter's keys and `SCALES`, with the slots after the layers, if any, and otherwise first.
+    An adapter of lower rank is padded with zeros, and the least recently used one gives up its slot.
+    `arrays` has an adapter's keys and `SCALES`. The slots are the first axis, or in a stacked array the second.
     """
 
     def __init__(self, layout: Layout, dtype: np.dtype, most_slots: int, most_bytes: int = sys.maxsize) -> None:
-        self._layout, self._dtype, self._most_slots, self._most_bytes = layout, dtype, most_slots, most_bytes
+        self._layout = layout
+        self._dtype = dtype
+        self._most_slots = most_slots
+        self._most_bytes = most_bytes
         self._rank = 0
-        self._held: dict[Hashable, int] = {}
+        self._held: OrderedDict[Hashable, int] = OrderedDict()
+        """The slot of each adapter, least recently used first."""
         self.slots = 0
         self.arrays: Arrays = {}
 
     def fit(self, specs: Iterable[ModelSpec]) -> None:
-        """Take the rank that these models need. Given all that exist, it does not follow the mix of one batch."""
+        """Take the rank that these models need. Give all that exist, so that the rank does not follow each batch."""
         rank = power_of_two(max([SMALLEST_RANK, *(spec.rank for spec in specs)]))
         if rank == self._rank:
             return
-        arch = self._layout.arch
-        shapes = stacked_shapes(self._layout, trainable_shapes(arch, ModelSpec(rank)))
-        shapes |= {VALUE_HEAD: (1, arch.hidden_size), SCALES: ()}
+        layout = self._layout
+        shapes = stacked_shapes(layout, trainable_shapes(layout.arch, ModelSpec(rank)))
+        shapes[VALUE_HEAD] = layout.arch.tensors[VALUE_HEAD].shape
+        shapes[SCALES] = ()
         slot_bytes = sum(map(math.prod, shapes.values())) * self._dtype.itemsize
         self.slots = max(1, min(self._most_slots, self._most_bytes // slot_bytes))
-        self._rank, self._held, self.arrays = rank, {}, {}
+        self._rank = rank
+        self._held.clear()
+        self.arrays = {}
         for key, shape in shapes.items():
-            axis = _slot_axis(key)
+            axis = _slot_axis(layout, key)
             dtype = np.dtype(np.float32) if key == SCALES else self._dtype
-            self.arrays[key] = zeros(self._layout, (*shape[:axis], self.slots, *shape[axis:]), dtype)
+            self.arrays[key] = zeros(layout, (*shape[:axis], self.slots, *shape[axis:]), dtype)
 
     def place(self, adapters: Mapping[Name, tuple[Arrays, float]]) -> dict[Name, int]:
-        """The slot of each of these weights and scales. Those used least recently make room."""
+        """Load the adapters, given as weights and a scale, that are not in a slot yet. Returns the slot of each."""
         for name in adapters:
             if name in self._held:
-                self._held[name] = self._held.pop(name)
+                self._held.move_to_end(name)
         for name, (weights, scale) in adapters.items():
             if name not in self._held:
-                free = set(range(self.slots)) - set(self._held.values())
-                slot = min(free) if free else self._held.pop(next(iter(self._held)))
+                slot = self._take_slot()
                 self.arrays = _load(self._layout, self.arrays, weights, np.float32(scale), slot)
                 self._held[name] = slot
         return {name: self._held[name] for name in adapters}
 
     def forget(self, name: Hashable) -> None:
+        """Free the slot of an adapter that has changed or gone."""
         self._held.pop(name, None)
+
+    def _take_slot(self) -> int:
+        free = set(range(self.slots)) - set(self._held.values())
+        if free:
+            return min(free)
+        _, slot = self._held.popitem(last=False)
+        return slot
 
 
 def pick(array: jax.Array, slots: jax.Array) -> jax.Array:
-    """Each slot's part of a bank's array, and zeros for `NO_SLOT`."""
+    """Each slot's part of an array, and zeros for `NO_SLOT`."""
     return jnp.take(array, slots, axis=0, mode="fill", fill_value=0)
 
 
 def by_block(scales: jax.Array | None, slots: jax.Array) -> Adapt:
-    """For training: `slots` is [rows, blocks]. No product mixes two blocks, so no gradient can reach another tenant."""
+    """For training: each token block is multiplied by its own adapter. `slots` is [rows, blocks].
 
-    def adapt(x: jax.Array, down: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Array]:
+    No product mixes two blocks, so neither a gradient nor a NaN can reach another tenant.
+    """
+
+    def adapt(x: jax.Array, lora_a: jax.Array, lora_b: jax.Array) -> tuple[jax.Array, jax.Array]:
         assert scales is not None
         blocks = x.reshape(*slots.shape, -1, x.shape[-1])
-        low = jnp.einsum("rnti,rnki->rntk", blocks, pick(down, slots).astype(x.dtype))
-        return (low * pick(scales, slots)[..., None, None]).astype(x.dtype), pick(up, slots).astype(x.dtype)
+        low_rank = jnp.einsum("rnti,rnki->rntk", blocks, pick(lora_a, slots).astype(x.dtype))
+        scaled = low_rank * pick(scales, slots)[..., None, None]
+        return scaled.astype(x.dtype), pick(lora_b, slots).astype(x.dtype)
 
     return adapt
 
 
 def by_token(scales: jax.Array, slots: jax.Array) -> Adapt:
-    """For sampling: `slots` is [rows, tokens]. All adapters are applied as one, and each token keeps its own part."""
-    own = (slots[..., None] == jnp.arange(len(scales)))[..., None]
+    """For sampling: all adapters are applied as one wide adapter. `slots` is [rows, tokens].
 
-    def adapt(x: jax.Array, down: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Array]:
-        low = jnp.where(own, jnp.einsum("rti,ski->rtsk", x, down) * scales[:, None], 0).astype(x.dtype)
-        return low.reshape(*x.shape[:2], -1), up.swapaxes(0, 1).reshape(up.shape[1], -1)
+    After the product with every A, a token selects its own slot's part and zeros for the others. Those zeros are
+    multiplied by the other slots' B, which is safe because `_load` keeps every B finite.
+    """
+    is_own = (slots[..., None] == jnp.arange(len(scales)))[..., None]
+
+    def adapt(x: jax.Array, lora_a: jax.Array, lora_b: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scaled = jnp.einsum("rti,ski->rtsk", x, lora_a) * scales[:, None]
+        low_rank = jnp.where(is_own, scaled, 0).astype(x.dtype)
+        outputs = lora_b.shape[1]
+        return low_rank.reshape(*x.shape[:2], -1), lora_b.swapaxes(0, 1).reshape(outputs, -1)
 
     return adapt
 
@@ -99,24 +127,28 @@ def by_token(scales: jax.Array, slots: jax.Array) -> Adapt:
 @compiled(donate=("total",))
 def add_gradients(layout: Layout, total: Arrays, of_bank: Arrays, slot: int) -> Arrays:
     """Add one slot's gradients to its adapter's, without the padding and the modules that it does not train."""
+    sums = {}
+    for key, array in total.items():
+        padded = jax.lax.dynamic_index_in_dim(of_bank[key], slot, _slot_axis(layout, key), keepdims=False)
+        unpadded = tuple(slice(size) for size in array.shape)
+        sums[key] = array + padded[unpadded]
+    return layout.pin(sums)
 
-    def own(key: str, shape: Shape) -> jax.Array:
-        padded = jax.lax.dynamic_index_in_dim(of_bank[key], slot, _slot_axis(key), keepdims=False)
-        return padded[tuple(map(slice, shape))]
 
-    return layout.pin({key: array + own(key, array.shape) for key, array in total.items()})
+@compiled(donate=("all_slots",))
+def _load(layout: Layout, all_slots: Arrays, weights: Arrays, scale: jax.Array, slot: int) -> Arrays:
+    """Overwrite a slot with an adapter.
 
-
-@compiled(donate=("bank",))
-def _load(layout: Layout, bank: Arrays, weights: Arrays, scale: jax.Array, slot: int) -> Arrays:
-    # In `by_token` a neighbour's zeros meet this B, so its NaN would spread. It moves into the scale, which is private.
-    ups = {key: array for key, array in weights.items() if "lora_B" in key}
-    sound = jnp.array([jnp.isfinite(array).all() for array in ups.values()]).all()
-    weights = weights | {key: jnp.where(sound, array, 0) for key, array in ups.items()}
-    weights[SCALES] = jnp.where(sound, scale, jnp.nan)
+    In `by_token` other tenants' zeros are multiplied by this B, so a NaN in it would spread. Such a B is loaded as
+    zeros with a scale of NaN, which only the adapter's own tokens select.
+    """
+    lora_b = {key: array for key, array in weights.items() if key in stacking_of(layout).lora_b_keys}
+    is_finite = jnp.array([jnp.isfinite(array).all() for array in lora_b.values()]).all()
+    weights = weights | {key: jnp.where(is_finite, array, 0) for key, array in lora_b.items()}
+    weights[SCALES] = jnp.where(is_finite, scale, jnp.nan)
     loaded = {}
-    for key, array in bank.items():
-        axis = _slot_axis(key)
+    for key, array in all_slots.items():
+        axis = _slot_axis(layout, key)
         content = jnp.zeros(array.shape[:axis] + array.shape[axis + 1 :], array.dtype)
         if key in weights:
             content = jax.lax.dynamic_update_slice(content, weights[key], (0,) * content.ndim)
@@ -124,5 +156,5 @@ def _load(layout: Layout, bank: Arrays, weights: Arrays, scale: jax.Array, slot:
     return layout.pin(loaded)
 
 
-def _slot_axis(key: str) -> int:
-    return int(key.startswith(STACKED))
+def _slot_axis(layout: Layout, key: str) -> int:
+    return 1 if key in stacking_of(layout).stacked_keys else 0

@@ -1,5 +1,6 @@
 """Attention over packed rows and over the paged cache: each device runs the tiles of its own rows and heads."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,140 +16,228 @@ from tinsmith.backends.jax.layout import FSDP, TP, Layout, power_of_two
 HEADS = (FSDP, None, TP)
 """How [rows, tokens, heads, ...] is split in training."""
 CACHE = (None, TP)
-"""How [places, kv_heads, head_dim] is split."""
+"""How [cells, kv_heads, head_dim] is split."""
 FEWEST_KERNEL_ROWS = 16
 SEQUENCES_PER_LOOP = 32
 """In plain XLA these go through their pages together, as far as the longest of them."""
 
 
-def packed(layout: Layout, starts: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> Sequence[jax.Array]:
-    """The outputs, and the log of each softmax's sum. All are [rows, tokens, heads, ...]."""
+def packed(
+    layout: Layout,
+    starts: jax.Array,  # int32 [rows, tokens]: each query's first key.
+    q: jax.Array,  # [rows, tokens, heads, head_dim]
+    k: jax.Array,  # [rows, tokens, kv_heads, head_dim]
+    v: jax.Array,  # [rows, tokens, kv_heads, head_dim]
+) -> Sequence[jax.Array]:
+    """The outputs, shaped like `q`, and the log of each softmax's sum."""
     log_sums = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
     return _over_tiles(layout, tiles.outputs, starts, (q, k, v), (q, log_sums))
 
 
 def packed_gradients(
     layout: Layout,
-    starts: jax.Array,
-    stops: jax.Array,
-    qkv: Sequence[jax.Array],
-    results: Sequence[jax.Array],
-    upstream: jax.Array,
+    starts: jax.Array,  # int32 [rows, tokens]: each query's first key.
+    stops: jax.Array,  # int32 [rows, tokens]: the end of each key's queries.
+    qkv: Sequence[jax.Array],  # The inputs of `packed`.
+    results: Sequence[jax.Array],  # Its results.
+    upstream: jax.Array,  # [rows, tokens, heads, head_dim]: the gradient of its outputs.
 ) -> tuple[jax.Array, ...]:
-    """The gradients of q, k and v, from the `results` of `packed` and the gradient of its outputs."""
-    (q, k, _), (outputs, log_sums) = qkv, results
+    """The gradients of q, k and v."""
+    q, k, _ = qkv
+    outputs, log_sums = results
     offsets = (outputs.astype(jnp.float32) * upstream.astype(jnp.float32)).sum(axis=-1)
     inputs = (*qkv, upstream, log_sums, offsets)
     (of_queries,) = _over_tiles(layout, tiles.query_gradients, starts, inputs, (q,))
-    per_query_head = _over_tiles(layout, tiles.key_value_gradients, stops, inputs, (q, q))
-    return of_queries, *(gradient.reshape(*k.shape[:3], -1, k.shape[3]).sum(axis=3) for gradient in per_query_head)
+    # Each query head gives its own term of the gradients of the key and value that it shares.
+    of_keys, of_values = _over_tiles(layout, tiles.key_value_gradients, stops, inputs, (q, q))
+    by_kv_head = (*k.shape[:3], -1, k.shape[3])
+    return of_queries, of_keys.reshape(by_kv_head).sum(axis=3), of_values.reshape(by_kv_head).sum(axis=3)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def saved_outputs(
+    layout: Layout, starts: jax.Array, stops: jax.Array, qkv: Sequence[jax.Array], results: Sequence[jax.Array]
+) -> jax.Array:
+    """The outputs among the `results` of `packed`, as a differentiable function of `qkv`. Nothing is recomputed."""
+    return results[0]
+
+
+def _saved_forward(layout: Layout, starts: Any, stops: Any, qkv: Any, results: Any) -> tuple[jax.Array, Any]:
+    return results[0], (starts, stops, qkv, results)
+
+
+def _saved_backward(layout: Layout, arguments: Any, upstream: jax.Array) -> tuple[Any, ...]:
+    starts, stops, qkv, results = arguments
+    return None, None, packed_gradients(layout, starts, stops, qkv, results, upstream), None
+
+
+saved_outputs.defvjp(_saved_forward, _saved_backward)
 
 
 def paged(
-    layout: Layout, q: jax.Array, keys: jax.Array, values: jax.Array, pages: jax.Array, positions: jax.Array
+    layout: Layout,
+    q: jax.Array,  # [rows, tokens, heads, head_dim]. A row's tokens are of one sequence.
+    keys: jax.Array,  # [cells, kv_heads, head_dim]
+    values: jax.Array,  # [cells, kv_heads, head_dim]
+    pages: jax.Array,  # int32 [rows, pages]: each sequence's pages, from position 0.
+    positions: jax.Array,  # int32 [rows, tokens], with -1 for padding.
 ) -> jax.Array:
-    """`q` is [rows, tokens, heads, head_dim], and a row's tokens are of one sequence, whose pages are `pages[row]`."""
+    """The outputs, shaped like `q`."""
+    positions = jnp.maximum(positions, 0)
+    run = _paged_kernel if layout.kernels else _paged_loop
 
-    def on_shard(q: jax.Array, keys: jax.Array, values: jax.Array, pages: jax.Array, positions: jax.Array) -> jax.Array:
-        rows, tokens, heads, width = q.shape
-        group = heads // keys.shape[1]
-        # The query heads that share keys become further rows of one product.
-        q = q.reshape(rows, tokens, -1, group, width).swapaxes(1, 2).reshape(rows, -1, tokens * group, width)
-        run = _paged_kernel if layout.kernels else _paged_loop
-        outputs = run(layout, q, keys, values, pages, positions.repeat(group, axis=1))
-        return outputs.reshape(rows, -1, tokens, group, width).swapaxes(1, 2).reshape(rows, tokens, heads, width)
+    def on_shard(q: Any, keys: Any, values: Any, pages: Any, positions: Any) -> jax.Array:
+        rows, tokens, heads, head_dim = q.shape
+        kv_heads = keys.shape[1]
+        group = heads // kv_heads
+        # The query heads that share keys become further queries of one product.
+        q = q.reshape(rows, tokens, kv_heads, group, head_dim).swapaxes(1, 2)
+        q = q.reshape(rows, kv_heads, tokens * group, head_dim)
+        positions = positions.repeat(group, axis=1)
+        outputs = run(layout, q, keys, values, pages, positions)
+        outputs = outputs.reshape(rows, kv_heads, tokens, group, head_dim).swapaxes(1, 2)
+        return outputs.reshape(rows, tokens, heads, head_dim)
 
-    heads = (None, None, TP)
-    return layout.per_shard(on_shard, (heads, CACHE, CACHE, (), ()), heads)(q, keys, values, pages, positions)
+    by_head = (None, None, TP)
+    sharded = layout.per_shard(on_shard, (by_head, CACHE, CACHE, (), ()), by_head)
+    return sharded(q, keys, values, pages, positions)
 
 
 def _over_tiles(
-    layout: Layout, body: Callable[..., Any], bounds: jax.Array, inputs: Sequence[jax.Array], like: Sequence[Any]
+    layout: Layout,
+    body: Callable[..., Any],  # A function of `tiles`.
+    bounds: jax.Array,  # int32 [rows, tokens]: the `starts` or `stops` that it takes.
+    inputs: Sequence[jax.Array],  # Each [rows, tokens, heads or kv_heads, ...], with the queries first.
+    like: Sequence[Any],  # The shapes and types of its results, each [rows, tokens, heads, ...].
 ) -> Sequence[jax.Array]:
-    """Run a function of `tiles` on every tile of every head. Its results have the shapes and types of `like`."""
+    """Run `body` on every tile of every head."""
+    run = _packed_kernel if layout.kernels else _packed_loop
 
     def on_shard(bounds: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        # A shard has one row.
         by_head = [array[0].swapaxes(0, 1) for array in arrays]
-        shapes = [jax.ShapeDtypeStruct((*by_head[0].shape[:2], *result.shape[3:]), result.dtype) for result in like]
-        run = _packed_kernel if layout.kernels else _packed_loop
-        return [result.swapaxes(0, 1)[None] for result in run(layout, body, bounds[0], by_head, shapes)]
+        heads, tokens = by_head[0].shape[:2]
+        shapes = [jax.ShapeDtypeStruct((heads, tokens, *result.shape[3:]), result.dtype) for result in like]
+        results = run(layout, body, bounds[0], by_head, shapes)
+        return [result.swapaxes(0, 1)[None] for result in results]
 
-    return layout.per_shard(on_shard, ((FSDP,), *(HEADS for _ in inputs)), HEADS)(bounds, *inputs)
+    input_axes = ((FSDP,), *(HEADS for _ in inputs))
+    return layout.per_shard(on_shard, input_axes, HEADS)(bounds, *inputs)
 
 
 def _packed_loop(
-    layout: Layout, body: Callable[..., Any], bounds: jax.Array, inputs: list[jax.Array], shapes: list[Any]
+    layout: Layout,
+    body: Callable[..., Any],
+    bounds: jax.Array,  # int32 [tokens]
+    inputs: list[jax.Array],  # Each [heads or kv_heads, tokens, ...]
+    shapes: list[Any],  # Each [heads, tokens, ...]
 ) -> Sequence[jax.Array]:
-    size, heads = layout.sizes.tile, len(inputs[0])
+    size = layout.sizes.tile
+    heads = len(inputs[0])
     inputs = [array.repeat(heads // len(array), axis=0) for array in inputs]
     results = jax.lax.map(lambda tile: body(tile, size, bounds, *inputs), jnp.arange(len(bounds) // size))
     return [result.swapaxes(0, 1).reshape(shape.shape) for result, shape in zip(results, shapes, strict=True)]
 
 
 def _packed_kernel(
-    layout: Layout, body: Callable[..., Any], bounds: jax.Array, inputs: list[jax.Array], shapes: list[Any]
+    layout: Layout,
+    body: Callable[..., Any],
+    bounds: jax.Array,  # int32 [tokens]
+    inputs: list[jax.Array],  # Each [heads or kv_heads, tokens, ...]
+    shapes: list[Any],  # Each [heads, tokens, ...]
 ) -> Sequence[jax.Array]:
-    size, heads = layout.sizes.tile, len(inputs[0])
+    """A program for each tile and head."""
+    size = layout.sizes.tile
+    heads = len(inputs[0])
 
     def packed_attention(*refs: Any) -> None:
-        results = body(pl.program_id(0), size, *refs[: -len(shapes)])
-        for ref, result in zip(refs[-len(shapes) :], results, strict=True):
+        input_refs = refs[: -len(shapes)]
+        result_refs = refs[-len(shapes) :]
+        results = body(pl.program_id(0), size, *input_refs)
+        for ref, result in zip(result_refs, results, strict=True):
             ref[...] = result
 
     def whole_head(shape: tuple[int, ...]) -> pl.BlockSpec:
-        rest = (0,) * (len(shape) - 1)
-        return pl.BlockSpec((None, *shape[1:]), lambda _, head: (jax.lax.div(head, heads // shape[0]), *rest))
+        group = heads // shape[0]
+        origin = (0,) * (len(shape) - 1)
+        return pl.BlockSpec((None, *shape[1:]), lambda tile, head: (jax.lax.div(head, group), *origin))
 
     def own_tile(shape: tuple[int, ...]) -> pl.BlockSpec:
-        return pl.BlockSpec((None, size, *shape[2:]), lambda tile, head: (head, tile, *(0,) * (len(shape) - 2)))
+        origin = (0,) * (len(shape) - 2)
+        return pl.BlockSpec((None, size, *shape[2:]), lambda tile, head: (head, tile, *origin))
 
-    reads = [pl.BlockSpec(bounds.shape, lambda *_: (0,)), *(whole_head(array.shape) for array in inputs)]
+    all_bounds = pl.BlockSpec(bounds.shape, lambda tile, head: (0,))
+    reads = [all_bounds, *(whole_head(array.shape) for array in inputs)]
     writes = [own_tile(shape.shape) for shape in shapes]
-    return _kernel(layout, packed_attention, (len(bounds) // size, heads), reads, writes, shapes)(bounds, *inputs)
+    grid = (len(bounds) // size, heads)
+    return _kernel(layout, packed_attention, grid, reads, writes, shapes)(bounds, *inputs)
 
 
 def _paged_loop(
-    layout: Layout, q: jax.Array, keys: jax.Array, values: jax.Array, pages: jax.Array, positions: jax.Array
+    layout: Layout,
+    q: jax.Array,  # [rows, kv_heads, queries, head_dim]
+    keys: jax.Array,  # [cells, kv_heads, head_dim]
+    values: jax.Array,  # [cells, kv_heads, head_dim]
+    pages: jax.Array,  # int32 [rows, pages]
+    positions: jax.Array,  # int32 [rows, queries]
 ) -> jax.Array:
-    page = layout.sizes.page
-    caches = [cache.reshape(-1, page, *cache.shape[1:]) for cache in (keys, values)]
+    page_size = layout.sizes.page
+    key_pages = keys.reshape(-1, page_size, *keys.shape[1:])
+    value_pages = values.reshape(-1, page_size, *values.shape[1:])
 
-    def run(inputs: list[jax.Array]) -> jax.Array:
+    def run_group(inputs: Any) -> jax.Array:
         q, pages, positions = inputs
 
         def read_page(index: Any) -> tiles.Pair:
-            k, v = (jnp.take(cache, pages[:, index], axis=0, mode="clip").swapaxes(1, 2) for cache in caches)
-            return k, v
+            k = jnp.take(key_pages, pages[:, index], axis=0, mode="clip")
+            v = jnp.take(value_pages, pages[:, index], axis=0, mode="clip")
+            return k.swapaxes(1, 2), v.swapaxes(1, 2)
 
-        return tiles.paged_outputs(q, positions[:, None], page, read_page)
+        return tiles.paged_outputs(q, positions[:, None], page_size, read_page)
 
     together = math.gcd(len(q), SEQUENCES_PER_LOOP)
-    groups = [array.reshape(-1, together, *array.shape[1:]) for array in (q, pages, positions)]
-    return jax.lax.map(run, groups).reshape(q.shape)
+    groups = jax.tree.map(lambda array: array.reshape(-1, together, *array.shape[1:]), (q, pages, positions))
+    return jax.lax.map(run_group, groups).reshape(q.shape)
 
 
 def _paged_kernel(
-    layout: Layout, q: jax.Array, keys: jax.Array, values: jax.Array, pages: jax.Array, positions: jax.Array
+    layout: Layout,
+    q: jax.Array,  # [rows, kv_heads, queries, head_dim]
+    keys: jax.Array,  # [cells, kv_heads, head_dim]
+    values: jax.Array,  # [cells, kv_heads, head_dim]
+    pages: jax.Array,  # int32 [rows, pages]
+    positions: jax.Array,  # int32 [rows, queries]
 ) -> jax.Array:
-    page, (rows, heads, queries, width) = layout.sizes.page, q.shape
+    """A program for each head, row and tile of queries."""
+    page_size = layout.sizes.page
+    rows, kv_heads, queries, head_dim = q.shape
     padded = max(FEWEST_KERNEL_ROWS, power_of_two(queries))
     size = min(padded, layout.sizes.tile)
-    q = jnp.pad(q, ((0, 0), (0, 0), (0, padded - queries), (0, 0)))
-    positions = jnp.pad(positions, ((0, 0), (0, padded - queries)))
+    padding = (0, padded - queries)
+    q = jnp.pad(q, ((0, 0), (0, 0), padding, (0, 0)))
+    positions = jnp.pad(positions, ((0, 0), padding))
 
-    def paged_attention(q: Any, keys: Any, values: Any, pages: Any, positions: Any, outputs: Any) -> None:
+    def paged_attention(
+        q: Any,  # [size, head_dim]
+        keys: Any,  # [cells, head_dim]
+        values: Any,  # [cells, head_dim]
+        pages: Any,  # int32 [pages]
+        positions: Any,  # int32 [size]
+        outputs: Any,  # [size, head_dim]
+    ) -> None:
         def read_page(index: Any) -> tiles.Pair:
-            places = pl.ds(pages[index] * page, page)
-            return keys[places, :], values[places, :]
+            cells = pl.ds(pages[index] * page_size, page_size)
+            return keys[cells, :], values[cells, :]
 
-        outputs[...] = tiles.paged_outputs(q[...], positions[...], page, read_page)
+        outputs[...] = tiles.paged_outputs(q[...], positions[...], page_size, read_page)
 
-    own = pl.BlockSpec((None, None, size, width), lambda head, row, tile: (row, head, tile, 0))
-    cache = pl.BlockSpec((len(keys), None, width), lambda head, *_: (0, head, 0))
-    table = pl.BlockSpec((None, pages.shape[1]), lambda _, row, __: (row, 0))
-    reads = [own, cache, cache, table, pl.BlockSpec((None, size), lambda _, row, tile: (row, tile))]
-    shape = jax.ShapeDtypeStruct(q.shape, q.dtype)
-    call = _kernel(layout, paged_attention, (heads, rows, padded // size), reads, own, shape)
+    own_vectors = pl.BlockSpec((None, None, size, head_dim), lambda head, row, tile: (row, head, tile, 0))
+    own_head = pl.BlockSpec((len(keys), None, head_dim), lambda head, row, tile: (0, head, 0))
+    own_pages = pl.BlockSpec((None, pages.shape[1]), lambda head, row, tile: (row, 0))
+    own_positions = pl.BlockSpec((None, size), lambda head, row, tile: (row, tile))
+    reads = [own_vectors, own_head, own_head, own_pages, own_positions]
+    grid = (kv_heads, rows, padded // size)
+    call = _kernel(layout, paged_attention, grid, reads, own_vectors, jax.ShapeDtypeStruct(q.shape, q.dtype))
     return call(q, keys, values, pages, positions)[:, :, :queries]
 
 

@@ -1,7 +1,6 @@
 """Starting JAX, and fitting a layout to the model and to the devices that it finds."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,11 +13,13 @@ from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh
 
 from tinsmith.backends.base import Ranks
-from tinsmith.backends.jax.layout import FSDP, TP, Layout, Sizes, power_of_two, round_up
+from tinsmith.backends.jax.blocks import MIXERS, MLPS
+from tinsmith.backends.jax.layout import FSDP, TP, Layout, Sizes, power_of_two
+from tinsmith.batching.packed import round_up
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
-from tinsmith.weights.architecture import Architecture
-from tinsmith.weights.parameters import base_shapes
+from tinsmith.weights.parameters import count_weights
 
 CPU_SIZES = Sizes(
     block=32,
@@ -44,6 +45,7 @@ XLA_TILE = 256
 """A loop in plain XLA needs larger steps than a kernel to keep an accelerator busy."""
 CPU_SPARE_BYTES = 3 << 30
 MEBIBYTE = 1 << 20
+KERNEL_HEAD_DIMS = (16, 32, 64, 128)
 
 
 def start_jax(config: BackendConfig, ranks: Ranks) -> None:
@@ -66,23 +68,29 @@ def start_jax(config: BackendConfig, ranks: Ranks) -> None:
         )
 
 
-def choose_layout(settings: WorkerSettings, arch: Architecture) -> tuple[Layout, int]:
+def choose_layout(settings: WorkerSettings, arch: ModelDescription) -> tuple[Layout, int]:
     """The layout, and the bytes that each device has to spare beside the base model."""
+    arch.require_blocks([*MIXERS, *MLPS], "jax")
     config = settings.config
     mesh = _mesh(config, arch)
     device = mesh.local_devices[0]
-    dtype = jnp.dtype(settings.dtype or ("float32" if device.platform == "cpu" else "bfloat16"))
+    default_dtype = "float32" if device.platform == "cpu" else "bfloat16"
+    dtype = jnp.dtype(settings.dtype or default_dtype)
     kernels = not config.enforce_eager and _suits_kernels(device, arch, dtype)
     if device.platform == "cpu":
-        sizes, spare = CPU_SIZES, CPU_SPARE_BYTES // len(mesh.local_devices)
+        sizes = CPU_SIZES
+        spare = CPU_SPARE_BYTES // len(mesh.local_devices)
     else:
-        sizes = ACCELERATOR_SIZES if kernels else replace(ACCELERATOR_SIZES, tile=XLA_TILE, prefill_tiles=8)
+        sizes = ACCELERATOR_SIZES
+        if not kernels:
+            sizes = replace(sizes, tile=XLA_TILE, prefill_tiles=8)
         spare = _spare_bytes(mesh, arch, dtype)
     tokens = config.max_tokens_per_micro_batch or min(sizes.row_lengths[-1], _row_tokens(arch, dtype, spare // 3))
+    sequences = config.sample_max_num_sequences or sizes.decode_sizes[-1]
     sizes = replace(
         sizes,
         row_lengths=_up_to(sizes.row_lengths[:-1], round_up(tokens, sizes.block)),
-        decode_sizes=_up_to(sizes.decode_sizes, config.sample_max_num_sequences or sizes.decode_sizes[-1]),
+        decode_sizes=_up_to(sizes.decode_sizes, sequences),
     )
     return Layout(arch, mesh, dtype, sizes, kernels), spare
 
@@ -102,38 +110,46 @@ def room_for(thing: str) -> Iterator[None]:
         raise
 
 
-def _mesh(config: BackendConfig, arch: Architecture) -> Mesh:
-    shards, tensor = config.fully_sharded_data_parallel_size, config.tensor_parallel_size
-    devices, processes = jax.devices(), jax.process_count()
+def _mesh(config: BackendConfig, arch: ModelDescription) -> Mesh:
+    fsdp_size = config.fully_sharded_data_parallel_size
+    tp_size = config.tensor_parallel_size
+    needed = fsdp_size * tp_size
+    devices = jax.devices()
+    processes = jax.process_count()
     # A process with no device in the mesh could not take part in any call.
-    if shards * tensor > len(devices) or (processes > 1 and shards * tensor != len(devices)):
+    if needed > len(devices) or (processes > 1 and needed != len(devices)):
+        noun = "processes" if processes > 1 else "process"
         raise UserError(
-            f"fully_sharded_data_parallel_size {shards} x tensor_parallel_size {tensor} needs {shards * tensor} "
-            f"devices, but JAX finds {len(devices)} in {processes} process{'es' * (processes > 1)}."
+            f"fully_sharded_data_parallel_size {fsdp_size} x tensor_parallel_size {tp_size} needs {needed} "
+            f"devices, but JAX finds {len(devices)} in {processes} {noun}."
         )
-    for key, size, name, count in (
-        ("tensor_parallel_size", tensor, "attention heads", arch.num_heads),
-        ("tensor_parallel_size", tensor, "MLP channels", arch.intermediate_size),
-        ("tensor_parallel_size", tensor, "key channels", arch.num_kv_heads * arch.head_dim),
-        ("fully_sharded_data_parallel_size", shards, "hidden channels", arch.hidden_size),
-    ):
+    for layer in arch.layers:
+        _require_divides("tensor_parallel_size", tp_size, MIXERS[type(layer.mixer)].split_counts(layer.mixer))
+        _require_divides("tensor_parallel_size", tp_size, MLPS[type(layer.mlp)].split_counts(layer.mlp))
+    _require_divides("fully_sharded_data_parallel_size", fsdp_size, {"hidden channels": arch.hidden_size})
+    return Mesh(mesh_utils.create_device_mesh((fsdp_size, tp_size), devices[:needed]), (FSDP, TP))
+
+
+def _require_divides(key: str, size: int, counts: dict[str, int]) -> None:
+    for name, count in counts.items():
         if count % size:
             raise UserError(f"{key} {size} does not divide the model's {count} {name}.")
-    return Mesh(mesh_utils.create_device_mesh((shards, tensor), devices[: shards * tensor]), (FSDP, TP))
 
 
-def _suits_kernels(device: jax.Device, arch: Architecture, dtype: np.dtype) -> bool:
+def _suits_kernels(device: jax.Device, arch: ModelDescription, dtype: np.dtype) -> bool:
     ampere_or_later = device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
-    return ampere_or_later and dtype == jnp.bfloat16 and arch.head_dim in (16, 32, 64, 128)
+    heads_suit = all(layer.mixer.state.head_dim in KERNEL_HEAD_DIMS for layer in arch.layers)
+    return ampere_or_later and dtype == jnp.bfloat16 and heads_suit
 
 
-def _spare_bytes(mesh: Mesh, arch: Architecture, dtype: np.dtype) -> int:
-    own = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0) // MEBIBYTE
-    if not own:
+def _spare_bytes(mesh: Mesh, arch: ModelDescription, dtype: np.dtype) -> int:
+    memory = mesh.local_devices[0].memory_stats() or {}
+    own_mebibytes = memory.get("bytes_limit", 0) // MEBIBYTE
+    if not own_mebibytes:
         raise UserError("JAX's allocator does not report its memory limit; unset XLA_PYTHON_CLIENT_ALLOCATOR.")
     # Every process must arrive at the same shapes, so all take the smallest limit.
-    limit = int(multihost_utils.process_allgather(np.int32(own)).min()) * MEBIBYTE
-    weights = sum(map(math.prod, base_shapes(arch).values())) * dtype.itemsize // mesh.size
+    limit = int(multihost_utils.process_allgather(np.int32(own_mebibytes)).min()) * MEBIBYTE
+    weights = count_weights(arch) * dtype.itemsize // mesh.size
     if weights > 0.9 * limit:
         raise UserError(
             f"The model needs {weights / 1e9:.1f} GB on each of {mesh.size} devices, and JAX may use "
@@ -142,12 +158,15 @@ def _spare_bytes(mesh: Mesh, arch: Architecture, dtype: np.dtype) -> int:
     return limit - weights
 
 
-def _row_tokens(arch: Architecture, dtype: np.dtype, budget: int) -> int:
+def _row_tokens(arch: ModelDescription, dtype: np.dtype, budget: int) -> int:
     """The longest row, as a power of two, whose activations fit in `budget` bytes."""
-    kept = arch.num_layers * (arch.hidden_size + arch.num_heads * arch.head_dim)
-    one_layer = 12 * arch.intermediate_size + 32 * arch.hidden_size
-    return max(1, power_of_two(budget // ((kept + one_layer) * dtype.itemsize) + 1) // 2)
+    saved = sum(arch.hidden_size + MIXERS[type(layer.mixer)].saved_width(layer.mixer) for layer in arch.layers)
+    # One layer at a time is recomputed, partly in float32, and its gradients are as large again.
+    recomputed = 4 * max(layer.mlp.activation_width for layer in arch.layers) + 32 * arch.hidden_size
+    tokens = budget // ((saved + recomputed) * dtype.itemsize)
+    return max(1, power_of_two(tokens + 1) // 2)
 
 
 def _up_to(sizes: tuple[int, ...], largest: int) -> tuple[int, ...]:
+    """The sizes below `largest`, and then that."""
     return (*(size for size in sizes if size < largest), largest)

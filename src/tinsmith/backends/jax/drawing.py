@@ -10,13 +10,13 @@ import numpy as np
 from tinsmith.backends.jax.layout import Layout, Traced, compiled
 
 BLOCK = 512
-"""A draw picks a block of the vocabulary by its mass, then a token in it. That is exact, and needs little noise."""
+"""A draw picks a range of this many tokens by its mass, then a token in it. That is exact, and needs little noise."""
 COLDEST = 1e-30
 """Lower temperatures are raised to this, whose inverse is still finite."""
 
 
 class Draws(NamedTuple):
-    """How to draw from each row. Top-p applies to what top-k leaves; tokens that tie with the last one kept stay."""
+    """Each row's sampling parameters. Top-p applies to what top-k leaves; ties with the last token kept stay."""
 
     keys: Traced
     """uint32 [rows, 2]."""
@@ -33,22 +33,28 @@ def draw(layout: Layout, logits: jax.Array, draws: Draws, truncate: bool) -> tup
     log_total = jnp.log(mass.sum(axis=1))
     if truncate:
         mass = _truncated(logits, mass, draws)
-    blocks = jnp.pad(mass, ((0, 0), (0, -mass.shape[1] % BLOCK))).reshape(len(mass), -1, BLOCK)
-    tokens = jnp.where(draws.temperature == 0, logits.argmax(axis=1), jax.vmap(_draw_row)(draws.keys, blocks))
+    padding = -mass.shape[1] % BLOCK
+    ranges = jnp.pad(mass, ((0, 0), (0, padding))).reshape(len(mass), -1, BLOCK)
+    greedy = logits.argmax(axis=1)
+    sampled = jax.vmap(_draw_row)(draws.keys, ranges)
+    tokens = jnp.where(draws.temperature == 0, greedy, sampled)
     tokens = jnp.minimum(tokens, layout.arch.vocab_size - 1)
-    return layout.pin((tokens, jnp.take_along_axis(scaled, tokens[:, None], axis=1)[:, 0] - log_total))
+    logprobs = jnp.take_along_axis(scaled, tokens[:, None], axis=1)[:, 0] - log_total
+    return layout.pin((tokens, logprobs))
 
 
 @compiled()
 def remember(layout: Layout, last_drawn: jax.Array, seats: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Keep each sequence's token on the device, so that the next step can start before the host has read it."""
     return layout.pin(last_drawn.at[seats].set(tokens, mode="drop"))
 
 
 @compiled(static=("count",))
 def likeliest(layout: Layout, logits: jax.Array, temperature: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The ids and logprobs of each row's `count` likeliest tokens."""
-    ids = jax.lax.top_k(logits, count)[1]
-    return layout.pin((ids, jnp.take_along_axis(jax.nn.log_softmax(_scaled(logits, temperature)), ids, axis=1)))
+    _, ids = jax.lax.top_k(logits, count)
+    logprobs = jax.nn.log_softmax(_scaled(logits, temperature))
+    return layout.pin((ids, jnp.take_along_axis(logprobs, ids, axis=1)))
 
 
 @compiled()
@@ -64,26 +70,37 @@ def _scaled(logits: jax.Array, temperature: jax.Array) -> jax.Array:
     return (logits - logits.max(axis=1, keepdims=True)) * inverse[:, None]
 
 
-def _draw_row(key: jax.Array, blocks: jax.Array) -> jax.Array:
-    outer, inner = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"))
-    block = jax.random.categorical(outer, jnp.log(blocks.sum(axis=1)))
-    return block * BLOCK + jax.random.categorical(inner, jnp.log(blocks[block]))
+def _draw_row(key: jax.Array, ranges: jax.Array) -> jax.Array:
+    """`ranges` is the mass of each token, as [ranges, BLOCK]."""
+    range_key, token_key = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"))
+    chosen = jax.random.categorical(range_key, jnp.log(ranges.sum(axis=1)))
+    return chosen * BLOCK + jax.random.categorical(token_key, jnp.log(ranges[chosen]))
 
 
 def _truncated(logits: jax.Array, mass: jax.Array, draws: Draws) -> jax.Array:
+    """The mass of the tokens that top-k and then top-p keep, and 0 for the others."""
     bits = jax.lax.bitcast_convert_type(logits, jnp.uint32)
-    order = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))  # Whole numbers in the order of the logits.
+    is_negative = bits >> 31
+    order = jnp.where(is_negative, ~bits, bits | jnp.uint32(1 << 31))  # Whole numbers in the order of the logits.
+
     top_k = jnp.where(draws.top_k > 0, draws.top_k, logits.shape[1])
-    mass = jnp.where(_fewest(order, lambda kept: kept.sum(axis=1) >= top_k), mass, 0.0)
-    wanted = jnp.where(draws.top_p < 1, jnp.maximum(draws.top_p * mass.sum(axis=1), 1.0), jnp.inf)
-    return jnp.where(_fewest(order, lambda kept: jnp.where(kept, mass, 0.0).sum(axis=1) >= wanted), mass, 0.0)
+    in_top_k = _fewest(order, lambda kept: kept.sum(axis=1) >= top_k)
+    mass = jnp.where(in_top_k, mass, 0.0)
+
+    # The likeliest token has a mass of 1, and is always kept.
+    top_p_mass = jnp.maximum(draws.top_p * mass.sum(axis=1), 1.0)
+    wanted = jnp.where(draws.top_p < 1, top_p_mass, jnp.inf)
+    in_top_p = _fewest(order, lambda kept: jnp.where(kept, mass, 0.0).sum(axis=1) >= wanted)
+    return jnp.where(in_top_p, mass, 0.0)
 
 
 def _fewest(order: jax.Array, enough: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """Marks the fewest top tokens that are `enough`, or else all. The cut is found bit by bit, without a sort."""
+    """Marks the fewest top tokens that are `enough`, or else all. The threshold is found bit by bit, without a sort."""
 
-    def try_bit(cut: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
-        return jnp.where(enough(order >= (cut | bit)[:, None]), cut | bit, cut), None
+    def try_bit(threshold: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+        raised = threshold | bit
+        return jnp.where(enough(order >= raised[:, None]), raised, threshold), None
 
-    bits = jnp.asarray(1 << np.arange(32, dtype=np.uint32)[::-1])
-    return order >= jax.lax.scan(try_bit, jnp.zeros(len(order), jnp.uint32), bits)[0][:, None]
+    highest_bit_first = jnp.asarray(1 << np.arange(32, dtype=np.uint32)[::-1])
+    threshold, _ = jax.lax.scan(try_bit, jnp.zeros(len(order), jnp.uint32), highest_bit_first)
+    return order >= threshold[:, None]

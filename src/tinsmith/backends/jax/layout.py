@@ -1,18 +1,21 @@
-"""Where arrays live and how work is cut up. One hashable value holds it all, and compiled functions are keyed by it."""
+"""Where arrays live and how work is cut up, and the decorator that compiles a function for that."""
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tinsmith.weights.architecture import Architecture
+from tinsmith.batching.packed import round_up
+from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 
-FSDP, TP = "fsdp", "tp"
+FSDP = "fsdp"
+TP = "tp"
 Axes = tuple[str | None, ...]
 """The mesh axis that splits each dimension of an array. Dimensions left out at the end are whole."""
 Traced = Any
@@ -23,27 +26,35 @@ GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 @dataclass(frozen=True)
 class Sizes:
-    """Every compiled shape is made of these, so that no mix of requests calls for a new one."""
+    """The numbers that every compiled shape is made of. They are fixed, so that no mix of requests compiles anew."""
 
     block: int
-    """Tokens that share an adapter in training, and whose logits exist at one time."""
+    """The size of a token block: tokens that share an adapter in training, and whose logits exist at one time."""
     tile: int
-    """Queries that attend together. It divides `block`."""
+    """Queries that attend together. It divides `block`, so that no tile holds two tenants' tokens."""
     row_lengths: tuple[int, ...]
     """The tokens in a packed training row, shortest first."""
     slots: int
     """The adapters in one batch."""
     page: int
+    """The tokens in a page of the KV cache."""
     decode_sizes: tuple[int, ...]
     """The sequences in a decoding step, fewest first."""
     prefill_tiles: int
+    """The tiles in one prefill call."""
     compile_ahead: bool
-    """Whether the first use of one shape also compiles its siblings."""
+    """Whether the first use of one row length also compiles the others."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    arch: Architecture
+    """A model on a mesh of devices: all that compiled code depends on, besides the shapes of its arguments.
+
+    It is the static first argument of every compiled function.
+    """
+
+    arch: ModelDescription = field(hash=False)
+    """Compared but not hashed: every call of a compiled function hashes the layout, and a model has many layers."""
     mesh: Mesh
     dtype: np.dtype
     sizes: Sizes
@@ -62,7 +73,16 @@ class Layout:
     @property
     def kv_heads(self) -> int:
         """Keys and values are repeated until every tensor-parallel shard has whole heads."""
-        return math.lcm(self.arch.num_kv_heads, self.mesh.shape[TP])
+        return self.kv_shape[0]
+
+    @functools.cached_property
+    def kv_shape(self) -> tuple[int, int]:
+        """The [kv_heads, head_dim] of one token's key or value. All layers share one array of each."""
+        states = [layer.mixer.state for layer in self.arch.layers]
+        shapes = {(math.lcm(state.num_kv_heads, self.mesh.shape[TP]), state.head_dim) for state in states}
+        if len(shapes) > 1:
+            raise UserError("The jax backend needs key-value heads of the same number and size in every layer.")
+        return shapes.pop()
 
     @property
     def vocab_size(self) -> int:
@@ -89,13 +109,14 @@ class Layout:
 
 
 class Compiled:
-    """A jitted function whose first argument is the layout."""
+    """A jitted function whose first argument is the layout, which sets its precision and compiler options."""
 
     def __init__(self, function: Callable[..., Any], static: tuple[str, ...], donate: tuple[str, ...]) -> None:
         @functools.wraps(function)
         def precise(layout: Layout, *args: Any, **kwargs: Any) -> Any:
             # Accelerators round float32 operands to fewer bits unless told not to.
-            with jax.default_matmul_precision("highest" if layout.dtype == np.float32 else "default"):
+            precision = "highest" if layout.dtype == np.float32 else "default"
+            with jax.default_matmul_precision(precision):
                 return function(layout, *args, **kwargs)
 
         jit = functools.partial(jax.jit, precise, static_argnames=("layout", *static), donate_argnames=donate)
@@ -103,15 +124,13 @@ class Compiled:
         self._for_gpu = jit(compiler_options=GPU_OPTIONS)
 
     def __call__(self, layout: Layout, *args: Any) -> Any:
-        return (self._for_gpu if layout.platform == "gpu" else self.jitted)(layout, *args)
+        if layout.platform == "gpu":
+            return self._for_gpu(layout, *args)
+        return self.jitted(layout, *args)
 
 
 def compiled(static: tuple[str, ...] = (), donate: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Compiled]:
     return lambda function: Compiled(function, static, donate)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def power_of_two(count: int) -> int:

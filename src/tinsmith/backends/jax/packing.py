@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tinsmith.backends.jax.adapters import NO_SLOT
-from tinsmith.backends.jax.layout import Layout, Traced, power_of_two, round_up
+from tinsmith.backends.jax.layout import Layout, Traced, power_of_two
+from tinsmith.batching.packed import round_up
 from tinsmith.protocol.training import Segment
 
 SHORT_BATCHES = 3

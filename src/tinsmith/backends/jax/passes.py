@@ -1,49 +1,74 @@
 """The compiled forward and backward passes of one micro-batch.
 
-The loss lies between them, on the host. The forward pass keeps each layer's input and its attention's results, and the
-backward pass works out the rest again. `trained` is a bank of adapters over the `frozen` base model, or a whole model.
+The loss lies between them, on the host. The forward pass saves each layer's input and its mixer's results, and the
+backward pass recomputes the rest. `trained` is the adapter slots over the `frozen` base model, or a whole model.
+The gradient of `x` is named `of_x`.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from tinsmith.backends.jax import attention
 from tinsmith.backends.jax.adapters import SCALES, by_block, pick
-from tinsmith.backends.jax.decoder import Decoder, embed, final_norm, logits, output_key
+from tinsmith.backends.jax.blocks import PackedSequences
+from tinsmith.backends.jax.decoder import DecoderLayer, embed, final_norm, logits, output_key, period_layers
 from tinsmith.backends.jax.layout import FSDP, TP, Layout, compiled
 from tinsmith.backends.jax.packing import Batch
-from tinsmith.backends.jax.tensors import STACKED, Arrays, pin_arrays, split_layers
+from tinsmith.backends.jax.stacking import Arrays, stacking_of
+from tinsmith.backends.jax.tensors import pin_arrays
 from tinsmith.families.tensors import EMBEDDING, VALUE_HEAD
 
 ROWS = (FSDP,)
+"""How [rows, ...] is split."""
 
 
 class Kept(NamedTuple):
-    """All but `final` have the layers first."""
+    """What the forward pass saves for the backward pass.
 
-    inputs: jax.Array
-    attended: Any
+    The lists have an entry for each layer of the period, stacked over the repeats.
+    """
+
+    inputs: list[jax.Array]
+    attended: list[Any]
+    """What each mixer saved."""
     final: jax.Array
+    """The last layer's output."""
 
 
 @compiled(static=("head",))
 def forward(layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, head: str) -> tuple[jax.Array, Kept]:
     """The scores, as [rows, length, K] on every device, and what `backward` needs."""
-    layers, rest = split_layers(frozen | trained)
-    decoder = _decoder(layout, rest, batch)
+    stacking = stacking_of(layout)
+    stacked, outer = stacking.split(frozen | trained)
+    positions = jnp.arange(batch.starts.shape[1]) - batch.starts
+    layers = period_layers(layout, positions, by_block(outer.get(SCALES), batch.slots))
 
-    def run_layer(x: jax.Array, layer: Arrays) -> tuple[jax.Array, Any]:
-        attended = attention.packed(layout, batch.starts, *decoder.before_attention(layer, x))
-        return layout.pin(decoder.after_attention(layer, x, attended[0]), ROWS), (x, attended)
+    def run_period(x: jax.Array, scanned: Any) -> tuple[jax.Array, Any]:
+        inputs = []
+        attended = []
+        for (
+            layer,
+            weights,
+        ) in zip(layers, *scanned, strict=True):
+            inputs.append(x)
+            x, saved = layer.packed(weights, x, PackedSequences(batch.starts, batch.stops))
+            x = layout.pin(x, ROWS)
+            attended.append(saved)
+        return x, (inputs, attended)
 
-    final, (inputs, attended) = jax.lax.scan(run_layer, layout.pin(embed(layout, rest, batch.tokens), ROWS), layers)
-    rest = _gather_output_layer(layout, rest, head)
-    blocks = _blocks(batch, final, batch.targets, batch.slots)
-    scores = _rows(jax.lax.map(lambda block: _scores(layout, rest, head, *block), blocks))
-    kept = Kept(layout.pin(inputs, (None, FSDP)), layout.pin(attended, (None, *attention.HEADS)), final)
-    return layout.pin(scores), kept
+    embedded = layout.pin(embed(layout, outer, batch.tokens), ROWS)
+    final, (inputs, attended) = jax.lax.scan(run_period, embedded, (stacked,))
+    inputs = layout.pin(inputs, (None, *ROWS))
+    attended = [
+        layout.pin(saved, (None, *layer.mixer.saved_axes)) for layer, saved in zip(layers, attended, strict=True)
+    ]
+
+    outer = _gather_output_layer(layout, outer, head)
+    blocks = _to_blocks(batch, final, batch.targets, batch.slots)
+    scores = _to_rows(jax.lax.map(lambda block: _scores(layout, outer, head, *block), blocks))
+    return layout.pin(scores), Kept(inputs, attended, final)
 
 
 @compiled(static=("head",))
@@ -51,25 +76,30 @@ def backward(
     layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, kept: Kept, of_scores: jax.Array, head: str
 ) -> Arrays:
     """The gradients of `trained`."""
-    (frozen_layers, frozen_rest), (layers, rest) = split_layers(frozen), split_layers(trained)
-    decoder = _decoder(layout, rest, batch)
-    of_final, gradients = _back_through_head(layout, frozen_rest, rest, batch, kept.final, of_scores, head)
+    stacking = stacking_of(layout)
+    frozen_stacked, frozen_outer = stacking.split(frozen)
+    trained_stacked, trained_outer = stacking.split(trained)
+    positions = jnp.arange(batch.starts.shape[1]) - batch.starts
+    layers = period_layers(layout, positions, by_block(trained_outer.get(SCALES), batch.slots))
+    of_final, of_outer = _back_through_head(layout, frozen_outer, trained_outer, batch, kept.final, of_scores, head)
 
-    def run_layer(of_output: jax.Array, inputs: Any) -> tuple[jax.Array, Arrays]:
-        fixed, layer, x, attended = inputs
-        qkv, before = jax.vjp(lambda layer, x: decoder.before_attention(fixed | layer, x), layer, x)
-        _, after = jax.vjp(lambda layer, *rest: decoder.after_attention(fixed | layer, *rest), layer, x, attended[0])
-        of_late, of_residual, of_attended = after(of_output)
-        of_early, of_x = before(
-            attention.packed_gradients(layout, batch.starts, batch.stops, qkv, attended, of_attended)
-        )
-        return layout.pin(of_x + of_residual, ROWS), _add(of_early, of_late)
+    def run_period(of_x: jax.Array, scanned: Any) -> tuple[jax.Array, list[Arrays]]:
+        of_layers: list[Arrays] = []
+        in_order = list(zip(layers, *scanned, strict=True))
+        for layer, frozen_weights, trained_weights, x, saved in reversed(in_order):
+            sequences = PackedSequences(batch.starts, batch.stops)
+            recompute = partial(_recompute, layer, sequences, saved, frozen_weights)
+            _, pull_back = jax.vjp(recompute, trained_weights, x)
+            of_weights, of_x = pull_back(of_x)
+            of_x = layout.pin(of_x, ROWS)
+            of_layers.insert(0, of_weights)
+        return of_x, of_layers
 
-    inputs = frozen_layers, layers, kept.inputs, kept.attended
-    of_embedded, of_layers = jax.lax.scan(run_layer, layout.pin(of_final, ROWS), inputs, reverse=True)
+    scanned = (frozen_stacked, trained_stacked, kept.inputs, kept.attended)
+    of_embedded, of_stacked = jax.lax.scan(run_period, layout.pin(of_final, ROWS), scanned, reverse=True)
     if EMBEDDING in trained:
-        gradients[EMBEDDING] = gradients[EMBEDDING].at[batch.tokens].add(of_embedded.astype(jnp.float32))
-    return pin_arrays(layout, gradients | {STACKED + key: array for key, array in of_layers.items()})
+        of_outer[EMBEDDING] = of_outer[EMBEDDING].at[batch.tokens].add(of_embedded.astype(jnp.float32))
+    return pin_arrays(layout, stacking.join(of_stacked, of_outer))
 
 
 @compiled(donate=("total",))
@@ -77,50 +107,62 @@ def accumulate(layout: Layout, total: Arrays, gradients: Arrays) -> Arrays:
     return pin_arrays(layout, _add(total, gradients))
 
 
-def _decoder(layout: Layout, weights: Arrays, batch: Batch) -> Decoder:
-    positions = jnp.arange(batch.starts.shape[1]) - batch.starts
-    return Decoder.at(layout, positions, by_block(weights.get(SCALES), batch.slots))
+def _recompute(
+    layer: DecoderLayer, sequences: PackedSequences, saved: Any, frozen: Arrays, trained: Arrays, x: jax.Array
+) -> jax.Array:
+    output, _ = layer.packed(frozen | trained, x, sequences, saved)
+    return output
 
 
 def _scores(layout: Layout, weights: Arrays, head: str, x: jax.Array, targets: jax.Array, slots: jax.Array) -> Any:
-    """For one block of each row."""
+    """The values, or the targets' logprobs, for one token block of each row."""
     normed = final_norm(layout, weights, x)
     if head == "value":
-        vector = pick(weights[VALUE_HEAD], slots[:, 0]) if SCALES in weights else weights[VALUE_HEAD]
+        vector = weights[VALUE_HEAD]
+        if SCALES in weights:
+            vector = pick(vector, slots[:, 0])
         return (normed.astype(jnp.float32) * vector).sum(axis=-1, keepdims=True)
-    every = layout.pin(logits(layout, weights, normed, by_block(weights.get(SCALES), slots)), (FSDP, None, TP))
-    return jnp.take_along_axis(every, targets, axis=-1, mode="clip") - jax.nn.logsumexp(every, axis=-1, keepdims=True)
+    all_logits = logits(layout, weights, normed, by_block(weights.get(SCALES), slots))
+    all_logits = layout.pin(all_logits, (FSDP, None, TP))
+    target_logits = jnp.take_along_axis(all_logits, targets, axis=-1, mode="clip")
+    return target_logits - jax.nn.logsumexp(all_logits, axis=-1, keepdims=True)
 
 
 def _back_through_head(
     layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, final: jax.Array, of_scores: jax.Array, head: str
 ) -> tuple[jax.Array, Arrays]:
-    frozen, trained = (_gather_output_layer(layout, weights, head) for weights in (frozen, trained))
+    """The gradients of the last layer's output and of `trained`."""
+    frozen = _gather_output_layer(layout, frozen, head)
+    trained = _gather_output_layer(layout, trained, head)
 
     def run_block(total: Arrays, block: Any) -> tuple[Arrays, jax.Array]:
-        x, targets, slots, gradient = block
-        _, back = jax.vjp(lambda own, x: _scores(layout, frozen | own, head, x, targets, slots), trained, x)
-        of_trained, of_x = back(gradient)
+        x, targets, slots, of_block_scores = block
+        _, pull_back = jax.vjp(lambda own, x: _scores(layout, frozen | own, head, x, targets, slots), trained, x)
+        of_trained, of_x = pull_back(of_block_scores)
         return _add(total, of_trained), of_x
 
-    blocks = _blocks(batch, final, batch.targets, batch.slots, of_scores)
+    blocks = _to_blocks(batch, final, batch.targets, batch.slots, of_scores)
     gradients, of_final = jax.lax.scan(run_block, jax.tree.map(jnp.zeros_like, trained), blocks)
-    return _rows(of_final), gradients
+    return _to_rows(of_final), gradients
 
 
 def _gather_output_layer(layout: Layout, weights: Arrays, head: str) -> Arrays:
-    """Once, and not again for every block."""
+    """Gather its FSDP shards once, and not again for every token block."""
     key = output_key(layout)
-    return weights | {key: layout.pin(weights[key], (TP,))} if head == "logits" and key in weights else weights
+    if head != "logits" or key not in weights:
+        return weights
+    return weights | {key: layout.pin(weights[key], (TP,))}
 
 
-def _blocks(batch: Batch, *arrays: Any) -> list[jax.Array]:
+def _to_blocks(batch: Batch, *arrays: Any) -> list[jax.Array]:
     """From [rows, length, ...] to [blocks, rows, block, ...]."""
     return [array.reshape(*batch.slots.shape, -1, *array.shape[2:]).swapaxes(0, 1) for array in arrays]
 
 
-def _rows(blocks: jax.Array) -> jax.Array:
-    return blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1, blocks.shape[3])
+def _to_rows(blocks: jax.Array) -> jax.Array:
+    """From [blocks, rows, block, width] to [rows, length, width]."""
+    _, rows, _, width = blocks.shape
+    return blocks.swapaxes(0, 1).reshape(rows, -1, width)
 
 
 def _add(first: Arrays, second: Arrays) -> Arrays:

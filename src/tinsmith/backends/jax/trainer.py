@@ -16,7 +16,8 @@ from tinsmith.backends.jax.adapters import Bank, add_gradients
 from tinsmith.backends.jax.devices import out_of_memory, room_for
 from tinsmith.backends.jax.layout import Layout, power_of_two
 from tinsmith.backends.jax.packing import Batch, Limits, Piece, assemble, plan
-from tinsmith.backends.jax.tensors import AdapterTensors, Arrays, ShardedTensors, load_arrays
+from tinsmith.backends.jax.stacking import Arrays
+from tinsmith.backends.jax.tensors import AdapterTensors, ShardedTensors, load_arrays
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes

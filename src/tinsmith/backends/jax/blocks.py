@@ -1,0 +1,153 @@
+"""The JAX implementation of each block that `tinsmith.families.blocks` describes.
+
+A block is made for one batch, outside the scan over the layers. Its weights come with each call, by local name.
+Activations are [rows, tokens, channels].
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tinsmith.backends.jax import attention, kv_cache
+from tinsmith.backends.jax.kv_cache import Cache
+from tinsmith.backends.jax.layout import Layout
+from tinsmith.backends.jax.operations import Adapt, lora_factors, product, rms_norm
+from tinsmith.backends.jax.stacking import Arrays
+from tinsmith.families.blocks import AttentionConfig, MlpConfig
+from tinsmith.families.tensors import FusedLinear
+
+
+@dataclass(frozen=True)
+class PackedSequences:
+    """Tells a layer's mixer which tokens of a training row belong together."""
+
+    starts: jax.Array
+    """int32 [rows, tokens]: where each token's sequence starts."""
+    stops: jax.Array
+    """int32 [rows, tokens]: where the next one does."""
+
+
+@dataclass(frozen=True)
+class PagedSequences:
+    """Tells a layer's mixer where its rows lie in the KV cache. Each row is consecutive tokens of one sequence."""
+
+    positions: jax.Array
+    """int32 [rows, tokens], with -1 for padding."""
+    pages: jax.Array
+    """int32 [rows, pages]: each sequence's pages in this layer."""
+    cells: jax.Array
+    """int32 [rows, tokens]: where each token's key and value go, with `NOWHERE` for padding."""
+
+
+class Block:
+    """What all blocks have: linear modules, to whose outputs the batch's adapters add."""
+
+    def __init__(self, layout: Layout, adapt: Adapt) -> None:
+        self._layout = layout
+        self._adapt = adapt
+
+    def _project(self, weights: Arrays, projection: FusedLinear, x: jax.Array) -> list[jax.Array]:
+        """The output of each of the projection's modules."""
+        outputs = []
+        for linear in projection.linears:
+            name = f"{linear.module}.weight"
+            y = product(x, weights[name].astype(x.dtype))
+            factors = lora_factors(self._layout, weights, name, x, self._adapt)
+            if factors is not None:
+                y += product(*factors).reshape(y.shape)
+            if projection.bias:
+                y += weights[f"{linear.module}.bias"].astype(y.dtype)
+            outputs.append(y)
+        return outputs
+
+
+class Attention(Block):
+    """Causal grouped-query attention, over packed rows in training and over the KV cache in sampling."""
+
+    saved_axes = attention.HEADS
+    """How what `packed` saves is split over the mesh."""
+
+    def __init__(self, layout: Layout, config: AttentionConfig, positions: jax.Array, adapt: Adapt) -> None:
+        super().__init__(layout, adapt)
+        self._config = config
+        self._qkv, self._output = config.projections
+        angles = positions[..., None, None].astype(jnp.float32) * config.rope.frequencies(config.head_dim)
+        self._cos = jnp.cos(angles)
+        self._sin = jnp.sin(angles)
+
+    @staticmethod
+    def split_counts(config: AttentionConfig) -> dict[str, int]:
+        """What tensor parallelism must divide. Key-value heads need not divide, as they are repeated."""
+        return {"attention heads": config.num_heads, "key channels": config.num_kv_heads * config.head_dim}
+
+    @staticmethod
+    def saved_width(config: AttentionConfig) -> int:
+        """About how many numbers `packed` saves for one token."""
+        return config.num_heads * config.head_dim
+
+    def packed(self, weights: Arrays, x: jax.Array, sequences: PackedSequences, saved: Any) -> tuple[jax.Array, Any]:
+        """The output, and what to save for the backward pass.
+
+        The forward pass gives `None` for `saved`. The backward pass gives what was saved, and differentiates the call.
+        """
+        qkv = self._queries_keys_values(weights, x)
+        starts, stops = sequences.starts, sequences.stops
+        if saved is None:
+            saved = attention.packed(self._layout, starts, *qkv)
+        attended = attention.saved_outputs(self._layout, starts, stops, qkv, saved)
+        return self._project_output(weights, attended), saved
+
+    def paged(self, weights: Arrays, x: jax.Array, sequences: PagedSequences, cache: Cache) -> tuple[jax.Array, Cache]:
+        """The output, and the cache with these tokens in it."""
+        q, k, v = self._queries_keys_values(weights, x)
+        cache = kv_cache.store(self._layout, cache, sequences.cells, [k, v])
+        keys, values = cache
+        attended = attention.paged(self._layout, q, keys, values, sequences.pages, sequences.positions)
+        return self._project_output(weights, attended), cache
+
+    def _queries_keys_values(self, weights: Arrays, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Each is [rows, tokens, heads, head_dim]."""
+        config = self._config
+        by_head = (*x.shape[:2], -1, config.head_dim)
+        q, k, v = (y.reshape(by_head) for y in self._project(weights, self._qkv, x))
+        if config.qk_norm:
+            q_norm, k_norm = config.norms
+            q = rms_norm(self._layout, q, weights[f"{q_norm.module}.weight"])
+            k = rms_norm(self._layout, k, weights[f"{k_norm.module}.weight"])
+        copies = self._layout.kv_heads // config.num_kv_heads
+        return self._rotate(q), self._rotate(k).repeat(copies, axis=2), v.repeat(copies, axis=2)
+
+    def _rotate(self, x: jax.Array) -> jax.Array:
+        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        halves = [first * self._cos - second * self._sin, second * self._cos + first * self._sin]
+        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+
+    def _project_output(self, weights: Arrays, attended: jax.Array) -> jax.Array:
+        (y,) = self._project(weights, self._output, attended.reshape(*attended.shape[:2], -1))
+        return y
+
+
+class Mlp(Block):
+    """A dense SwiGLU MLP."""
+
+    def __init__(self, layout: Layout, config: MlpConfig, adapt: Adapt) -> None:
+        super().__init__(layout, adapt)
+        self._gate_up, self._down = config.projections
+
+    @staticmethod
+    def split_counts(config: MlpConfig) -> dict[str, int]:
+        """What tensor parallelism must divide."""
+        return {"MLP channels": config.intermediate_size}
+
+    def __call__(self, weights: Arrays, x: jax.Array) -> jax.Array:
+        gate, up = self._project(weights, self._gate_up, x)
+        activated = jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
+        (y,) = self._project(weights, self._down, activated.astype(x.dtype))
+        return y
+
+
+MIXERS = {AttentionConfig: Attention}
+MLPS = {MlpConfig: Mlp}
+"""The blocks that this backend has, by the type of their config."""
