@@ -6,7 +6,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinsmith.backends.jax.packing import Limits, assemble, plan
+from tinsmith.backends.jax.packing import Limits, plan_rows, scored_cells, stack_rows
+from tinsmith.batching.slices import whole_slices
 from tinsmith.protocol.training import Examples, Segment
 
 BLOCK, ROW_LENGTHS = 4, (8, 32)
@@ -28,10 +29,12 @@ def numbered_segments(recipes):
 def test_datums_are_packed_whole_in_order_and_within_the_limits(recipes, limits, rows):
     layout = SimpleNamespace(rows=rows, sizes=SimpleNamespace(block=BLOCK, row_lengths=ROW_LENGTHS))
     segments, found, tokens = numbered_segments(recipes), [], []
-    for length, pieces in plan(layout, segments, limits):
-        batch = assemble(layout, [piece.cut_from(segments) for piece in pieces], pieces, SLOTS, length, 1)
+    for packed in plan_rows(layout, whole_slices(segments), limits):
+        batch, length = stack_rows(layout, packed, SLOTS, 1), len(packed[0])
+        assert batch.tokens.shape == (rows, length)
+        assert ((batch.stops - batch.starts)[batch.tokens == 0] == 1).all()
         assert length in ROW_LENGTHS or (batch.stops - batch.starts).max() > max(length // 2, ROW_LENGTHS[-1])
-        assert len({segments[piece.segment].model_id for piece in pieces}) <= limits.models
+        assert len({part.model_id for part, _ in scored_cells(packed)}) <= limits.models
         np.testing.assert_equal(batch.targets[..., 0], -batch.tokens)
         for row, real in enumerate(batch.tokens > 0):
             starts = np.unique(batch.starts[row, real])
@@ -39,7 +42,7 @@ def test_datums_are_packed_whole_in_order_and_within_the_limits(recipes, limits,
             assert real.sum() <= limits.tokens or len(starts) == 1
             found += [(batch.slots[row, start // BLOCK], batch.stops[row, start] - start) for start in starts]
             tokens += batch.tokens[row, real].tolist()
-        for piece in pieces:
-            assert set(batch.slots.repeat(BLOCK, axis=1)[piece.cells]) == {SLOTS[segments[piece.segment].model_id]}
+        for part, (row, columns, _) in scored_cells(packed):
+            assert set(batch.slots.repeat(BLOCK, axis=1)[row, columns]) == {SLOTS[part.model_id]}
     assert found == [(SLOTS[model_id], length) for model_id, lengths in recipes for length in lengths]
     assert tokens == list(range(1, len(tokens) + 1))

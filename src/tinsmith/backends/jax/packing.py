@@ -1,32 +1,41 @@
-"""Laying datums into micro-batches of a few fixed shapes."""
+"""Micro-batches of a few fixed shapes: one packed row for each data-parallel shard.
 
-from collections import deque
+`tinsmith.batching` cuts and packs each row. This module chooses the rows' length, and stacks them into arrays.
+"""
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tinsmith.backends.jax.adapters import NO_SLOT
 from tinsmith.backends.jax.layout import Layout, Traced, power_of_two
-from tinsmith.batching.packed import round_up
-from tinsmith.protocol.training import Segment
+from tinsmith.batching.packed import PackedBatch, pack, round_up
+from tinsmith.batching.planner import cut
+from tinsmith.batching.slices import SegmentSlice, count_tokens
 
 SHORT_BATCHES = 3
 """A remainder goes into short rows if about this many micro-batches of them hold it."""
 
 
 class Batch(NamedTuple):
-    """All are int32 [rows, length], but for `targets` [rows, length, K] and `slots` [rows, blocks].
+    """A micro-batch as the compiled passes take it. All are int32, and [rows, length] unless they say otherwise.
 
-    A model's tokens start on a new block. A padding token is a sequence by itself.
+    Each model's tokens start on a new token block. A padding token is a sequence by itself.
     """
 
     tokens: Traced
     starts: Traced
+    """Where each token's sequence starts."""
     stops: Traced
+    """Where the next sequence does."""
     targets: Traced
+    """[rows, length, K]"""
     slots: Traced
+    """[rows, blocks]: the slot of each token block's adapter."""
+    positions: Traced
 
 
 @dataclass(frozen=True)
@@ -38,106 +47,110 @@ class Limits:
     models: int
 
 
-@dataclass
-class Piece:
-    """The datums `first` to `stop` of a segment, which lie in one row from `start` to `end`."""
-
-    segment: int
-    first: int
-    stop: int
-    row: int
-    start: int
-    end: int
-
-    @property
-    def cells(self) -> tuple[int, slice]:
-        return self.row, slice(self.start, self.end)
-
-    def cut_from(self, segments: Sequence[Segment]) -> Segment:
-        whole = segments[self.segment]
-        return Segment(whole.model_id, whole.examples.datums(self.first, self.stop))
-
-    def tokens_in(self, segments: Sequence[Segment]) -> slice:
-        """Which of its segment's tokens it has."""
-        offsets = segments[self.segment].examples.offsets
-        return slice(offsets[self.first], offsets[self.stop])
-
-
-class _Datum(NamedTuple):
-    model_id: str
-    segment: int
-    number: int
-    length: int
-
-
-def plan(layout: Layout, segments: Sequence[Segment], limits: Limits) -> Iterator[tuple[int, list[Piece]]]:
-    """The row length and the pieces of each micro-batch. Datums stay whole and in order."""
-    waiting = deque(
-        _Datum(segment.model_id, index, number, length)
-        for index, segment in enumerate(segments)
-        for number, length in enumerate(segment.examples.lengths.tolist())
-    )
-    left = sum(datum.length for datum in waiting)
+def plan_rows(layout: Layout, slices: Sequence[SegmentSlice], limits: Limits) -> Iterator[list[PackedBatch]]:
+    """The rows of each micro-batch, which are equally long. Datums stay whole and in order."""
+    waiting = [part for part in slices if len(part)]
     while waiting:
-        length = _row_length(layout, waiting, left, limits)
-        models: set[str] = set()
-        pieces = [piece for row in range(layout.rows) for piece in _fill(layout, waiting, row, length, models, limits)]
-        left -= sum(piece.end - piece.start for piece in pieces)
-        yield length, pieces
+        length = _row_length(layout, waiting, limits)
+        earlier: list[SegmentSlice] = []
+        rows = []
+        for _ in range(layout.rows):
+            row = _next_row(waiting, earlier, length, layout.sizes.block, limits)
+            waiting = _remainder(waiting, row)
+            earlier += row
+            rows.append(pack(row, rows=length, align=layout.sizes.block))
+        yield rows
 
 
-def assemble(
-    layout: Layout,
-    parts: Sequence[Segment],
-    pieces: Sequence[Piece],
-    slots: Mapping[str, int],
-    length: int,
-    width: int,
-) -> Batch:
-    """`parts` has the datums of each piece."""
-    block, shape = layout.sizes.block, (layout.rows, length)
-    places = np.broadcast_to(np.arange(length, dtype=np.int32), shape)
-    no_slots = np.full((layout.rows, length // block), NO_SLOT, np.int32)
-    batch = Batch(np.zeros(shape, np.int32), places.copy(), places + 1, np.zeros((*shape, width), np.int32), no_slots)
-    for part, piece in zip(parts, pieces, strict=True):
-        examples = part.examples
-        batch.tokens[piece.cells] = examples.tokens
-        batch.starts[piece.cells] = piece.start + examples.offsets[:-1].repeat(examples.lengths)
-        batch.stops[piece.cells] = piece.start + examples.offsets[1:].repeat(examples.lengths)
-        batch.targets[piece.cells][:, : examples.targets.shape[1]] = examples.targets
-        batch.slots[piece.row, piece.start // block : -(-piece.end // block)] = slots.get(part.model_id, NO_SLOT)
-    return batch
+def empty_rows(layout: Layout, length: int) -> list[PackedBatch]:
+    """A micro-batch of only padding."""
+    return [pack([], rows=length)] * layout.rows
 
 
-def _row_length(layout: Layout, waiting: deque[_Datum], left: int, limits: Limits) -> int:
+def scored_cells(rows: Sequence[PackedBatch]) -> Iterator[tuple[SegmentSlice, tuple[int, np.ndarray, slice]]]:
+    """Each slice, and the index of its targets or scores in an array of [rows, length, K]."""
+    for number, row in enumerate(rows):
+        first = 0
+        for part in row.slices:
+            tokens = row.scored_rows[first : first + len(part)]
+            yield part, (number, tokens, slice(part.examples.targets.shape[1]))
+            first += len(part)
+
+
+def stack_rows(layout: Layout, rows: Sequence[PackedBatch], slots: Mapping[str, int], width: int) -> Batch:
+    """`slots` has the slot of each model that is an adapter, and `width` is the K that targets are padded to."""
+    targets = np.zeros((len(rows), len(rows[0]), width), np.int32)
+    for part, cells in scored_cells(rows):
+        targets[cells] = part.examples.targets
+    starts, stops = zip(*(_sequence_bounds(row) for row in rows), strict=True)
+    return Batch(
+        tokens=np.array([row.tokens for row in rows], np.int32),
+        starts=np.array(starts, np.int32),
+        stops=np.array(stops, np.int32),
+        targets=targets,
+        slots=np.array([_block_slots(row, slots, layout.sizes.block) for row in rows], np.int32),
+        positions=np.array([row.positions for row in rows], np.int32),
+    )
+
+
+def _sequence_bounds(row: PackedBatch) -> tuple[np.ndarray, np.ndarray]:
+    """The `starts` and `stops` of a row. A short datum leaves much padding, which must not attend to all of itself."""
+    indices = np.arange(len(row))
+    counts = [count for _, count in row.runs]
+    is_padding = np.repeat([model_id is None for model_id, _ in row.runs], counts)
+    first_keys, _ = row.key_ranges()
+    starts = np.where(is_padding, indices, first_keys)
+    return starts, np.searchsorted(starts, indices, side="right")
+
+
+def _block_slots(row: PackedBatch, slots: Mapping[str, int], block: int) -> np.ndarray:
+    """A token block has the slot of its first token."""
+    run_slots = [NO_SLOT if model_id is None else slots.get(model_id, NO_SLOT) for model_id, _ in row.runs]
+    counts = [count for _, count in row.runs]
+    return np.repeat(run_slots, counts)[::block]
+
+
+def _row_length(layout: Layout, waiting: Sequence[SegmentSlice], limits: Limits) -> int:
+    """The longest that the limits allow, unless a shorter one will do or the next datum needs more."""
+    lengths = np.concatenate([part.examples.lengths for part in waiting])
     longest = round_up(limits.tokens, layout.sizes.block)
-    if waiting[0].length > longest:
-        return max(layout.sizes.block, power_of_two(waiting[0].length))
-    for length in (length for length in layout.sizes.row_lengths if length < longest):
-        if left <= SHORT_BATCHES * layout.rows * length and all(datum.length <= length for datum in waiting):
+    if lengths[0] > longest:
+        return max(layout.sizes.block, power_of_two(lengths[0]))
+    for length in layout.sizes.row_lengths:
+        if length >= longest:
+            break
+        is_remainder = count_tokens(waiting) <= SHORT_BATCHES * layout.rows * length
+        if is_remainder and lengths.max() <= length:
             return length
         if limits.datums:
-            count = min(len(waiting), limits.datums * layout.rows)
-            if max(waiting[index].length for index in range(count)) * limits.datums <= length:
+            next_lengths = lengths[: limits.datums * layout.rows]
+            if int(next_lengths.max()) * limits.datums <= length:
                 return length
     return longest
 
 
-def _fill(
-    layout: Layout, waiting: deque[_Datum], row: int, length: int, models: set[str], limits: Limits
-) -> list[Piece]:
-    """Take datums for one row, and add their models to `models`. A datum over the limit of tokens goes by itself."""
-    pieces: list[Piece] = []
-    end, count, model_id = 0, 0, None
-    while waiting and count != limits.datums:
-        datum = waiting[0]
-        start = end if datum.model_id == model_id else round_up(end, layout.sizes.block)
-        end, count, model_id = start + datum.length, count + 1, datum.model_id
-        if end > length or (pieces and end > limits.tokens) or len(models | {model_id}) > limits.models:
-            break
-        models.add(waiting.popleft().model_id)
-        if pieces and pieces[-1].segment == datum.segment:
-            pieces[-1].stop, pieces[-1].end = datum.number + 1, end
-        else:
-            pieces.append(Piece(datum.segment, datum.number, datum.number + 1, row, start, end))
-    return pieces
+def _next_row(
+    waiting: Sequence[SegmentSlice], earlier: list[SegmentSlice], length: int, block: int, limits: Limits
+) -> list[SegmentSlice]:
+    """The datums that fill a row, after the `earlier` rows of its micro-batch. None do if the next one cannot join."""
+    may_join = partial(_has_slot, limits.models, earlier)
+    if not waiting or waiting[0].examples.lengths[0] > length or not may_join([], waiting[0]):
+        return []
+    return next(cut(waiting, min(length, limits.tokens), limits.datums, may_join, align=block))
+
+
+def _has_slot(slots: int, earlier: list[SegmentSlice], row: list[SegmentSlice], part: SegmentSlice) -> bool:
+    models = {each.model_id for each in (*earlier, *row, part)}
+    return len(models) <= slots
+
+
+def _remainder(waiting: list[SegmentSlice], row: Sequence[SegmentSlice]) -> list[SegmentSlice]:
+    """What is left when a row has been cut from the front. Only the row's last slice can have been cut short."""
+    if not row:
+        return waiting
+    last = waiting[len(row) - 1]
+    taken = len(row[-1].examples.lengths)
+    total = len(last.examples.lengths)
+    if taken == total:
+        return waiting[len(row) :]
+    return [last.datums(taken, total), *waiting[len(row) :]]

@@ -42,8 +42,7 @@ def forward(layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, head:
     """The scores, as [rows, length, K] on every device, and what `backward` needs."""
     stacking = stacking_of(layout)
     stacked, outer = stacking.split(frozen | trained)
-    positions = jnp.arange(batch.starts.shape[1]) - batch.starts
-    layers = period_layers(layout, positions, by_block(outer.get(SCALES), batch.slots))
+    layers = period_layers(layout, batch.positions, by_block(outer.get(SCALES), batch.slots))
 
     def run_period(x: jax.Array, scanned: Any) -> tuple[jax.Array, Any]:
         inputs = []
@@ -79,8 +78,7 @@ def backward(
     stacking = stacking_of(layout)
     frozen_stacked, frozen_outer = stacking.split(frozen)
     trained_stacked, trained_outer = stacking.split(trained)
-    positions = jnp.arange(batch.starts.shape[1]) - batch.starts
-    layers = period_layers(layout, positions, by_block(trained_outer.get(SCALES), batch.slots))
+    layers = period_layers(layout, batch.positions, by_block(trained_outer.get(SCALES), batch.slots))
     of_final, of_outer = _back_through_head(layout, frozen_outer, trained_outer, batch, kept.final, of_scores, head)
 
     def run_period(of_x: jax.Array, scanned: Any) -> tuple[jax.Array, list[Arrays]]:
