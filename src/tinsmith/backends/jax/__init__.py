@@ -1,8 +1,10 @@
 """The JAX backend, for TPUs, GPUs and CPUs. It never imports torch. Trainer and sampler share the frozen weights."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from tinsmith.backends.base import Backend, Ranks
+from tinsmith.backends.assembly import assemble
+from tinsmith.backends.base import Backend, Ranks, Trainer
 from tinsmith.backends.jax.devices import choose_layout, start_jax
 from tinsmith.backends.jax.layout import Layout
 from tinsmith.backends.jax.runner import JaxRunner
@@ -10,12 +12,11 @@ from tinsmith.backends.jax.tensors import load_arrays
 from tinsmith.backends.jax.trainer import JaxTrainer
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
-from tinsmith.protocol.commands import Capabilities
 from tinsmith.protocol.settings import WorkerSettings
-from tinsmith.samplers.base import NoSampler, Sampler
+from tinsmith.samplers.base import Sampler
 from tinsmith.samplers.builtin.scheduler import Scheduler
 from tinsmith.weights.base_model import map_weights
-from tinsmith.weights.parameters import base_shapes
+from tinsmith.weights.parameters import stored_shapes
 
 HONOURED = (
     "tensor_parallel_size",
@@ -32,6 +33,33 @@ HONOURED = (
 )
 
 
+class JaxBuilder:
+    """Implements `Builder`: loads the base model onto the mesh, and builds a trainer and a sampler on it.
+
+    Of the `spare` bytes that each device has left, a third is the KV cache's and a third is for activations.
+    """
+
+    def __init__(self, layout: Layout, spare: int, settings: WorkerSettings, folder: Path) -> None:
+        self.arch = layout.arch
+        self.device_name = f"{layout.mesh.size} x {layout.mesh.local_devices[0].device_kind}, {layout.dtype}"
+        self._layout = layout
+        self._spare = spare
+        self._config = settings.config
+        self._folder = folder
+        self._stored = map_weights(folder, stored_shapes(layout.arch))
+        self._base = load_arrays(layout, self._stored, layout.dtype)
+
+    def build_sampler(self) -> tuple[Sampler, int]:
+        adapter_slots = self._config.max_lora_adapters or self._layout.sizes.slots
+        runner = JaxRunner(self._layout, self._base, self._spare // 3, adapter_slots)
+        return Scheduler(runner, self._folder), runner.limits.max_tokens
+
+    def build_trainer(self, release_memory: Callable[[], None]) -> tuple[Trainer, int]:
+        """The trainer has its own share of the memory, so it never asks for the sampler's."""
+        trainer = JaxTrainer(self._layout, self._config, self._base, self._stored, self._spare)
+        return trainer, self._layout.rows * trainer.tokens_per_row
+
+
 def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     config = settings.config
     config.refuse_all_but(HONOURED, "jax")
@@ -43,17 +71,5 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
 
 
 def build_on(layout: Layout, spare: int, settings: WorkerSettings, folder: Path) -> Backend:
-    """Of each device's `spare` bytes, a third is the KV cache's and a third is for activations."""
-    arch, config = layout.arch, settings.config
-    stored = map_weights(folder, base_shapes(arch, "value" if arch.classifier else "logits"))
-    base = load_arrays(layout, stored, layout.dtype)
-    trainer = JaxTrainer(layout, config, base, stored, spare)
-    sampler: Sampler = NoSampler()
-    max_sample_tokens = arch.context_length
-    if not arch.classifier and not settings.vllm:
-        runner = JaxRunner(layout, base, spare // 3, config.max_lora_adapters or layout.sizes.slots)
-        sampler, max_sample_tokens = Scheduler(runner, folder), runner.limits.max_tokens
-    device = f"{layout.mesh.size} x {layout.mesh.local_devices[0].device_kind}, {layout.dtype}"
-    tokens_per_pass = layout.rows * trainer.tokens_per_row
-    capabilities = Capabilities(device, tokens_per_pass, max_sample_tokens, full_fine_tuning=True, value_heads=True)
-    return Backend(trainer, sampler, capabilities)
+    """The backend on a given layout, whose devices each have `spare` bytes beside the base model."""
+    return assemble(JaxBuilder(layout, spare, settings, folder), settings)
