@@ -1,4 +1,4 @@
-"""The contract on the JAX backend: whole on one device, and its numbers for each family and mesh."""
+"""The contract on the JAX backend: whole on one device, and its numbers on each mesh."""
 
 import pytest
 
@@ -98,6 +98,16 @@ class TestFullWeightsOnMeshes(OnEveryMesh, parity.FullWeightsParity, parity.Full
 @pytest.mark.long
 class TestFullValueOnMeshes(OnEveryMesh, parity.FullValueParity):
     pass
+
+
+@pytest.mark.long
+class TestWindowsOnAMesh(parity.LoraParity, parity.SamplerParity):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def worker(cls):
+        mesh = dict(fully_sharded_data_parallel_size=2, tensor_parallel_size=2)
+        with Worker(tiny_model("qwen2-windows"), "jax", **mesh) as worker:
+            yield worker
 
 
 @pytest.mark.long

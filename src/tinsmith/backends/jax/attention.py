@@ -20,6 +20,16 @@ CACHE = (None, TP)
 FEWEST_KERNEL_ROWS = 16
 SEQUENCES_PER_LOOP = 32
 """In plain XLA these go through their pages together, as far as the longest of them."""
+NO_KEYS = 1 << 30
+"""The first key of a query that is padding, and so attends to nothing."""
+
+
+def within_window(starts: jax.Array, stops: jax.Array, window: jax.Array | None) -> tiles.Pair:
+    """From the bounds of each token's sequence to its first key and the end of its queries. All are [rows, tokens]."""
+    if window is None:
+        return starts, stops
+    indices = jnp.arange(starts.shape[1])
+    return jnp.maximum(starts, indices - window + 1), jnp.minimum(stops, indices + window)
 
 
 def packed(
@@ -81,12 +91,16 @@ def paged(
     values: jax.Array,  # [cells, kv_heads, head_dim]
     pages: jax.Array,  # int32 [rows, pages]: each sequence's pages, from position 0.
     positions: jax.Array,  # int32 [rows, tokens], with -1 for padding.
+    window: jax.Array | None = None,  # int32 []
 ) -> jax.Array:
-    """The outputs, shaped like `q`."""
+    """The outputs, shaped like `q`. Cells outside the window of all a row's tokens may hold anything."""
+    starts = None
+    if window is not None:
+        pages, positions, starts = _skip_to_window(layout.sizes.page, pages, positions, window)
     positions = jnp.maximum(positions, 0)
     run = _paged_kernel if layout.kernels else _paged_loop
 
-    def on_shard(q: Any, keys: Any, values: Any, pages: Any, positions: Any) -> jax.Array:
+    def on_shard(q: Any, keys: Any, values: Any, pages: Any, positions: Any, starts: Any) -> jax.Array:
         rows, tokens, heads, head_dim = q.shape
         kv_heads = keys.shape[1]
         group = heads // kv_heads
@@ -94,13 +108,29 @@ def paged(
         q = q.reshape(rows, tokens, kv_heads, group, head_dim).swapaxes(1, 2)
         q = q.reshape(rows, kv_heads, tokens * group, head_dim)
         positions = positions.repeat(group, axis=1)
-        outputs = run(layout, q, keys, values, pages, positions)
+        if starts is not None:
+            starts = starts.repeat(group, axis=1)
+        outputs = run(layout, q, keys, values, pages, positions, starts)
         outputs = outputs.reshape(rows, kv_heads, tokens, group, head_dim).swapaxes(1, 2)
         return outputs.reshape(rows, tokens, heads, head_dim)
 
     by_head = (None, None, TP)
-    sharded = layout.per_shard(on_shard, (by_head, CACHE, CACHE, (), ()), by_head)
-    return sharded(q, keys, values, pages, positions)
+    sharded = layout.per_shard(on_shard, (by_head, CACHE, CACHE, (), (), ()), by_head)
+    return sharded(q, keys, values, pages, positions, starts)
+
+
+def _skip_to_window(
+    page_size: int, pages: jax.Array, positions: jax.Array, window: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Drop each row's pages that lie before its window, so that its cost does not grow with its sequence.
+
+    Returns the remaining pages, and each query's position and first key, counted from the first of those pages.
+    """
+    starts = jnp.maximum(positions - window + 1, 0)
+    skipped_pages = starts[:, :1] // page_size
+    pages = jnp.take_along_axis(pages, skipped_pages + jnp.arange(pages.shape[1]), axis=1, mode="clip")
+    skipped_tokens = skipped_pages * page_size
+    return pages, positions - skipped_tokens, jnp.where(positions < 0, NO_KEYS, starts - skipped_tokens)
 
 
 def _over_tiles(
@@ -180,23 +210,26 @@ def _paged_loop(
     values: jax.Array,  # [cells, kv_heads, head_dim]
     pages: jax.Array,  # int32 [rows, pages]
     positions: jax.Array,  # int32 [rows, queries]
+    starts: jax.Array | None,  # int32 [rows, queries]
 ) -> jax.Array:
     page_size = layout.sizes.page
     key_pages = keys.reshape(-1, page_size, *keys.shape[1:])
     value_pages = values.reshape(-1, page_size, *values.shape[1:])
 
     def run_group(inputs: Any) -> jax.Array:
-        q, pages, positions = inputs
+        q, pages, positions, starts = inputs
 
         def read_page(index: Any) -> tiles.Pair:
             k = jnp.take(key_pages, pages[:, index], axis=0, mode="clip")
             v = jnp.take(value_pages, pages[:, index], axis=0, mode="clip")
             return k.swapaxes(1, 2), v.swapaxes(1, 2)
 
-        return tiles.paged_outputs(q, positions[:, None], page_size, read_page)
+        if starts is not None:
+            starts = starts[:, None]
+        return tiles.paged_outputs(q, positions[:, None], page_size, read_page, starts)
 
     together = math.gcd(len(q), SEQUENCES_PER_LOOP)
-    groups = jax.tree.map(lambda array: array.reshape(-1, together, *array.shape[1:]), (q, pages, positions))
+    groups = jax.tree.map(lambda array: array.reshape(-1, together, *array.shape[1:]), (q, pages, positions, starts))
     return jax.lax.map(run_group, groups).reshape(q.shape)
 
 
@@ -207,6 +240,7 @@ def _paged_kernel(
     values: jax.Array,  # [cells, kv_heads, head_dim]
     pages: jax.Array,  # int32 [rows, pages]
     positions: jax.Array,  # int32 [rows, queries]
+    starts: jax.Array | None,  # int32 [rows, queries]
 ) -> jax.Array:
     """A program for each head, row and tile of queries."""
     page_size = layout.sizes.page
@@ -223,22 +257,29 @@ def _paged_kernel(
         values: Any,  # [cells, head_dim]
         pages: Any,  # int32 [pages]
         positions: Any,  # int32 [size]
+        starts: Any,  # int32 [size], or None
         outputs: Any,  # [size, head_dim]
     ) -> None:
         def read_page(index: Any) -> tiles.Pair:
             cells = pl.ds(pages[index] * page_size, page_size)
             return keys[cells, :], values[cells, :]
 
-        outputs[...] = tiles.paged_outputs(q[...], positions[...], page_size, read_page)
+        if starts is not None:
+            starts = starts[...]
+        outputs[...] = tiles.paged_outputs(q[...], positions[...], page_size, read_page, starts)
 
     own_vectors = pl.BlockSpec((None, None, size, head_dim), lambda head, row, tile: (row, head, tile, 0))
     own_head = pl.BlockSpec((len(keys), None, head_dim), lambda head, row, tile: (0, head, 0))
     own_pages = pl.BlockSpec((None, pages.shape[1]), lambda head, row, tile: (row, 0))
     own_positions = pl.BlockSpec((None, size), lambda head, row, tile: (row, tile))
-    reads = [own_vectors, own_head, own_head, own_pages, own_positions]
+    own_starts = None
+    if starts is not None:
+        starts = jnp.pad(starts, ((0, 0), padding), constant_values=NO_KEYS)
+        own_starts = own_positions
+    reads = [own_vectors, own_head, own_head, own_pages, own_positions, own_starts]
     grid = (kv_heads, rows, padded // size)
     call = _kernel(layout, paged_attention, grid, reads, own_vectors, jax.ShapeDtypeStruct(q.shape, q.dtype))
-    return call(q, keys, values, pages, positions)[:, :, :queries]
+    return call(q, keys, values, pages, positions, starts)[:, :, :queries]
 
 
 def _kernel(

@@ -27,6 +27,7 @@ class PackedSequences:
     """int32 [rows, tokens]: where each token's sequence starts."""
     stops: jax.Array
     """int32 [rows, tokens]: where the next one does."""
+    window: jax.Array | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class PagedSequences:
     """int32 [rows, pages]: each sequence's pages in this layer."""
     cells: jax.Array
     """int32 [rows, tokens]: where each token's key and value go, with `NOWHERE` for padding."""
+    window: jax.Array | None
 
 
 class Block:
@@ -74,8 +76,8 @@ class Attention(Block):
         self._config = config
         self._qkv, self._output = config.projections
         angles = positions[..., None, None].astype(jnp.float32) * config.rope.frequencies(config.head_dim)
-        self._cos = jnp.cos(angles)
-        self._sin = jnp.sin(angles)
+        self._cos = jnp.cos(angles) * config.rope.attention_factor
+        self._sin = jnp.sin(angles) * config.rope.attention_factor
 
     @staticmethod
     def split_counts(config: AttentionConfig) -> dict[str, int]:
@@ -93,7 +95,7 @@ class Attention(Block):
         The forward pass gives `None` for `saved`. The backward pass gives what was saved, and differentiates the call.
         """
         qkv = self._queries_keys_values(weights, x)
-        starts, stops = sequences.starts, sequences.stops
+        starts, stops = attention.within_window(sequences.starts, sequences.stops, sequences.window)
         if saved is None:
             saved = attention.packed(self._layout, starts, *qkv)
         attended = attention.saved_outputs(self._layout, starts, stops, qkv, saved)
@@ -104,7 +106,9 @@ class Attention(Block):
         q, k, v = self._queries_keys_values(weights, x)
         cache = kv_cache.store(self._layout, cache, sequences.cells, [k, v])
         keys, values = cache
-        attended = attention.paged(self._layout, q, keys, values, sequences.pages, sequences.positions)
+        attended = attention.paged(
+            self._layout, q, keys, values, sequences.pages, sequences.positions, sequences.window
+        )
         return self._project_output(weights, attended), cache
 
     def _queries_keys_values(self, weights: Arrays, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -46,9 +46,9 @@ def advance(
 
     def run_period(carry: tuple[jax.Array, Cache], inputs: Any) -> tuple[tuple[jax.Array, Cache], None]:
         x, cache = carry
-        for layer, layer_weights, first_page in zip(layers, *inputs, strict=True):
+        for layer, layer_weights, window, first_page in zip(layers, *inputs, strict=True):
             layer_cells = jnp.where(is_padding, NOWHERE, first_page * page_size + cells)
-            sequences = PagedSequences(rows.positions, first_page + rows.pages, layer_cells)
+            sequences = PagedSequences(rows.positions, first_page + rows.pages, layer_cells, window)
             x, cache = layer.paged(layer_weights, x, sequences, cache)
             x = layout.pin(x)
         return (x, cache), None
@@ -56,7 +56,7 @@ def advance(
     first_pages = jnp.arange(layout.arch.num_layers) * pages_per_layer(layout, cache)
     stacked_first_pages = [first_pages[index :: len(layers)] for index in range(len(layers))]
     x = layout.pin(embed(layout, outer, tokens))
-    (x, cache), _ = jax.lax.scan(run_period, (x, cache), (stacked, stacked_first_pages))
+    (x, cache), _ = jax.lax.scan(run_period, (x, cache), (stacked, stacking.windows, stacked_first_pages))
     return layout.pin(final_norm(layout, outer, x)), layout.pin(cache, attention.CACHE)
 
 

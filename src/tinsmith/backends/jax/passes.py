@@ -47,18 +47,15 @@ def forward(layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, head:
     def run_period(x: jax.Array, scanned: Any) -> tuple[jax.Array, Any]:
         inputs = []
         attended = []
-        for (
-            layer,
-            weights,
-        ) in zip(layers, *scanned, strict=True):
+        for layer, weights, window in zip(layers, *scanned, strict=True):
             inputs.append(x)
-            x, saved = layer.packed(weights, x, PackedSequences(batch.starts, batch.stops))
+            x, saved = layer.packed(weights, x, PackedSequences(batch.starts, batch.stops, window))
             x = layout.pin(x, ROWS)
             attended.append(saved)
         return x, (inputs, attended)
 
     embedded = layout.pin(embed(layout, outer, batch.tokens), ROWS)
-    final, (inputs, attended) = jax.lax.scan(run_period, embedded, (stacked,))
+    final, (inputs, attended) = jax.lax.scan(run_period, embedded, (stacked, stacking.windows))
     inputs = layout.pin(inputs, (None, *ROWS))
     attended = [
         layout.pin(saved, (None, *layer.mixer.saved_axes)) for layer, saved in zip(layers, attended, strict=True)
@@ -84,8 +81,8 @@ def backward(
     def run_period(of_x: jax.Array, scanned: Any) -> tuple[jax.Array, list[Arrays]]:
         of_layers: list[Arrays] = []
         in_order = list(zip(layers, *scanned, strict=True))
-        for layer, frozen_weights, trained_weights, x, saved in reversed(in_order):
-            sequences = PackedSequences(batch.starts, batch.stops)
+        for layer, frozen_weights, trained_weights, window, x, saved in reversed(in_order):
+            sequences = PackedSequences(batch.starts, batch.stops, window)
             recompute = partial(_recompute, layer, sequences, saved, frozen_weights)
             _, pull_back = jax.vjp(recompute, trained_weights, x)
             of_weights, of_x = pull_back(of_x)
@@ -93,7 +90,7 @@ def backward(
             of_layers.insert(0, of_weights)
         return of_x, of_layers
 
-    scanned = (frozen_stacked, trained_stacked, kept.inputs, kept.attended)
+    scanned = (frozen_stacked, trained_stacked, stacking.windows, kept.inputs, kept.attended)
     of_embedded, of_stacked = jax.lax.scan(run_period, layout.pin(of_final, ROWS), scanned, reverse=True)
     if EMBEDDING in trained:
         of_outer[EMBEDDING] = of_outer[EMBEDDING].at[batch.tokens].add(of_embedded.astype(jnp.float32))

@@ -24,6 +24,7 @@ from tinsmith.samplers.builtin.runner import (
     Limits,
     PrefillChunk,
     Scoring,
+    common_window,
 )
 from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
@@ -65,6 +66,7 @@ class JaxRunner:
             prefill_tokens=sizes.prefill_tiles * sizes.tile,
             context_length=arch.context_length,
             overlap=layout.platform != "cpu",
+            window=common_window(arch),
         )
 
     def publish(self, snapshot: int, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> int:

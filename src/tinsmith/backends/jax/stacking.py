@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from tinsmith.backends.jax.layout import FSDP, TP, Axes, Layout
 from tinsmith.families.blocks import AttentionConfig, LayerConfig
 from tinsmith.families.description import ModelDescription
@@ -18,6 +20,8 @@ from tinsmith.families.tensors import TensorSpec, lora_tensors
 Arrays = dict[str, Any]
 """By key: a tensor's `local_name`, or for a layer's tensor the `layer_key`."""
 STACKED = "layers."
+NO_WINDOW = 1 << 30
+"""The window of a layer that has none, where it is scanned together with layers that have one."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Stacking:
     def __init__(self, arch: ModelDescription) -> None:
         self.period = find_period(arch.layers)
         self.repeats = arch.num_layers // len(self.period)
+        self.windows = [_stack_windows(arch.layers[index :: len(self.period)]) for index in range(len(self.period))]
+        """For each layer of the period: int32 [repeats], or `None` if it has a window in no repeat."""
         self.placements: dict[str, Placement] = {}
         """By tensor name."""
         self.axes: dict[str, Axes] = {}
@@ -110,6 +116,13 @@ def _without_window(layer: LayerConfig) -> LayerConfig:
     if isinstance(layer.mixer, AttentionConfig):
         return replace(layer, mixer=replace(layer.mixer, window=None))
     return layer
+
+
+def _stack_windows(layers: Sequence[LayerConfig]) -> np.ndarray | None:
+    windows = [layer.mixer.window for layer in layers]
+    if all(window is None for window in windows):
+        return None
+    return np.array([min(window or NO_WINDOW, NO_WINDOW) for window in windows], np.int32)
 
 
 def _mesh_axes(tensor: TensorSpec) -> Axes:

@@ -136,6 +136,7 @@ def paged_outputs(
     positions: jax.Array,  # int32 [..., queries]
     page: int,  # The tokens in a page.
     read_page: Callable[[Any], Pair],  # The keys and values of the sequence's nth page, each [..., page, head_dim].
+    starts: jax.Array | None = None,  # int32 [..., queries]: each query's first key, if there is a window.
 ) -> jax.Array:
     """The outputs of queries that attend to their sequence's pages.
 
@@ -149,6 +150,9 @@ def paged_outputs(
         key_positions = _indices(index, page)
         is_used = key_positions[:, None] <= last
         visible = key_positions[None, :] <= positions[..., None]
+        if starts is not None:
+            is_used &= key_positions[:, None] >= starts.min(axis=-1)[..., None, None]
+            visible &= key_positions[None, :] >= starts[..., None]
         return k, jnp.where(is_used, v, jnp.zeros_like(v)), visible
 
     page_count = lax.div(positions.max(), page) + 1
