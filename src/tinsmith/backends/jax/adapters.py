@@ -25,7 +25,7 @@ SMALLEST_RANK = 32
 Name = TypeVar("Name", bound=Hashable)
 
 
-class Bank:
+class AdapterSlots:
     """A cache of adapters on the device, in slots of one rank. The trainer and the sampler each have one.
 
     An adapter of lower rank is padded with zeros, and the least recently used one gives up its slot.

@@ -25,7 +25,7 @@ class Rows(NamedTuple):
     """[rows, pages]: the page table."""
     slots: Traced
     """[rows]: the slot of each row's adapter."""
-    seats: Traced
+    sequence_slots: Traced
     """[rows]: the slot of each row's sequence in the running batch."""
 
 
@@ -37,7 +37,7 @@ def advance(
     stacking = stacking_of(layout)
     stacked, outer = stacking.split(weights)
     page_size = layout.sizes.page
-    drawn = jnp.take(last_drawn, rows.seats, mode="clip")
+    drawn = jnp.take(last_drawn, rows.sequence_slots, mode="clip")
     tokens = jnp.where(rows.tokens < 0, drawn[:, None], rows.tokens)
     is_padding = rows.positions < 0
     positions = jnp.maximum(rows.positions, 0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tinsmith.backends.jax.layout import Layout, Traced, compiled
 
-BLOCK = 512
+TOKENS_PER_RANGE = 512
 """A draw picks a range of this many tokens by its mass, then a token in it. That is exact, and needs little noise."""
 COLDEST = 1e-30
 """Lower temperatures are raised to this, whose inverse is still finite."""
@@ -33,8 +33,8 @@ def draw(layout: Layout, logits: jax.Array, draws: Draws, truncate: bool) -> tup
     log_total = jnp.log(mass.sum(axis=1))
     if truncate:
         mass = _truncated(logits, mass, draws)
-    padding = -mass.shape[1] % BLOCK
-    ranges = jnp.pad(mass, ((0, 0), (0, padding))).reshape(len(mass), -1, BLOCK)
+    padding = -mass.shape[1] % TOKENS_PER_RANGE
+    ranges = jnp.pad(mass, ((0, 0), (0, padding))).reshape(len(mass), -1, TOKENS_PER_RANGE)
     greedy = logits.argmax(axis=1)
     sampled = jax.vmap(_draw_row)(draws.keys, ranges)
     tokens = jnp.where(draws.temperature == 0, greedy, sampled)
@@ -50,7 +50,7 @@ def remember(layout: Layout, last_drawn: jax.Array, seats: jax.Array, tokens: ja
 
 
 @compiled(static=("count",))
-def likeliest(layout: Layout, logits: jax.Array, temperature: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def top_logprobs(layout: Layout, logits: jax.Array, temperature: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The ids and logprobs of each row's `count` likeliest tokens."""
     _, ids = jax.lax.top_k(logits, count)
     logprobs = jax.nn.log_softmax(_scaled(logits, temperature))
@@ -58,7 +58,7 @@ def likeliest(layout: Layout, logits: jax.Array, temperature: jax.Array, count: 
 
 
 @compiled()
-def look_up(layout: Layout, logits: jax.Array, targets: jax.Array) -> jax.Array:
+def target_logprobs(layout: Layout, logits: jax.Array, targets: jax.Array) -> jax.Array:
     """The logprobs of `targets`, and 0 for a target of -1."""
     logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), jnp.maximum(targets, 0), axis=1)
     return layout.pin(jnp.where(targets < 0, 0.0, logprobs))
@@ -71,10 +71,10 @@ def _scaled(logits: jax.Array, temperature: jax.Array) -> jax.Array:
 
 
 def _draw_row(key: jax.Array, ranges: jax.Array) -> jax.Array:
-    """`ranges` is the mass of each token, as [ranges, BLOCK]."""
+    """`ranges` is the mass of each token, as [ranges, TOKENS_PER_RANGE]."""
     range_key, token_key = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"))
     chosen = jax.random.categorical(range_key, jnp.log(ranges.sum(axis=1)))
-    return chosen * BLOCK + jax.random.categorical(token_key, jnp.log(ranges[chosen]))
+    return chosen * TOKENS_PER_RANGE + jax.random.categorical(token_key, jnp.log(ranges[chosen]))
 
 
 def _truncated(logits: jax.Array, mass: jax.Array, draws: Draws) -> jax.Array:

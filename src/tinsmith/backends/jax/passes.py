@@ -24,7 +24,7 @@ ROWS = (FSDP,)
 """How [rows, ...] is split."""
 
 
-class Kept(NamedTuple):
+class Activations(NamedTuple):
     """What the forward pass saves for the backward pass.
 
     The lists have an entry for each layer of the period, stacked over the repeats.
@@ -38,7 +38,7 @@ class Kept(NamedTuple):
 
 
 @compiled(static=("head",))
-def forward(layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, head: str) -> tuple[jax.Array, Kept]:
+def forward(layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, head: str) -> tuple[jax.Array, Activations]:
     """The scores, as [rows, length, K] on every device, and what `backward` needs."""
     stacking = stacking_of(layout)
     stacked, outer = stacking.split(frozen | trained)
@@ -64,12 +64,12 @@ def forward(layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, head:
     outer = _gather_output_layer(layout, outer, head)
     blocks = _to_blocks(batch, final, batch.targets, batch.slots)
     scores = _to_rows(jax.lax.map(lambda block: _scores(layout, outer, head, *block), blocks))
-    return layout.pin(scores), Kept(inputs, attended, final)
+    return layout.pin(scores), Activations(inputs, attended, final)
 
 
 @compiled(static=("head",))
 def backward(
-    layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, kept: Kept, of_scores: jax.Array, head: str
+    layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, kept: Activations, of_scores: jax.Array, head: str
 ) -> Arrays:
     """The gradients of `trained`."""
     stacking = stacking_of(layout)

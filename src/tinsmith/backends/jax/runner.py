@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from tinsmith.backends.jax import decoding, drawing, kv_cache
-from tinsmith.backends.jax.adapters import NO_SLOT, Bank
+from tinsmith.backends.jax.adapters import NO_SLOT, AdapterSlots
 from tinsmith.backends.jax.decoding import Rows
 from tinsmith.backends.jax.devices import room_for
 from tinsmith.backends.jax.drawing import Draws
@@ -52,7 +52,7 @@ class JaxRunner:
         self._layout = layout
         self._whole_models: dict[int, Arrays] = {BASE: base}
         self._adapters: dict[int, tuple[ModelSpec, Arrays]] = {}
-        self._adapter_slots = Bank(layout, layout.dtype, slots)
+        self._adapter_slots = AdapterSlots(layout, layout.dtype, slots)
         self._cache: Cache = []
         max_sequences = sizes.decode_sizes[-1]
         self._last_drawn = zeros(layout, (max_sequences,), np.dtype(np.int32))
@@ -131,13 +131,13 @@ class JaxRunner:
         rows.positions[:count, 0] = batch.positions
         rows.pages[:count, : batch.pages.shape[1]] = batch.pages
         rows.slots[:count] = np.repeat(adapter_slots, run_lengths)
-        rows.seats[:count] = batch.slots
+        rows.sequence_slots[:count] = batch.slots
         logits = decoding.output_layer(layout, weights, self._advance(weights, rows), rows.slots)
 
         draws = _draws(size, batch.keys, batch.temperature, batch.top_k, batch.top_p)
         truncate = bool(((batch.top_k > 0) | (batch.top_p < 1)).any())
         tokens, logprobs = drawing.draw(layout, logits, draws, truncate)
-        self._last_drawn = drawing.remember(layout, self._last_drawn, rows.seats, tokens)
+        self._last_drawn = drawing.remember(layout, self._last_drawn, rows.sequence_slots, tokens)
         results = [tokens, logprobs]
         if batch.top_k_logprobs:
             results += self._top_logprobs(logits, draws.temperature, batch.top_k_logprobs)
@@ -172,7 +172,7 @@ class JaxRunner:
             positions=np.full((count, tokens), -1, np.int32),
             pages=np.zeros((count, pages_per_sequence), np.int32),
             slots=np.full(count, NO_SLOT, np.int32),
-            seats=np.full(count, NOWHERE, np.int32),
+            sequence_slots=np.full(count, NOWHERE, np.int32),
         )
 
     def _prefill_rows(
@@ -201,7 +201,7 @@ class JaxRunner:
     def _top_logprobs(self, logits: jax.Array, temperature: np.ndarray, count: int) -> tuple[jax.Array, jax.Array]:
         """The ids and logprobs of at least `count` of each row's likeliest tokens."""
         columns = min(power_of_two(count), logits.shape[1])
-        return drawing.likeliest(self._layout, logits, temperature, columns)
+        return drawing.top_logprobs(self._layout, logits, temperature, columns)
 
     def _score(self, weights: Arrays, adapter_slot: int, hidden: np.ndarray, scoring: Scoring) -> PromptScores:
         """Score a chunk's last tokens, in batches of a size that decoding has compiled."""
@@ -236,7 +236,7 @@ class JaxRunner:
         count, width = targets.shape
         padded = np.full((len(logits), power_of_two(width)), -1, np.int32)
         padded[:count, :width] = targets
-        return np.asarray(drawing.look_up(self._layout, logits, padded))[:count, :width]
+        return np.asarray(drawing.target_logprobs(self._layout, logits, padded))[:count, :width]
 
     def _draw_alternatives(self, logits: jax.Array, keys: np.ndarray, temperature: float) -> TokenScores:
         """A token for each of the `keys`, which are [rows, alternatives]."""

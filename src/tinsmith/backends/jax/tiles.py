@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-HIDDEN = -1e30
+MASKED = -1e30
 """The score of a masked key. It is finite, so that a tile of only such keys gives no NaN."""
 Pair = tuple[jax.Array, jax.Array]
 
@@ -31,7 +31,7 @@ def attend(
     def step(index: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         output, peak, total = carry
         k, v, visible = read(index)
-        scores = jnp.where(visible, _scores(q, k), HIDDEN)
+        scores = jnp.where(visible, _scores(q, k), MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=-1))
         weights = jnp.exp(scores - new_peak[..., None])
         decay = jnp.exp(peak - new_peak)
@@ -40,7 +40,7 @@ def attend(
         return output, new_peak, total
 
     output = jnp.zeros(q.shape, jnp.float32)
-    peak = jnp.full(q.shape[:-1], HIDDEN, jnp.float32)
+    peak = jnp.full(q.shape[:-1], MASKED, jnp.float32)
     total = jnp.zeros(q.shape[:-1], jnp.float32)
     output, peak, total = lax.fori_loop(first, stop, step, (output, peak, total))
     return (output / total[..., None]).astype(q.dtype), peak + jnp.log(total)

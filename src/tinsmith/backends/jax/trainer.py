@@ -12,7 +12,7 @@ import numpy as np
 
 from tinsmith import losses
 from tinsmith.backends.jax import optimizer, passes
-from tinsmith.backends.jax.adapters import Bank, add_gradients
+from tinsmith.backends.jax.adapters import AdapterSlots, add_gradients
 from tinsmith.backends.jax.devices import out_of_memory, room_for
 from tinsmith.backends.jax.layout import Layout, power_of_two
 from tinsmith.backends.jax.packing import Batch, Limits, empty_rows, plan_rows, scored_cells, stack_rows
@@ -29,7 +29,7 @@ PARTS: tuple[Part, ...] = get_args(Part)
 
 
 @dataclass(frozen=True)
-class Model:
+class Tenant:
     """One client's model in training: its weights, their gradients and Adam's two moments."""
 
     spec: ModelSpec
@@ -37,7 +37,7 @@ class Model:
     """Each is `AdapterTensors` or `ShardedTensors`."""
 
 
-class Kind(NamedTuple):
+class BatchKind(NamedTuple):
     """What segments must have in common to share a micro-batch."""
 
     whole_model: str | None
@@ -62,8 +62,8 @@ class JaxTrainer:
         self._stored = stored
         self._spare = spare
         slots = min(layout.sizes.slots, config.max_lora_adapters or layout.sizes.slots)
-        self._slots = Bank(layout, FLOAT32, slots, spare // 24)
-        self._tenants: dict[str, Model] = {}
+        self._slots = AdapterSlots(layout, FLOAT32, slots, spare // 24)
+        self._tenants: dict[str, Tenant] = {}
         self._resident: dict[str, int] = {}
         """The bytes of each adapter whose training state is on the device, least recently used first."""
         self._compiled: set[tuple[Any, ...]] = set()
@@ -82,7 +82,7 @@ class JaxTrainer:
             with room_for("another model that trains all its weights"):
                 given = {"weights": load_arrays(layout, inherited, FLOAT32)}
                 parts = {part: ShardedTensors(layout, shapes, FLOAT32, given.get(part, {})) for part in PARTS}
-        self._tenants[model_id] = Model(spec, parts)
+        self._tenants[model_id] = Tenant(spec, parts)
 
     def delete(self, model_id: str) -> None:
         del self._tenants[model_id]
@@ -101,7 +101,7 @@ class JaxTrainer:
         return self._tenants[model_id].parts["weights"].read()
 
     def run(self, segments: Sequence[Segment], backward: bool) -> list[np.ndarray]:
-        by_kind: dict[Kind, list[SegmentSlice]] = defaultdict(list)
+        by_kind: dict[BatchKind, list[SegmentSlice]] = defaultdict(list)
         for part in whole_slices(segments):
             by_kind[self._kind_of(part)].append(part)
         scores = PassScores(segments)
@@ -137,12 +137,12 @@ class JaxTrainer:
             return {}
         return {"device_memory_bytes": memory["bytes_in_use"]}
 
-    def _kind_of(self, part: SegmentSlice) -> Kind:
+    def _kind_of(self, part: SegmentSlice) -> BatchKind:
         spec = self._tenants[part.model_id].spec
         whole_model = None if spec.is_lora else part.model_id
-        return Kind(whole_model, spec.head, power_of_two(part.examples.targets.shape[1]))
+        return BatchKind(whole_model, spec.head, power_of_two(part.examples.targets.shape[1]))
 
-    def _run_slices(self, kind: Kind, slices: list[SegmentSlice], scores: PassScores, backward: bool) -> None:
+    def _run_slices(self, kind: BatchKind, slices: list[SegmentSlice], scores: PassScores, backward: bool) -> None:
         """Fill in the slices' scores. A micro-batch that does not fit in memory is run again in shorter rows.
 
         A row takes the same memory however much of it is padding, so it is the length that is halved.
@@ -158,7 +158,7 @@ class JaxTrainer:
             for part, cells in scored_cells(rows):
                 scores.of(part)[:] = row_scores[cells]
 
-    def _run_micro_batch(self, kind: Kind, rows: list[PackedBatch], backward: bool) -> np.ndarray | None:
+    def _run_micro_batch(self, kind: BatchKind, rows: list[PackedBatch], backward: bool) -> np.ndarray | None:
         """The scores; or `None`, with nothing changed, if memory ran out and shorter rows may do."""
         layout = self._layout
         tenants = {part.model_id: self._tenants[part.model_id] for part in _slices_in(rows)}
@@ -188,7 +188,9 @@ class JaxTrainer:
         datums = sum(len(part.examples.lengths) for part in _slices_in(rows))
         return jax.process_count() == 1 and datums != 1 and self.tokens_per_row > 1
 
-    def _compute(self, kind: Kind, batch: Batch, rows: list[PackedBatch], backward: bool) -> tuple[np.ndarray, Arrays]:
+    def _compute(
+        self, kind: BatchKind, batch: Batch, rows: list[PackedBatch], backward: bool
+    ) -> tuple[np.ndarray, Arrays]:
         """The scores and the gradients."""
         frozen, trained = self._parameters(kind)
         device_scores, kept = passes.forward(self._layout, frozen, trained, batch, kind.head)
@@ -201,13 +203,13 @@ class JaxTrainer:
         gradients = passes.backward(self._layout, frozen, trained, batch, kept, of_scores, kind.head)
         return scores, jax.block_until_ready(gradients)
 
-    def _parameters(self, kind: Kind) -> tuple[Arrays, Arrays]:
+    def _parameters(self, kind: BatchKind) -> tuple[Arrays, Arrays]:
         """What is frozen, and what is trained."""
         if kind.whole_model is None:
             return self._base, self._slots.arrays
         return {}, self._tenants[kind.whole_model].parts["weights"].arrays
 
-    def _compile_ahead(self, kind: Kind, backward: bool) -> None:
+    def _compile_ahead(self, kind: BatchKind, backward: bool) -> None:
         """Run every row length once, empty: which of them later passes need depends on how requests arrive."""
         _, trained = self._parameters(kind)
         shapes = frozenset(array.shape for array in trained.values())
@@ -217,7 +219,7 @@ class JaxTrainer:
                 self._run_micro_batch(kind, empty_rows(self._layout, length), backward)
             self._compiled.add(variant)
 
-    def _place(self, tenants: Mapping[str, Model]) -> dict[str, int]:
+    def _place(self, tenants: Mapping[str, Tenant]) -> dict[str, int]:
         """Put these tenants' adapters in slots."""
         self._make_resident(*tenants)
         adapters = {
