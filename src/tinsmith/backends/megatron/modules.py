@@ -193,7 +193,8 @@ class Layer(TransformerLayer):
     def forget_batch(self) -> None:
         """Its routing would keep deleted adapters alive."""
         for projection in self.projections.values():
-            vars(projection).pop("batch", None)
+            if hasattr(projection, "batch"):
+                del projection.batch
 
 
 def block_spec(arch: ModelDescription, layers: int, first_layer: int = 0) -> TransformerBlockSubmodules:
