@@ -270,9 +270,9 @@ class Tenant:
         if not self.samplers:
             return
         sampler, number = sampler or self.rng.choice(list(self.samplers)), next(self.numbers)
-        ticket = await self.world.call(lambda engine: engine.sampling.submit(ME, sampler, number, job()))
+        ids = await self.world.call(lambda engine: engine.sampling.submit(ME, sampler, number, job()))
         try:
-            outcome = await self.world.outcome(ticket.request_id)
+            outcome = await self.world.outcome(ids.request_id)
         except GoneError:  # The SDK submits it again.
             await self.sample(sampler)
             return

@@ -182,10 +182,10 @@ async def test_a_bad_request_fails_alone_and_adds_no_gradient(rig, poison):
 async def test_a_sample_that_crashes_the_worker_fails_alone_in_a_crowd(rig):
     sampler = await rig.base_sampler()
     rig.switch("hold", True)
-    tickets = await asyncio.gather(*(rig.ask(sampler, job(CRASH if index == 33 else HOLD)) for index in range(40)))
+    submitted = await asyncio.gather(*(rig.ask(sampler, job(CRASH if index == 33 else HOLD)) for index in range(40)))
     await eventually(lambda: rig.stat("worker_restarts_total") == 2)
     rig.switch("hold", False)
-    outcomes = [await rig.outcome(ticket.request_id) for ticket in tickets]
+    outcomes = [await rig.outcome(ids.request_id) for ids in submitted]
     assert [index for index, outcome in enumerate(outcomes) if not isinstance(outcome, Sampled)] == [33]
     assert rig.stat("worker_restarts_total") <= 4
 

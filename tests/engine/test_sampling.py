@@ -116,9 +116,11 @@ async def test_a_sampler_keeps_its_weights_when_its_checkpoint_is_replaced(rig):
 
 async def test_a_repeated_sample_runs_once_and_a_rejected_one_fails(rig):
     sampler = await rig.base_sampler()
-    tickets = [await rig.engine.sampling.submit(ME, sampler, 5, job(num_samples=2)) for _ in range(2)]
-    assert tickets[0] == tickets[1]
-    assert len(set(tickets[0].sequence_ids)) == len((await rig.outcome(tickets[0].request_id)).result.completions) == 2
+    submitted = [await rig.engine.sampling.submit(ME, sampler, 5, job(num_samples=2)) for _ in range(2)]
+    assert submitted[0] == submitted[1]
+    assert (
+        len(set(submitted[0].sequence_ids)) == len((await rig.outcome(submitted[0].request_id)).result.completions) == 2
+    )
     assert len(rig.commands("Sample")) == 1
     assert await rig.sample(sampler, Rejected("Bad.")) == Failure("Bad.", by_user=True)
 
@@ -137,9 +139,9 @@ async def test_a_restart_reruns_only_undelivered_samples(rig):
 async def test_cancelling_reaches_the_worker(rig):
     rig.switch("hold", True)
     await rig.engine.wait_until_ready()
-    ticket = await rig.ask(await rig.base_sampler(), job(HOLD))
-    rig.engine.sampling.cancel(ME, ticket.request_id)
-    assert "cancelled" in (await rig.outcome(ticket.request_id)).message
+    ids = await rig.ask(await rig.base_sampler(), job(HOLD))
+    rig.engine.sampling.cancel(ME, ids.request_id)
+    assert "cancelled" in (await rig.outcome(ids.request_id)).message
     await eventually(lambda: rig.commands("Cancel") and not rig.stat("queued_sample_requests"))
 
 
@@ -179,7 +181,7 @@ async def test_a_backlog_of_samples_waits_outside_the_worker_and_is_bounded(idle
     await rig.sample(await rig.sampler(await rig.model()))
     assert len(rig.commands("Sample")) == 2 + 2
     rig.switch("hold", False)
-    assert all([isinstance(await rig.outcome(ticket.request_id), Sampled) for ticket in backlog])
+    assert all([isinstance(await rig.outcome(ids.request_id), Sampled) for ids in backlog])
 
 
 async def test_streams_end_with_the_result_and_are_cancelled_when_closed(rig):
@@ -196,18 +198,18 @@ async def test_streams_end_with_the_result_and_are_cancelled_when_closed(rig):
         await anext(broken)
 
 
-def stable_request(ticket, tokens):
+def stable_request(ids, tokens):
     """One prompt position, then the sampled tokens."""
     targets = np.array([7, *tokens], np.int32)
     inputs = {"logprobs": np.zeros((4, 1), np.float32), "advantages": np.array([[0], [1], [1], [1]], np.float32)}
     examples = Examples(np.array([4], np.int32), targets, targets[:, None], "stable_reinforce", {}, inputs)
-    return Forward(examples, True, spans=(Span(0, 1, 3, ticket.sequence_ids[1], 0),))
+    return Forward(examples, True, spans=(Span(0, 1, 3, ids.sequence_ids[1], 0),))
 
 
 async def recorded(rig, sampler, **options):
-    ticket = await rig.ask(sampler, job(num_samples=2, **options), record=True)
-    completion = (await rig.outcome(ticket.request_id)).result.completions[1]
-    return stable_request(ticket, completion.tokens), completion
+    ids = await rig.ask(sampler, job(num_samples=2, **options), record=True)
+    completion = (await rig.outcome(ids.request_id)).result.completions[1]
+    return stable_request(ids, completion.tokens), completion
 
 
 async def test_stability_records_survive_a_restart_and_enter_the_loss(rig):

@@ -21,6 +21,7 @@ HEADER = struct.Struct("<IIQ")
 Every version keeps this header and checksum, so that a newer entry can be told from a damaged one.
 """
 ALIGNMENT = 8
+_SCALARS = (str, int, float)
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,11 @@ class Codec:
         """Scalars stand for themselves. All else becomes a list that starts with a tag."""
         if isinstance(value, np.generic):
             return value.item()
-        if value is None or isinstance(value, str | int | float):
+        if value is None or isinstance(value, _SCALARS):
             return value
+        record = self._by_class.get(type(value))
+        if record:
+            return [record.tag, {name: self._flatten(item, arrays) for name, item in record.to_fields(value).items()}]
         if isinstance(value, np.ndarray):
             start = len(arrays)
             arrays += np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
@@ -131,10 +135,7 @@ class Codec:
             return ["tuple", *(self._flatten(item, arrays) for item in value)]
         if isinstance(value, Mapping):
             return ["dict", {key: self._flatten(item, arrays) for key, item in value.items()}]
-        record = self._by_class.get(type(value))
-        if record is None:
-            raise TypeError(f"The journal cannot hold a {type(value).__name__}.")
-        return [record.tag, {name: self._flatten(item, arrays) for name, item in record.to_fields(value).items()}]
+        raise TypeError(f"The journal cannot hold a {type(value).__name__}.")
 
     def _instantiate(self, stored: StoredRecord) -> Any:
         if stored.tag not in self._by_tag:

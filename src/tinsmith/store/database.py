@@ -1,6 +1,7 @@
 """The SQL database, used from the event loop through one thread, so that transactions never overlap."""
 
 import asyncio
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Mapping
@@ -70,8 +71,14 @@ class Database:
         self.engine.dispose()
 
 
+@functools.cache
+def _known_revisions() -> list[str]:
+    """The newest first."""
+    return [step.revision for step in script.ScriptDirectory(str(MIGRATIONS)).walk_revisions()]
+
+
 def require_known_revision(revision: str) -> None:
-    known = [step.revision for step in script.ScriptDirectory(str(MIGRATIONS)).walk_revisions()]  # The newest first.
+    known = _known_revisions()
     if revision not in known:
         raise newer_format("The database", f"it has revision {revision}, and this Tinsmith reads up to {known[0]}")
 

@@ -87,14 +87,14 @@ class Snapshots:
     def is_resident(self, snapshot: Snapshot) -> bool:
         return snapshot.worker_life == self._worker.restarts
 
-    async def publish(self, snapshot: Snapshot, crash_record: CrashRecord) -> None:
+    async def publish(self, snapshot: Snapshot, suspicion: CrashRecord) -> None:
         """Give the sampler its model's present weights, unless a replay finds that they are there."""
         assert snapshot.model_id
         if not self.is_resident(snapshot) and not snapshot.size:
             if snapshot.full:
                 self._unload_older(snapshot.model_id)
             life = self._worker.restarts
-            await self._worker.call(Publish(snapshot.id, snapshot.model_id), crash_record).value()
+            await self._worker.call(Publish(snapshot.id, snapshot.model_id), suspicion).value()
             snapshot.worker_life = life
         self._newest[snapshot.model_id] = snapshot
         snapshot.changed.set()
