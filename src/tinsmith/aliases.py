@@ -26,7 +26,16 @@ api.openai.choices: Speller -> api.openai.choices: Detokenizer
 
 backends.fsdp.budget -> backends.fsdp.memory
 backends.fsdp.budget: UNFUSED FEW_TOKENS -> backends.memory
+backends.fsdp.budget: Budget plan_together -> retired.torch_backends
+backends.fsdp.parallel_trainer: share -> retired.batches
 backends.fsdp.trainer: Model -> backends.tenant: TenantState
+backends.jax.layout: round_up -> batching.packed
+backends.megatron.batches: Piece MicroBatch deal count_tokens within -> retired.batches
+backends.megatron.checkpoint: OUTER_KEYS LINEARS -> backends.megatron.names
+backends.megatron.memory: largest -> devices.collectives
+backends.megatron.stage: Slot -> backends.megatron.stage: BufferRange
+backends.megatron.tenants: Tenant -> backends.megatron.tenants: new_tenant
+backends.micro_batches: micro_batches rejoin -> retired.batches
 
 engine.checkpoints -> engine.catalog.checkpoints
 engine.core: SAMPLE_WINDOW -> engine.runtime: SEQUENCES_PER_SESSION
@@ -44,7 +53,7 @@ engine.replay: Debt -> engine.training.attempt: ReplayCost
 engine.runs -> engine.catalog.runs
 engine.runs: RunInfo owned_run in_projects -> store.runs
 engine.samplers -> engine.sampling.samplers
-engine.sampling: SAMPLE TENANT_REQUESTS SERVER_REQUESTS SERVER_BYTES CLONE_NUMBERS Sampling -> engine.sampling.service
+engine.sampling: SAMPLE TENANT_REQUESTS SERVER_REQUESTS SERVER_BYTES Sampling -> engine.sampling.service
 engine.sampling: Ticket -> engine.sampling.service: SampleIds
 engine.scoring -> engine.training.scoring
 engine.snapshots -> engine.sampling.snapshots
@@ -59,23 +68,33 @@ engine.worker: GUILTY -> engine.supervisor.isolation: POISON_MESSAGE
 engine.worker: Suspicion -> engine.supervisor.isolation: CrashRecord
 
 kernels.attention: positions_in -> batching.packed
+kernels.attention: BLOCK -> kernels.attention_blocks
 kernels.paged_attention: KVCache Spans -> kernels.paged_attention_common
 kernels.sampling: BLOCK COLDEST Draws inverse_temperature -> kernels.sampling_common
 
+models.adapter: FUSED -> retired.tables
 models.collectives -> devices.collectives
 models.collectives: BUCKET_BYTES -> backends.gather
+models.collectives: Share assemble_all global_norm -> retired.torch_backends
 models.decoder: Attend Projection Attention Mlp -> models.blocks
 models.decoder: Batch -> models.blocks: ForwardContext
 models.device -> devices.device
 models.full_model -> backends.fsdp.full_model
+models.loading: OUTER NORMS sources -> retired.tables
 models.loading: stored_shapes count_weights -> weights.parameters
 models.optimizer -> backends.optimizer
 models.parking -> devices.offload
 models.parking: Parked -> devices.offload: HostCopy
+models.sharding: BY_VOCABULARY BY_OUTPUTS BY_INPUTS KEYS_AND_VALUES HEAD_NORMS -> retired.tables
 models.tensors -> devices.tensors
 models.trained_adapter -> backends.tenant
+models.trained_adapter: HOST Residents -> retired.torch_backends
+
+rl.text_files: MARKS -> retired.tables
 
 samplers.builtin.admission: Group -> samplers.builtin.admission: SequenceGroup
+samplers.builtin.build: CPU_SEATS -> samplers.builtin.build: CPU_MAX_SEQUENCES
+samplers.builtin.build: GPU_SEATS -> samplers.builtin.build: GPU_MAX_SEQUENCES
 samplers.builtin.jobs: Sample -> samplers.builtin.jobs: Sequence
 samplers.builtin.runner: Batch -> samplers.builtin.runner: DecodeBatch
 samplers.builtin.runner: Drawn -> samplers.builtin.runner: DecodeOutput
@@ -108,6 +127,7 @@ samplers.vllm.snapshots: Store -> samplers.remote.snapshots: SnapshotStore
 weights.architecture: HEADS -> families
 weights.architecture: read_json -> families.config
 weights.architecture: ROPE_TYPES Rope -> families.rope
+weights.checkpoint: NOT_COMPARED -> retired.tables
 weights.parameters: Shape EMBEDDING UNEMBEDDING VALUE_HEAD lora_names -> families.tensors
 
 worker.follower -> worker.ranks.follower
@@ -122,6 +142,8 @@ worker.link: Link -> worker.link: EngineLink
 worker.relay -> worker.ranks.relay
 worker.relay: Invocation Stream OwnWeights -> worker.ranks.calls
 
+backends.megatron.stage: Stage.piece -> Stage.view
+backends.megatron.stage: Stage.slots -> Stage.ranges
 engine.sampling.snapshots: Snapshot.suspicion -> Snapshot.crash_record
 engine.supervisor.isolation: CrashRecord.blame -> CrashRecord.note_crash
 engine.supervisor.isolation: CrashRecord.company -> CrashRecord.max_concurrency
