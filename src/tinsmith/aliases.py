@@ -29,7 +29,18 @@ backends.fsdp.budget: UNFUSED FEW_TOKENS -> backends.memory
 backends.fsdp.budget: Budget plan_together -> retired.torch_backends
 backends.fsdp.parallel_trainer: share -> retired.batches
 backends.fsdp.trainer: Model -> backends.tenant: TenantState
+backends.jax.adapters: Bank -> backends.jax.adapters: AdapterSlots
+backends.jax.decoder: Adapt rms_norm -> backends.jax.operations
+backends.jax.decoding: Cache NOWHERE read_pages write_pages -> backends.jax.kv_cache
+backends.jax.drawing: BLOCK -> backends.jax.drawing: TOKENS_PER_RANGE
+backends.jax.drawing: likeliest -> backends.jax.drawing: top_logprobs
+backends.jax.drawing: look_up -> backends.jax.drawing: target_logprobs
 backends.jax.layout: round_up -> batching.packed
+backends.jax.passes: Kept -> backends.jax.passes: Activations
+backends.jax.tensors: Arrays STACKED -> backends.jax.stacking
+backends.jax.tiles: HIDDEN -> backends.jax.tiles: MASKED
+backends.jax.trainer: Kind -> backends.jax.trainer: BatchKind
+backends.jax.trainer: Model -> backends.jax.trainer: Tenant
 backends.megatron.batches: Piece MicroBatch deal count_tokens within -> retired.batches
 backends.megatron.checkpoint: OUTER_KEYS LINEARS -> backends.megatron.names
 backends.megatron.memory: largest -> devices.collectives
@@ -142,6 +153,7 @@ worker.link: Link -> worker.link: EngineLink
 worker.relay -> worker.ranks.relay
 worker.relay: Invocation Stream OwnWeights -> worker.ranks.calls
 
+backends.jax.decoding: Rows.seats -> Rows.sequence_slots
 backends.megatron.stage: Stage.piece -> Stage.view
 backends.megatron.stage: Stage.slots -> Stage.ranges
 engine.sampling.snapshots: Snapshot.suspicion -> Snapshot.crash_record
