@@ -84,7 +84,8 @@ def make_examples(folder, spec, loss=None, seed=0, lengths=LENGTHS, width=1):
     tokens, targets = (generator.integers(VOCAB, size=size, dtype=np.int32) for size in (count, (count, width)))
     tokens[:2], targets[:2, 0] = (0, VOCAB - 1), (VOCAB - 1, 0)
     targets *= spec.head == "logits"
-    examples = Examples(np.array(lengths, np.int32), tokens, targets, loss, CONFIGS.get(loss, {}), {})
+    config = LOSSES[loss].config | CONFIGS.get(loss, {})
+    examples = Examples(np.array(lengths, np.int32), tokens, targets, loss, config, {})
 
     def sparse(values):
         return values * (generator.random(values.shape) < 0.75)
@@ -100,6 +101,7 @@ def make_examples(folder, spec, loss=None, seed=0, lengths=LENGTHS, width=1):
         old = frozen_reference(folder, spec).run(examples)[:, :1] + generator.normal(0, 0.3, (count, 1))
         inputs |= {"logprobs": old, "values": old, "reference_logprobs": old + generator.normal(0, 1, (count, 1))}
     names = [*LOSSES[loss].inputs, *LOSSES[loss].optional_inputs, *["sampler_probs"] * (loss == "stable_reinforce")]
+    inputs |= {name: generator.normal(0, 1, (count, 1)) for name in names if name not in inputs}
     return dataclasses.replace(examples, inputs={name: inputs[name].astype(np.float32) for name in names})
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from tinsmith.backends import BackendName
 from tinsmith.errors import UserError
 
 # The panels of `--help`.
@@ -22,7 +23,7 @@ LIMITS = "Limits"
 
 def command(
     base_model: Annotated[str, Option(help="A Hugging Face name, or a folder.", show_default=False)],
-    backend: Annotated[Literal["fsdp", "megatron", "jax"], Option(help="The trainer.")] = "fsdp",
+    backend: Annotated[BackendName, Option(help="The trainer.")] = "fsdp",
     backend_config: Annotated[str, Option(metavar="JSON", help="Parallel layout and batch sizes.")] = "{}",
     dtype: Annotated[
         Literal["bfloat16", "float32"] | None, Option(show_default="bfloat16 on an accelerator, float32 on a CPU")

@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from tinsmith.backends import BackendName
 from tinsmith.errors import UserError
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.rl.config_file import explain_invalid, read_settings
@@ -65,7 +66,7 @@ class Server(Section):
     """A running server to use, or how to start one for the run."""
 
     url: Annotated[str, Field(pattern=r"^https?://")] | None = None
-    backend: Literal["fsdp", "megatron", "jax"] = "fsdp"
+    backend: BackendName = "fsdp"
     dtype: Literal["bfloat16", "float32"] | None = None
     backend_config: BackendConfig = BackendConfig()
     flags: list[str] = []

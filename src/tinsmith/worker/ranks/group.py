@@ -9,6 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
+from tinsmith.backends import ONE_PROCESS_PER_HOST
 from tinsmith.backends.base import Ranks
 from tinsmith.errors import UserError
 from tinsmith.protocol.channel import frame, receive, send
@@ -25,9 +26,9 @@ SILENCE_SECONDS = 60
 
 
 def count_ranks(settings: WorkerSettings) -> int:
-    """A JAX process drives all the devices of its host, and a torch process one device."""
+    """How many processes the layout has."""
     config = settings.config
-    if settings.backend == "jax":
+    if settings.backend in ONE_PROCESS_PER_HOST:
         return config.num_processes or 1
     replicas = config.data_parallel_size * config.fully_sharded_data_parallel_size
     size = replicas * config.tensor_parallel_size * config.pipeline_parallel_size * config.context_parallel_size
