@@ -1,6 +1,8 @@
 """The states that a training request passes through."""
 
+import re
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
@@ -61,3 +63,10 @@ async def test_a_rebuild_requeues_what_was_running_and_leaves_the_rest_as_it_is(
     assert path_of(applied) == "BLOCKED WAITING RUNNING APPLIED"
     assert path_of(running) == "BLOCKED WAITING RUNNING WAITING RUNNING APPLIED"
     assert path_of(blocked) == "BLOCKED"
+
+
+def test_the_manual_draws_and_explains_exactly_these_states():
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    _, drawing, rest = page.partition("### The states of a training request")[2].split("```", 2)
+    assert set(re.findall("[A-Z]+", drawing)) == set(RequestState.__members__)
+    assert re.findall(r"^\| `([A-Z]+)` \|", rest, re.MULTILINE) == list(RequestState.__members__)
