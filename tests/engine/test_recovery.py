@@ -162,6 +162,24 @@ async def test_samplers_and_pending_samples_come_back_whether_or_not_their_weigh
     assert [await rig.sampler_weight(sampler) for sampler in (saved, unsaved, inflight)] == [1, 3, 7]
 
 
+async def test_a_model_that_recovers_first_drops_no_snapshot_that_a_later_one_has_yet_to_publish(rig, monkeypatch):
+    first, second = await rig.model(), await rig.model()
+    recover = RequestLog.recover
+
+    async def recover_once_the_others_are_idle(log):
+        await rig.settled()
+        return await recover(log)
+
+    rig.switch("hold-saves", True)
+    await rig.sampler(first)
+    superseded = await rig.sampler(second, inflight=True)
+    await rig.do(second, forward([2]), STEP)
+    await rig.sampler(second, inflight=True)
+    monkeypatch.setattr(RequestLog, "recover", recover_once_the_others_are_idle)
+    await rig.kill_server(lambda: rig.switch("hold-saves", False))
+    assert await rig.sampler_weight(superseded) == 3
+
+
 @pytest.mark.parametrize("poison", [CRASH, REFUSE])
 async def test_a_bad_request_fails_alone_and_adds_no_gradient(rig, poison):
     faulty, other = await rig.model(), await rig.model()

@@ -81,13 +81,17 @@ class Training:
     async def recover(self) -> None:
         """Take up the models that the journal holds, and remove the folders of all others."""
         origins = await self._journal.read(self._sessions.live, ORIGIN)
+        recovered = []
         for model_id, origin in origins.items():
             if isinstance(origin, Damaged):
                 continue
             log = await self._new_log(model_id, origin).recover()
             for job in log.unfinished:
                 self._publisher.promise(job)
-            self._start_driver(log, await self._runs.activity(model_id))
+            recovered.append((log, await self._runs.activity(model_id)))
+        # No model runs before all have promised their snapshots, or it could have one of those dropped as unused.
+        for log, activity in recovered:
+            self._start_driver(log, activity)
         self._state.discard_all_but(self._state.models, {log.folder.name for log in self.logs})
 
     @property
