@@ -61,6 +61,7 @@ worker = on(
     layout(LONG, "qwen2-windows", dp=2, fsdp=2),
     layout(LONG, "llama-linear", dp=2, tp=2),
     layout(LONG, "qwen3", fsdp=3),
+    layout(LONG, "mistral", tp=2, sampler=2),
     scope="module",
 )
 
