@@ -22,6 +22,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which PEFT and others bring about.
 
+from tests.support.hub import running_hub
 from tests.support.models import tiny_model
 from tinsmith.launch import LocalServer, connect
 
@@ -49,3 +50,10 @@ def server():
 @pytest.fixture
 def service(server):
     return connect(server.url)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in for the Hugging Face hub, with nothing pushed yet."""
+    with running_hub(tmp_path / "hub-cache", monkeypatch) as running:
+        yield running

@@ -89,8 +89,8 @@ def test_a_damaged_file_is_named(saved, name, damage):
 
 
 def test_a_newer_version_is_refused(saved):
-    (saved / MANIFEST).write_text(json.dumps({"version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    (saved / MANIFEST).write_text(json.dumps({"version": 3}))
+    with pytest.raises(UserError, match="format version 3"):
         read_manifest(saved)
 
 

@@ -35,6 +35,13 @@ def command(
     state_dir: Annotated[Path, AS_SERVED] = Path("tinsmith-state"),
     database_url: Annotated[str | None, AS_SERVED] = None,
     checkpoints_base: Annotated[str | None, AS_SERVED] = None,
+    revision: Annotated[
+        str | None,
+        typer.Option(help="The base model's branch, tag or commit, if not the one that the checkpoint says."),
+    ] = None,
+    allow_other_base: Annotated[
+        bool, typer.Option("--allow-other-base", help="Merge into other weights than the adapter was trained on.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as a whole Hugging Face model, on the CPU."""
     from tinsmith.store.offline import fetched_checkpoint
@@ -46,9 +53,9 @@ def command(
     if checkpoint.startswith("tinker://"):
         state_dir = state_dir.expanduser().resolve()
         with fetched_checkpoint(checkpoint, state_dir, database_url, checkpoints_base) as source:
-            merge(source, folder, base_model, dtype_name)
+            merge(source, folder, base_model, dtype_name, revision, allow_other_base)
     else:
-        merge(Path(checkpoint).expanduser(), folder, base_model, dtype_name)
+        merge(Path(checkpoint).expanduser(), folder, base_model, dtype_name, revision, allow_other_base)
     typer.echo(f"Wrote {folder}.")
     if expected is None:
         return

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from tinsmith.errors import UserError
+from tinsmith.weights.identity import BaseIdentity
 
 
 class BackendConfig(BaseModel):
@@ -120,3 +121,5 @@ class WorkerSettings:
     """A folder on the server's machine that the worker may fill, and that is emptied before each start."""
     vllm: VllmSettings | None = None
     """If set, vLLM stands in for the backend's sampler, which is then not built and gets no memory."""
+    base_identity: BaseIdentity | None = None
+    """What `base_model` stood for when the server started. Every rank loads that, or refuses to start."""

@@ -2,8 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -21,17 +22,29 @@ INDEX = "model.safetensors.index.json"
 COMPARED_ROWS = 4096
 
 
-def fetch_model(name: str, *, weights: bool = True) -> Path:
-    """The folder of a model. Its architecture is checked before any weights are downloaded."""
-    if Path(name).expanduser().is_dir():
+def is_folder(name: str) -> bool:
+    """Any other name is that of a hub model."""
+    return Path(name).expanduser().is_dir()
+
+
+def fetch_model(name: str, *, weights: bool = True, revision: str | None = None) -> Path:
+    """The folder of a model. Its architecture is checked before any weights are downloaded.
+
+    `revision` is a branch, tag or commit of a hub model.
+    """
+    if is_folder(name):
+        if revision:
+            raise UserError(f"{name} is a folder, and only a hub model has a revision; leave out {revision}.")
         folder = Path(name).expanduser().resolve()
         read_description(folder)
         return folder
-    read_description(_download(name, ["config.json"]))
-    return _download(name, [*SMALL_FILES, WEIGHT_FILES] if weights else SMALL_FILES)
+    snapshot = _download(name, ["config.json"], revision)
+    read_description(snapshot)
+    patterns = [*SMALL_FILES, WEIGHT_FILES] if weights else SMALL_FILES
+    return _download(name, patterns, snapshot.name)  # That is its commit; a branch may have moved meanwhile.
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
     try:
@@ -39,29 +52,57 @@ def _download(name: str, patterns: list[str]) -> Path:
             if WEIGHT_FILES not in patterns and not utils.are_progress_bars_disabled():
                 utils.disable_progress_bars()  # It is a context manager only from version 2 on.
                 stack.callback(utils.enable_progress_bars)
-            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN.") from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{name} has no revision {revision} on the Hugging Face hub.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{name} is neither a folder nor a model on the Hugging Face hub.") from None
     except Exception as error:  # The hub's HTTP client and its Xet downloader raise nothing narrower in common.
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{name} is not a folder, and fetching it from the Hugging Face hub failed: {reason}") from None
+        what = f"its revision {revision}" if revision else "it"
+        message = f"{name} is not a folder, and fetching {what} from the Hugging Face hub failed: {reason}"
+        raise UserError(message) from None
 
 
 def map_safetensors(path: Path) -> dict[str, np.ndarray]:
     """The floating-point tensors of a file as memory maps, so that slicing one reads only that slice."""
-    try:
-        content = np.memmap(path, mode="c").view(np.ndarray)
-        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-        header = json.loads(content[8:start].tobytes())
-        data = content[start:]
+    with _reading_safetensors(path) as (header, data):
         tensors = {}
         for name, entry in header.items():
             if name != "__metadata__" and entry["dtype"] in DTYPES:
                 first, end = entry["data_offsets"]
                 tensors[name] = data[first:end].view(DTYPES[entry["dtype"]]).reshape(entry["shape"])
         return tensors
+
+
+def require_known_dtypes(path: Path, names: Container[str] | None = None) -> None:
+    """Refuse a file of which `map_safetensors` would leave out a tensor: any, or one of `names`."""
+    with _reading_safetensors(path) as (header, _):
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            is_needed = names is None or name in names
+            if is_needed and entry["dtype"] not in DTYPES:
+                raise UserError(
+                    f"The tensor {name:.200} in {path.name} has the type {entry['dtype']!s:.20}; "
+                    f"Tinsmith reads only {', '.join(DTYPES)}."
+                )
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """The free text in a safetensors file's header."""
+    with _reading_safetensors(path) as (header, _):
+        return dict(header.get("__metadata__") or {})
+
+
+@contextlib.contextmanager
+def _reading_safetensors(path: Path) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    """A file's header, and the bytes after it. What a malformed file raises within the block becomes a sentence."""
+    try:
+        content = np.memmap(path, mode="c").view(np.ndarray)
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        yield json.loads(content[8:start].tobytes()), content[start:]
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is not a readable safetensors file: {error}") from None
 
@@ -70,15 +111,24 @@ def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, np.nd
     """The named tensors of a Hugging Face folder, sharded or not, as memory maps in their stored type."""
     if is_converted(folder):
         return ConvertedWeights(folder, shapes)
-    stored = {name: tensor for file in _weight_files(folder) for name, tensor in map_safetensors(file).items()}
+    stored = map_stored_weights(folder, shapes)
+    if EMBEDDING in shapes and UNEMBEDDING in stored and read_description(folder).tied_embeddings:
+        _require_tied(folder, stored[EMBEDDING], stored[UNEMBEDDING])
+    return {name: stored[name] for name in shapes}
+
+
+def map_stored_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+    """All the tensors of a Hugging Face folder, which must include `shapes`. Only the files' headers are read."""
+    stored: dict[str, np.ndarray] = {}
+    for file in _weight_files(folder):
+        require_known_dtypes(file, {*shapes, UNEMBEDDING})
+        stored |= map_safetensors(file)
     for name, shape in shapes.items():
         if name not in stored:
             raise UserError(f"The weights in {folder} lack the tensor {name}.")
         if stored[name].shape != shape:
             raise UserError(f"{name} in {folder} has the shape {stored[name].shape}, but config.json implies {shape}.")
-    if EMBEDDING in shapes and UNEMBEDDING in stored and read_description(folder).tied_embeddings:
-        _require_tied(folder, stored[EMBEDDING], stored[UNEMBEDDING])
-    return {name: stored[name] for name in shapes}
+    return stored
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -17,10 +17,12 @@ from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.weights.base_model import map_safetensors
 from tinsmith.weights.disk import sync
+from tinsmith.weights.identity import BaseIdentity
 from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
 from tinsmith.weights.shards import Tensors, encode_safetensors, group_by_size
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has no `base_identity`."""
 MANIFEST = "checkpoint.json"
 SHARD_BYTES = 256 << 20
 """A larger tensor gets a shard to itself. A writer holds one shard in memory."""
@@ -47,6 +49,7 @@ class Manifest:
     steps: int
     """Adam's step count."""
     shards: tuple[Shard, ...]
+    base_identity: BaseIdentity | None = None
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -78,6 +81,7 @@ def write_checkpoint(
     spec: ModelSpec,
     steps: int,
     tensors: Iterable[tuple[Part, str, np.ndarray]],
+    base_identity: BaseIdentity | None = None,
 ) -> Manifest:
     """Fill a new or empty folder, durably, with the manifest last. The tensors come part after part."""
     with new_folder(folder):
@@ -86,7 +90,7 @@ def write_checkpoint(
             groups = group_by_size(_complete(part, entries, arch, spec), SHARD_BYTES)
             for index, group in enumerate(groups):
                 shards.append(_write_shard(folder / f"{part}-{index:05}.safetensors", part, group))
-        manifest = Manifest(base_model, arch.stored_settings(), spec, steps, tuple(shards))
+        manifest = Manifest(base_model, arch.stored_settings(), spec, steps, tuple(shards), base_identity)
         content = _encode(manifest)
         content["checksum"] = _seal(content)
         _write_durably(folder / MANIFEST, [json.dumps(content, indent=1).encode()])
@@ -143,6 +147,7 @@ def _encode(manifest: Manifest) -> dict[str, Any]:
     return {
         "version": VERSION,
         "base_model": manifest.base_model,
+        "base_identity": manifest.base_identity.to_json() if manifest.base_identity else None,
         "architecture": manifest.architecture,
         "spec": {
             "rank": spec.rank,
@@ -173,7 +178,10 @@ def _decode(content: dict[str, Any]) -> Manifest:
         alpha=stored["alpha"],
     )
     shards = tuple(Shard(each["name"], each["part"], each["size"], each["checksum"]) for each in content["shards"])
-    return Manifest(content["base_model"], content["architecture"], spec, content["steps"], shards)
+    base_identity = None
+    if content["version"] >= 2 and content["base_identity"]:
+        base_identity = BaseIdentity.from_json(content["base_identity"])
+    return Manifest(content["base_model"], content["architecture"], spec, content["steps"], shards, base_identity)
 
 
 def _seal(content: dict[str, Any]) -> str:

@@ -51,6 +51,20 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
         content = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return content.view(getattr(ml_dtypes, entry["dtype"], entry["dtype"])).reshape(entry["shape"])
 
+    def read_flat(self, name: str, run: slice) -> np.ndarray:
+        """A run of a flattened tensor, without reading the rest."""
+        entry = self._tensors[name]
+        dtype = np.dtype(getattr(ml_dtypes, entry["dtype"], entry["dtype"]))
+        first = run.start * dtype.itemsize
+        end = run.stop * dtype.itemsize
+        parts = []
+        offset = 0
+        for file, start, stop in entry["bytes"]:
+            chunk = self._files[file][start:stop]
+            parts.append(chunk[max(first - offset, 0) : max(end - offset, 0)])
+            offset += len(chunk)
+        return np.concatenate(parts).view(dtype)
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
 

@@ -15,8 +15,18 @@ from tinsmith.families.config import read_json
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, lora_names
 from tinsmith.weights import megatron, peft
-from tinsmith.weights.base_model import INDEX, SMALL_FILES, WEIGHT_FILES, fetch_model, map_safetensors, map_weights
+from tinsmith.weights.base_model import (
+    INDEX,
+    SMALL_FILES,
+    WEIGHT_FILES,
+    fetch_model,
+    is_folder,
+    map_safetensors,
+    map_weights,
+    require_known_dtypes,
+)
 from tinsmith.weights.checkpoint import MANIFEST, map_part, new_folder, read_manifest
+from tinsmith.weights.identity import BaseIdentity, identity_of, require_same_base
 from tinsmith.weights.parameters import ModelSpec, base_tensors
 from tinsmith.weights.shards import Tensors, group_by_size, write_safetensors
 
@@ -26,36 +36,52 @@ TOLERANCE = 1e-6
 """Absolute and relative: enough for float32 sums in another order, and less than a step of training."""
 
 
-def merge(source: Path, folder: Path, base_model: str | Path | None = None, dtype: str | None = None) -> None:
-    """Write a checkpoint or a PEFT adapter into a new folder. `base_model` replaces the one that the source names.
+def merge(
+    source: Path,
+    folder: Path,
+    base_model: str | Path | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
+    allow_other_base: bool = False,
+) -> None:
+    """Write a checkpoint or a PEFT adapter into a new folder.
+
+    `base_model` and `revision` replace those that the source names. Other weights than an adapter was trained on are
+    refused, unless `allow_other_base` is set.
 
     The default is float32, because bfloat16 would round away much of what an adapter has learnt. A converted
     Megatron checkpoint keeps its types.
     """
     if megatron.is_converted(source):
-        _restore_converted(source, folder, base_model, dtype)
+        _restore_converted(source, folder, base_model or revision, dtype)
         return
     dtype = dtype or "float32"
     if (source / MANIFEST).exists():
         manifest = read_manifest(source)
-        base = fetch_model(str(base_model or manifest.base_model), weights=manifest.spec.is_lora)
+        trained_on = manifest.base_identity
+        name = str(base_model or _locate(manifest.base_model, trained_on))
+        revision = revision or _recorded_commit(name, trained_on)
+        base = fetch_model(name, weights=manifest.spec.is_lora, revision=revision)
         arch = read_description(base)
         manifest.require(arch)
         spec = manifest.spec
         trained = map_part(source, "weights")
     elif (source / peft.CONFIG).exists():
-        name = base_model or read_json(source / peft.CONFIG).get("base_model_name_or_path")
-        if not name:
-            raise UserError(f"{source / peft.CONFIG} names no base model; give --base-model.")
-        base = fetch_model(str(name))
+        trained_on = peft.recorded_base(source)
+        name, named_revision = _base_of_adapter(source, base_model, trained_on)
+        revision = revision or named_revision
+        base = fetch_model(name, revision=revision)
         arch = read_description(base)
-        adapter = peft.read_adapter(source, str(name), arch)
+        adapter = peft.read_adapter(source, str(base), arch)
         spec = adapter.spec
         trained = adapter.tensors
     elif (source / "config.json").exists():
         raise UserError("The source is a whole Hugging Face model already, and needs no merging.")
     else:
         raise UserError(f"{source} holds neither a checkpoint ({MANIFEST}) nor a PEFT adapter ({peft.CONFIG}).")
+
+    if spec.is_lora and trained_on and not allow_other_base:
+        require_same_base("The adapter", trained_on, identity_of(name, base))
 
     # An adapter on the output layer leaves the embedding alone, so the two can no longer be one tensor.
     tied = arch.tied_embeddings and lora_names("lm_head")[0] not in trained
@@ -100,9 +126,36 @@ def differences(folder: Path, other: Path) -> list[str]:
     return found
 
 
+def _locate(name: str, trained_on: BaseIdentity | None) -> str:
+    """A relative path meant a folder beside the server. If that has gone, it may have moved to the current one."""
+    if trained_on and trained_on.name == name and trained_on.folder and is_folder(trained_on.folder):
+        return trained_on.folder
+    return name
+
+
+def _recorded_commit(name: str, trained_on: BaseIdentity | None) -> str | None:
+    if trained_on and trained_on.name == name and not is_folder(name):
+        return trained_on.commit
+    return None
+
+
+def _base_of_adapter(
+    adapter: Path, base_model: str | Path | None, trained_on: BaseIdentity | None
+) -> tuple[str, str | None]:
+    """The name of the base model, and the revision that the adapter's config gives for that one."""
+    config = read_json(adapter / peft.CONFIG)
+    named = config.get("base_model_name_or_path")
+    if not base_model and not named:
+        raise UserError(f"{adapter / peft.CONFIG} names no base model; give --base-model.")
+    name = str(base_model or _locate(str(named), trained_on))
+    if name == named and config.get("revision") and not is_folder(name):
+        return name, str(config["revision"])
+    return name, None
+
+
 def _restore_converted(source: Path, folder: Path, base_model: str | Path | None, dtype: str | None) -> None:
     if base_model:
-        raise UserError(f"{source} is a whole model, so it takes no --base-model.")
+        raise UserError(f"{source} is a whole model, so it takes no --base-model or --revision.")
     config = read_json(source / "config.json") | ({"dtype": dtype} if dtype else {})
     stored = megatron.ConvertedWeights(source).items()
     tensors = ((name, tensor.astype(dtype or tensor.dtype, copy=False)) for name, tensor in stored)
@@ -139,7 +192,10 @@ def _add_adapter(
 def _map_model(folder: Path) -> dict[str, np.ndarray]:
     """A tied output layer counts as present, whether or not the files repeat it."""
     arch = read_description(folder)
-    tensors = {name: tensor for path in folder.glob(WEIGHT_FILES) for name, tensor in map_safetensors(path).items()}
+    tensors: dict[str, np.ndarray] = {}
+    for path in folder.glob(WEIGHT_FILES):
+        require_known_dtypes(path, arch.tensors)
+        tensors |= map_safetensors(path)
     if arch.tied_embeddings and not arch.classifier and EMBEDDING in tensors:
         tensors.setdefault(UNEMBEDDING, tensors[EMBEDDING])
     return tensors

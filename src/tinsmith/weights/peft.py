@@ -9,19 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from tinsmith.errors import UserError
 from tinsmith.families.config import read_json
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD, Shape
-from tinsmith.weights.base_model import fetch_model, map_safetensors, map_weights
+from tinsmith.weights.base_model import fetch_model, map_safetensors, map_weights, read_metadata, require_known_dtypes
 from tinsmith.weights.checkpoint import Manifest, map_part, new_folder, read_manifest, write_checkpoint
+from tinsmith.weights.identity import BaseIdentity
 from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
 from tinsmith.weights.shards import write_safetensors
 
 CONFIG = "adapter_config.json"
 TENSORS = "adapter_model.safetensors"
 ADAPTER_FILES = (CONFIG, TENSORS)
+BASE_IDENTITY = "tinsmith_base_identity"
+"""A key of the metadata of `TENSORS`. In `CONFIG`, PEFT would warn of it."""
 PREFIX = "base_model.model."
 LORA_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 FROZEN_COPIES = {f"{PREFIX}lm_head.base_layer.weight": UNEMBEDDING, PREFIX + EMBEDDING: EMBEDDING}
@@ -69,9 +73,26 @@ def export_adapter(checkpoint: Path, folder: Path) -> None:
         "target_modules": sorted({module.rpartition(".")[2] for module in _modules(tensors)}),
         "modules_to_save": ["score"] if spec.head == "value" else None,
     }
+    metadata = {}
+    identity = manifest.base_identity
+    if identity:
+        config["revision"] = identity.commit
+        metadata[BASE_IDENTITY] = json.dumps(identity.to_json())
+    named = {PREFIX + name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
     with new_folder(folder):
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        write_safetensors(folder / TENSORS, {PREFIX + name.removeprefix(PREFIX): tensors[name] for name in tensors})
+        write_safetensors(folder / TENSORS, named, metadata)
+
+
+def recorded_base(adapter: Path) -> BaseIdentity | None:
+    """What an adapter was trained on, if Tinsmith exported it."""
+    text = read_metadata(adapter / TENSORS).get(BASE_IDENTITY)
+    if text is None:
+        return None
+    try:
+        return TypeAdapter(BaseIdentity).validate_json(text)
+    except ValidationError:
+        raise UserError(f"{TENSORS} is corrupt: its {BASE_IDENTITY} cannot be read.") from None
 
 
 def import_adapter(adapter: Path, folder: Path, base_model: str, arch: ModelDescription) -> Manifest:
@@ -98,6 +119,7 @@ def read_adapter(adapter: Path, base_model: str, arch: ModelDescription) -> Peft
     """Refuses by name whatever is not plain LoRA on this base model."""
     config = read_json(adapter / CONFIG)
     rank, alpha = _read_rank_and_alpha(config)
+    require_known_dtypes(adapter / TENSORS)
     # The hosted service has a name of its own for the output layer.
     tensors = {
         name.replace("model.unembed_tokens", "lm_head").replace(PREFIX + VALUE_HEAD, VALUE_HEAD): tensor

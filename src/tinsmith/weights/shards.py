@@ -27,9 +27,11 @@ def group_by_size(tensors: Tensors, limit: int) -> Iterator[dict[str, np.ndarray
         yield group
 
 
-def encode_safetensors(tensors: Mapping[str, np.ndarray]) -> list[bytes | memoryview]:
+def encode_safetensors(
+    tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None = None
+) -> list[bytes | memoryview]:
     """The pieces of a file, as views of the tensors. The library would copy them all while holding the GIL."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     pieces = []
     offset = 0
     for name, tensor in tensors.items():
@@ -42,6 +44,6 @@ def encode_safetensors(tensors: Mapping[str, np.ndarray]) -> list[bytes | memory
     return [len(text).to_bytes(8, "little") + text, *pieces]
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+def write_safetensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None = None) -> None:
     with path.open("xb") as file:
-        file.writelines(encode_safetensors(tensors))
+        file.writelines(encode_safetensors(tensors, metadata))

@@ -18,6 +18,7 @@ from tinsmith.protocol.commands import Call, Done, Failed, Progress, Reply
 from tinsmith.protocol.sampling import SampleProgress
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.checkpoint import Manifest, map_part, read_manifest, write_checkpoint
+from tinsmith.weights.identity import BaseIdentity
 from tinsmith.weights.parameters import ModelSpec, Part, random_weights, trainable_shapes
 from tinsmith.worker.process import in_pass
 from tinsmith.worker.saving import Entry, Saver
@@ -51,10 +52,12 @@ class Executor:
         arch: ModelDescription,
         send: Callable[..., None],
         pulse: Callable[[], None],
+        base_identity: BaseIdentity | None = None,
     ) -> None:
         self._trainer = backend.trainer
         self._sampler = backend.sampler
         self._base_model = base_model
+        self._base_identity = base_identity
         self._arch = arch
         self._send = send
         self._send_heartbeat = pulse
@@ -130,6 +133,9 @@ class Executor:
         """A model that replaces another is built beside it where possible, so that a failure leaves the old one."""
         if self._arch.classifier and command.spec.head != "value":
             raise UserError('The base model is a classifier: create models with user_metadata={"head": "value"}.')
+        trains_base_tensors = not command.spec.is_lora or self._arch.classifier
+        if trains_base_tensors and not command.checkpoint and self._base_identity:  # They are read from its files.
+            self._base_identity.require_unchanged()
         old = self._models.get(command.model_id)
         model = Model(command.model_id, command.spec)
         if old:
@@ -188,7 +194,15 @@ class Executor:
         return grad_norm
 
     def _start_save(self, call_id: int, model: Model, folder: Path, parts: tuple[Part, ...]) -> None:
-        write = partial(write_checkpoint, folder, self._base_model, self._arch, model.spec, model.steps)
+        write = partial(
+            write_checkpoint,
+            folder,
+            self._base_model,
+            self._arch,
+            model.spec,
+            model.steps,
+            base_identity=self._base_identity,
+        )
         self._saver.save(call_id, self._with_heartbeats(self._entries(model, parts)), write)
 
     def _entries(self, model: Model, parts: tuple[Part, ...]) -> Iterator[Entry]:

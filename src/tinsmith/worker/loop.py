@@ -9,6 +9,7 @@ from tinsmith.backends.base import Backend
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol import commands
 from tinsmith.protocol.commands import Alive, Call
+from tinsmith.weights.identity import BaseIdentity
 from tinsmith.worker.executor import Executor
 from tinsmith.worker.link import EngineLink
 
@@ -28,13 +29,19 @@ class Loop:
     """
 
     def __init__(
-        self, link: EngineLink, backend: Backend, base_model: str, arch: ModelDescription, remote: bool
+        self,
+        link: EngineLink,
+        backend: Backend,
+        base_model: str,
+        arch: ModelDescription,
+        remote: bool,
+        base_identity: BaseIdentity | None = None,
     ) -> None:
         self._link = link
         self._trainer = backend.trainer
         self._sampler = backend.sampler
         self._sampler_is_remote = remote
-        self._executor = Executor(backend, base_model, arch, link.send, self._send_heartbeat)
+        self._executor = Executor(backend, base_model, arch, link.send, self._send_heartbeat, base_identity)
         self._waiting: deque[Call] = deque()
         self._snapshot_changes: Counter[str | None] = Counter()
         """For each snapshot, how many waiting commands will make or drop it."""

@@ -20,6 +20,7 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Failed, OutOfMemory
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.protocol.training import Segment
+from tinsmith.weights.base_model import fetch_model
 
 OUT_OF_MEMORY = ("MemoryError", "out of memory", "RESOURCE_EXHAUSTED", "can't allocate memory")
 """How Python, torch and JAX say it."""
@@ -54,6 +55,16 @@ def start_rank(connection: socket.socket, env: Mapping[str, str] | None = None) 
         return subprocess.Popen(command, pass_fds=[connection.fileno()], env=env)
 
 
+def fetch_base_model(settings: WorkerSettings) -> Path:
+    """This rank's folder of the very model that the server started with."""
+    identity = settings.base_identity
+    if identity is None:
+        return fetch_model(settings.base_model)
+    folder = fetch_model(settings.base_model, revision=identity.commit)
+    identity.require_in(folder)
+    return folder
+
+
 def build_backend(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     """Import the backend that the settings name, and build this rank's part of it."""
     package = f"tinsmith.backends.{settings.backend}"
@@ -70,6 +81,8 @@ def build_backend(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backe
         extra = "" if settings.backend == "fsdp" else f"[{settings.backend}]"
         remedy = f"run pip install '.{extra}' in Tinsmith's checkout"
         raise UserError(f"The {settings.backend} backend needs the package {error.name}; {remedy}.") from None
+    if settings.base_identity:  # Loading takes a while, in which the files may have been replaced.
+        settings.base_identity.require_in(folder)
     # Otherwise each full collection would walk the libraries' million objects, in the middle of some step.
     gc.collect()
     gc.freeze()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -41,16 +42,17 @@ def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks:
 
     assert settings.scratch_dir
     scratch = settings.scratch_dir.absolute()
+    require_same_base = partial(_require_same_base, settings)
     process = None
     if vllm.urls:
         servers = [Server(f"The vLLM at {url}", url) for url in vllm.urls]
     else:
         # It starts before the trainer, which then plans with the memory that is left.
-        process = VllmProcess(vllm.python, server_flags(settings, vllm, folder), scratch / "vllm")
+        process = VllmProcess(vllm.python, server_flags(settings, vllm, folder), scratch / "vllm", require_same_base)
         servers = [Server("vLLM", process.address, restart=process.kill)]
 
     backend = build(_without_sampler_keys(settings), folder, ranks)
-    store = SnapshotStore(scratch / "vllm-snapshots", arch, reader=VllmPool.name)
+    store = SnapshotStore(scratch / "vllm-snapshots", arch, VllmPool.name, require_same_base)
     tokens, (scores,) = _score_probe(backend.trainer, arch.vocab_size)
     pool = VllmPool(servers, store, Probe(tokens, scores[:, 0]), config.sample_max_num_sequences or SEQUENCES)
     try:
@@ -62,6 +64,12 @@ def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks:
         raise UserError(f"{error} {process.why()}") from None
     max_sample_tokens = min(sampler.max_tokens, arch.context_length)
     return Backend(backend.trainer, sampler, replace(backend.capabilities, max_sample_tokens=max_sample_tokens))
+
+
+def _require_same_base(settings: WorkerSettings) -> None:
+    """vLLM reads the base model's folder again when it restarts, or goes back to it. A running one has its own."""
+    if settings.base_identity and settings.vllm and not settings.vllm.urls:
+        settings.base_identity.require_unchanged()
 
 
 def _without_sampler_keys(settings: WorkerSettings) -> WorkerSettings:

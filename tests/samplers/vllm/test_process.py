@@ -34,6 +34,12 @@ VllmProcess(sys.argv[1], [], pathlib.Path(sys.argv[2]))
 print("heavy" if {"torch", "vllm", "jax"} & sys.modules.keys() else "light", flush=True)
 sys.stdin.read()
 """
+CHECKED = """
+def check():
+    if pathlib.Path(sys.argv[2]).with_name("replaced").exists():
+        raise process.UserError("Other weights.")
+VllmProcess(sys.argv[1], [], pathlib.Path(sys.argv[2]), check)
+"""
 
 
 @pytest.fixture
@@ -115,3 +121,20 @@ def test_urls_may_be_repeated_or_listed():
 def test_flags_that_would_be_ignored_are_refused(flags, message):
     with pytest.raises(UserError, match=message):
         VllmSettings.from_flags(*flags)
+
+
+def test_a_server_is_not_started_again_on_other_base_weights(python, tmp_path):
+    script = WORKER.replace("VllmProcess(sys.argv[1], [], pathlib.Path(sys.argv[2]))", CHECKED)
+    pids = python.with_suffix(".pids")
+    command = [sys.executable, "-c", script, python, tmp_path / "vllm"]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as worker:
+        assert "Starting vLLM" in worker.stderr.readline()
+        worker.stdout.readline()
+        until(pids.read_text)
+        (tmp_path / "replaced").touch()
+        psutil.Process(int(pids.read_text().split()[0])).kill()
+        assert "cannot be started again. Other weights." in worker.stderr.readline()
+        assert len(pids.read_text().splitlines()) == 1
+        (tmp_path / "replaced").unlink()
+        until(lambda: len(pids.read_text().splitlines()) == 2)

@@ -33,7 +33,7 @@ class Driver:
     def __init__(self, root, fakes):
         folder = tiny_model("qwen3")
         self.root, self.fakes, self.fake, self.restarts = root, fakes, fakes[0], []
-        store = snapshots.SnapshotStore(root, read_description(folder))
+        self.store = store = snapshots.SnapshotStore(root, read_description(folder))
         servers = [pool.Server("The fake", fake.url, lambda: self.restarts.append(None)) for fake in fakes]
         self.sampler = sampler.RemoteSampler(dialect.VllmPool(servers, store, PROBE, 16), store, folder)
         self.tensors, self.answers, self.pieces, self._ids = {None: []}, {}, [], itertools.count()
@@ -256,6 +256,20 @@ def test_full_weights_take_turns_and_never_change_under_a_job(start):
     for job, job_id in zip(jobs, ids, strict=True):
         driver.finish(job, job_id)
     assert driver.fake.swaps <= 4
+
+
+def test_a_server_does_not_go_back_to_base_weights_that_have_been_replaced(start):
+    def refuse():
+        raise UserError("The folder holds another model.")
+
+    driver = start()
+    driver.finish(make_job(driver.publish("a", FULL)))
+    driver.store.check_base = refuse
+    with pytest.raises(UserError, match="another model"):
+        driver.finish(make_job())
+    driver.finish(make_job("a"))
+    driver.store.check_base = lambda: None
+    driver.finish(make_job())
 
 
 def test_a_dropped_snapshot_leaves_the_server_and_the_disk_after_its_jobs(start):

@@ -29,12 +29,12 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     return assemble(MegatronBuilder(settings, folder, ranks), settings)
 
 
-def convert(model: str, folder: Path) -> None:
+def convert(model: str, folder: Path, revision: str | None = None) -> None:
     """Write a Hugging Face model as a Megatron checkpoint, on the CPU of this process."""
     import_megatron()
     from tinsmith.backends.megatron.checkpoint import write_converted
 
-    source = fetch_model(model)
+    source = fetch_model(model, revision=revision)
     start_process_group(Ranks(), torch.device("cpu"))
     cpu.run_on_cpu()
     try:

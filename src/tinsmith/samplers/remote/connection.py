@@ -191,6 +191,8 @@ class Connection:
 
     async def _swap_weights(self, snapshot: Snapshot) -> None:
         """Leaves an adapter of zeros in the server, by which a restart shows."""
+        if snapshot.weights is None:
+            await asyncio.to_thread(self._store.check_base)
         try:
             while self._adapter_names:
                 _, name = self._adapter_names.popitem()

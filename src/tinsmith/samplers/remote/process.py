@@ -6,8 +6,10 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+from tinsmith.errors import UserError
 
 GUARDED = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@" </dev/null 3<&-'
 """Runs a command beside a guard, which kills the process group when its input closes, as it does with the worker."""
@@ -18,7 +20,16 @@ POLL_SECONDS = 0.1
 class SupervisedProcess(ABC):
     """A server's process group, with its output in a log. A subclass for each kind of server says how it listens."""
 
-    def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        check_restart: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`check_restart` raises `UserError` while a new process would not serve what the first one did."""
+        self._check_restart = check_restart
         self._name = name
         self._command = ["sh", "-c", GUARDED, "sh", *command]
         self._environment = environment
@@ -76,5 +87,13 @@ class SupervisedProcess(ABC):
             self.kill()
             time.sleep(RESTART_SECONDS)
             with contextlib.suppress(OSError):  # A full disk, say. The next round tries again.
-                print(f"{self._name} ended with status {status}; starting another. {self.why()}", file=sys.stderr)
-                self._spawn()
+                self._restart(status)
+
+    def _restart(self, status: int) -> None:
+        try:
+            self._check_restart()
+        except UserError as error:
+            print(f"{self._name} has ended, and cannot be started again. {error}", file=sys.stderr)
+            return
+        print(f"{self._name} ended with status {status}; starting another. {self.why()}", file=sys.stderr)
+        self._spawn()

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,10 +40,18 @@ class Snapshot:
 class SnapshotStore:
     """Writes and deletes snapshots in `root`, which every server must see under the same path.
 
-    `reader` names the kind of server, for messages.
+    `reader` names the kind of server, for messages. `check_base` raises `UserError` if the base model's files, which a
+    server reads again after it has held other full weights, are no longer those that it started from.
     """
 
-    def __init__(self, root: Path, arch: ModelDescription, reader: str = "the inference server") -> None:
+    def __init__(
+        self,
+        root: Path,
+        arch: ModelDescription,
+        reader: str = "the inference server",
+        check_base: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.check_base = check_base
         self._root = root
         self._arch = arch
         self._reader = reader

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from tinsmith.errors import UserError
@@ -55,7 +56,9 @@ class VllmProcess(SupervisedProcess):
     It listens on a Unix socket that only this user can reach, so its routes need no key.
     """
 
-    def __init__(self, python: str | None, flags: list[str], folder: Path) -> None:
+    def __init__(
+        self, python: str | None, flags: list[str], folder: Path, check_restart: Callable[[], None] = lambda: None
+    ) -> None:
         interpreter = shutil.which(Path(python or sys.executable).expanduser())
         if interpreter is None:
             raise UserError(f"--vllm-python {python} is not a program.")
@@ -64,7 +67,7 @@ class VllmProcess(SupervisedProcess):
         descriptor = os.open(folder, os.O_RDONLY)
         self.address = f"/proc/{os.getpid()}/fd/{descriptor}/socket"
         command = [interpreter, "-m", "tinsmith_vllm", *flags, "--uds", self.address]
-        super().__init__("vLLM", command, _environment(own_interpreter=not python), folder / "vllm.log")
+        super().__init__("vLLM", command, _environment(own_interpreter=not python), folder / "vllm.log", check_restart)
         if not self.start():
             raise UserError(f"vLLM did not start with {interpreter}; see --vllm-python and --vllm-args. {self.why()}")
 

@@ -14,8 +14,7 @@ from tinsmith.backends.base import Ranks
 from tinsmith.protocol.channel import receive, send
 from tinsmith.protocol.commands import Alive, Ready, Reply
 from tinsmith.protocol.settings import WorkerSettings
-from tinsmith.weights.base_model import fetch_model
-from tinsmith.worker.process import PassTooLargeError, build_backend, exit_now, explain_start
+from tinsmith.worker.process import PassTooLargeError, build_backend, exit_now, explain_start, fetch_base_model
 from tinsmith.worker.ranks.relay import repeat
 
 HEARTBEAT_MILLISECONDS = 1000
@@ -34,7 +33,7 @@ def follow(connection: socket.socket, assignment: Assignment) -> NoReturn:
     settings = assignment.settings
     leader = _LeaderLink(connection)
     try:
-        backend = build_backend(settings, fetch_model(settings.base_model), assignment.ranks)
+        backend = build_backend(settings, fetch_base_model(settings), assignment.ranks)
     except Exception as error:
         leader.fail(explain_start(error, settings))
     leader.send(Ready(backend.capabilities))

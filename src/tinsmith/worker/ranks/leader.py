@@ -8,10 +8,9 @@ from typing import NoReturn
 from tinsmith.families import read_description
 from tinsmith.protocol.commands import Ready
 from tinsmith.protocol.settings import WorkerSettings
-from tinsmith.weights.base_model import fetch_model
 from tinsmith.worker.link import EngineLink
 from tinsmith.worker.loop import Loop
-from tinsmith.worker.process import PassTooLargeError, build_backend, explain_start
+from tinsmith.worker.process import PassTooLargeError, build_backend, explain_start, fetch_base_model
 from tinsmith.worker.ranks.group import RankGroup
 from tinsmith.worker.ranks.relay import relayed
 
@@ -20,7 +19,7 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
     """The whole life of rank 0: form the group, build the backend, and serve the engine's calls."""
     link = EngineLink(connection)
     try:
-        folder = fetch_model(settings.base_model)
+        folder = fetch_base_model(settings)
         group = RankGroup(settings, link)
         backend = build_backend(settings, folder, group.ranks)
         group.wait_until_ready()
@@ -31,7 +30,8 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
         if group.ranks.size > 1:
             backend = relayed(backend, group.broadcast)
         arch = read_description(folder)
-        Loop(link, backend, settings.base_model, arch, remote=bool(settings.vllm)).run()
+        remote = bool(settings.vllm)
+        Loop(link, backend, settings.base_model, arch, remote, settings.base_identity).run()
     except PassTooLargeError as error:
         print(f"Rank 0: {error.__cause__}", file=sys.stderr)
         link.abort(error.report)

@@ -1,0 +1,121 @@
+"""Telling one base model from another by its content, wherever it lies and whatever it is called."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import xxhash
+
+from tinsmith.errors import UserError
+from tinsmith.families import read_description
+from tinsmith.families.tensors import Shape
+from tinsmith.weights.base_model import is_folder, map_stored_weights
+from tinsmith.weights.megatron import ConvertedWeights, is_converted
+from tinsmith.weights.parameters import stored_shapes
+
+RUNS_PER_TENSOR = 4
+RUN_LENGTH = 1024
+"""Fingerprints are stored, so neither of these numbers may ever change."""
+SHOWN_DIGITS = 12
+
+
+@dataclass(frozen=True)
+class BaseIdentity:
+    """Which base model something was trained on, and where that was found. Only the fingerprint is ever compared."""
+
+    name: str
+    """A hub name or a folder, as the user gave it."""
+    fingerprint: str
+    commit: str | None = None
+    """Of a hub model."""
+    folder: str | None = None
+    """The absolute path of a local model."""
+
+    def __str__(self) -> str:
+        short = self.fingerprint[:SHOWN_DIGITS]
+        if self.commit:
+            return f"{self.name} (revision {self.commit}, fingerprint {short})"
+        return f"{self.folder} (fingerprint {short})"
+
+    @property
+    def flags(self) -> str:
+        """The flags that ask for this model."""
+        if self.commit:
+            return f"--base-model {self.name} --revision {self.commit}"
+        return "--base-model with a folder that holds those weights"
+
+    def require_in(self, folder: Path) -> None:
+        """Refuse a folder that is about to be read as the served model, and holds another."""
+        found = fingerprint(folder)
+        if found != self.fingerprint:
+            raise UserError(
+                f"The server runs {self}, but {folder} holds another model (fingerprint {found[:SHOWN_DIGITS]}); "
+                "put the server's model there, or start the server again."
+            )
+
+    def require_unchanged(self) -> None:
+        """For whoever reads a local model again. A commit of a hub model cannot change."""
+        if self.folder:
+            self.require_in(Path(self.folder))
+
+    def to_json(self) -> dict[str, Any]:
+        """The stored form, in checkpoints, exports and the database. Its keys never change."""
+        return {"name": self.name, "fingerprint": self.fingerprint, "commit": self.commit, "folder": self.folder}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(stored["name"], stored["fingerprint"], stored["commit"], stored["folder"])
+
+
+def identity_of(name: str, folder: Path) -> BaseIdentity:
+    """`folder` is what `fetch_model` gave for `name`, with the weights."""
+    if is_folder(name):
+        return BaseIdentity(name, fingerprint(folder), folder=str(folder))
+    # The hub's cache names each snapshot's folder after its commit.
+    return BaseIdentity(name, fingerprint(folder), commit=folder.name)
+
+
+def require_same_base(what: str, trained_on: BaseIdentity | None, given: BaseIdentity) -> None:
+    """Refuse to put an adapter onto other weights. One that does not record its base passes."""
+    if trained_on and trained_on.fingerprint != given.fingerprint:
+        raise UserError(
+            f"{what} was trained on {trained_on}, and this is another base model: {given}. "
+            f"Run Tinsmith with {trained_on.flags}, or with --allow-other-base to use it on this one all the same."
+        )
+
+
+def fingerprint(folder: Path) -> str:
+    """A hash of a model's architecture, and of a few thousand values from each of its tensors.
+
+    Hashing all of a large model would take minutes. Training changes values throughout a tensor, so a sample shows it.
+    The values are hashed as float32, so neither the files' layout nor a wider type makes a difference.
+    """
+    arch = read_description(folder)
+    settings = json.loads(json.dumps(arch.stored_settings()), parse_int=float)  # A config may say 10000 or 10000.0.
+    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
+    for values in _sampled_values(folder, stored_shapes(arch)):
+        digest.update(values.astype("<f4").tobytes())
+    return digest.hexdigest()
+
+
+def _sampled_values(folder: Path, shapes: Mapping[str, Shape]) -> Iterator[np.ndarray]:
+    runs = [(name, run) for name in sorted(shapes) for run in _runs(prod(shapes[name]))]
+    if is_converted(folder):
+        converted = ConvertedWeights(folder, shapes)
+        return (converted.read_flat(name, run) for name, run in runs)
+    stored = map_stored_weights(folder, shapes)
+    return (stored[name].reshape(-1)[run] for name, run in runs)
+
+
+def _runs(size: int) -> list[slice]:
+    """Evenly spaced runs of a flat tensor. They avoid its ends, where an embedding has rows that are never trained."""
+    if size <= RUNS_PER_TENSOR * RUN_LENGTH:
+        return [slice(0, size)]
+    spacing = size // RUNS_PER_TENSOR
+    first = (spacing - RUN_LENGTH) // 2
+    starts = [first + index * spacing for index in range(RUNS_PER_TENSOR)]
+    return [slice(start, start + RUN_LENGTH) for start in starts]
