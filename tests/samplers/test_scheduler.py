@@ -126,6 +126,7 @@ def random_jobs(draw):
         stop_tokens=draw(st.sampled_from([(), (3,), (*range(20, 30), 3)])),
         scoring=draw(st.none() | st.builds(PromptScoring, st.integers(1, len(prompt)))),
         stream=draw(st.booleans()),
+        session=draw(st.sampled_from(["ada", "ada", "bob", "eve"])),
     )
 
 
@@ -279,6 +280,42 @@ def test_a_backlog_does_not_starve_another_snapshot(snapshots):
     sampler.submit(100, job("b"))
     while 100 not in dict(sampler.step()):
         assert len(runner.batches) < 25
+
+
+BACKLOGS = {
+    "many requests": (40, dict(max_tokens=60), {}),
+    "large groups": (2, dict(max_tokens=60, num_samples=64), {}),
+    "a full cache": (40, dict(length=40, max_tokens=60), dict(pages=100)),
+    "long prompts": (4, dict(length=700, max_tokens=1), dict(pages=800, prefill_tokens=16)),
+}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("backlog", BACKLOGS)
+def test_a_small_sample_does_not_wait_for_the_backlogs_of_other_sessions(backlog, overlap):
+    count, options, limits = BACKLOGS[backlog]
+    sampler, _ = toy(overlap=overlap, **{"pages": 1000} | limits)
+    for number in range(3 * count):
+        request = job(seed=number, session=f"busy {number // count}", **options)
+        request.prompt[0] = number
+        sampler.submit(number, request)
+    for _ in range(20):
+        sampler.step()
+    small = job(max_tokens=4, num_samples=2, session="small")
+    sampler.submit(-1, small)
+    ended = dict(event for _ in range(6 + overlap) for event in sampler.step())
+    assert plain(ended[-1]) == plain(finish(toy()[0], [small])[0])
+
+
+def test_sessions_get_equal_shares_of_the_batch_and_keep_them():
+    sampler, runner = toy(max_sequences=12, pages=2000)
+    for first, (session, snapshot) in enumerate([("ada", None), ("bob", "a"), ("eve", "b")]):
+        for number in range(first, 60, 3):
+            sampler.submit(number, job(snapshot, max_tokens=100, seed=number, session=session))
+        for _ in range(10):
+            sampler.step()
+    assert [[rows for _, rows in runs] for runs in runner.batches[9::10]] == [[12], [6, 6], [4, 4, 4]]
+    assert sampler.gauges()["sequences_preempted"] == 6 + 4
 
 
 def test_snapshots_that_take_turns_still_fill_their_batches():

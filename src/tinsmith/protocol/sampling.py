@@ -44,6 +44,8 @@ class SampleJob:
     scoring: PromptScoring | None = None
     stream: bool = False
     """Report tokens as they come, besides the result."""
+    session: str = ""
+    """Who asks. Sessions get equal shares of the sampler. It is filled in on the way to the worker, and not stored."""
 
 
 @dataclass(frozen=True)

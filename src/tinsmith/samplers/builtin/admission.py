@@ -1,8 +1,9 @@
 """The way from the waiting queue to the running batch: who goes next, chunked prefill, and forking a prompt."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,11 +30,19 @@ class SequenceGroup:
         return self.cached == len(self.tokens)
 
 
+class QueueKey(NamedTuple):
+    """The groups of one session on one snapshot wait in one queue, and start in order."""
+
+    session: str
+    snapshot: int
+
+
 class Admission:
     """Takes groups of sequences from the waiting queue, prefills them, and adds them to the running batch.
 
     A group is *waiting* until it gets room in the cache, and is then *started*. Once it is prefilled it is *ready*,
-    and its sequences are admitted as slots come free. Snapshots take turns, so that no tenant starves another.
+    and its sequences are admitted as slots come free. The session with the fewest sequences goes first, and within a
+    session the snapshot with the fewest, so that no backlog starves another.
     """
 
     def __init__(self, runner: Runner, cache: SequenceCache, running: RunningBatch) -> None:
@@ -41,12 +50,42 @@ class Admission:
         self._limits = runner.limits
         self._cache = cache
         self._running = running
-        self._waiting: dict[int, deque[SequenceGroup]] = {}
-        """The waiting queue, by snapshot. The snapshot that was served longest ago comes first."""
+        self._waiting: dict[QueueKey, deque[SequenceGroup]] = {}
+        """The waiting queue. The part that was served longest ago comes first."""
         self._started: dict[SequenceGroup, Reservation] = {}
         """In the order in which they started."""
         self._served: Counter[int] = Counter()
         """How many sequences each snapshot has started since it came into use."""
+        self._jobs: Counter[str] = Counter()
+        """How many open jobs each session has, if it has any."""
+        self._newcomers_first = False
+        self.refused: str | None = None
+        """The session whose next group found no room in the cache at the last attempt to start one."""
+
+    def open(self, job: Job) -> None:
+        """Queue a new job. Its session has a share of the sampler until its last job is closed."""
+        self._jobs[job.session] += 1
+        self.add(job.make_sequences())
+
+    def close(self, job: Job) -> None:
+        self._jobs[job.session] -= 1
+        if not self._jobs[job.session]:
+            del self._jobs[job.session]
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether several sessions have work."""
+        return len(self._jobs) > 1
+
+    def session_loads(self) -> Counter[str]:
+        """How many sequences each session has under way: running or started."""
+        loads = self._running.by_session.copy()
+        for group in self._started:
+            loads[group.job.session] += len(group.sequences)
+        return loads
+
+    def ready_groups(self) -> list[SequenceGroup]:
+        return [group for group in self._started if group.ready]
 
     @property
     def waiting(self) -> int:
@@ -65,21 +104,28 @@ class Admission:
         for group in list(self._started):
             if group.job is job:
                 self._release(group)
-        handle = job.snapshot.handle
-        others = deque(group for group in self._waiting.get(handle, ()) if group.job is not job)
+        key = QueueKey(job.session, job.snapshot.handle)
+        others = deque(group for group in self._waiting.get(key, ()) if group.job is not job)
         if others:
-            self._waiting[handle] = others
+            self._waiting[key] = others
         else:
-            self._waiting.pop(handle, None)
+            self._waiting.pop(key, None)
 
-    def requeue_newest(self) -> bool:
-        """Free the cache of the group that started last, and send it back to the queue. Returns whether one had."""
-        if not self._started:
-            return False
-        group = next(reversed(self._started))
-        self._release(group)
-        self._enqueue(group, first=True)
-        return True
+    def requeue_newest(self, session: str | None = None) -> bool:
+        """Free the cache of the group that started last, of one session or of any, and send it back to the queue.
+
+        Returns whether there was one.
+        """
+        for group in reversed(self._started):
+            if session in (None, group.job.session):
+                self._release(group)
+                self._enqueue(group, first=True)
+                return True
+        return False
+
+    def start_refused(self) -> None:
+        """Try again to start the group that was `refused`."""
+        self._start_next(skipped=self._jobs.keys() - {self.refused})
 
     def prefill(self) -> list[tuple[Job, PromptScores]]:
         """Run one batch of prefill chunks, and return the prompt scores that came of it."""
@@ -96,19 +142,42 @@ class Admission:
         return scored
 
     def admit(self) -> None:
-        """Add the sequences of ready groups to the running batch. A group's last one takes over its reservation."""
-        running = self._running
-        for group, reservation in list(self._started.items()):
-            if not group.ready:
-                continue
-            while len(group.sequences) > 1 and running.free_slots and self._cache.can_fork(len(running.sequences)):
-                slot = running.add(group.sequences.popleft())
-                self._cache.fork(reservation, slot)
-            if len(group.sequences) == 1 and running.free_slots:
-                slot = running.add(group.sequences.pop())
-                self._cache.move(reservation, slot)
-                del self._started[group]
+        """Add the sequences of ready groups to the running batch, while it has free slots."""
+        if self.is_shared:
+            self._admit_in_turns()
+        else:
+            for group in self.ready_groups():
+                if not self._running.free_slots:
+                    break
+                while self.can_admit(group) and self._running.free_slots:
+                    self._admit_one(group)
         self._cache.finish_forks()
+
+    def can_admit(self, group: SequenceGroup) -> bool:
+        """Whether a ready group has a sequence that lacks only a slot."""
+        if len(group.sequences) > 1:
+            return self._cache.can_fork(len(self._running.sequences))
+        return bool(group.sequences)
+
+    def _admit_in_turns(self) -> None:
+        """Each free slot goes to the session that has the fewest. Of equals, the one with less under way gets it."""
+        slots = self._running.by_session
+        loads = self.session_loads()
+        groups = self.ready_groups()
+        while groups and self._running.free_slots:
+            group = min(groups, key=lambda one: (slots[one.job.session], loads[one.job.session]))
+            if self.can_admit(group):
+                self._admit_one(group)
+            else:
+                groups.remove(group)
+
+    def _admit_one(self, group: SequenceGroup) -> None:
+        """A group's last sequence takes over its reservation."""
+        slot = self._running.add(group.sequences.popleft())
+        if group.sequences:
+            self._cache.fork(self._started[group], slot)
+        else:
+            self._cache.move(self._started.pop(group), slot)
 
     def _plan(self) -> dict[SequenceGroup, PrefillChunk]:
         """The next chunk of as many groups as the token budget allows. All run on the same base weights."""
@@ -130,13 +199,21 @@ class Admission:
     def _groups_to_prefill(self) -> Iterator[SequenceGroup]:
         """The groups that are partly prefilled, and then waiting ones, each started only when it is asked for."""
         unfinished = [group for group in self._started if not group.ready]
-        some_are_ready = len(unfinished) < len(self._started)
+        started_before = list(self._started)
+        some_are_ready = len(unfinished) < len(started_before)
+        self.refused = None
+        if self.is_shared and unfinished:
+            # In every other step, sessions with nothing under way go ahead of a long prompt.
+            self._newcomers_first = not self._newcomers_first
+            while self._newcomers_first and (group := self._start_next(skipped=self.session_loads())) is not None:
+                yield group
         yield from unfinished
-        # While ready groups wait for slots, no more are started. So prefill runs in a few large batches, and not in
-        # a small one for each slot that comes free.
-        if some_are_ready:
+        # While a session's ready groups wait for slots, it starts no more. So prefill runs in a few large batches, and
+        # not in a small one for each slot that comes free.
+        if some_are_ready and not self.is_shared:
             return
-        while (group := self._start_next()) is not None:
+        stocked = {group.job.session for group in started_before if group not in unfinished}
+        while (group := self._start_next(skipped=stocked)) is not None:
             yield group
 
     def _next_chunk(self, group: SequenceGroup, budget: int) -> PrefillChunk:
@@ -154,48 +231,60 @@ class Admission:
             scoring=group.job.scoring_through(end),
         )
 
-    def _start_next(self) -> SequenceGroup | None:
+    def _start_next(self, skipped: Container[str]) -> SequenceGroup | None:
         """Start the next group, if it fits. None overtakes one that does not, so a long prompt cannot starve."""
+        self.refused = None
         if not self._waiting:
             return None
-        # Prefill may run ahead of the free slots by a quarter of the batch.
-        started_sequences = sum(len(group.sequences) for group in self._started)
-        if started_sequences > self._running.free_slots + self._limits.max_sequences // 4:
+        session_loads = self.session_loads()
+        candidates = self._queues_that_may_start(session_loads, skipped)
+        if not candidates:
             return None
 
         load = Counter(self._running.snapshots_in_use())
         for group in self._started:
             load[group.job.snapshot.handle] += len(group.sequences)
-        handle = self._next_snapshot(load)
-        if handle is None:
+        key = self._next_queue(candidates, session_loads, load)
+        if key is None:
             return None
-        group = self._waiting[handle][0]
+        group = self._waiting[key][0]
         if not self._reserve(group, others=load.total()):
+            self.refused = key.session
             return None
 
-        queue = self._waiting.pop(handle)
+        queue = self._waiting.pop(key)
         queue.popleft()
         if queue:
-            self._waiting[handle] = queue  # It now comes last.
+            self._waiting[key] = queue  # It now comes last.
         self._served = Counter({snapshot: self._served[snapshot] for snapshot in load})
-        self._served[handle] += len(group.sequences)
+        self._served[key.snapshot] += len(group.sequences)
         return group
 
-    def _next_snapshot(self, load: Counter[int]) -> int | None:
-        """The waiting snapshot with the fewest sequences under way. `load` has that number for those in use.
+    def _queues_that_may_start(self, session_loads: Counter[str], skipped: Container[str]) -> list[QueueKey]:
+        """Prefill may run ahead of the batch by a quarter. Beyond that, a session may still fill its own share so."""
+        slots = self._limits.max_sequences
+        keys = [key for key in self._waiting if key.session not in skipped]
+        if session_loads.total() <= slots + slots // 4:
+            return keys
+        share = slots // len(self._jobs)
+        return [key for key in keys if session_loads[key.session] <= share + share // 4]
+
+    def _next_queue(self, keys: list[QueueKey], session_loads: Counter[str], load: Counter[int]) -> QueueKey | None:
+        """The one whose session, and then whose snapshot, has the fewest sequences under way. `load` is by snapshot.
 
         If that would be one snapshot too many, those in use may each start a whole batch, and must then make way.
         """
-        handle = min(self._waiting, key=lambda snapshot: load[snapshot])
-        in_use = {*load, handle} - {BASE}
+
+        def under_way(key: QueueKey) -> tuple[int, int]:
+            return session_loads[key.session], load[key.snapshot]
+
+        first = min(keys, key=under_way)
+        in_use = {*load, first.snapshot} - {BASE}
         if len(in_use) <= self._limits.snapshots:
-            return handle
-        allowed = [
-            snapshot
-            for snapshot in self._waiting
-            if snapshot in load and self._served[snapshot] < self._limits.max_sequences
-        ]
-        return min(allowed, key=lambda snapshot: load[snapshot], default=None)
+            return first
+        batch = self._limits.max_sequences
+        allowed = [key for key in keys if key.snapshot in load and self._served[key.snapshot] < batch]
+        return min(allowed, key=under_way, default=None)
 
     def _reserve(self, group: SequenceGroup, others: int) -> bool:
         """Start a group if the cache has room for it. `others` is the number of sequences under way."""
@@ -218,7 +307,7 @@ class Admission:
         return True
 
     def _enqueue(self, group: SequenceGroup, first: bool) -> None:
-        queue = self._waiting.setdefault(group.job.snapshot.handle, deque())
+        queue = self._waiting.setdefault(QueueKey(group.job.session, group.job.snapshot.handle), deque())
         if first:
             queue.appendleft(group)
         else:

@@ -31,6 +31,7 @@ class Job:
     def __init__(self, job_id: int, request: SampleJob, snapshot: Snapshot, vocabulary: Vocabulary) -> None:
         self.id = job_id
         self.request = request
+        self.session = request.session
         self.snapshot = snapshot
         self.stop_tokens = frozenset(request.stop_tokens)
         self.cached_tokens: int | None = None

@@ -1,5 +1,7 @@
 """The running batch: the sequences that are decoding."""
 
+from collections import Counter
+
 import numpy as np
 
 from tinsmith.protocol.randomness import mix
@@ -30,6 +32,8 @@ class RunningBatch:
         self._admissions = 0
         self.sequences: dict[int, Sequence] = {}
         """By slot, in the order of their admission."""
+        self.by_session: Counter[str] = Counter()
+        """How many slots each session has, if it has any."""
         self.admission_ids = column(np.int64)
         """Counts up with each sequence that is added, and is 0 in a free slot."""
         self.snapshot = column(np.int64)
@@ -65,6 +69,9 @@ class RunningBatch:
         """The snapshot of each sequence."""
         return self.snapshot[self.admission_ids > 0].tolist()
 
+    def newest_slot(self, session: str) -> int:
+        return next(slot for slot, sequence in reversed(self.sequences.items()) if sequence.job.session == session)
+
     def add(self, sequence: Sequence) -> int:
         """Give a sequence a slot. The caller puts its context, but for the last token, in that slot of the cache."""
         slot = int(self.admission_ids.argmin())
@@ -73,6 +80,7 @@ class RunningBatch:
 
         self._admissions += 1
         self.sequences[slot] = sequence
+        self.by_session[request.session] += 1
         self.admission_ids[slot] = self._admissions
         self.snapshot[slot] = sequence.job.snapshot.handle
         self.base[slot] = sequence.job.snapshot.base
@@ -100,6 +108,10 @@ class RunningBatch:
     def remove(self, slot: int) -> Sequence:
         """Free a slot. Its sequence gets its reply so far, and what was computed for it goes to the prefix cache."""
         sequence = self.sequences.pop(slot)
+        session = sequence.job.session
+        self.by_session[session] -= 1
+        if not self.by_session[session]:
+            del self.by_session[session]
         generated = self._generated[slot]
         self.admission_ids[slot] = 0
         sequence.tokens = self._tokens[:generated, slot].copy()

@@ -11,7 +11,7 @@ import numpy as np
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.sampling import Completion, SampleJob, SampleProgress, TokenScores
 from tinsmith.samplers.base import Event
-from tinsmith.samplers.builtin.admission import Admission
+from tinsmith.samplers.builtin.admission import Admission, SequenceGroup
 from tinsmith.samplers.builtin.cache import SequenceCache
 from tinsmith.samplers.builtin.jobs import Job, Snapshot, StopReason
 from tinsmith.samplers.builtin.runner import BASE, DecodeOutput, Runner
@@ -36,8 +36,8 @@ class Scheduler:
     """The built-in `Sampler`: it decides what each step computes, and a `Runner` computes it.
 
     A job's sequences pass through `Admission`, which queues and prefills them, into the `RunningBatch`, where each
-    step draws a token for them. When the `SequenceCache` is full, the newest is preempted, and is queued again.
-    `folder` holds the base model's tokenizer.
+    step draws a token for them. A sequence is preempted, and queued again, when the `SequenceCache` is full or
+    another session lacks its share. `folder` holds the base model's tokenizer.
     """
 
     def __init__(self, runner: Runner, folder: Path) -> None:
@@ -87,7 +87,7 @@ class Scheduler:
         snapshot = self._snapshots[job.snapshot]
         self._jobs[job_id] = Job(job_id, job, snapshot, self._vocabulary)
         snapshot.jobs += 1
-        self._admission.add(self._jobs[job_id].make_sequences())
+        self._admission.open(self._jobs[job_id])
 
     def cancel(self, job_id: int) -> None:
         self._events = [event for event in self._events if event[0] != job_id]
@@ -105,7 +105,11 @@ class Scheduler:
                 job.add_scores(scores)
             else:
                 self._fail(job)
+        if self._admission.is_shared:
+            self._share_cache()
         self._admission.admit()
+        if self._admission.is_shared:
+            self._share_slots()
 
         # The new step is launched before the previous one is read, so that the device does not wait for the host.
         launched = self._launch_decode()
@@ -122,8 +126,8 @@ class Scheduler:
         self._read_in_flight()
         while self._admission.requeue_newest():
             pass
-        while self._running.sequences:
-            self._preempt()
+        for slot in reversed(list(self._running.sequences)):
+            self._preempt(slot)
         self._cache.forget()
         self._runner.sleep()
 
@@ -157,17 +161,50 @@ class Scheduler:
         next_base = later_bases.min() if len(later_bases) else bases.min()
         return slots[bases == next_base]
 
+    def _share_cache(self) -> None:
+        """If a session's next group found no room, take that from a session with far more sequences."""
+        admission = self._admission
+        while admission.refused is not None and self._running.sequences:
+            [(largest, slots)] = self._running.by_session.most_common(1)
+            if not _far_more(slots, admission.session_loads()[admission.refused]):
+                return
+            self._free_cache_of(largest)
+            admission.start_refused()
+
+    def _share_slots(self) -> None:
+        """Hand slots from the session that has the most to those with ready groups, until that evens out nothing."""
+        running = self._running
+        while running.sequences:
+            [(largest, slots)] = running.by_session.most_common(1)
+            if not any(self._may_preempt(group, slots) for group in self._admission.ready_groups()):
+                return
+            if self._in_flight is not None:
+                self._read_in_flight()
+            else:
+                self._preempt(running.newest_slot(largest))
+            self._admission.admit()
+
+    def _may_preempt(self, group: SequenceGroup, most_slots: int) -> bool:
+        own_slots = self._running.by_session[group.job.session]
+        if most_slots < own_slots + 2:
+            return False
+        return self._admission.can_admit(group) or _far_more(most_slots, own_slots)
+
     def _free_some_cache(self) -> None:
+        """At the cost of the session with the most sequences under way."""
+        [(largest, _)] = self._admission.session_loads().most_common(1)
+        self._free_cache_of(largest)
+
+    def _free_cache_of(self, session: str) -> None:
         """Try the cheapest way that is left."""
         if self._in_flight is not None:  # It may end some sequences, and a preempted one must have all its tokens.
             self._read_in_flight()
-        elif not self._admission.requeue_newest():
-            self._preempt()
+        elif not self._admission.requeue_newest(session):
+            self._preempt(self._running.newest_slot(session))
 
-    def _preempt(self) -> None:
-        """Send the newest running sequence back to the queue. What the prefix cache loses of it is computed again."""
-        newest_slot = next(reversed(self._running.sequences))
-        sequence = self._running.remove(newest_slot)
+    def _preempt(self, slot: int) -> None:
+        """Send a running sequence back to the queue. What the prefix cache loses of it is computed again."""
+        sequence = self._running.remove(slot)
         self._admission.add([sequence], first=True)
         self._preemptions += 1
 
@@ -236,6 +273,7 @@ class Scheduler:
 
     def _close(self, job: Job) -> None:
         del self._jobs[job.id]
+        self._admission.close(job)
         job.snapshot.jobs -= 1
         self._free_if_unused(job.snapshot)
 
@@ -243,3 +281,8 @@ class Scheduler:
         if snapshot.dropped and not snapshot.jobs:
             self._cache.forget(snapshot.handle)
             self._runner.drop(snapshot.handle)
+
+
+def _far_more(sequences: int, than: int) -> bool:
+    """Pages that change hands must be computed again, so sessions that are nearly even take none from each other."""
+    return sequences >= 2 * (than + 1)
