@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -16,7 +17,7 @@ from tinsmith.families import read_description
 from tinsmith.weights.checkpoint import map_part
 from tinsmith.weights.merge import merge
 from tinsmith.weights.parameters import ModelSpec
-from tinsmith.weights.peft import ADAPTER_FILES, CONFIG, TENSORS, export_adapter, import_adapter
+from tinsmith.weights.peft import ADAPTER_FILES, CONFIG, TENSORS, UNDERSTOOD, export_adapter, import_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -133,6 +134,29 @@ def test_what_is_not_plain_lora_on_this_model_is_refused_by_name(adapter, config
     with pytest.raises(UserError, match=message):
         take_in(adapter, tiny_model("llama"))
     assert not adapter.with_name("imported").exists()
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"runtime_config": {"ephemeral_gpu_offload": False}},
+        {"unsloth_training_method": "lora"},
+        {"peft_version": "0.18.1", "trained_by": "a tool of ours"},
+    ],
+)
+def test_keys_that_peft_ignores_are_accepted(adapter, notes):
+    edit(adapter, notes)
+    np.testing.assert_equal(take_in(adapter, tiny_model("llama"))[1], load_file(adapter / TENSORS))
+
+
+def test_no_key_that_peft_reads_or_may_come_to_read_is_taken_for_a_note(adapter):
+    read_by_peft = {field.name for field in dataclasses.fields(peft.LoraConfig)} - UNDERSTOOD
+    cases = [(peft.__version__, key) for key in read_by_peft] + [("9.0.0", "new"), ("0.22.1.dev0", "new")]
+    for version, key in cases:
+        edit(adapter, {"peft_version": version, key: "on"})
+        with pytest.raises(UserError, match=f"sets {key} "):
+            take_in(adapter, tiny_model("llama"))
+        edit(adapter, {key: None})
 
 
 @pytest.mark.parametrize("name", ADAPTER_FILES)

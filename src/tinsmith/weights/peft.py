@@ -41,9 +41,19 @@ UNDERSTOOD = {
     *("task_type", "modules_to_save", "exclude_modules", "layers_to_transform", "layers_pattern"),
     # These leave the adapter's function as it is.
     *("peft_version", "revision", "auto_mapping", "inference_mode", "lora_dropout", "eva_config"),
-    *("megatron_core", "qalora_group_size"),
+    *("megatron_core", "qalora_group_size", "runtime_config"),
 }
-"""Any other key that is set turns on a variant of LoRA, perhaps one newer than this code."""
+VARIANTS = {
+    *CHOICES,
+    *("fan_in_fan_out", "rank_pattern", "alpha_pattern", "trainable_token_indices", "layer_replication"),
+    *("lora_bias", "target_parameters", "ensure_weight_tying", "alora_invocation_tokens"),
+    *("use_dora", "use_qalora", "use_bdlora", "megatron_config", "loftq_config", "corda_config", "astra_config"),
+    *("lora_ga_config", "velora_config", "monteclora_config", "arrow_config", "kasa_config"),
+}
+"""The other keys that PEFT reads, up to the version `KNOWN_PEFT`."""
+KNOWN_PEFT = (0, 22)
+NOTE_PREFIXES = ("unsloth_", "_")
+"""Of keys in which other tools keep notes."""
 
 
 @dataclass(frozen=True)
@@ -149,9 +159,21 @@ def _modules(names: Iterable[str]) -> list[str]:
     return [match[1] for name in names if (match := LORA_NAME.fullmatch(name))]
 
 
+def _is_ignored_by_peft(key: str, config: dict[str, Any]) -> bool:
+    """From a newer PEFT, or one that is not named, an unknown key may turn on a variant of LoRA."""
+    if key.startswith(NOTE_PREFIXES):
+        return True
+    release = re.fullmatch(r"(\d{1,4})\.(\d{1,4})\.\d+", str(config.get("peft_version")))
+    if release is None:
+        return False
+    written_by = (int(release[1]), int(release[2]))
+    return written_by <= KNOWN_PEFT and key not in VARIANTS
+
+
 def _read_rank_and_alpha(config: dict[str, Any]) -> tuple[int, float]:
     for key, value in config.items():
-        if value and key not in UNDERSTOOD and value not in CHOICES.get(key, ()):
+        is_plain = not value or key in UNDERSTOOD or value in CHOICES.get(key, ())
+        if not is_plain and not _is_ignored_by_peft(key, config):
             raise UserError(f"{CONFIG} sets {key} to {value!r:.60}, which is not supported: only plain LoRA is.")
     rank = config.get("r")
     alpha = config.get("lora_alpha")
