@@ -5,6 +5,8 @@ import socket
 import stat
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import psutil
 import pytest
@@ -25,6 +27,12 @@ def imported_by(code):
     return set(
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
     )
+
+
+def test_the_version_is_that_of_the_project():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    done = tinsmith("--version")
+    assert (done.returncode, done.stdout) == (0, f"tinsmith {project['version']}\n")
 
 
 def test_help_imports_nothing_heavy():

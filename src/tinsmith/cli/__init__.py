@@ -4,13 +4,26 @@ import importlib
 import io
 import pkgutil
 import sys
+from typing import Annotated
 
 import typer
 
 from tinsmith.errors import UserError
 
 
-def _tinsmith() -> None:
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        typer.echo(f"tinsmith {metadata.version('tinsmith')}")
+        raise typer.Exit
+
+
+def _tinsmith(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """A self-hosted server for post-training language models through the Tinker SDK."""
 
 
