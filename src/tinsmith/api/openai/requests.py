@@ -1,5 +1,6 @@
 """OpenAI's requests, and the sampling jobs that they ask for. An option that would be ignored is refused."""
 
+import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -79,7 +80,43 @@ class Message(Request):
             message["content"] = self.content or ""
         if self.role == "developer":
             message["role"] = "system"
+        if isinstance(message.get("tool_calls"), list):
+            for call in message["tool_calls"]:
+                if isinstance(call, dict):
+                    _decode_arguments(call.get("function", call))
+        _decode_arguments(message.get("function_call"))
         return message
+
+
+class _Arguments(dict[str, Any]):
+    """A tool call's arguments. For the templates that print them or join them to a text, they are the client's text."""
+
+    def __init__(self, decoded: dict[str, Any], text: str) -> None:
+        super().__init__(decoded)
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __add__(self, following: str) -> str:
+        return self._text + following
+
+    def __radd__(self, preceding: str) -> str:
+        return preceding + self._text
+
+
+def _decode_arguments(function: object) -> None:
+    """Clients send a call's arguments as JSON text, and most templates expect an object, which they encode."""
+    if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
+        return
+    text = function["arguments"]
+    try:
+        arguments = json.loads(text.strip() or "{}")
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise UserError(f"The arguments of an earlier tool call must be a JSON object, not {text[:80]!r}.")
+    function["arguments"] = _Arguments(arguments, text)
 
 
 class PlainText(Request):
