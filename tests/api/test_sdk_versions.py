@@ -16,6 +16,13 @@ from tinsmith.launch import connect
 pytestmark = pytest.mark.slow
 EXTRAS = {"0.43.0": set(), "0.38.0": {"loaded in place"}, "0.25.0": {"loaded in place", "archive"}}
 EXTRAS["0.22.7"] = EXTRAS["0.25.0"]
+ONE_SAMPLE = """
+import sys
+sys.modules["torch"] = None  # The SDK starts sooner without it.
+import tinker
+sampler = tinker.ServiceClient().create_sampling_client(base_model=sys.argv[1])
+sampler.sample(tinker.ModelInput.from_ints([5]), 1, tinker.SamplingParams(max_tokens=1)).result()
+"""
 
 
 def installed(version):
@@ -48,3 +55,10 @@ def test_train_sample_save_and_resume(guarded, version):
     )
     if "archive" in seen:
         assert seen["archive"] == ["adapter_config.json", "adapter_model.safetensors"]
+
+
+def test_an_sdk_that_is_too_old_is_told_to_upgrade(guarded):
+    env = {"PYTHONPATH": str(installed("0.18.0")), "TINKER_BASE_URL": guarded.url, "TINKER_API_KEY": guarded.alice}
+    script = [sys.executable, "-P", "-c", ONE_SAMPLE, guarded.base_model]
+    done = subprocess.run(script, env=os.environ | env, capture_output=True, text=True)
+    assert f"Upgrade to {min(EXTRAS)} or later" in done.stderr

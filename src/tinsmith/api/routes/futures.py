@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from tinsmith.api.call import PREFIX, Caller, reply
+from tinsmith.api.call import PREFIX, Call, Caller, reply
 from tinsmith.engine import outcomes
 from tinsmith.protocol.wire import requests
 from tinsmith.protocol.wire.results import write_pass, write_sample
@@ -11,6 +11,10 @@ router = APIRouter(prefix=PREFIX)
 POLL_SECONDS = 30.0
 """The SDK gives up on a poll after 45."""
 PROTOBUF = "application/x-protobuf"
+SDK_TOO_OLD = (
+    "This version of the Tinker SDK is too old: it cannot read the results of passes and samples, which are protobuf. "
+    "Upgrade to 0.22.7 or later, with pip install --upgrade tinker."
+)
 
 
 @router.post("/retrieve_future")
@@ -22,12 +26,20 @@ async def retrieve(call: Caller) -> Response:
         case None:
             loading = {"queue_state": "paused_capacity", "queue_state_reason": "the server is loading the model"}
             return reply(loading, 408)
+        case outcomes.Scored() | outcomes.Sampled() if _reads_only_json(call):
+            return reply({"error": SDK_TOO_OLD, "category": "user"})
         case outcomes.Scored(scores=scores, lengths=lengths, loss=loss, metrics=metrics, layout=layout):
             return Response(write_pass(scores, lengths, layout["widths"], loss, metrics), media_type=PROTOBUF)
         case outcomes.Sampled(result=result, prompt_length=prompt_length, layout=layout):
             return Response(write_sample(result, prompt_length, layout), media_type=PROTOBUF)
         case outcome:
             return reply(_as_json(outcome))
+
+
+def _reads_only_json(call: Call) -> bool:
+    """An SDK that can read protobuf asks for it. A client of a user's own need not, and lacks the SDK's header."""
+    headers = call.request.headers
+    return "X-Tinker-Request-Type" in headers and PROTOBUF not in headers.get("Accept", "")
 
 
 def _as_json(outcome: outcomes.Outcome) -> dict[str, object]:
