@@ -96,7 +96,8 @@ class OutputLayer:
 
         own_gradients = []
         for overlap in overlaps:
-            index, own_rows = overlap.segment, overlap.segment_rows
+            index = overlap.segment
+            own_rows = overlap.segment_rows
             if known_gradients is None:
                 own_gradients.append(evaluate(segments[index][1], scores[index][own_rows], own_rows.start)[1])
             else:
