@@ -79,6 +79,12 @@ def command(
         float, Option(min=0, help="Compute that a recovery may have to repeat.", rich_help_panel=LIMITS)
     ] = 60,
     stop_on_eof: Annotated[bool, Option("--stop-on-eof", hidden=True)] = False,
+    revision: Annotated[
+        str | None, Option(help="The base model's branch, tag or commit on the hub.", show_default="main")
+    ] = None,
+    allow_other_base: Annotated[
+        bool, Option("--allow-other-base", help="Let what was trained on other base weights go on with these.")
+    ] = False,
 ) -> None:
     """Serve a base model to clients of the Tinker SDK."""
     started = time.monotonic()
@@ -112,6 +118,8 @@ def command(
         gap_timeout=gap_timeout,
         replay_seconds=replay_seconds,
         snapshot_budget_gb=snapshot_budget_gb,
+        revision=revision,
+        allow_other_base=allow_other_base,
     )
     with server.listen(host, port) as listener:
         url = server.url_of(listener)

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
+from tinsmith.engine.catalog.base_model import pin_base_model
 from tinsmith.engine.catalog.checkpoints import Checkpoints
 from tinsmith.engine.catalog.runs import Runs
 from tinsmith.engine.futures import Futures
@@ -21,7 +23,6 @@ from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.inspection import check_default_database, check_journal
 from tinsmith.store.journal import Journal
-from tinsmith.weights.base_model import fetch_model
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.5
@@ -47,12 +48,13 @@ class Engine:
             check_journal(state.journal, CODEC, KINDS)
             if not settings.database_url:
                 check_default_database(state.root)
-            self.folder = fetch_model(self.base_model, weights=False)
-            self.architecture = read_description(self.folder)
             db = Database(state.root, settings.database_url)
             opened.callback(db.close)
             state.prepare()
             blobs = Blobs(state.root, settings.checkpoints_base)
+            self.folder, identity = pin_base_model(settings, db, state.journal_id)
+            self.architecture = read_description(self.folder)
+            settings = replace(settings, worker=replace(settings.worker, base_identity=identity))
             journal = Journal(state.journal, CODEC)
             opened.callback(journal.close)
             self._assemble(settings, state, db, blobs, journal)
@@ -73,7 +75,15 @@ class Engine:
         )
         self.futures = Futures(self.sessions, journal)
         self.runs = Runs(db)
-        self.checkpoints = Checkpoints(db, blobs, state, self.base_model, self.architecture)
+        self.checkpoints = Checkpoints(
+            db,
+            blobs,
+            state,
+            self.base_model,
+            self.architecture,
+            settings.worker.base_identity,
+            settings.allow_other_base,
+        )
         self.runtime = Runtime(
             settings,
             arch=self.architecture,

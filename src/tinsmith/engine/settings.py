@@ -24,3 +24,7 @@ class EngineSettings:
     """How much training, over all models, a recovery should have to repeat."""
     snapshot_budget_gb: float = 20
     """The disk space for the weights of samplers."""
+    revision: str | None = None
+    """The branch, tag or commit of a base model on the hub."""
+    allow_other_base: bool = False
+    """Whether checkpoints and sessions may go on over other base weights than they were trained on."""

@@ -33,10 +33,10 @@ class Blobs:
         return "/".join([self._root, *names])
 
     def put(self, blob: str, folder: Path) -> int:
-        """Store the files of a folder, in place of any earlier attempt, and return their size."""
+        """Store a folder's own files, in place of any earlier attempt, and return their size."""
         self.remove(blob)
         with storing("The checkpoint could not be stored", Exception):
-            files = sorted(folder.iterdir())
+            files = sorted(path for path in folder.iterdir() if not path.is_dir())
             if self._local:
                 _link_or_copy(files, Path(self._path(blob)))
             else:

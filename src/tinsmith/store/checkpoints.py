@@ -14,6 +14,7 @@ from tinsmith.store.database import Database, Page, Transaction
 from tinsmith.store.records import Checkpoint, Garbage, Kind, Run, Session, now
 from tinsmith.store.runs import in_projects, owned_run
 from tinsmith.store.sessions import owned_session
+from tinsmith.weights.identity import BaseIdentity
 from tinsmith.weights.parameters import ModelSpec
 
 
@@ -27,6 +28,8 @@ class NewCheckpoint:
     size: int
     expires: datetime | None = None
     user_metadata: dict[str, str] | None = None
+    base_identity: BaseIdentity | None = None
+    checksums: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,11 @@ class CheckpointTable:
 
     async def add_upload(self, holder: HoldingRun, base_model: str, spec: ModelSpec, new: NewCheckpoint) -> str:
         """Returns its path."""
-        return await self._db.run(lambda sql: _add(sql, _holding_run(sql, holder, base_model, spec), new))
+
+        def write(sql: Transaction) -> str:
+            return _add(sql, _holding_run(sql, holder, base_model, spec, new.base_identity), new)
+
+        return await self._db.run(write)
 
     async def copy(self, path: str, holder: HoldingRun, expires: datetime | None, *, existing_session: bool) -> str:
         """Returns the path of the copy, which shares the blob. Repeating this changes nothing."""
@@ -79,8 +86,17 @@ class CheckpointTable:
                 is_repeat = earlier is not None and earlier is not source and earlier.blob == source.blob
                 if not is_repeat:
                     raise UserError(f"The training run {holder.run_id} already exists; give another model_seq_id.")
-            run = _holding_run(sql, holder, source.base_model, source.spec)
-            copy = NewCheckpoint(source.kind, source.name, source.blob, source.size, expires, source.user_metadata)
+            run = _holding_run(sql, holder, source.base_model, source.spec, source.base_identity)
+            copy = NewCheckpoint(
+                source.kind,
+                source.name,
+                source.blob,
+                source.size,
+                expires,
+                source.user_metadata,
+                source.base_identity,
+                source.checksums,
+            )
             return _add(sql, run, copy)
 
         return await self._db.run(write)
@@ -154,6 +170,10 @@ class CheckpointTable:
     async def uses_blob(self, blob: str) -> bool:
         return await self._db.run(lambda sql: _uses_blob(sql, blob))
 
+    async def checksums(self, blob: str) -> dict[str, str] | None:
+        query = sa.select(Checkpoint.checksums).where(Checkpoint.blob == blob).limit(1)
+        return await self._db.run(lambda sql: sql.scalar(query))
+
     async def garbage(self) -> list[str]:
         """The blobs whose last checkpoint has been deleted, and whose files may still be there."""
         return await self._db.run(lambda sql: list(sql.scalars(sa.select(Garbage.blob))))
@@ -208,12 +228,16 @@ def _add(sql: Transaction, run: Run, new: NewCheckpoint) -> str:
         size=new.size,
         expires=new.expires,
         user_metadata=new.user_metadata,
+        base_identity=new.base_identity,
+        checksums=new.checksums,
     )
     sql.add(checkpoint)
     return path
 
 
-def _holding_run(sql: Transaction, holder: HoldingRun, base_model: str, spec: ModelSpec) -> Run:
+def _holding_run(
+    sql: Transaction, holder: HoldingRun, base_model: str, spec: ModelSpec, base_identity: BaseIdentity | None
+) -> Run:
     """Find or add the run, and a finished session for it unless there is one."""
     if sql.get(Session, holder.session_id) is None:
         session = Session(
@@ -226,6 +250,13 @@ def _holding_run(sql: Transaction, holder: HoldingRun, base_model: str, spec: Mo
         sql.add(session)
     run = sql.get(Run, holder.run_id)
     if run is None:
-        run = Run(id=holder.run_id, owner=holder.owner, base_model=base_model, session_id=holder.session_id, spec=spec)
+        run = Run(
+            id=holder.run_id,
+            owner=holder.owner,
+            base_model=base_model,
+            session_id=holder.session_id,
+            spec=spec,
+            base_identity=base_identity,
+        )
         sql.add(run)
     return run

@@ -56,12 +56,15 @@ class Database:
 
     async def run(self, work: Callable[[Transaction], T]) -> T:
         """Do `work` in a transaction of its own. The records that it returns are detached copies."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work)
 
-        def transact() -> T:
-            with storing("The server's database failed", SQLAlchemyError), self._transactions.begin() as sql:
-                return work(sql)
+    def run_blocking(self, work: Callable[[Transaction], T]) -> T:
+        """As `run`, for a caller without an event loop."""
+        return self._thread.submit(self._transact, work).result()
 
-        return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
+    def _transact(self, work: Callable[[Transaction], T]) -> T:
+        with storing("The server's database failed", SQLAlchemyError), self._transactions.begin() as sql:
+            return work(sql)
 
     async def update(self, table: type[Owned], record_id: str, **values: object) -> None:
         await self.run(lambda sql: sql.execute(sa.update(table).where(table.id == record_id).values(values)))

@@ -9,6 +9,7 @@ from pathlib import Path
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.store.blobs import Blobs
 from tinsmith.store.checkpoints import CheckpointTable
+from tinsmith.store.checksums import require_intact
 from tinsmith.store.database import Database
 from tinsmith.store.errors import storing
 from tinsmith.store.folder import require_known_version
@@ -33,4 +34,5 @@ def fetched_checkpoint(path: str, state_dir: Path, database_url: str | None, bas
     with scratch:
         folder = Path(scratch.name, "checkpoint")
         Blobs(state_dir, base).get(checkpoint.blob, folder)
+        require_intact(folder, checkpoint.checksums)
         yield folder

@@ -7,6 +7,7 @@ from sqlalchemy import JSON, BigInteger, ColumnElement, DateTime, Dialect, Text,
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from tinsmith.store.formats import MODEL_SPEC
+from tinsmith.weights.identity import BaseIdentity
 from tinsmith.weights.parameters import ModelSpec
 
 Kind = Literal["weights", "sampler_weights", "external_weights"]
@@ -50,6 +51,23 @@ class Spec(TypeDecorator[ModelSpec]):
         return MODEL_SPEC.from_fields(value)
 
 
+class Identity(TypeDecorator[BaseIdentity]):
+    """Stored as a JSON object."""
+
+    impl = JSON
+    cache_ok = True
+
+    def process_bind_param(self, value: BaseIdentity | None, dialect: Dialect) -> Any:
+        if value is None:
+            return None
+        return value.to_json()
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> BaseIdentity | None:
+        if value is None:
+            return None
+        return BaseIdentity.from_json(value)
+
+
 class Record(DeclarativeBase):
     type_annotation_map: ClassVar = {str: Text, int: BigInteger, datetime: Moment, ModelSpec: Spec}
 
@@ -87,6 +105,8 @@ class Run(Owned, Record):
 
     session_id: Mapped[str] = mapped_column(index=True)
     spec: Mapped[ModelSpec]
+    base_identity: Mapped[BaseIdentity | None] = mapped_column(Identity)
+    """What it began on. The first release did not record that."""
     last_request: Mapped[datetime] = mapped_column(default=now)
     corrupted: Mapped[bool] = mapped_column(default=False)
     history: Mapped[dict[str, Any] | None] = mapped_column(JSON, deferred=True)
@@ -105,12 +125,26 @@ class Checkpoint(Owned, Record):
     blob: Mapped[str] = mapped_column(index=True)
     """The folder of its files, which never change. Copies share one."""
     size: Mapped[int]
+    base_identity: Mapped[BaseIdentity | None] = mapped_column(Identity)
+    checksums: Mapped[dict[str, str] | None] = mapped_column(JSON)
+    """Of the files of external weights. The first release recorded neither these nor `base_identity`."""
     public: Mapped[bool] = mapped_column(default=False)
     expires: Mapped[datetime | None] = mapped_column(index=True)
 
     @classmethod
     def unexpired(cls) -> ColumnElement[bool]:
         return cls.expires.is_(None) | (cls.expires > now())
+
+
+class BasePin(Record):
+    """The base model that a journal's server last ran."""
+
+    __tablename__ = "base_pins"
+
+    journal: Mapped[str] = mapped_column(primary_key=True)
+    base_identity: Mapped[BaseIdentity] = mapped_column(Identity)
+    revision: Mapped[str | None]
+    """What `--revision` said."""
 
 
 class Garbage(Record):

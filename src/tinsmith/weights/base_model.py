@@ -44,6 +44,14 @@ def fetch_model(name: str, *, weights: bool = True, revision: str | None = None)
     return _download(name, patterns, snapshot.name)  # That is its commit; a branch may have moved meanwhile.
 
 
+def cached_commit(name: str) -> str | None:
+    """What `main` was when a hub model was last fetched on this machine."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json")
+    return Path(config).parent.name if isinstance(config, str) else None
+
+
 def _download(name: str, patterns: list[str], revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 

@@ -105,9 +105,11 @@ def recorded_base(adapter: Path) -> BaseIdentity | None:
         raise UserError(f"{TENSORS} is corrupt: its {BASE_IDENTITY} cannot be read.") from None
 
 
-def import_adapter(adapter: Path, folder: Path, base_model: str, arch: ModelDescription) -> Manifest:
+def import_adapter(
+    adapter: Path, folder: Path, base_model: str, arch: ModelDescription, revision: str | None = None
+) -> Manifest:
     """Write a PEFT adapter into a new folder, as a checkpoint of weights."""
-    found = read_adapter(adapter, base_model, arch)
+    found = read_adapter(adapter, base_model, arch, revision)
     missing = [name for name in trainable_shapes(arch, found.spec) if name not in found.tensors]
     if missing:
         raise UserError(
@@ -125,7 +127,7 @@ def import_adapter(adapter: Path, folder: Path, base_model: str, arch: ModelDesc
     return write_checkpoint(folder, base_model, arch, found.spec, 0, entries)
 
 
-def read_adapter(adapter: Path, base_model: str, arch: ModelDescription) -> PeftAdapter:
+def read_adapter(adapter: Path, base_model: str, arch: ModelDescription, revision: str | None = None) -> PeftAdapter:
     """Refuses by name whatever is not plain LoRA on this base model."""
     config = read_json(adapter / CONFIG)
     rank, alpha = _read_rank_and_alpha(config)
@@ -136,7 +138,7 @@ def read_adapter(adapter: Path, base_model: str, arch: ModelDescription) -> Peft
         for name, tensor in map_safetensors(adapter / TENSORS).items()
     }
     for name in FROZEN_COPIES.keys() & tensors.keys():
-        _require_unchanged(name, tensors.pop(name), base_model, arch)
+        _require_unchanged(name, tensors.pop(name), base_model, arch, revision)
     modules = _modules(tensors)
     adapted = {f"{module}.weight" for module in modules}
     groups = {tensor.lora_group for name, tensor in arch.tensors.items() if name in adapted}
@@ -189,9 +191,13 @@ def _read_rank_and_alpha(config: dict[str, Any]) -> tuple[int, float]:
     return rank, float(alpha)
 
 
-def _require_unchanged(name: str, tensor: np.ndarray, base_model: str, arch: ModelDescription) -> None:
+def _require_unchanged(
+    name: str, tensor: np.ndarray, base_model: str, arch: ModelDescription, revision: str | None
+) -> None:
     original = EMBEDDING if arch.tied_embeddings else FROZEN_COPIES[name]
-    base = map_weights(fetch_model(base_model), {original: (arch.vocab_size, arch.hidden_size)})[original]
+    base = map_weights(fetch_model(base_model, revision=revision), {original: (arch.vocab_size, arch.hidden_size)})[
+        original
+    ]
     if not np.array_equal(base.astype(tensor.dtype, copy=False), tensor):
         raise UserError(f"The adapter's {name} differs from that of {base_model}; only LoRA matrices may.")
 

@@ -18,10 +18,12 @@ from tinsmith.errors import NotFoundError, UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.store.blobs import Blobs
 from tinsmith.store.checkpoints import CheckpointTable, HoldingRun, NewCheckpoint, checkpoint_path
+from tinsmith.store.checksums import checksum_of, checksums_in, require_all_files, require_intact, require_match
 from tinsmith.store.database import Database, Page
 from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder, model_identity
 from tinsmith.store.records import Checkpoint, Kind, now
+from tinsmith.weights.identity import BaseIdentity, require_same_base
 from tinsmith.weights.parameters import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -68,12 +70,23 @@ class Checkpoints:
     Files are stored before their record is committed, and removed after it is deleted, so no record lacks its files.
     """
 
-    def __init__(self, db: Database, blobs: Blobs, state: StateFolder, base_model: str, arch: ModelDescription) -> None:
+    def __init__(
+        self,
+        db: Database,
+        blobs: Blobs,
+        state: StateFolder,
+        base_model: str,
+        arch: ModelDescription,
+        base_identity: BaseIdentity | None = None,
+        allow_other_base: bool = False,
+    ) -> None:
         self._table = CheckpointTable(db)
         self._blobs = blobs
         self._state = state
         self._base_model = base_model
         self._arch = arch
+        self._base_identity = base_identity
+        self._allow_other_base = allow_other_base
         self._doubtful: set[str] = set()
         """Blobs whose transaction failed, and may yet have been committed."""
 
@@ -86,13 +99,18 @@ class Checkpoints:
         if existing and request.kind != "sampler_weights" and not request.overwrite:
             advice = ", or pass overwrite=True" if request.kind == "weights" else ", or delete it first"
             raise UserError(f"The checkpoint {path} already exists; choose another name{advice}.")
+        checksums = None
         if request.kind == "external_weights":
             with self._state.drafting() as exported:
                 await asyncio.to_thread(exports.export, folder, exported, self._base_model, request.recipients)
+                checksums = await asyncio.to_thread(checksums_in, exported)
                 size = await self._put(blob, exported)
         else:
             size = await self._put(blob, folder)
-        new = NewCheckpoint(request.kind, request.name, blob, size, _expiry(request.ttl_seconds), request.user_metadata)
+        expires = _expiry(request.ttl_seconds)
+        new = NewCheckpoint(
+            request.kind, request.name, blob, size, expires, request.user_metadata, self._base_identity, checksums
+        )
         try:
             await self._table.add(owner, run_id, new)
         except StoreError:
@@ -113,9 +131,12 @@ class Checkpoints:
 
     async def adopt(self, owner: str, key: str, spec: ModelSpec, project_id: str | None, folder: Path) -> str:
         """Make an external checkpoint of uploaded files, in a run of its own that `key` names."""
+        checksums = await asyncio.to_thread(checksums_in, folder)
         size = await self._put(key, folder)
         holder = HoldingRun(owner, session_id=key, run_id=model_id_of(key, 0), project_id=project_id)
-        new = NewCheckpoint("external_weights", "upload", blob=key, size=size)
+        new = NewCheckpoint(
+            "external_weights", "upload", blob=key, size=size, base_identity=self._base_identity, checksums=checksums
+        )
         return await self._table.add_upload(holder, self._base_model, spec, new)
 
     async def adopted(self, owner: str, key: str) -> str:
@@ -129,18 +150,43 @@ class Checkpoints:
 
     async def loadable(self, owner: str, path: str, optimizer: bool = False) -> Checkpoint:
         checkpoint = await self.get(owner, path)
-        if model_identity(checkpoint.base_model) != model_identity(self._base_model):
-            raise UserError(f"{path} was trained on {checkpoint.base_model}, and this server runs {self._base_model}.")
+        if not self._allow_other_base:
+            self._require_own_base(checkpoint)
         if optimizer and checkpoint.kind != "weights":
             raise UserError(f"{path} holds no optimiser state; load it without the optimiser.")
         return checkpoint
+
+    def _require_own_base(self, checkpoint: Checkpoint) -> None:
+        """A checkpoint that records no identity goes by the name. So may a whole model, which replaces every weight."""
+        trained_on = checkpoint.base_identity
+        same_name = model_identity(checkpoint.base_model) == model_identity(self._base_model)
+        if same_name and not checkpoint.spec.is_lora:
+            return
+        if trained_on and self._base_identity:
+            require_same_base(checkpoint.path, trained_on, self._base_identity)
+        elif not same_name:
+            raise UserError(
+                f"{checkpoint.path} was trained on {checkpoint.base_model}, and this server runs {self._base_model}. "
+                "Start the server with that --base-model, or with --allow-other-base to use it on this one."
+            )
+
+    async def check_upload(self, folder: Path) -> ModelSpec:
+        """Refuse an adapter that this server could not load."""
+        required_base = None if self._allow_other_base else self._base_identity
+        with self._state.drafting() as trial:
+            return await asyncio.to_thread(self._import, folder, trial, required_base)
+
+    def _import(self, files: Path, folder: Path, required_base: BaseIdentity | None = None) -> ModelSpec:
+        commit = self._base_identity.commit if self._base_identity else None
+        return exports.import_files(files, folder, self._base_model, self._arch, commit, required_base)
 
     async def fetch(self, source: Source, folder: Path) -> None:
         """Make a local copy, in the format that the worker loads."""
         with self._state.drafting() as files, self._state.drafting() as imported:
             await asyncio.to_thread(self._blobs.get, source.blob, files)
             if source.exported:
-                await asyncio.to_thread(exports.import_files, files, imported, self._base_model, self._arch)
+                await asyncio.to_thread(require_intact, files, await self._table.checksums(source.blob))
+                await asyncio.to_thread(self._import, files, imported)
                 await self._state.keep(imported, folder)
             else:
                 await self._state.keep(files, folder)
@@ -212,7 +258,9 @@ class Checkpoints:
     async def files(self, owner: str, path: str) -> dict[str, int]:
         """The names and sizes of the files of external weights."""
         checkpoint = await self._external(owner, path)
-        return await asyncio.to_thread(self._blobs.sizes, checkpoint.blob)
+        sizes = await asyncio.to_thread(self._blobs.sizes, checkpoint.blob)
+        require_all_files(sizes, checkpoint.checksums or {})
+        return sizes
 
     async def _external(self, owner: str, path: str) -> Checkpoint:
         checkpoint = await self.get(owner, path)
@@ -221,9 +269,14 @@ class Checkpoints:
         return checkpoint
 
     async def read(self, owner: str, path: str, name: str) -> AsyncIterator[bytes]:
-        blob = (await self._external(owner, path)).blob
-        if name not in await asyncio.to_thread(self._blobs.sizes, blob):
+        """The file is checked first, as a download that has begun can no longer say what is wrong."""
+        checkpoint = await self._external(owner, path)
+        blob = checkpoint.blob
+        if name not in await self.files(owner, path):
             raise NotFoundError(f"{path} has no file {name}.")
+        if checkpoint.checksums is not None:
+            found = await asyncio.to_thread(lambda: checksum_of(self._blobs.open(blob, name)))
+            require_match(name, found, checkpoint.checksums)
         return exports.stream(await asyncio.to_thread(self._blobs.open, blob, name))
 
     async def archive(self, owner: str, path: str) -> AsyncIterator[bytes]:
@@ -231,9 +284,11 @@ class Checkpoints:
         checkpoint = await self.get(owner, path)
         with self._state.drafting() as files, self._state.drafting() as exported:
             await asyncio.to_thread(self._blobs.get, checkpoint.blob, files)
+            await asyncio.to_thread(require_intact, files, checkpoint.checksums)
             folder = files
             if checkpoint.kind != "external_weights":
-                await asyncio.to_thread(exports.export, files, exported, checkpoint.base_model)
+                base_model = None if checkpoint.base_identity else checkpoint.base_model  # An identity finds its own.
+                await asyncio.to_thread(exports.export, files, exported, base_model)
                 folder = exported
             return exports.stream(await asyncio.to_thread(exports.open_as_tar, folder))
 

@@ -12,14 +12,15 @@ from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.store.errors import storing
 from tinsmith.weights.checkpoint import read_manifest
+from tinsmith.weights.identity import BaseIdentity, require_same_base
 from tinsmith.weights.merge import merge
 from tinsmith.weights.parameters import ModelSpec
-from tinsmith.weights.peft import CONFIG, export_adapter, import_adapter
+from tinsmith.weights.peft import CONFIG, export_adapter, import_adapter, recorded_base
 
 BLOCK_BYTES = 1 << 20
 
 
-def export(checkpoint: Path, folder: Path, base_model: str, recipients: Sequence[str] = ()) -> None:
+def export(checkpoint: Path, folder: Path, base_model: str | None, recipients: Sequence[str] = ()) -> None:
     """Write a PEFT adapter, or a whole Hugging Face model if all weights were trained."""
     if read_manifest(checkpoint).spec.is_lora:
         export_adapter(checkpoint, folder)
@@ -36,11 +37,20 @@ def _encrypt(folder: Path, recipients: Sequence[str]) -> None:
             file.unlink()
 
 
-def import_files(files: Path, checkpoint: Path, base_model: str, arch: ModelDescription) -> ModelSpec:
-    """The way back, for an adapter that is not encrypted."""
+def import_files(
+    files: Path,
+    checkpoint: Path,
+    base_model: str,
+    arch: ModelDescription,
+    revision: str | None = None,
+    required_base: BaseIdentity | None = None,
+) -> ModelSpec:
+    """The way back, for an adapter that is not encrypted. One that names another base than is required is refused."""
     if not (files / CONFIG).exists():
         raise UserError("Of external weights, only unencrypted LoRA adapters can be loaded.")
-    return import_adapter(files, checkpoint, base_model, arch).spec
+    if required_base:
+        require_same_base("The adapter", recorded_base(files), required_base)
+    return import_adapter(files, checkpoint, base_model, arch, revision).spec
 
 
 def age_recipient(key: str) -> Any:

@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from math import prod
+from pathlib import Path
 
-from tinsmith.engine.catalog import exports
 from tinsmith.engine.catalog.checkpoints import Checkpoints
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.store.checksums import checksum_of
 from tinsmith.store.errors import storing
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Damaged, Journal
@@ -25,6 +26,8 @@ UPLOAD = "upload"
 """The kind of their journal entries, and the name that all of them are beneath."""
 LIFETIME = timedelta(hours=2)
 SLACK_BYTES = 4 << 20
+CHECKSUMS = "checksums"
+"""The folder, within an upload's, that has the checksum of each file under that file's name."""
 
 
 @dataclass(frozen=True)
@@ -97,8 +100,11 @@ class Uploads:
                         raise UserError(f"{name} is over {limit} bytes, more than an adapter of this shape can need.")
                     await asyncio.to_thread(file.write, chunk)
             await asyncio.to_thread(sync, draft / name)
+            checksum = await asyncio.to_thread(_checksum, draft / name)
             folder = self._state.uploads / self._find(owner, upload_id).id
-            folder.mkdir(exist_ok=True)
+            (folder / CHECKSUMS).mkdir(parents=True, exist_ok=True)
+            (folder / name).unlink(missing_ok=True)  # So that a kill leaves no file beside another one's checksum.
+            (folder / CHECKSUMS / name).write_text(checksum)
             (draft / name).replace(folder / name)
 
     def _size_limit(self, spec: ModelSpec) -> int:
@@ -116,10 +122,8 @@ class Uploads:
             for name in upload.files:
                 if not (folder / name).exists():
                     raise UserError(f"The upload lacks {name}; put it to its URL first.")
-            with self._state.drafting() as trial:
-                spec = await asyncio.to_thread(
-                    exports.import_files, folder, trial, self._settings.base_model, self._arch
-                )
+            await asyncio.to_thread(_require_as_received, folder, upload.files)
+            spec = await self._checkpoints.check_upload(folder)
             _require_as_announced(spec, upload.spec)
             path = await self._checkpoints.adopt(owner, upload.id, spec, upload.project_id, folder)
             self._close(upload)
@@ -133,6 +137,19 @@ class Uploads:
     def sweep(self) -> None:
         for upload in [upload for upload in self._open.values() if upload.expires < now()]:
             self._close(upload)
+
+
+def _checksum(file: Path) -> str:
+    return checksum_of(file.open("rb"))
+
+
+def _require_as_received(folder: Path, names: tuple[str, ...]) -> None:
+    """Files that the first release received have no checksum."""
+    with storing("The upload could not be read"):
+        for name in names:
+            recorded = folder / CHECKSUMS / name
+            if recorded.exists() and recorded.read_bytes() != _checksum(folder / name).encode():
+                raise UserError(f"{name} was damaged on the server's disk; put it to its URL again.")
 
 
 def _require_as_announced(found: ModelSpec, announced: ModelSpec) -> None:

@@ -154,6 +154,7 @@ class Training:
                 owner=owner,
                 session_id=session_id,
                 base_model=self._settings.worker.base_model,
+                base_identity=self._settings.worker.base_identity,
                 spec=spec,
                 user_metadata=metadata,
             )

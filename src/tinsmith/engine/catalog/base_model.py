@@ -1,0 +1,57 @@
+"""Settling, when the server starts, which weights `--base-model` stands for."""
+
+import logging
+from pathlib import Path
+
+from tinsmith.engine.settings import EngineSettings
+from tinsmith.errors import UserError
+from tinsmith.store.base_pins import BasePinTable
+from tinsmith.store.database import Database
+from tinsmith.store.records import BasePin
+from tinsmith.weights.base_model import cached_commit, fetch_model, is_folder
+from tinsmith.weights.identity import BaseIdentity, identity_of
+
+log = logging.getLogger(__name__)
+
+
+def pin_base_model(settings: EngineSettings, db: Database, journal_id: str) -> tuple[Path, BaseIdentity]:
+    """Fetch the base model, and record it as that of the journal. Returns its folder and its identity.
+
+    While the journal has active sessions, it stays the model that they were using.
+    """
+    name = settings.worker.base_model
+    table = BasePinTable(db)
+    pin = None
+    wanted = settings.revision
+    commit = None
+    if table.has_active_sessions(journal_id):
+        pin = table.get(journal_id)
+        if pin and settings.revision in (None, pin.revision):
+            wanted = pin.revision
+            commit = pin.base_identity.commit
+        elif pin is None and wanted is None and not is_folder(name):
+            commit = cached_commit(name)  # The first release recorded nothing, and ran what it downloaded last.
+    if commit:
+        log.info("Sessions are under way, so %s stays at revision %s", name, commit)
+
+    folder = fetch_model(name, revision=commit or wanted)
+    identity = identity_of(name, folder)
+    if pin and pin.base_identity.fingerprint != identity.fingerprint:
+        _refuse_unless_allowed(settings, pin.base_identity, identity)
+    table.put(BasePin(journal=journal_id, base_identity=identity, revision=wanted))
+    log.info("The base model is %s", identity)
+    return folder, identity
+
+
+def _refuse_unless_allowed(settings: EngineSettings, pinned: BaseIdentity, found: BaseIdentity) -> None:
+    problem = (
+        f"The sessions in {settings.state_dir} are under way on {pinned}, and this is another base model: {found}."
+    )
+    if settings.allow_other_base:
+        log.warning("%s They go on with this one, as --allow-other-base is given.", problem)
+        return
+    remedy = "Leave out --revision" if pinned.commit else "Put the earlier model back"
+    raise UserError(
+        f"{problem} {remedy} to let them go on, or give another --state-dir, "
+        "or give --allow-other-base to move them onto this one. Nothing was changed."
+    )
