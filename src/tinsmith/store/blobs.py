@@ -11,6 +11,8 @@ from fsspec.implementations.local import LocalFileSystem
 from tinsmith.store.errors import storing
 from tinsmith.weights.disk import sync
 
+OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss", "oci"})
+
 
 class Blobs:
     """The store of `--checkpoints-base`. Every call blocks.
@@ -24,13 +26,20 @@ class Blobs:
             self._files, root = fsspec.url_to_fs(base or str(state_dir / "checkpoints"), use_listings_cache=False)
             self._root = root.rstrip("/")
             self._local = isinstance(self._files, LocalFileSystem)
-            self._files.makedirs(self._root, exist_ok=True)
+            protocols = {fsspec.utils.get_protocol(url) for url in (base or "").split("::")}
+            self._is_object_store = not OBJECT_STORES.isdisjoint(protocols)
+            self._make_folder(self._root)
             probe = self._path(f"probe-{uuid.uuid4().hex}")
             self._files.pipe_file(probe, b"")
             self._files.rm_file(probe)
 
     def _path(self, *names: str) -> str:
         return "/".join([self._root, *names])
+
+    def _make_folder(self, path: str) -> None:
+        """An object store has no folders, and would take this as a request for a new bucket."""
+        if not self._is_object_store:
+            self._files.makedirs(path, exist_ok=True)
 
     def put(self, blob: str, folder: Path) -> int:
         """Store a folder's own files, in place of any earlier attempt, and return their size."""
@@ -40,7 +49,7 @@ class Blobs:
             if self._local:
                 _link_or_copy(files, Path(self._path(blob)))
             else:
-                self._files.makedirs(self._path(blob), exist_ok=True)
+                self._make_folder(self._path(blob))
                 self._files.put([str(file) for file in files], [self._path(blob, file.name) for file in files])
             return sum(file.stat().st_size for file in files)
 
@@ -64,9 +73,14 @@ class Blobs:
             return self._files.open(self._path(blob, name), "rb")
 
     def remove(self, blob: str) -> None:
-        with storing("The checkpoint store could not be changed", Exception):
-            if self._files.exists(self._path(blob)):
-                self._files.rm(self._path(blob), recursive=True)
+        """Raises `StoreError` unless the files have gone."""
+        folder = self._path(blob)
+        with storing(f"The files in {folder} could not be deleted", Exception):
+            if self._is_object_store:
+                for file in self._files.find(folder):  # One by one, as s3fs hides the failures of a bulk delete.
+                    self._files.rm_file(file)
+            elif self._files.exists(folder):
+                self._files.rm(folder, recursive=True)
 
 
 def _link_or_copy(files: list[Path], folder: Path) -> None:

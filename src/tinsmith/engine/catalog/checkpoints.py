@@ -88,7 +88,9 @@ class Checkpoints:
         self._base_identity = base_identity
         self._allow_other_base = allow_other_base
         self._doubtful: set[str] = set()
-        """Blobs whose transaction failed, and may yet have been committed."""
+        """Blobs whose transaction failed, and may yet have been committed, or of which a failed save left a part."""
+        self._undeletable: set[str] = set()
+        """Blobs whose failed removal has been logged."""
 
     async def commit(self, owner: str, run_id: str, request: SaveCheckpoint, blob: str, folder: Path) -> Saved:
         """Make a checkpoint of a folder that the worker wrote. Repeating this with the same `blob` changes nothing."""
@@ -123,11 +125,24 @@ class Checkpoints:
         return await self._table.uses_blob(blob)
 
     async def _put(self, blob: str, folder: Path) -> int:
+        self._doubtful.discard(blob)  # The sweep must not remove what a second attempt is storing.
         try:
             return await asyncio.to_thread(self._blobs.put, blob, folder)
         except UserError:
-            await asyncio.to_thread(self._blobs.remove, blob)
+            if not await self._try_to_remove(blob):
+                self._doubtful.add(blob)
             raise
+
+    async def _try_to_remove(self, blob: str) -> bool:
+        try:
+            await asyncio.to_thread(self._blobs.remove, blob)
+        except StoreError as error:
+            if blob not in self._undeletable:
+                log.warning("%s The server keeps trying.", error)
+            self._undeletable.add(blob)
+            return False
+        self._undeletable.discard(blob)
+        return True
 
     async def adopt(self, owner: str, key: str, spec: ModelSpec, project_id: str | None, folder: Path) -> str:
         """Make an external checkpoint of uploaded files, in a run of its own that `key` names."""
@@ -295,9 +310,8 @@ class Checkpoints:
     async def sweep(self) -> None:
         """Delete expired checkpoints, and the files that no record names."""
         for blob in list(self._doubtful):
-            if not await self.has(blob):
-                await asyncio.to_thread(self._blobs.remove, blob)
-            self._doubtful.discard(blob)
+            if await self.has(blob) or await self._try_to_remove(blob):
+                self._doubtful.discard(blob)
         await self._table.delete_expired()
         await self._collect_garbage()
 
@@ -305,7 +319,7 @@ class Checkpoints:
         """What cannot be removed now stays listed for the next sweep."""
         try:
             for blob in await self._table.garbage():
-                await asyncio.to_thread(self._blobs.remove, blob)
-                await self._table.forget_garbage(blob)
+                if await self._try_to_remove(blob):
+                    await self._table.forget_garbage(blob)
         except StoreError as error:
             log.warning("%s", error)
