@@ -116,6 +116,7 @@ class Reward(Section):
     file: Located | None = None
     function: str = "compute_score"
     model: Located | None = None
+    revision: str | None = None
     chat_template: str | None = None
     server: Server = Server()
 
@@ -124,7 +125,7 @@ class Reward(Section):
         if self.model:
             self.refuse("rule", "file", reason="beside model")
         else:
-            self.refuse("chat_template", "server", reason="without model")
+            self.refuse("revision", "chat_template", "server", reason="without model")
         if self.file:
             self.refuse("rule", reason="beside file")
         else:
@@ -247,6 +248,7 @@ class Config(Section):
     """All the settings of one run of `tinsmith train`."""
 
     model: Located
+    revision: str | None = None
     algorithm: Annotated[Literal["grpo", "ppo"], BeforeValidator(lambda name: str(name).lower())]
     steps: PositiveInt
     output_dir: Annotated[Path, AfterValidator(Path.expanduser)]

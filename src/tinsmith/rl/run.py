@@ -22,6 +22,7 @@ from tinsmith.rl.problems import Problem, read_problems
 from tinsmith.rl.progress import track_steps
 from tinsmith.rl.prompts import Chat, Prompt, encode_prompts
 from tinsmith.rl.report import Report, check_loggers
+from tinsmith.rl.revisions import Revisions
 from tinsmith.rl.servers import Connection, open_server
 from tinsmith.rl.trainer import Task, Trainer, timed
 
@@ -47,8 +48,12 @@ def train(config: Config, console: Console) -> None:
         score = rewards.function_scorer(Path(reward.file), reward.function)
     else:
         score = rewards.rule_scorer(reward.rule)
-    chat = Chat(config.model, config.data.chat_template)
-    reward_chat = _reward_chat(reward.model, reward.chat_template) if reward.model else None
+    earlier = Checkpoints(config).latest({})
+    revisions = Revisions(earlier.identity if earlier else {})
+    commit = revisions.resolve(config.model, config.revision)
+    chat = Chat(config.model, config.data.chat_template, revision=commit)
+    reward_commit = revisions.resolve(reward.model, reward.revision) if reward.model else None
+    reward_chat = _reward_chat(reward.model, reward.chat_template, reward_commit) if reward.model else None
 
     training = encode_prompts(train_problems, chat, config.data)
     validation = encode_prompts(validation_problems, chat, config.data)
@@ -66,6 +71,7 @@ def train(config: Config, console: Console) -> None:
         state = Checkpoints(config).latest(identity)
         if state is None:
             state = State(run_id=uuid.uuid4().hex, identity=identity, kl_coefficient=config.kl.coefficient)
+        state = replace(state, identity=identity | revisions.commits)
         if state.step >= config.steps:
             console.print(f"{config.output_dir} has already reached step {state.step}; raise steps to go on.")
             return
@@ -75,9 +81,12 @@ def train(config: Config, console: Console) -> None:
 
         with console.status("Loading the model", spinner="line"):
             if reward.model and reward_chat:
-                reward_server = stack.enter_context(open_server(reward.model, reward.server))
+                reward_server = stack.enter_context(open_server(reward.model, reward.server, None, _pin(reward_commit)))
                 score = rewards.model_scorer(reward_server.service, reward.model, reward_chat)
-            server = stack.enter_context(open_server(config.model, config.server, config.output_dir / "server"))
+            flags = _pin(commit)
+            if not resuming:  # Nothing is used of what an earlier attempt has left on the server.
+                flags.append("--allow-other-base")
+            server = stack.enter_context(open_server(config.model, config.server, config.output_dir / "server", flags))
             trainer = Trainer(config, Task(chat, training, validation, score), server.service, state)
 
         first_step = state.step + 1 if resuming else 0
@@ -165,8 +174,13 @@ def _read_checked(files: Sequence[str], config: Config) -> list[Problem]:
     return problems
 
 
-def _reward_chat(model: str, template: str | None) -> Chat:
-    chat = Chat(model, template, "reward.chat_template")
+def _pin(commit: str | None) -> list[str]:
+    """The flags that hold a server to a commit."""
+    return ["--revision", commit] if commit else []
+
+
+def _reward_chat(model: str, template: str | None, revision: str | None) -> Chat:
+    chat = Chat(model, template, "reward.chat_template", revision)
     if not read_description(chat.folder).classifier:
         raise UserError(f"reward.model must be a sequence-classification model, and {model} is a language model.")
     return chat

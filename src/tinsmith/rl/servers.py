@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,15 +24,15 @@ class Connection:
 
 
 @contextmanager
-def open_server(model: str, server: Server, state_dir: Path | None = None) -> Iterator[Connection]:
-    """Within the block, whatever the server refuses becomes a `UserError`."""
+def open_server(model: str, server: Server, state_dir: Path | None = None, base_flags: Sequence[str] = ()) -> Iterator[Connection]:
+    """Within the block, whatever the server refuses becomes a `UserError`. `base_flags` are for one that is started."""
     with ExitStack() as stack:
         if server.url:
             url = server.url.rstrip("/")
             key = os.environ.get("TINKER_API_KEY", LOCAL_KEY)
             _check_reachable(url)
         else:
-            local_server = stack.enter_context(LocalServer(model, *_flags(server), state_dir=state_dir))
+            local_server = stack.enter_context(LocalServer(model, *base_flags, *_flags(server), state_dir=state_dir))
             url = local_server.url
             key = LOCAL_KEY
         try:
