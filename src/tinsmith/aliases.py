@@ -282,17 +282,18 @@ class _RenamedMember:
 def _alias_member(owner: Any, old: str, new: str) -> None:
     """Where the constructor takes the new name as a keyword, it is made to take the old one too."""
     setattr(owner, old, _RenamedMember(new))
-    constructor = owner.__init__
+    constructor_name = "__new__" if issubclass(owner, tuple) else "__init__"
+    constructor = getattr(owner, constructor_name)
     if new not in inspect.signature(constructor).parameters:
         return
 
     @functools.wraps(constructor)
-    def accept_old_keyword(self: object, *arguments: Any, **keywords: Any) -> None:
+    def accept_old_keyword(self: object, *arguments: Any, **keywords: Any) -> Any:
         if old in keywords:
             keywords[new] = keywords.pop(old)
-        constructor(self, *arguments, **keywords)
+        return constructor(self, *arguments, **keywords)
 
-    owner.__init__ = accept_old_keyword
+    setattr(owner, constructor_name, accept_old_keyword)
 
 
 ALIASES = Aliases("tinsmith", TABLE)

@@ -15,6 +15,7 @@ FILES = {
     "stock/shelves.py": "LIMIT = 2",
     "tools.py": """
 import dataclasses
+import typing
 
 SIZE = 3
 
@@ -25,6 +26,9 @@ class Hammer:
 
     def strike(self):
         return self.weight
+
+class Nail(typing.NamedTuple):
+    length: int
 
 class Bench:
     def __init__(self):
@@ -41,6 +45,7 @@ split: MOST -> stock.shelves: LIMIT
 tools: Hammer.mass -> Hammer.weight
 tools: Hammer.reach -> Hammer.length
 tools: Hammer.hit -> Hammer.strike
+tools: Nail.reach -> Nail.length
 tools: Bench.top -> Bench.height
 """
 
@@ -99,13 +104,14 @@ def test_what_never_existed_fails_as_usual():
 
 
 def test_a_renamed_member_is_read_written_and_given_to_the_constructor():
-    from shop.tools import Bench, Hammer
+    from shop.tools import Bench, Hammer, Nail
 
     hammer = Hammer(mass=4, reach=5)
     assert hammer == Hammer(4, length=5)
     assert (hammer.mass, hammer.hit()) == (4, 4)
     assert Hammer.hit is Hammer.strike
     assert dataclasses.replace(hammer, mass=6) == Hammer(6, 5)
+    assert Nail(reach=8).reach == Nail(8).length == 8
     bench = Bench()
     bench.top = 7
     assert bench.height == 7
