@@ -31,27 +31,35 @@ backends.fsdp.parallel_trainer: share -> retired.batches
 backends.fsdp.trainer: Model -> backends.tenant: TenantState
 backends.jax.adapters: Bank -> backends.jax.adapters: AdapterSlots
 backends.jax.decoder: Adapt rms_norm -> backends.jax.operations
+backends.jax.decoder: Decoder -> retired.jax_backend
 backends.jax.decoding: Cache NOWHERE read_pages write_pages -> backends.jax.kv_cache
 backends.jax.drawing: BLOCK -> backends.jax.drawing: TOKENS_PER_RANGE
 backends.jax.drawing: likeliest -> backends.jax.drawing: top_logprobs
 backends.jax.drawing: look_up -> backends.jax.drawing: target_logprobs
 backends.jax.layout: round_up -> batching.packed
+backends.jax.packing: Piece plan assemble -> retired.jax_backend
 backends.jax.passes: Kept -> backends.jax.passes: Activations
 backends.jax.tensors: Arrays STACKED -> backends.jax.stacking
+backends.jax.tensors: NAME VOCABULARY_FIRST locate split_layers axes_of -> retired.jax_backend
 backends.jax.tiles: HIDDEN -> backends.jax.tiles: MASKED
 backends.jax.trainer: Kind -> backends.jax.trainer: BatchKind
 backends.jax.trainer: Model -> backends.jax.trainer: Tenant
 backends.megatron.batches: Piece MicroBatch deal count_tokens within -> retired.batches
 backends.megatron.checkpoint: OUTER_KEYS LINEARS -> backends.megatron.names
+backends.megatron.checkpoint: LAYER_KEYS -> retired.megatron_backend
 backends.megatron.memory: largest -> devices.collectives
+backends.megatron.memory: Budget plan_budget -> retired.megatron_backend
+backends.megatron.pipeline: Pass -> retired.megatron_backend
 backends.megatron.stage: Slot -> backends.megatron.stage: BufferRange
 backends.megatron.tenants: Tenant -> backends.megatron.tenants: new_tenant
+backends.megatron.tenants: LAYER_NUMBER -> retired.megatron_backend
 backends.micro_batches: micro_batches rejoin -> retired.batches
 
 engine.checkpoints -> engine.catalog.checkpoints
 engine.core: SAMPLE_WINDOW -> engine.runtime: SEQUENCES_PER_SESSION
 engine.driver -> engine.training.driver
 engine.driver: WEIGHTS WITH_OPTIMIZER WRITES -> engine.training.saving
+engine.driver: Shared -> retired.engine
 engine.exports -> engine.catalog.exports
 engine.history -> engine.catalog.history
 engine.lane -> engine.training.request_log
@@ -64,11 +72,12 @@ engine.replay: Debt -> engine.training.attempt: ReplayCost
 engine.runs -> engine.catalog.runs
 engine.runs: RunInfo owned_run in_projects -> store.runs
 engine.samplers -> engine.sampling.samplers
-engine.sampling: SAMPLE TENANT_REQUESTS SERVER_REQUESTS SERVER_BYTES Sampling -> engine.sampling.service
+engine.sampling: SAMPLE TENANT_REQUESTS SERVER_REQUESTS SERVER_BYTES CLONE_NUMBERS Sampling -> engine.sampling.service
 engine.sampling: Ticket -> engine.sampling.service: SampleIds
 engine.scoring -> engine.training.scoring
 engine.snapshots -> engine.sampling.snapshots
 engine.stability -> engine.sampling.stability
+engine.tasks: is_cancelled -> retired.engine
 engine.training: MODEL_REQUESTS MODEL_BYTES SERVER_BYTES Training -> engine.training.service
 engine.uploads -> engine.catalog.uploads
 engine.window -> engine.sampling.limits
