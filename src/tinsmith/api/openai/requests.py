@@ -8,12 +8,12 @@ import numpy as np
 from pydantic import ConfigDict, Field
 
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import PromptScoring, SampleJob
 from tinsmith.protocol.wire import limits
 from tinsmith.protocol.wire.bodies import parse
 from tinsmith.protocol.wire.fields import Options, Request, Text, Tokens
 from tinsmith.protocol.wire.samples import Samples, SamplingParams, StopString, StopStrings, plain_job
-from tinsmith.weights.architecture import Architecture
 from tinsmith.weights.tokenizer import Tokenizer
 
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -44,7 +44,9 @@ class Generation(Options):
     safety_identifier: Any = None
     prompt_cache_key: Any = None
 
-    def _job(self, prompt: list[int], max_tokens: int | None, top: int, arch: Architecture, context: int) -> SampleJob:
+    def _job(
+        self, prompt: list[int], max_tokens: int | None, top: int, arch: ModelDescription, context: int
+    ) -> SampleJob:
         """Unlike Tinker's, OpenAI's stop strings come on top of the end tokens."""
         given = self.model_dump(include={"temperature", "top_p", "top_k", "seed", "stop"}, exclude_none=True)
         params = parse(SamplingParams, given | {"max_tokens": max_tokens})
@@ -134,7 +136,7 @@ class ChatRequest(Generation):
     response_format: PlainText | None = None
     tool_choice: Literal["none"] | None = None
 
-    def jobs(self, tokenizer: Tokenizer, arch: Architecture, context: int) -> list[SampleJob]:
+    def jobs(self, tokenizer: Tokenizer, arch: ModelDescription, context: int) -> list[SampleJob]:
         if self.top_logprobs and not self.logprobs:
             raise UserError("top_logprobs needs logprobs=true.")
         messages = [message.for_template() for message in self.messages]
@@ -156,7 +158,7 @@ class CompletionRequest(Generation):
     echo: bool | None = None
     best_of: Literal[1] | None = None
 
-    def jobs(self, tokenizer: Tokenizer, arch: Architecture, context: int) -> list[SampleJob]:
+    def jobs(self, tokenizer: Tokenizer, arch: ModelDescription, context: int) -> list[SampleJob]:
         prompts = self._prompts()
         if len(prompts) * (self.n or 1) > limits.SAMPLES:
             raise UserError(f"Prompts times n must stay within {limits.SAMPLES}.")

@@ -5,16 +5,16 @@ from fastapi import APIRouter, Response
 from tinsmith.api.call import PREFIX, Caller, off_the_loop, reply
 from tinsmith.engine.requests import Rejected
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import SampleJob
 from tinsmith.protocol.wire import limits, requests
 from tinsmith.protocol.wire.bodies import parse
 from tinsmith.protocol.wire.samples import Layout, SampleRequest, SampleTurn, read_sample
-from tinsmith.weights.architecture import Architecture
 
 router = APIRouter(prefix=PREFIX)
 
 
-def _read(body: bytes, arch: Architecture, context: int) -> tuple[SampleTurn, SampleJob | Rejected, Layout]:
+def _read(body: bytes, arch: ModelDescription, context: int) -> tuple[SampleTurn, SampleJob | Rejected, Layout]:
     """An invalid request is still acknowledged, and its future fails."""
     try:
         request = parse(SampleRequest, body)

@@ -12,11 +12,11 @@ from fastapi import APIRouter, Response
 from tinsmith.api.call import PREFIX, Call, Caller, off_the_loop, reply
 from tinsmith.engine.requests import Forward, Load, MakeSampler, Optimize, Rejected, SaveCheckpoint, Span
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.wire import limits, messages, requests
 from tinsmith.protocol.wire.bodies import parse, parse_pass
 from tinsmith.protocol.wire.passes import JsonPassRequest, read_pass
 from tinsmith.store.records import Kind
-from tinsmith.weights.architecture import Architecture
 
 router = APIRouter(prefix=PREFIX)
 Work = Forward | Optimize | SaveCheckpoint | MakeSampler | Load
@@ -38,13 +38,13 @@ async def _submit_json(call: Call, body: bytes, validate: Callable[[bytes], Work
     return await _submit(call, turn, len(body), partial(validate, body))
 
 
-def _forward(message: messages.Message, arch: Architecture, backward: bool) -> Forward:
+def _forward(message: messages.Message, arch: ModelDescription, backward: bool) -> Forward:
     checked = read_pass(message, arch)
     spans = tuple(Span(*span) for span in checked.spans)
     return Forward(checked.examples, backward, {"widths": checked.widths}, spans)
 
 
-def _json_forward(body: bytes, arch: Architecture, backward: bool) -> Forward:
+def _json_forward(body: bytes, arch: ModelDescription, backward: bool) -> Forward:
     return _forward(parse(JsonPassRequest, body).message(), arch, backward)
 
 
