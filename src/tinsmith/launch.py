@@ -76,7 +76,7 @@ class LocalServer:
         with httpx.Client(trust_env=False) as http:
             while self.process.poll() is None:
                 try:
-                    if http.get(f"{self.url}/api/v1/healthz").status_code == 200:
+                    if http.get(f"{self.url}/api/v1/healthz").json()["status"] != "starting":
                         return
                 except httpx.TransportError:
                     pass

@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.engine.inline_worker import OrderlyWorker
 from tests.engine.rig import Rig
 from tinsmith.engine import core
-from tinsmith.engine.supervisor import process
+from tinsmith.engine.supervisor import process, worker
+from tinsmith.store import reserve
 
 
 @pytest.fixture
@@ -20,6 +22,7 @@ async def idle_rig(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(process, "COMMAND", [sys.executable, str(script), str(tmp_path)])
     monkeypatch.setattr(core, "TICK_SECONDS", 0.05)
     monkeypatch.setattr(core, "STORE_SECONDS", 0.1)
+    monkeypatch.setattr(reserve, "RESERVE_BYTES", 4096)  # A kill copies the state folder.
     rig = Rig(tmp_path)
     yield rig
     await rig.stop()
@@ -30,3 +33,8 @@ async def idle_rig(tmp_path, monkeypatch, caplog):
 async def rig(idle_rig):
     await idle_rig.start()
     return idle_rig
+
+
+@pytest.fixture
+def inline_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "WorkerProcess", lambda: OrderlyWorker(tmp_path))

@@ -141,6 +141,7 @@ class Fake:
 
     def save(self, model_id, folder, parts):
         self.note("Save", model_id, parts)
+        self.misbehave([CRASH] if self.on("crash-saves") else [])
         model = self.model(model_id)
         content = json.dumps({part: model[part] for part in ("rank", *parts)})
 

@@ -9,7 +9,6 @@ import errno
 import itertools
 import os
 import random
-import signal
 import sqlite3
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -17,7 +16,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tests.engine.fake_worker import CAPABILITIES, REFUSE, Fake
+from tests.engine.fake_worker import REFUSE
+from tests.engine.inline_worker import InlineWorker
 from tests.engine.rig import ME, PATIENCE_SECONDS, STEP, eventually, forward, job
 from tinsmith.engine import core
 from tinsmith.engine.errors import GoneError
@@ -27,7 +27,6 @@ from tinsmith.engine.sampling import snapshots
 from tinsmith.engine.supervisor import worker
 from tinsmith.engine.training import recovery
 from tinsmith.errors import NotFoundError
-from tinsmith.protocol import commands
 from tinsmith.store.errors import StoreError
 from tinsmith.store.journal import Journal
 from tinsmith.weights.parameters import ModelSpec
@@ -35,53 +34,6 @@ from tinsmith.weights.parameters import ModelSpec
 pytestmark = pytest.mark.anyio
 SEEDS = range(*map(int, os.environ.get("TINSMITH_SEEDS", "0:2").split(":")))
 TENANTS, ROUNDS = 3, 12
-
-
-class InlineWorker(Fake):
-    """The fake worker on the test's own event loop, so that a death costs no start of a process."""
-
-    killed = frozen = False
-
-    def __init__(self, folder, rng):
-        self.folder, self.rng = folder, rng
-        self.start_empty()
-        self.calls, self.replies = asyncio.Queue(), asyncio.Queue()
-
-    def note(self, *entry):
-        pass
-
-    async def connect(self):
-        self.send(commands.Ready(CAPABILITIES))
-        self.serving = asyncio.create_task(self.serve())
-
-    async def serve(self):
-        while True:
-            if self.later and (self.calls.empty() or self.rng.random() < 0.3):
-                number = self.rng.choice(list(self.later))
-                self.answer(number, self.later.pop(number)[1])
-            else:
-                call = await self.calls.get()
-                self.answer(call.call_id, getattr(self, type(call.command).__name__.lower()), **vars(call.command))
-            await asyncio.sleep(self.rng.choice([0, 0, 0, 0.002]))
-
-    def send(self, message):
-        if isinstance(message, commands.Call):
-            self.calls.put_nowait(message)
-        elif isinstance(message, commands.Reply):
-            self.replies.put_nowait(message)
-
-    async def receive(self):
-        return await self.replies.get()
-
-    def kill(self):
-        self.serving.cancel()
-        self.replies.put_nowait(None)
-
-    async def end(self):
-        self.serving.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await self.serving
-        return -signal.SIGKILL
 
 
 class World:

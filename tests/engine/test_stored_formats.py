@@ -43,7 +43,7 @@ STORED = {
     "SampleRequest": "job record layout",
     "SampleResult": "completions prompt cached_tokens",
     "Sampled": "result prompt_length layout",
-    "Sampler": "id snapshot full source model_id seq inflight joined",
+    "Sampler": "id snapshot full source model_id seq inflight joined unpublished",
     "SamplerMade": "sampler_id",
     "SaveCheckpoint": "kind name ttl_seconds overwrite user_metadata recipients",
     "Saved": "path kind size",
@@ -60,7 +60,8 @@ STORED = {
 
 def test_the_stored_names_are_those_that_were_released():
     assert {record.tag: " ".join(record.attributes) for record in RECORDS} == STORED
-    assert KINDS == ("origin", "request", "finished", "outcome", "sampler", "sample", "record", "upload")
+    assert KINDS[:8] == ("origin", "request", "finished", "outcome", "sampler", "sample", "record", "upload")
+    assert KINDS[8:] == ("finished_up_to", "broken", "deaths")
     assert CODEC.version == 1
 
 

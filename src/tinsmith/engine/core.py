@@ -21,8 +21,8 @@ from tinsmith.store.blobs import Blobs
 from tinsmith.store.database import Database
 from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
-from tinsmith.store.inspection import check_default_database, check_journal
 from tinsmith.store.journal import Journal
+from tinsmith.store.opening import inspect, making_room, open_journal
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.5
@@ -45,24 +45,24 @@ class Engine:
             state = StateFolder(settings.state_dir, self.base_model, prepare=False)
             opened.callback(state.close)
             # Whatever a newer Tinsmith has written is refused before anything is migrated or cleaned up.
-            check_journal(state.journal, CODEC, KINDS)
-            if not settings.database_url:
-                check_default_database(state.root)
-            db = Database(state.root, settings.database_url)
-            opened.callback(db.close)
-            state.prepare()
-            blobs = Blobs(state.root, settings.checkpoints_base)
+            journal_damage = inspect(state, settings.database_url, CODEC, KINDS)
+            with making_room(state):
+                db = Database(state.root, settings.database_url, state.reserve)
+                opened.callback(db.close)
+                state.prepare()
+                blobs = Blobs(state.root, settings.checkpoints_base)
+                journal = open_journal(state, db, CODEC, journal_damage)
+                opened.callback(journal.close)
             self.folder, identity = pin_base_model(settings, db, state.journal_id)
             self.architecture = read_description(self.folder)
             settings = replace(settings, worker=replace(settings.worker, base_identity=identity))
-            journal = Journal(state.journal, CODEC)
-            opened.callback(journal.close)
             self._assemble(settings, state, db, blobs, journal)
             self._opened = opened.pop_all()
 
     def _assemble(
         self, settings: EngineSettings, state: StateFolder, db: Database, blobs: Blobs, journal: Journal
     ) -> None:
+        self._state = state
         self.secret = state.secret
         self._housekeeping = Tasks()
         self.sessions = Sessions(
@@ -108,7 +108,7 @@ class Engine:
     async def start(self) -> None:
         """Recover, and launch the worker. Requests are accepted from here on, and wait for the worker."""
         self.runtime.start_worker()
-        await self.sessions.recover(await self.runtime.sessions_with_models())
+        await self.sessions.recover(await self.runtime.sessions_with_models(), self._state.derived_journal_id)
         await self.futures.recover()
         await self.runtime.recover()
         self._housekeeping.spawn(_repeat(TICK_SECONDS, self._sweep_memory))
@@ -123,6 +123,14 @@ class Engine:
     def ready(self) -> bool:
         return self.runtime.worker.ready and not self.sessions.draining
 
+    @property
+    def storage_problem(self) -> str | None:
+        """Why new work cannot be stored just now. It names no path, since `healthz` tells anyone."""
+        if self._state.reserve.disk_is_full:
+            return "The disk of the state folder is full; delete checkpoints, or free space on it in another way."
+        failure = self.runtime.journal.failure
+        return str(failure) if failure else None
+
     async def _sweep_memory(self, seconds: float) -> None:
         self.futures.sweep(seconds)
         self.runtime.sweep(seconds)
@@ -131,14 +139,20 @@ class Engine:
         await self.sessions.sweep(seconds)
         ended = [session for session in self.sessions.live.values() if session.status != "active"]
         for session in ended:
-            freed = self._release(session.id)
-            if freed and session.silence > LINGER_SECONDS:
+            if not session.freed:
+                session.freed = self._release(session.id)
+            if session.freed and session.silence > LINGER_SECONDS:
+                self._release(session.id)  # What ended after the first time may have left something.
                 self.futures.release(session.id)
                 await self.runtime.journal.write({}, forget=session.id)
                 await self.sessions.release(session.id)
 
     async def _sweep_store(self, _: float) -> None:
         self.uploads.sweep()
+        await asyncio.to_thread(self._state.reserve.refill)
+        if self.runtime.journal.failure:  # There may be room again.
+            with contextlib.suppress(StoreError):
+                await self.runtime.journal.write({})
         try:
             await self.checkpoints.sweep()
         finally:  # Neither may keep the other from running: on a full disk, the sweep is what frees space.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tinsmith.engine.errors import BusyError, GoneError
-from tinsmith.engine.outcomes import Outcome, Sampled, Scored
+from tinsmith.engine.outcomes import Failure, Outcome, Sampled, Scored
 from tinsmith.engine.sessions import Sessions, session_of
 from tinsmith.protocol.sampling import SampleResult
 from tinsmith.store.journal import Damaged, Journal
@@ -89,9 +89,13 @@ class Futures:
     async def recover(self) -> None:
         stored = await self._journal.read(self._sessions.live, OUTCOME)
         for request_id, outcome in stored.items():
-            if not isinstance(outcome, Damaged):
-                self.open(request_id)
-                self.resolve(request_id, outcome)
+            if isinstance(outcome, Damaged):
+                outcome = Failure(f"The request has ended, but its result is lost. {outcome.message}", by_user=False)
+            self.open(request_id)
+            self.resolve(request_id, outcome)
+
+    def outcomes(self) -> dict[str, Outcome]:
+        return {request_id: future.outcome for request_id, future in self._futures.items() if future.outcome}
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._futures

@@ -10,12 +10,13 @@ from tinsmith.engine.futures import OUTCOME
 from tinsmith.engine.sampling.samplers import SAMPLER, Sampler
 from tinsmith.engine.sampling.service import SAMPLE, SampleRequest
 from tinsmith.engine.sampling.stability import RECORD
-from tinsmith.engine.training.request_log import FINISHED, ORIGIN, REQUEST, Origin
+from tinsmith.engine.supervisor.server_deaths import DEATHS
+from tinsmith.engine.training.request_log import BROKEN, FINISHED, FINISHED_UP_TO, ORIGIN, REQUEST, Origin
 from tinsmith.protocol import sampling, training
 from tinsmith.store.codec import Codec, Upgrade
 from tinsmith.store.formats import MODEL_SPEC, RecordFormat
 
-KINDS = (ORIGIN, REQUEST, FINISHED, OUTCOME, SAMPLER, SAMPLE, RECORD, UPLOAD)
+KINDS = (ORIGIN, REQUEST, FINISHED, OUTCOME, SAMPLER, SAMPLE, RECORD, UPLOAD, FINISHED_UP_TO, BROKEN, DEATHS)
 
 RECORDS = (
     # Models, and the requests to them.
@@ -46,7 +47,9 @@ RECORDS = (
     RecordFormat("SamplerMade", outcomes.SamplerMade, ["sampler_id"]),
     RecordFormat("Sampled", outcomes.Sampled, ["result", "prompt_length", "layout"]),
     # Samplers, sample requests and their results.
-    RecordFormat("Sampler", Sampler, ["id", "snapshot", "full", "source", "model_id", "seq", "inflight", "joined"]),
+    RecordFormat(
+        "Sampler", Sampler, ["id", "snapshot", "full", "source", "model_id", "seq", "inflight", "joined", "unpublished"]
+    ),
     RecordFormat("Source", Source, ["path", "blob", "exported"]),
     RecordFormat("SampleRequest", SampleRequest, ["job", "record", "layout"]),
     RecordFormat(

@@ -7,12 +7,13 @@ from tinsmith.engine.catalog.runs import Runs
 from tinsmith.engine.catalog.uploads import Uploads
 from tinsmith.engine.futures import Futures
 from tinsmith.engine.sampling.limits import SequenceLimits
-from tinsmith.engine.sampling.samplers import Samplers
+from tinsmith.engine.sampling.samplers import SAMPLER, Samplers
 from tinsmith.engine.sampling.service import Sampling
 from tinsmith.engine.sampling.snapshots import Snapshots
 from tinsmith.engine.sampling.stability import StabilityRecords
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.settings import EngineSettings
+from tinsmith.engine.supervisor.server_deaths import ServerDeaths
 from tinsmith.engine.supervisor.worker import Worker
 from tinsmith.engine.tasks import Tasks
 from tinsmith.engine.training.dispatcher import Dispatcher
@@ -50,7 +51,9 @@ class Runtime:
         runs: Runs,
     ) -> None:
         self.journal = journal
+        self._sessions = sessions
         self._tasks = Tasks()
+        self._deaths = ServerDeaths(journal)
         self.worker = Worker(settings.worker, state, settings.worker_timeout, on_loss=self._worker_lost)
         self.uploads = Uploads(settings.worker, arch, state, journal, checkpoints)
 
@@ -68,6 +71,7 @@ class Runtime:
             self.worker,
             SequenceLimits(_sequences_per_session(settings)),
             self._tasks,
+            self._deaths,
         )
 
         self._passes = Passes(self.worker)
@@ -80,7 +84,8 @@ class Runtime:
             passes=self._passes,
             checkpointer=Checkpointer(self.worker, drafts, checkpoints, self._tasks),
             publisher=publisher,
-            compactor=Compactor(drafts, self._budget),
+            compactor=Compactor(drafts, self._budget, self._deaths),
+            deaths=self._deaths,
         )
         new_driver = partial(
             Driver, worker=self.worker, passes=self._passes, tasks=self._tasks, new_dispatcher=new_dispatcher
@@ -108,11 +113,12 @@ class Runtime:
         self._tasks.spawn(self.worker.supervise())
 
     async def sessions_with_models(self) -> set[str]:
-        """According to the journal."""
-        return await self.journal.roots(ORIGIN)
+        """According to the journal. A sampler counts as a model."""
+        return await self.journal.roots(ORIGIN) | await self.journal.roots(SAMPLER)
 
     async def recover(self) -> None:
         """Take up the journal's work, once sessions and futures are back. Each part builds on those before it."""
+        await self._deaths.recover(self._sessions.live)
         await self._records.recover()
         await self.samplers.recover()
         await self.training.recover()
@@ -134,6 +140,8 @@ class Runtime:
         freed = self.training.release(session_id)
         self.sampling.release(session_id)
         self.samplers.release(session_id)
+        self._records.release_session(session_id)
+        self._deaths.release(session_id)
         return freed
 
     def counters(self) -> dict[str, float]:

@@ -11,8 +11,9 @@ from datetime import datetime
 from tinsmith.engine.errors import BusyError, GoneError
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.store.database import Database, Page
+from tinsmith.store.errors import StoreError
 from tinsmith.store.records import Session
-from tinsmith.store.sessions import SessionSummary, SessionTable
+from tinsmith.store.sessions import ABANDONED, SessionSummary, SessionTable
 
 
 def session_of(name: str) -> str:
@@ -24,6 +25,10 @@ def model_id_of(session_id: str, number: int) -> str:
     return f"{session_id}:train:{number}"
 
 
+def _why_abandoned(record: Session) -> str:
+    return f"The session {record.id} could not be recovered. {record.detail} Start a new client from a checkpoint."
+
+
 @dataclass
 class LiveSession:
     """A session whose work is still held, whether or not it has ended."""
@@ -33,6 +38,8 @@ class LiveSession:
     status: str = "active"
     silence: float = 0.0
     """Seconds, counted by sweeps, so that none pass while the server is down. Once ended, the time since then."""
+    freed: bool = False
+    """Whether it has ended, and its models and samplers have gone."""
 
 
 @dataclass(frozen=True)
@@ -64,12 +71,16 @@ class Sessions:
         self._journal_id = journal_id
         self._timeout = timeout
         self.live: dict[str, LiveSession] = {}
+        self._abandoned: dict[str, Session] = {}
+        """Those that were active when their journal was found damaged."""
         self.draining = False
         self._list_samplers = list_samplers
         self._on_end = on_end
 
-    async def recover(self, with_models: set[str]) -> None:
+    async def recover(self, with_models: set[str], former_journal_id: str | None = None) -> None:
         """`with_models` are the journal's sessions. Without their records, their files would be taken for garbage."""
+        await self._table.reattach(self._journal_id, former_journal_id or self._journal_id, with_models)
+        self._abandoned = {record.id: record for record in await self._table.in_journal(ABANDONED)}
         for record in await self._table.in_journal(self._journal_id):
             self.live[record.id] = LiveSession(record.id, record.owner, record.status)
         for session_id in with_models - self.live.keys():
@@ -108,10 +119,16 @@ class Sessions:
         """The session that a name belongs to. Any request is a sign of life."""
         session = self.live.get(session_of(name))
         if session is None or session.owner != owner:
+            self._raise_if_abandoned(owner, session_of(name))
             raise NotFoundError(f"{name} does not exist, or its session has ended.")
         if session.status == "active":
             session.silence = 0.0
         return session
+
+    def _raise_if_abandoned(self, owner: str, session_id: str) -> None:
+        record = self._abandoned.get(session_id)
+        if record and record.owner == owner:
+            raise StoreError(_why_abandoned(record))
 
     def touch_active(self, owner: str, name: str) -> LiveSession:
         """As `touch`, but an ended session is refused."""
@@ -131,6 +148,8 @@ class Sessions:
             raise BusyError("The server is shutting down.")
 
     def why_ended(self, session_id: str, status: str) -> str:
+        if session_id in self._abandoned:
+            return _why_abandoned(self._abandoned[session_id])
         how = "has finished"
         if status == "expired":
             how = f"expired after {self._timeout:g} seconds without a heartbeat"

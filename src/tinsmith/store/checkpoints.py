@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,11 +11,13 @@ import sqlalchemy as sa
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.store import database
 from tinsmith.store.database import Database, Page, Transaction
-from tinsmith.store.records import Checkpoint, Garbage, Kind, Run, Session, now
+from tinsmith.store.records import Checkpoint, Deletion, Garbage, Kind, Run, Session, now
 from tinsmith.store.runs import in_projects, owned_run
 from tinsmith.store.sessions import owned_session
 from tinsmith.weights.identity import BaseIdentity
 from tinsmith.weights.parameters import ModelSpec
+
+DELETIONS_KEPT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -155,17 +157,27 @@ class CheckpointTable:
         def write(sql: Transaction) -> None:
             _find(sql, path, Checkpoint.owner == owner).expires = expires
 
-        await self._db.run(write)
+        await self._db.run(write, frees_space=True)
 
     async def delete(self, owner: str, path: str) -> None:
-        await self._db.run(lambda sql: _delete(sql, _find(sql, path, Checkpoint.owner == owner)))
+        """Repeating this changes nothing. A client whose answer was lost cannot say that it is a repeat."""
+
+        def write(sql: Transaction) -> None:
+            earlier = sql.get(Deletion, path)
+            if earlier and earlier.owner == owner and sql.scalar(_at(path)) is None:
+                return
+            _delete(sql, _find(sql, path, Checkpoint.owner == owner))
+            sql.merge(Deletion(path=path, owner=owner, time=now()))
+
+        await self._db.run(write, frees_space=True)
 
     async def delete_expired(self) -> None:
         def write(sql: Transaction) -> None:
             for checkpoint in sql.scalars(sa.select(Checkpoint).where(Checkpoint.expires <= now())).all():
                 _delete(sql, checkpoint)
+            sql.execute(sa.delete(Deletion).where(Deletion.time < now() - DELETIONS_KEPT))
 
-        await self._db.run(write)
+        await self._db.run(write, frees_space=True)
 
     async def uses_blob(self, blob: str) -> bool:
         return await self._db.run(lambda sql: _uses_blob(sql, blob))
@@ -179,7 +191,7 @@ class CheckpointTable:
         return await self._db.run(lambda sql: list(sql.scalars(sa.select(Garbage.blob))))
 
     async def forget_garbage(self, blob: str) -> None:
-        await self._db.run(lambda sql: sql.execute(sa.delete(Garbage).where(Garbage.blob == blob)))
+        await self._db.run(lambda sql: sql.execute(sa.delete(Garbage).where(Garbage.blob == blob)), frees_space=True)
 
 
 def _visible_to(owner: str) -> sa.ColumnElement[bool]:

@@ -1,9 +1,11 @@
 """The SQL database, used from the event loop through one thread, so that transactions never overlap."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import logging
+import sqlite3
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,14 +19,19 @@ from sqlalchemy import orm
 from sqlalchemy.exc import SQLAlchemyError
 
 from tinsmith.errors import NotFoundError, UserError
-from tinsmith.store.errors import newer_format, storing
+from tinsmith.store.commit_mark import CommitMark, commits_of, count_commit
+from tinsmith.store.errors import StoreError, newer_format, storing
 from tinsmith.store.records import Owned
+from tinsmith.store.reserve import Reserve, lacks_space
+from tinsmith.store.row_checksum import RowChecksum, reset_checksum
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Owned)
 Transaction = orm.Session
 DEFAULT_FILE = "tinsmith.db"
 """In the state folder."""
+RESERVE_KEPT = 0.5
+"""The share of the disk's reserve that only transactions which free space may use."""
 MIGRATIONS = Path(__file__).with_name("migrations")
 
 
@@ -39,32 +46,81 @@ class Page(Generic[T]):
 class Database:
     """The database of sessions, runs and checkpoints: at `url`, or else a SQLite file in the state folder.
 
-    Opening it migrates it to the newest revision.
+    Opening it migrates it to the newest revision. The server that holds the state folder's lock passes the folder's
+    `reserve`. The folder's own database then stays writable on a full disk, and keeps a commit mark and a checksum, by
+    which the next start notices damage.
     """
 
-    def __init__(self, state_dir: Path, url: str | None) -> None:
-        with storing("The database of --database-url cannot be used", SQLAlchemyError, util.CommandError):
+    def __init__(self, state_dir: Path, url: str | None, reserve: Reserve | None = None) -> None:
+        self._reserve = None if url else reserve
+        self._mark = CommitMark(state_dir / DEFAULT_FILE)
+        self._checksum = RowChecksum()
+        name = "of --database-url" if url else state_dir / DEFAULT_FILE
+        with storing(f"The database {name} cannot be used", SQLAlchemyError, sqlite3.Error, util.CommandError):
             default = sa.URL.create("sqlite", database=str(state_dir / DEFAULT_FILE))
             self.engine = _connect(sa.make_url(url or default))
             try:
-                _migrate(self.engine)
+                with self.engine.begin() as connection:
+                    if _migrate(connection) and not url:
+                        reset_checksum(_driver_of(connection))
+                if self._reserve:
+                    self._start_guarding()
             except Exception:
                 self.engine.dispose()
                 raise
         self._transactions = orm.sessionmaker(self.engine, expire_on_commit=False)
         self._thread = ThreadPoolExecutor(1, "tinsmith-database")
 
-    async def run(self, work: Callable[[Transaction], T]) -> T:
+    def _start_guarding(self) -> None:
+        with self.engine.begin() as connection:
+            driver = _driver_of(connection)
+            if self._mark.read() is None:  # It is new or from the first release, or its owner has accepted a loss.
+                reset_checksum(driver)
+                count_commit(driver)
+            commits = commits_of(driver)
+            self._checksum.watch(driver)
+        self._mark.write(commits)
+        sa.event.listen(self.engine, "connect", lambda driver, _: self._checksum.watch(driver))
+
+    async def run(self, work: Callable[[Transaction], T], frees_space: bool = False) -> T:
         """Do `work` in a transaction of its own. The records that it returns are detached copies."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._persist, work, frees_space)
 
     def run_blocking(self, work: Callable[[Transaction], T]) -> T:
         """As `run`, for a caller without an event loop."""
-        return self._thread.submit(self._transact, work).result()
+        return self._thread.submit(self._persist, work, False).result()
+
+    def _persist(self, work: Callable[[Transaction], T], frees_space: bool) -> T:
+        """On a full disk, try again with the log folded, and then with more and more of the reserve."""
+        log_was_folded = False
+        while True:
+            try:
+                return self._transact(work)
+            except StoreError as error:
+                if not self._reserve or not lacks_space(error):
+                    raise
+                if log_was_folded and not self._reserve.spend(keep=0 if frees_space else RESERVE_KEPT):
+                    raise
+            self._fold_log()
+            log_was_folded = True
 
     def _transact(self, work: Callable[[Transaction], T]) -> T:
-        with storing("The server's database failed", SQLAlchemyError), self._transactions.begin() as sql:
-            return work(sql)
+        with storing("The server's database failed", SQLAlchemyError, sqlite3.Error), self._transactions.begin() as sql:
+            self._checksum.begin()
+            result = work(sql)
+            sql.flush()
+            if not self._checksum.changed:
+                return result
+            driver = _driver_of(sql.connection())
+            self._checksum.update(driver)
+            commits = count_commit(driver)
+        self._mark.write(commits)
+        return result
+
+    def _fold_log(self) -> None:
+        """Move SQLite's write-ahead log into its main file. The log then reuses its own space."""
+        with contextlib.suppress(SQLAlchemyError, sqlite3.Error), self.engine.connect() as connection:
+            _driver_of(connection).execute("PRAGMA wal_checkpoint").fetchall()
 
     async def update(self, table: type[Owned], record_id: str, **values: object) -> None:
         await self.run(lambda sql: sql.execute(sa.update(table).where(table.id == record_id).values(values)))
@@ -86,15 +142,25 @@ def require_known_revision(revision: str) -> None:
         raise newer_format("The database", f"it has revision {revision}, and this Tinsmith reads up to {known[0]}")
 
 
-def _migrate(engine: sa.Engine) -> None:
+def _migrate(connection: sa.Connection) -> bool:
+    """Returns whether there was anything to do."""
+    revisions = migration.MigrationContext.configure(connection).get_current_heads()
+    for revision in revisions:
+        require_known_revision(revision)
+    if _known_revisions()[0] in revisions:
+        return False
     logging.getLogger("alembic").setLevel(logging.WARNING)
     settings = config.Config()
     settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-    with engine.begin() as connection:
-        for revision in migration.MigrationContext.configure(connection).get_current_heads():
-            require_known_revision(revision)
-        settings.attributes["connection"] = connection
-        command.upgrade(settings, "head")
+    settings.attributes["connection"] = connection
+    command.upgrade(settings, "head")
+    return True
+
+
+def _driver_of(connection: sa.Connection) -> sqlite3.Connection:
+    driver = connection.connection.driver_connection
+    assert isinstance(driver, sqlite3.Connection)
+    return driver
 
 
 def _connect(url: sa.URL) -> sa.Engine:
@@ -115,7 +181,7 @@ def _connect(url: sa.URL) -> sa.Engine:
 
 def _prepare_sqlite(connection: Any, _: object) -> None:
     connection.isolation_level = None
-    connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+    connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;")
 
 
 def owned(sql: Transaction, table: type[R], owner: str, record_id: str, what: str) -> R:

@@ -10,6 +10,10 @@ class StoreError(UserError):
     """A disk, the database or the checkpoint store failed. What was stored before is intact."""
 
 
+class DamagedError(StoreError):
+    """A SQLite file is corrupt, or has lost commits. The message names the file and the cause."""
+
+
 class UnknownFormatError(UserError, ValueError):
     """Something stored is undamaged, but has a version or a name that this Tinsmith does not know."""
 

@@ -4,19 +4,26 @@ import asyncio
 import contextlib
 import fcntl
 import hashlib
+import logging
+import re
 import secrets
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tinsmith.errors import UserError
-from tinsmith.store.errors import newer_format, storing
+from tinsmith.store.errors import StoreError, newer_format, storing
+from tinsmith.store.reserve import Reserve
 from tinsmith.weights.disk import sync
 
+log = logging.getLogger(__name__)
 VERSION = 1
 """Of the folder's layout, and of the journal's table."""
+HEX_KEY = re.compile(r"(?:[0-9a-fA-F]{2}){16,}")
+"""What the files `secret` and `id` hold."""
 
 
 def digest(text: str) -> str:
@@ -38,9 +45,30 @@ def require_known_version(root: Path) -> None:
     if not file.exists():
         return
     version = file.read_text(errors="replace").strip()
+    if not version.isdecimal():
+        raise StoreError(f"{file} is damaged, as it holds no number; remove it, and it will be written again.")
     if version != str(VERSION):
         reason = f"it has format version {version}, and this Tinsmith reads {VERSION}"
         raise newer_format(f"The state folder {root}", reason)
+
+
+def _write(path: Path, text: str) -> None:
+    draft = path.with_suffix(".new")
+    draft.touch(mode=0o600)
+    draft.write_text(text)
+    sync(draft)
+    draft.rename(path)
+
+
+def _read_or_replace(path: Path, new_key: str) -> str:
+    """The key in a file. If it has none, it gets the new one."""
+    if path.exists():
+        key = path.read_text(errors="replace").strip()
+        if HEX_KEY.fullmatch(key):
+            return key
+        log.warning("%s does not hold 32 or more hexadecimal digits, so it is written anew.", path)
+    _write(path, new_key)
+    return new_key
 
 
 def _move_unless_there(draft: Path, folder: Path) -> None:
@@ -63,6 +91,7 @@ class StateFolder:
         self.models = self._live / "models"
         self.snapshots = self._live / "snapshots"
         self.uploads = self._live / "uploads"
+        self.reserve = Reserve(self.root / "reserve")
         self._staging = self.root / "staging"
         self._remover = ThreadPoolExecutor(1, "tinsmith-remove")
         with storing(f"The state folder {self.root} cannot be used"):
@@ -74,12 +103,25 @@ class StateFolder:
     def prepare(self) -> None:
         """Make what is missing, read the secret, and remove the drafts of the last server."""
         with storing(f"The state folder {self.root} cannot be used"):
-            self._write_once("version", str(VERSION))
-            self.secret = bytes.fromhex(self._write_once("secret", secrets.token_hex(32)))
-            self.journal_id = digest(self.secret.hex() + self._live.name)
             shutil.rmtree(self._staging, ignore_errors=True)
             for folder in (self.models, self.snapshots, self.uploads, self._staging):
                 folder.mkdir(parents=True, exist_ok=True)
+            if not (self.root / "version").exists():
+                _write(self.root / "version", str(VERSION))
+            self.secret = bytes.fromhex(_read_or_replace(self.root / "secret", secrets.token_hex(32)))
+            # The first release kept no id, and derived it like this at every start.
+            self.derived_journal_id = digest(self.secret.hex() + self._live.name)
+            self.journal_id = _read_or_replace(self._live / "id", self.derived_journal_id)
+
+    def set_work_aside(self) -> Path:
+        """Move the journal and all that belongs to it out of the way, delete none of it, and return where it is."""
+        with storing(f"The state folder {self.root} cannot be used"):
+            folder = self.root / "damaged" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
+            folder.parent.mkdir(exist_ok=True)
+            self._live.rename(folder)
+            sync(folder.parent, self._live.parent)
+        self.prepare()
+        return folder
 
     def _lock(self) -> None:
         self.root.mkdir(parents=True, exist_ok=True)
@@ -89,16 +131,6 @@ class StateFolder:
         except BlockingIOError:
             self._lock_file.close()
             raise UserError(f"Another server is using {self.root}; stop it, or give another --state-dir.") from None
-
-    def _write_once(self, name: str, text: str) -> str:
-        path = self.root / name
-        if not path.exists():
-            draft = path.with_suffix(".new")
-            draft.touch(mode=0o600)
-            draft.write_text(text)
-            sync(draft)
-            draft.rename(path)
-        return path.read_text().strip()
 
     def draft(self) -> Path:
         """An unused path, whose content the next start removes."""

@@ -1,6 +1,7 @@
 """Acknowledged work, kept in a SQLite file of its own."""
 
 import asyncio
+import contextlib
 import logging
 import sqlite3
 import time
@@ -11,7 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tinsmith.store.codec import Codec
+from tinsmith.store.commit_mark import CommitMark, commits_of, count_commit
 from tinsmith.store.errors import StoreError, UnknownFormatError, newer_format, storing
+from tinsmith.store.reserve import Reserve, lacks_space
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -28,6 +31,10 @@ PRAGMA secure_delete = OFF;
 PRAGMA journal_size_limit = 67108864;
 CREATE TABLE IF NOT EXISTS entries (name TEXT, kind TEXT, value BLOB NOT NULL, PRIMARY KEY (name, kind));
 """
+VALUE = "CAST(value AS BLOB)"
+"""One flipped bit can make SQLite take a value for text."""
+RESERVE_KEPT = 0.25
+"""The share of the disk's reserve that the journal leaves to the database."""
 BENEATH = "(name = :name OR name > :name || ':' AND name < :name || ';')"
 
 
@@ -55,8 +62,10 @@ class Journal:
     are committed together, so that they share one fsync.
     """
 
-    def __init__(self, path: Path, codec: Codec) -> None:
+    def __init__(self, path: Path, codec: Codec, reserve: Reserve | None = None) -> None:
         self._codec = codec
+        self._reserve = reserve
+        self._mark = CommitMark(path)
         self._thread = ThreadPoolExecutor(1, "tinsmith-journal")
         self._batches: list[_Batch] = []
         self._committing = False
@@ -64,9 +73,13 @@ class Journal:
         """What was insisted on and could not be written. Only the writing thread touches it."""
         self.seconds = 0.0
         """Spent on writing, so far."""
+        self.failure: StoreError | None = None
+        """Why the latest commit failed, if it did."""
         with storing(f"The journal {path} cannot be opened", sqlite3.Error):
             self._connection = sqlite3.connect(path, check_same_thread=False)
             self._connection.executescript(SCHEMA)
+            # Not zero, so that a file that has lost everything falls short of it.
+            self._mark.write(commits_of(self._connection) or count_commit(self._connection))
 
     def write(self, changes: Changes, *, forget: str | None = None, insist: bool = False) -> asyncio.Future[None]:
         """Done once the changes, and all before them, are on disk. `forget` first deletes all beneath a name.
@@ -105,10 +118,9 @@ class Journal:
         """Write the batches in one transaction, on the journal's thread. Returns the error of each, if any."""
         started = time.perf_counter()
         try:
-            with storing("The server's journal could not be written", sqlite3.Error), self._connection:
-                for batch in (_Batch(self._unwritten), *batches):
-                    self._apply(batch)
+            self._transact_or_make_room(batches)
             self._unwritten = {}
+            self.failure = None
             return [None] * len(batches)
         except Exception as error:
             failure = error
@@ -119,10 +131,35 @@ class Journal:
         if batches and batches[0].insist and isinstance(failure, StoreError):
             self._unwritten.update(batches[0].changes)
         if isinstance(failure, StoreError):
+            self.failure = failure
             log.warning("%s", failure)
         else:
             log.warning("%s", failure, exc_info=failure)
         return [failure]
+
+    def _transact_or_make_room(self, batches: list[_Batch]) -> None:
+        """Forgetting a name frees space in the end, so on a full disk it may draw on the reserve."""
+        while True:
+            try:
+                return self._transact(batches)
+            except StoreError as error:
+                if not lacks_space(error):
+                    raise
+                with contextlib.suppress(sqlite3.Error):  # After this, the write-ahead log reuses its own space.
+                    self._connection.execute("PRAGMA wal_checkpoint")
+                frees_space = all(batch.forget for batch in batches) and bool(batches)
+                if not (frees_space and self._reserve and self._reserve.spend(keep=RESERVE_KEPT)):
+                    raise
+
+    def _transact(self, batches: list[_Batch]) -> None:
+        changes_before = self._connection.total_changes
+        with storing("The server's journal could not be written", sqlite3.Error), self._connection:
+            for batch in (_Batch(self._unwritten), *batches):
+                self._apply(batch)
+            if self._connection.total_changes == changes_before:
+                return
+            commits = count_commit(self._connection)
+        self._mark.write(commits)
 
     def _commit_alone(self, batch: _Batch, shared_failure: Exception) -> Exception | None:
         if batch.stored or not isinstance(shared_failure, StoreError):
@@ -146,7 +183,7 @@ class Journal:
         """The stored entries of a kind at or beneath the names, oldest first for each name."""
 
         def read_all() -> dict[str, Any]:
-            return {name: self._decode(name, kind, value) for name, value in self._select(names, kind, "value")}
+            return {name: self._decode(name, kind, value) for name, value in self._select(names, kind, VALUE)}
 
         return await self._run(read_all)
 

@@ -147,6 +147,16 @@ class BasePin(Record):
     """What `--revision` said."""
 
 
+class Deletion(Record):
+    """A checkpoint that its owner has lately deleted, so that the same request succeeds when it is sent again."""
+
+    __tablename__ = "deletions"
+
+    path: Mapped[str] = mapped_column(primary_key=True)
+    owner: Mapped[str]
+    time: Mapped[datetime]
+
+
 class Garbage(Record):
     """A folder of files to remove, as no checkpoint has it any more."""
 

@@ -50,9 +50,13 @@ def parse_client_flags(text: str) -> dict[str, object]:
 
 @router.get("/healthz")
 async def healthz(request: Request) -> Response:
-    if request.app.state.engine.ready:
-        return reply({"status": "ok"})
-    return reply({"status": "starting"}, 503)
+    engine = request.app.state.engine
+    if not engine.ready:
+        return reply({"status": "starting"}, 503)
+    problem = engine.storage_problem
+    if problem:
+        return reply({"status": "cannot_store", "detail": problem}, 503)
+    return reply({"status": "ok"})
 
 
 @router.post("/client/config")

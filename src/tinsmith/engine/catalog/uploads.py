@@ -14,7 +14,7 @@ from tinsmith.errors import NotFoundError, UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.store.checksums import checksum_of
-from tinsmith.store.errors import storing
+from tinsmith.store.errors import StoreError, storing
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Damaged, Journal
 from tinsmith.store.records import now
@@ -63,12 +63,17 @@ class Uploads:
         self._journal = journal
         self._checkpoints = checkpoints
         self._open: dict[str, Upload] = {}
+        self._damaged: dict[str, str] = {}
+        """Why the journal's entries of these uploads could not be read."""
         self._finishing = asyncio.Lock()
 
     async def recover(self) -> None:
-        stored = (await self._journal.read([UPLOAD], UPLOAD)).values()
-        self._open = {upload.id: upload for upload in stored if not isinstance(upload, Damaged)}
-        self._state.discard_all_but(self._state.uploads, set(self._open))
+        for name, upload in (await self._journal.read([UPLOAD], UPLOAD)).items():
+            if isinstance(upload, Damaged):
+                self._damaged[name.removeprefix(f"{UPLOAD}:")] = upload.message
+            else:
+                self._open[upload.id] = upload
+        self._state.discard_all_but(self._state.uploads, {*self._open, *self._damaged})
 
     async def start(self, owner: str, spec: ModelSpec, project_id: str | None = None) -> Upload:
         most = self._settings.config.max_lora_rank
@@ -80,6 +85,8 @@ class Uploads:
         return upload
 
     def _find(self, owner: str, upload_id: str) -> Upload:
+        if upload_id in self._damaged:
+            raise StoreError(self._damaged[upload_id])
         upload = self._open.get(upload_id)
         if upload is None or upload.owner != owner:
             raise NotFoundError(f"The upload {upload_id} does not exist, or has ended.")

@@ -8,6 +8,7 @@ from tinsmith.engine.sampling.snapshots import KEEP_THEM, Snapshot, Snapshots
 from tinsmith.engine.sampling.stability import StabilityRecords
 from tinsmith.engine.sessions import Sessions, session_of
 from tinsmith.errors import NotFoundError, UserError
+from tinsmith.store.errors import StoreError
 from tinsmith.store.journal import Damaged, Journal
 
 SAMPLER = "sampler"
@@ -35,6 +36,8 @@ class Sampler:
     """Whether it moves on to the weights of its model's later in-flight samplers."""
     joined: int = 0
     """How many further clients have joined it."""
+    unpublished: bool = False
+    """Whether it is in flight, and its request has yet to succeed. No other sampler follows it before that."""
 
     @property
     def path(self) -> str | None:
@@ -62,19 +65,29 @@ class Samplers:
         self._records = records
         self._journal = journal
         self._all: dict[str, Sampler] = {}
+        self._by_session: defaultdict[str, dict[str, Sampler]] = defaultdict(dict)
+        self._damaged: dict[str, str] = {}
+        """Why the journal's entries of these samplers could not be read."""
+        self._doubtful: dict[str, str] = {}
+        """By model, the same for a sampler that its in-flight ones may have been following."""
         self._unnamed: defaultdict[str, OrderedDict[str, Sampler]] = defaultdict(OrderedDict)
         """By model, the least recently used first."""
         self._inflight: dict[str, Sampler] = {}
         """By model, the one whose weights all its in-flight samplers use."""
 
     async def recover(self) -> None:
-        stored = (await self._journal.read(self._sessions.live, SAMPLER)).values()
-        by_last_use = [sampler for sampler in stored if not isinstance(sampler, Damaged)]
+        stored = await self._journal.read(self._sessions.live, SAMPLER)
+        self._damaged = {name: entry.message for name, entry in stored.items() if isinstance(entry, Damaged)}
+        by_last_use = [sampler for name, sampler in stored.items() if name not in self._damaged]
         for sampler in sorted(by_last_use, key=lambda one: one.seq):
             self.add(sampler)
-            if sampler.inflight:
+            if sampler.inflight and not sampler.unpublished:
                 self._follow(sampler)
-        self._snapshots.recover()
+        for name, message in self._damaged.items():
+            self._doubtful |= {
+                model_id: message for model_id in self._inflight if session_of(model_id) == session_of(name)
+            }
+        self._snapshots.recover(keep_unknown=bool(self._damaged))
         for sampler in by_last_use:
             if sampler.model_id:
                 self._unnamed[sampler.model_id].move_to_end(sampler.id)
@@ -87,10 +100,11 @@ class Samplers:
         return self._all[name]
 
     def of_session(self, session_id: str) -> list[str]:
-        return [name for name in self._all if session_of(name) == session_id]
+        return list(self._by_session.get(session_id, ()))
 
     def add(self, sampler: Sampler) -> None:
         self._all[sampler.id] = sampler
+        self._by_session[session_of(sampler.id)][sampler.id] = sampler
         if sampler.snapshot:
             snapshot = Snapshot(sampler.snapshot, sampler.full, sampler.model_id, sampler.source)
             self._snapshots.add(snapshot).holders.add(sampler.id)
@@ -117,6 +131,7 @@ class Samplers:
         previous = self._inflight.setdefault(sampler.model_id, sampler)
         if previous.seq < sampler.seq:
             self._inflight[sampler.model_id] = sampler
+            self._doubtful.pop(sampler.model_id, None)
             self._let_go(previous)
 
     def _let_go(self, sampler: Sampler) -> None:
@@ -128,6 +143,7 @@ class Samplers:
         sampler = self._all.pop(name, None)
         if sampler is None:
             return
+        del self._by_session[session_of(name)][name]
         if sampler.model_id:
             del self._unnamed[sampler.model_id][sampler.id]
         self._let_go(sampler)
@@ -159,11 +175,23 @@ class Samplers:
 
     def get(self, owner: str, name: str) -> Sampler:
         self._sessions.touch_active(owner, name)
+        damage = self.damage_to(name)
+        if damage:
+            raise StoreError(damage)
         if name not in self._all:
             raise NotFoundError(
                 f"The sampler {name} does not exist, or was evicted as its model keeps {UNNAMED_KEPT}; {KEEP_THEM}."
             )
         return self._all[name]
+
+    def damage_to(self, name: str) -> str | None:
+        """Why the server no longer knows which weights a sampler stands for, if so."""
+        sampler = self._all.get(name)
+        if sampler is None:
+            return self._damaged.get(name)
+        if sampler.inflight and not sampler.unpublished:
+            return self._doubtful.get(sampler.model_id or "")
+        return None
 
     def weights(self, sampler: Sampler) -> str | None:
         """The snapshot to sample on now."""
@@ -187,10 +215,12 @@ class Samplers:
         return number
 
     def release(self, session_id: str) -> None:
+        if session_id not in self._by_session:
+            return
         for name in self.of_session(session_id):
             self.remove(name)
-        for by_model in (self._unnamed, self._inflight):
+        del self._by_session[session_id]
+        for by_model in (self._unnamed, self._inflight, self._doubtful):
             for model_id in [name for name in by_model if session_of(name) == session_id]:
                 del by_model[model_id]
-        self._records.release_session(session_id)
         self._snapshots.trim()

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,6 +19,7 @@ from tinsmith.engine.sampling.snapshots import KEEP_THEM, Snapshot, Snapshots
 from tinsmith.engine.sampling.stability import TOP_K, StabilityRecords
 from tinsmith.engine.sessions import Sessions, session_of
 from tinsmith.engine.supervisor.isolation import CrashRecord
+from tinsmith.engine.supervisor.server_deaths import ServerDeaths
 from tinsmith.engine.supervisor.worker import Worker, WorkerLostError
 from tinsmith.engine.tasks import Tasks
 from tinsmith.errors import UserError
@@ -72,6 +73,7 @@ class Sampling:
         worker: Worker,
         windows: SequenceLimits,
         tasks: Tasks,
+        deaths: ServerDeaths | None = None,
     ) -> None:
         self._arch = arch
         self._sessions = sessions
@@ -83,6 +85,7 @@ class Sampling:
         self._worker = worker
         self._limits = windows
         self._tasks = tasks
+        self._deaths = deaths or ServerDeaths(journal)
         self._running: dict[str, asyncio.Task[SampleResult]] = {}
         self._feeds = Feeds(futures)
         self._queued_bytes = 0
@@ -101,12 +104,15 @@ class Sampling:
         stored = await self._journal.read(self._sessions.live, SAMPLE)
         for request_id, request in stored.items():
             sampler_id = _client_of(request_id).sampler_id
+            damage = self._samplers.damage_to(sampler_id)
             if isinstance(request, Damaged):
                 request = _rejected(request.message)
+            elif damage:
+                request = _rejected(damage)
             elif isinstance(request.job, SampleJob) and sampler_id in self._samplers:
                 weights = self._samplers.weights(self._samplers[sampler_id])  # In-flight ones may have moved on.
                 request = replace(request, job=replace(request.job, snapshot=weights))
-            self._begin(request_id, request)
+            self._begin(request_id, request, recovered_as=request_id)
 
     async def submit(
         self,
@@ -141,14 +147,14 @@ class Sampling:
         if self.queued[tenant] >= most:
             raise BusyError("Too many sample requests are waiting; send this one again when some have ended.")
 
-    def _begin(self, request_id: str, request: SampleRequest) -> None:
+    def _begin(self, request_id: str, request: SampleRequest, recovered_as: str | None = None) -> None:
         self._futures.open(request_id, lambda: self._claimed(request_id))
         job = request.job
         if isinstance(job, Rejected):
             self._end(request_id, Failure(job.message, by_user=True))
             return
         record_as = request_id if request.record else None
-        task = self._launch(session_of(request_id), job, record_as)
+        task = self._launch(session_of(request_id), job, record_as, recovered_as=recovered_as)
         task.add_done_callback(partial(self._answered, request_id, len(job.prompt), request.layout))
         self._running[request_id] = task
 
@@ -158,6 +164,7 @@ class Sampling:
         job: SampleJob,
         record_as: str | None = None,
         on_progress: Callable[[SampleProgress], None] | None = None,
+        recovered_as: str | None = None,
     ) -> asyncio.Task[SampleResult]:
         """Start a job, which counts as queued and keeps its snapshot from now until it ends."""
         snapshot = self._snapshots.all.get(job.snapshot or "")
@@ -178,20 +185,20 @@ class Sampling:
                 self._snapshots.release(snapshot)
 
         if record_as:
-            task = self._tasks.spawn(self._sample_and_record(tenant, job, snapshot, record_as))
+            task = self._tasks.spawn(self._sample_and_record(tenant, job, snapshot, record_as, recovered_as))
         else:
-            task = self._tasks.spawn(self._sample(tenant, job, snapshot, on_progress))
+            task = self._tasks.spawn(self._sample(tenant, job, snapshot, on_progress, recovered_as))
         task.add_done_callback(leave_queue)
         return task
 
     async def _sample_and_record(
-        self, tenant: str, job: SampleJob, snapshot: Snapshot | None, request_id: str
+        self, tenant: str, job: SampleJob, snapshot: Snapshot | None, request_id: str, recovered_as: str | None
     ) -> SampleResult:
         # After a restart the record is the result, for a rerun might not round exactly as the first run did.
         result = (await self._records.find({request_id})).get(request_id)
         if result is None:
             wide = replace(job, top_k_logprobs=max(job.top_k_logprobs, min(TOP_K, self._arch.vocab_size)))
-            result = await self._sample(tenant, wide, snapshot, None)
+            result = await self._sample(tenant, wide, snapshot, None, recovered_as)
             await self._records.keep(request_id, result)
         k = job.top_k_logprobs
         completions = [replace(one, top_k=_narrowed(one.top_k, k)) for one in result.completions]
@@ -203,11 +210,12 @@ class Sampling:
         job: SampleJob,
         snapshot: Snapshot | None,
         on_progress: Callable[[SampleProgress], None] | None,
+        recovered_as: str | None,
     ) -> SampleResult:
         if job.snapshot and not snapshot:
             raise UserError(f"This sampler's weights were evicted; {KEEP_THEM}.")
         crash_record = CrashRecord()
-        async with self._limits.enter((tenant, job.snapshot), job.num_samples):
+        async with self._limits.enter((tenant, job.snapshot), job.num_samples), self._watch(recovered_as, snapshot):
             while True:
                 if snapshot:
                     await self._snapshots.make_resident(snapshot)
@@ -223,6 +231,19 @@ class Sampling:
                 else:
                     self.sampled_tokens += sum(len(completion.tokens) for completion in result.completions)
                     return result
+
+    @contextlib.asynccontextmanager
+    async def _watch(self, request_id: str | None, snapshot: Snapshot | None) -> AsyncIterator[None]:
+        """A request that the server's start found in the journal may be what the last server died of."""
+        if request_id is None:
+            yield
+            return
+        self._deaths.raise_if_fatal(request_id)
+        await self._worker.wait_until_started()
+        if snapshot and self._deaths.is_suspect(request_id):  # The request that makes it may need a turn first.
+            await self._snapshots.wait_until_settled(snapshot)
+        async with self._deaths.watch(request_id):
+            yield
 
     def _answered(self, request_id: str, prompt_length: int, layout: Layout, task: asyncio.Task[SampleResult]) -> None:
         if task.cancelled():

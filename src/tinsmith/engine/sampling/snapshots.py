@@ -72,9 +72,10 @@ class Snapshots:
         """Returns the one already known under its id, if any."""
         return self.all.setdefault(snapshot.id, snapshot)
 
-    def recover(self) -> None:
-        """Match the snapshots that have been added with what is on disk."""
-        self._state.discard_all_but(self._state.snapshots, set(self.all))
+    def recover(self, keep_unknown: bool = False) -> None:
+        """Match the snapshots that have been added with what is on disk. Other folders go, unless `keep_unknown`."""
+        if not keep_unknown:
+            self._state.discard_all_but(self._state.snapshots, set(self.all))
         for snapshot in self.all.values():
             snapshot.size = _size_of(self._folder(snapshot))
             snapshot.loss = "were evicted or lost before the server's restart"
@@ -120,6 +121,12 @@ class Snapshots:
 
         snapshot.promised = True
         self._tasks.spawn(settle())
+
+    async def wait_until_settled(self, snapshot: Snapshot) -> None:
+        """Until no request has yet to publish it or to save it."""
+        while snapshot.promised:
+            snapshot.changed.clear()
+            await snapshot.changed.wait()
 
     def acquire(self, snapshot: Snapshot) -> None:
         snapshot.users += 1

@@ -9,6 +9,7 @@ from tinsmith.engine import requests
 from tinsmith.engine.errors import WorkerError
 from tinsmith.engine.outcomes import Created, Failure, Scored, Stepped
 from tinsmith.engine.supervisor.isolation import CrashRecord
+from tinsmith.engine.supervisor.server_deaths import ServerDeaths
 from tinsmith.engine.supervisor.worker import Call, Worker, error_of
 from tinsmith.engine.training.attempt import Attempt
 from tinsmith.engine.training.job import Job, RequestState
@@ -40,6 +41,7 @@ class Dispatcher:
         checkpointer: Checkpointer,
         publisher: Publisher,
         compactor: Compactor,
+        deaths: ServerDeaths,
     ) -> None:
         self._attempt = attempt
         self._tenant = attempt.tenant
@@ -50,6 +52,7 @@ class Dispatcher:
         self._checkpointer = checkpointer
         self._publisher = publisher
         self._compactor = compactor
+        self._deaths = deaths
         self._last_work: Work | None = None
         """The latest forward request since the last step."""
         self._step_loss = 0.0
@@ -65,10 +68,11 @@ class Dispatcher:
         await attempt.guard(None, self._restore_origin)
         while not attempt.aborted.is_set():
             job = await self._log.wait_for(attempt.next_seq)
-            attempt.next_seq += 1
+            attempt.next_seq = job.seq + 1
+            if requests.changes_model(job.request):
+                attempt.replay_cost.requests += 1
+                attempt.replay_cost.bytes += job.size
             await attempt.guard(job, partial(self._start, job))
-            attempt.replay_cost.requests += 1
-            attempt.replay_cost.bytes += job.size
             if not attempt.aborted.is_set() and self._compactor.is_due(attempt):
                 await self._compactor.compact(attempt)
 
@@ -79,7 +83,9 @@ class Dispatcher:
         self._worker.call(Delete(self._tenant.id))
         if origin.has_checkpoint:
             create = Create(self._tenant.id, origin.spec, self._log.folder_of(origin.seq), origin.parts)
-            await self._worker.call(create, self._tenant.restore_crashes).value()
+            self._deaths.raise_if_fatal(self._tenant.id)
+            async with self._deaths.watch(self._tenant.id):
+                await self._worker.call(create, self._tenant.restore_crashes).value()
             self._tenant.restore_crashes = CrashRecord()
         elif self._log.job_at(0).state in (RequestState.FAILING, RequestState.DONE):
             self._tenant.mark_broken(Failure("The model could not be created.", by_user=True))
@@ -92,6 +98,9 @@ class Dispatcher:
         if self._log.broken and not isinstance(job.request, requests.Unload):
             self._log.fail(job, self._log.broken)
             return
+        if job.recovered and not job.ran.is_set():
+            self._deaths.raise_if_fatal(job.id)
+            await self._deaths.watch_until(job.id, job.ran, self._attempt.tasks)
         match job.request:
             case requests.Forward() as forward:
                 self._start_forward(job, forward)

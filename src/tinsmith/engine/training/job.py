@@ -65,6 +65,10 @@ class Job:
     crash_record: CrashRecord = field(default_factory=CrashRecord)
     finished: asyncio.Event = field(default_factory=asyncio.Event)
     """Set in the states `APPLIED` and `DONE`."""
+    recovered: bool = False
+    """Whether the server's start found it in the journal."""
+    ran: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once it has run to its end since the server's start, or is `DONE`."""
 
     def __post_init__(self) -> None:
         self._enter(self.state)
@@ -79,6 +83,8 @@ class Job:
         self.state = state
         if state in (RequestState.FAILING, RequestState.DONE):
             self.request = None
+        if state is RequestState.DONE:
+            self.ran.set()
         if state in _FINISHED:
             self.finished.set()
 

@@ -1,10 +1,12 @@
 """The request that turns a model's present weights into an unnamed sampler."""
 
+import asyncio
 import logging
 from functools import partial
 from pathlib import Path
 
 from tinsmith.engine.errors import WorkerError
+from tinsmith.engine.futures import OUTCOME
 from tinsmith.engine.outcomes import SamplerMade
 from tinsmith.engine.requests import MakeSampler
 from tinsmith.engine.sampling.samplers import SAMPLER, Sampler, Samplers, sampler_id
@@ -46,6 +48,7 @@ class Publisher:
             model_id=request_log.id,
             seq=job.seq,
             inflight=request.inflight,
+            unpublished=request.inflight,
         )
         await self._journal.write({(job.id, REQUEST): request, (name, SAMPLER): sampler})
         self._samplers.add(sampler)
@@ -69,11 +72,28 @@ class Publisher:
         try:
             await self._snapshots.publish(snapshot, job.crash_record)
         except (UserError, WorkerError):
-            self._samplers.remove(name)
+            is_followed = sampler.inflight and not sampler.unpublished
+            if not is_followed:  # Or its followers would go back to older weights at the next start.
+                self._samplers.remove(name)
             raise
-        self._samplers.published(sampler)
-        attempt.log.resolve(job, SamplerMade(name))
+        if sampler.unpublished:
+            await self._announce_durably(attempt.log, job, sampler)
+        else:
+            self._announce(attempt.log, job, sampler)
         self._drafts.write(attempt, job, WEIGHTS, job.crash_record, partial(self._keep, attempt.log, job, snapshot))
+
+    def _announce(self, request_log: RequestLog, job: Job, sampler: Sampler) -> None:
+        if sampler.id in self._samplers:
+            self._samplers.published(sampler)
+        request_log.resolve(job, SamplerMade(sampler.id))
+
+    async def _announce_durably(self, request_log: RequestLog, job: Job, sampler: Sampler) -> None:
+        """Other samplers move to an in-flight one's weights, so a restart must know whether they have."""
+        sampler.unpublished = False
+        entries = {(sampler.id, SAMPLER): sampler, (job.id, OUTCOME): SamplerMade(sampler.id)}
+        stored = asyncio.gather(self._journal.write(entries, insist=True), return_exceptions=True)
+        stored.add_done_callback(lambda _: self._announce(request_log, job, sampler))
+        await asyncio.shield(stored)
 
     async def _keep(self, request_log: RequestLog, job: Job, snapshot: Snapshot, call: Call, draft: Path) -> None:
         try:

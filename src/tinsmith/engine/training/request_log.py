@@ -1,7 +1,9 @@
 """One model's requests in the order of their numbers, and their place in the journal."""
 
 import asyncio
+import bisect
 import contextlib
+import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -23,6 +25,12 @@ REQUEST = "request"
 """The kind of the entry that holds a request, for as long as a replay may have to run it."""
 FINISHED = "finished"
 """The kind of the entry that marks a request as finished: `APPLIED` beside a `REQUEST` entry, and otherwise `DONE`."""
+FINISHED_UP_TO = "finished_up_to"
+"""The kind of a model's entry that stands for many marks: up to this number, a request without an entry is `DONE`."""
+BROKEN = "broken"
+"""The kind of a model's entry that holds why it can never be rebuilt."""
+DONE_KEPT = 1000
+"""How many more requests a log takes before it forgets those that are `DONE`."""
 STEP_GAP_SECONDS = 5
 """The SDK sends a step or a save only when it has done with all earlier numbers, so these need not wait long."""
 
@@ -61,7 +69,8 @@ class RequestLog:
         self._futures = futures
         self._tasks = tasks
         self.jobs: list[Job] = []
-        """All since the origin, without a gap."""
+        """All since the origin and before the first gap, in order, but for older ones that are `DONE`."""
+        self._forgot_at = origin.seq
         self.next_seq = origin.seq + 1
         """The first number that has not arrived."""
         self.trimmed = origin.seq
@@ -79,10 +88,16 @@ class RequestLog:
         self._gap_seconds = 0.0
 
     async def recover(self) -> Self:
-        """Read the requests back from the journal."""
+        """Read the requests back from the journal. Raises `StoreError` if it cannot tell which numbers it has had."""
         requests = await self._journal.read([self.id], REQUEST)
         finished = await self._journal.read([self.id], FINISHED)
-        for request_id in requests | finished:
+        broken = (await self._journal.read([self.id], BROKEN)).get(self.id)
+        if broken:
+            self.broken = Failure(broken.message, by_user=False)
+        finished_up_to = (await self._journal.read([self.id], FINISHED_UP_TO)).get(self.id, -1)
+        if isinstance(finished_up_to, Damaged):
+            raise StoreError(finished_up_to.message)
+        for request_id in sorted(requests | finished, key=_seq_of):
             request = requests.get(request_id)
             if isinstance(request, Damaged):
                 self.broken = Failure(request.message, by_user=False)
@@ -93,8 +108,10 @@ class RequestLog:
                 state = RequestState.APPLIED
             else:
                 state = RequestState.DONE
-            seq = int(request_id.rpartition(":")[2])
-            self.add(Job(request_id, seq, request, size_of(request), state))
+            seq = _seq_of(request_id)
+            self.next_seq = max(self.next_seq, min(seq, finished_up_to + 1))
+            self.add(Job(request_id, seq, request, size_of(request), state, recovered=True))
+        self.next_seq = max(self.next_seq, finished_up_to + 1)
         return self
 
     def job(self, seq: int, request: Request | Rejected) -> Job:
@@ -102,7 +119,8 @@ class RequestLog:
         return Job(f"{self.id}:{seq}", seq, request, size_of(request))
 
     def job_at(self, seq: int) -> Job:
-        return self.jobs[seq - self.origin.seq - 1]
+        """The job with this number or, if that has been forgotten, the next one."""
+        return self.jobs[bisect.bisect_left(self.jobs, seq, key=lambda job: job.seq)]
 
     def knows(self, seq: int) -> bool:
         return seq < self.next_seq or seq in self.early or seq in self.arriving
@@ -141,8 +159,8 @@ class RequestLog:
                 job.move_to(RequestState.WAITING)
 
     async def wait_for(self, seq: int) -> Job:
-        """The job with this number, once it and all before it have arrived."""
-        while seq >= self.next_seq:
+        """As `job_at`, once that job and all before it have arrived."""
+        while not self.jobs or seq > self.jobs[-1].seq:
             await self._wait_for_growth()
         return self.job_at(seq)
 
@@ -185,6 +203,19 @@ class RequestLog:
             self.add(skipped)
             self.fail(skipped, Failure(message, by_user=True))
 
+    def forget_done(self) -> None:
+        """Now and then, drop the jobs that a replay would skip. So they need no recovery checkpoint to get rid of."""
+        if self.next_seq - self._forgot_at < DONE_KEPT or self.broken:
+            return
+        self._forgot_at = self.next_seq
+        finished = itertools.takewhile(lambda job: job.finished.is_set(), self.jobs)
+        done = [job for job in finished if job.state is RequestState.DONE and job.seq > 0]
+        if not done:
+            return
+        self._journal.write_later({(self.id, FINISHED_UP_TO): done[-1].seq, **_deletions(done)})
+        forgotten = set(done)
+        self.jobs = [job for job in self.jobs if job not in forgotten]
+
     def resolve(self, job: Job, outcome: Outcome) -> None:
         """Resolve the future. If a crash comes before the journal has this, a replay gives the outcome again."""
         if self._futures.is_pending(job.id):
@@ -194,6 +225,7 @@ class RequestLog:
     def finish(self, job: Job) -> None:
         """End a job that the worker has carried out. One that was only replayed stays `APPLIED`."""
         job.crash_record = CrashRecord()
+        job.ran.set()
         if job.is_settled:
             return
         if changes_model(job.request):
@@ -205,9 +237,14 @@ class RequestLog:
 
     def fail(self, job: Job, failure: Failure) -> None:
         """Fail a job that has left the model unchanged, or will have after a replay."""
-        if not job.is_settled:
-            job.move_to(RequestState.FAILING)
-            self._tasks.spawn(self.conclude(job, failure))
+        if job.is_settled:
+            return
+        may_change_model = changes_model(job.request) or isinstance(job.request, Rejected)
+        if self.broken and job.recovered and may_change_model:
+            # Its client may have seen it succeed just before the server died, so no later start may go on without it.
+            self._journal.write_later({(self.id, BROKEN): self.broken})
+        job.move_to(RequestState.FAILING)
+        self._tasks.spawn(self.conclude(job, failure))
 
     async def conclude(self, job: Job, outcome: Outcome) -> None:
         """End a `COMMITTING` or `FAILING` job. It must never run again, so the journal learns before the client."""
@@ -239,7 +276,7 @@ class RequestLog:
         self.trimmed = origin.seq
         await self._journal.write({(self.id, ORIGIN): origin, **_deletions(covered)})
         self.origin = origin
-        del self.jobs[: len(covered)]
+        self.jobs = [job for job in self.jobs if job.seq > origin.seq]
         needed = {self.folder_of(job.seq, loaded=True).name for job in self.jobs}
         needed.add(self.folder_of(origin.seq).name)
         self._state.discard_all_but(self.folder, needed)
@@ -249,9 +286,14 @@ class RequestLog:
         while self.unfinished:
             await next(iter(self.unfinished)).finished.wait()
         jobs = [*self.jobs, *self.early.values()]
+        own_entries = {(self.id, kind): None for kind in (ORIGIN, FINISHED_UP_TO, BROKEN)}
         with contextlib.suppress(StoreError):
-            await self._journal.write({(self.id, ORIGIN): None, **_deletions(jobs)}, insist=True)
+            await self._journal.write({**own_entries, **_deletions(jobs)}, insist=True)
         self._state.discard(self.folder)
+
+
+def _seq_of(request_id: str) -> int:
+    return int(request_id.rpartition(":")[2])
 
 
 def _done_entries(job: Job) -> Changes:

@@ -27,6 +27,7 @@ from tinsmith.engine.training.tenant import Tenant
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.losses import LOSSES
 from tinsmith.protocol.commands import Delete
+from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Damaged, Journal
 from tinsmith.store.records import Run
@@ -76,6 +77,10 @@ class Training:
         self._new_driver = new_driver
         self._creating: dict[str, asyncio.Task[None]] = {}
         self._closing: set[str] = set()
+        self._unreadable: dict[str, str] = {}
+        """The models whose logs cannot be read, with the cause."""
+        self._unloads: dict[str, str] = {}
+        """By model, the request that has unloaded it."""
         self.models: dict[str, Driver] = {}
 
     async def recover(self) -> None:
@@ -83,16 +88,37 @@ class Training:
         origins = await self._journal.read(self._sessions.live, ORIGIN)
         recovered = []
         for model_id, origin in origins.items():
-            if isinstance(origin, Damaged):
+            activity = await self._runs.activity(model_id)
+            try:
+                log = await self._read_log(model_id, origin)
+            except StoreError as error:
+                await self._give_up(model_id, activity, f"The model could not be recovered. {error}")
                 continue
-            log = await self._new_log(model_id, origin).recover()
             for job in log.unfinished:
                 self._publisher.promise(job)
-            recovered.append((log, await self._runs.activity(model_id)))
+            recovered.append((log, activity))
         # No model runs before all have promised their snapshots, or it could have one of those dropped as unused.
         for log, activity in recovered:
             self._start_driver(log, activity)
-        self._state.discard_all_but(self._state.models, {log.folder.name for log in self.logs})
+        if not self._unreadable:  # Any folder could be such a model's.
+            self._state.discard_all_but(self._state.models, {log.folder.name for log in self.logs})
+        for request_id, outcome in self._futures.outcomes().items():
+            if isinstance(outcome, Unloaded):
+                self._unloads[outcome.model_id] = request_id
+
+    async def _read_log(self, model_id: str, origin: Origin | Damaged) -> RequestLog:
+        if isinstance(origin, Damaged):
+            raise StoreError(origin.message)
+        return await self._new_log(model_id, origin).recover()
+
+    async def _give_up(self, model_id: str, activity: Activity, cause: str) -> None:
+        """Fail all that is asked of a model, and leave its entries and its files as they are."""
+        self._unreadable[model_id] = cause
+        activity.corrupted = True
+        self._runs.mark_changed(activity)
+        for request_id in await self._journal.sizes([model_id], REQUEST):
+            self._futures.open(request_id)
+            self._futures.resolve(request_id, Failure(cause, by_user=False))
 
     @property
     def logs(self) -> list[RequestLog]:
@@ -145,6 +171,7 @@ class Training:
     ) -> str:
         session_id = self._sessions.admit(owner, session_id).id
         model_id = model_id_of(session_id, number)
+        self._require_readable(model_id)
         request_id = f"{model_id}:0"
         is_repeat = model_id in self.models or model_id in self._creating or request_id in self._futures
         if not is_repeat:
@@ -187,8 +214,13 @@ class Training:
         finally:
             del self._creating[run.id]
 
+    def _require_readable(self, model_id: str) -> None:
+        if model_id in self._unreadable:
+            raise StoreError(self._unreadable[model_id])
+
     def _tenant(self, owner: str, model_id: str) -> Tenant:
         self._sessions.touch_active(owner, model_id)
+        self._require_readable(model_id)
         if model_id not in self.models:
             raise NotFoundError(f"The model {model_id} does not exist, or has been unloaded.")
         return self.models[model_id].tenant
@@ -273,6 +305,13 @@ class Training:
         return request
 
     async def unload(self, owner: str, model_id: str) -> str:
+        """It has no number to know a repeat by, so a second one gets the future of the first."""
+        self._sessions.touch_active(owner, model_id)
+        if model_id in self._unloads and self._unloads[model_id] in self._futures:
+            return self._unloads[model_id]
+        for job in self._tenant(owner, model_id).log.unfinished:
+            if isinstance(job.request, requests.Unload):
+                return job.id
         return await self.submit(owner, model_id, None, requests.Unload())
 
     def _close(self, model_id: str, unload: Job | None = None) -> None:
@@ -282,6 +321,8 @@ class Training:
         self._worker.call(Delete(model_id))
         self._budget.share_among(len(self.models))
         self._closing.add(model_id)
+        if unload:
+            self._unloads[model_id] = unload.id
         self._tasks.spawn(self._erase(driver.log, unload))
 
     async def _erase(self, log: RequestLog, unload: Job | None) -> None:
@@ -301,6 +342,9 @@ class Training:
                 continue
             if not any(job.is_pending_save for job in log.unfinished):
                 self._close(log.id)
+        for by_model in (self._unreadable, self._unloads):
+            for model_id in [name for name in by_model if session_of(name) == session_id]:
+                del by_model[model_id]
         held = (*self.models, *self._creating, *self._closing)
         return all(session_of(model_id) != session_id for model_id in held)
 
@@ -314,6 +358,7 @@ class Training:
             return
         for log in self.logs:
             log.sweep(seconds, self._settings.gap_timeout)
+            log.forget_done()
 
     def stop(self) -> None:
         """Stop all drivers. The models stay in the journal for the next start."""

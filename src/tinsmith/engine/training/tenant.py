@@ -26,6 +26,8 @@ class Tenant:
         """Of loading its recovery checkpoint."""
         self.checkpoint_crashes = CrashRecord()
         """Of writing a recovery checkpoint."""
+        self.checkpoint_setbacks = 0
+        """How often in a row writing one has been found to crash the worker."""
         self.checkpoint_seconds = 0.0
         """How long its last recovery checkpoint took."""
         if request_log.broken:
