@@ -301,9 +301,11 @@ def test_a_small_sample_does_not_wait_for_the_backlogs_of_other_sessions(backlog
         sampler.submit(number, request)
     for _ in range(20):
         sampler.step()
-    small = job(max_tokens=4, num_samples=2, session="small")
+    length = 100 if backlog == "a full cache" else 9
+    small = job(length=length, max_tokens=4, num_samples=2, session="small")
+    small.prompt[0] = 999
     sampler.submit(-1, small)
-    ended = dict(event for _ in range(6 + overlap) for event in sampler.step())
+    ended = dict(event for _ in range(7 + overlap) for event in sampler.step())
     assert plain(ended[-1]) == plain(finish(toy()[0], [small])[0])
 
 

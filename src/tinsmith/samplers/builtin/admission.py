@@ -143,14 +143,12 @@ class Admission:
 
     def admit(self) -> None:
         """Add the sequences of ready groups to the running batch, while it has free slots."""
+        if not self._running.free_slots:
+            return
         if self.is_shared:
             self._admit_in_turns()
         else:
-            for group in self.ready_groups():
-                if not self._running.free_slots:
-                    break
-                while self.can_admit(group) and self._running.free_slots:
-                    self._admit_one(group)
+            self._admit_in_order()
         self._cache.finish_forks()
 
     def can_admit(self, group: SequenceGroup) -> bool:
@@ -158,6 +156,13 @@ class Admission:
         if len(group.sequences) > 1:
             return self._cache.can_fork(len(self._running.sequences))
         return bool(group.sequences)
+
+    def _admit_in_order(self) -> None:
+        for group in list(self._started):
+            while group.ready and self.can_admit(group):
+                self._admit_one(group)
+                if not self._running.free_slots:
+                    return
 
     def _admit_in_turns(self) -> None:
         """Each free slot goes to the session that has the fewest. Of equals, the one with less under way gets it."""
@@ -198,21 +203,24 @@ class Admission:
 
     def _groups_to_prefill(self) -> Iterator[SequenceGroup]:
         """The groups that are partly prefilled, and then waiting ones, each started only when it is asked for."""
-        unfinished = [group for group in self._started if not group.ready]
-        started_before = list(self._started)
-        some_are_ready = len(unfinished) < len(started_before)
         self.refused = None
+        # While a session's ready groups wait for slots, it starts no more. So prefill runs in a few large batches, and
+        # not in a small one for each slot that comes free.
+        stocked = set()
+        unfinished = []
+        for group in self._started:
+            if group.ready:
+                stocked.add(group.job.session)
+            else:
+                unfinished.append(group)
         if self.is_shared and unfinished:
             # In every other step, sessions with nothing under way go ahead of a long prompt.
             self._newcomers_first = not self._newcomers_first
             while self._newcomers_first and (group := self._start_next(skipped=self.session_loads())) is not None:
                 yield group
         yield from unfinished
-        # While a session's ready groups wait for slots, it starts no more. So prefill runs in a few large batches, and
-        # not in a small one for each slot that comes free.
-        if some_are_ready and not self.is_shared:
+        if len(stocked) == len(self._jobs):
             return
-        stocked = {group.job.session for group in started_before if group not in unfinished}
         while (group := self._start_next(skipped=stocked)) is not None:
             yield group
 
