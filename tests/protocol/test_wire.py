@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from tinker.proto.response_conv import deserialize_forward_backward_output
 
 from tests.protocol.decoding import ARCH, decode, seeds
 from tinsmith.errors import UserError
-from tinsmith.protocol.wire import bodies, limits, messages, passes, results, samples, tensors
+from tinsmith.protocol.wire import bodies, fields, limits, messages, passes, results, samples, tensors
 
 SEEDS = list(seeds())
 
@@ -92,7 +93,7 @@ def test_only_a_whole_zstd_frame_is_taken(content, cut):
 @pytest.mark.parametrize(
     ("shape", "offsets", "columns", "message"),
     [
-        ([2, 2**30], [0, 1, 2], [0, 0], f"may have {limits.CELLS // 2}"),
+        ([2, 2**30], [0, 1, 2], [0, 0], f"may have {limits.FREE_CELLS // 2}"),
         ([2, 3], [0, 2, 2], [1, 1], "twice"),
         ([2, 3], [0, 3, 2], [0, 1], "row offsets"),
         ([2, 3], [0, 1, 2], [0, -1], "column index"),
@@ -112,6 +113,45 @@ def test_bad_sparse_tensors_are_named(shape, offsets, columns, message):
 def test_a_target_that_would_wrap_around_in_int32_is_refused():
     with pytest.raises(UserError, match=f"the token {2**32 + 1} at position 0"):
         passes.read_pass(bodies.parse_pass(encoded([plain(target_tokens=np.full(2, 2**32 + 1))])), ARCH)
+
+
+def wide(length, width, filled_rows):
+    """Sparse top-k targets, as the SDK sends them when only the last rows are trained on."""
+    weights = np.zeros((length, width), np.float32)
+    weights[length - filled_rows :] = 1
+    return plain(length, target_tokens=as_sparse(weights.astype(np.int64)), weights=as_sparse(weights))
+
+
+def test_padding_stays_in_proportion_to_what_was_sent():
+    uneven = [wide(1, 16_384, 1), *[plain(1)] * 2047]
+    with pytest.raises(UserError, match=r"Datum 0: target_tokens has 16384 columns, but .* may have \d{3,4}\."):
+        passes.read_pass(bodies.parse_pass(encoded(uneven)), ARCH)
+    distillation = passes.read_pass(bodies.parse_pass(encoded([wide(64, 128, 1)] * 200)), ARCH)
+    assert distillation.examples.targets.size == 200 * 64 * 128 > limits.FREE_CELLS
+
+
+def test_one_full_row_of_sparse_prompt_targets_does_not_pad_all_the_others():
+    targets = {"data": [1] * 20_000, "dtype": "int64", "shape": [999, 20_000]}
+    targets |= {"sparse_crow_indices": [0] + [20_000] * 999, "sparse_col_indices": list(range(20_000))}
+    with pytest.raises(UserError, match="may have 2626"):
+        samples._read_targets(bodies.parse(fields.TensorData, targets), 999, limits.CELLS, 50)
+
+
+def test_too_many_chunks_are_refused_in_both_encodings():
+    chunks = [{}] * (limits.CHUNKS + 1)
+    with pytest.raises(UserError, match="at most 16384 items"):
+        bodies.parse(fields.ModelInput, json.dumps({"chunks": chunks}).encode())
+    with pytest.raises(UserError, match="16,385 chunks"):
+        passes.read_pass(messages.PassRequest(loss_fn="ppo", data=[{"chunks": chunks}]), ARCH)
+
+
+def test_a_samples_whole_result_is_bounded():
+    arch = replace(ARCH, vocab_size=2000)
+    body = {"sampling_session_id": "s", "seq_id": 0, "prompt": {"chunks": [{"tokens": [1] * 8192}]}}
+    body |= {"sampling_params": {"max_tokens": 8192}, "topk_sample_logprobs": 1024, "topk_prompt_logprobs": 1024}
+    samples.read_sample(bodies.parse(samples.SampleRequest, body), arch, 2**14)
+    with pytest.raises(UserError, match="within 16,777,216, and come to 16,785,408"):
+        samples.read_sample(bodies.parse(samples.SampleRequest, body | {"prompt_alt_tokens_k": 1}), arch, 2**14)
 
 
 def test_too_many_datums_are_refused():

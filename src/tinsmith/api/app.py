@@ -1,5 +1,6 @@
 """The application: its routes, and the status that each kind of error gets."""
 
+import asyncio
 from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
@@ -8,11 +9,13 @@ from starlette.requests import ClientDisconnect
 
 from tinsmith.api import metrics
 from tinsmith.api.call import reply
+from tinsmith.api.codec_process import CodecProcess
 from tinsmith.api.dashboard import routes as dashboard
 from tinsmith.api.keys import KeyFile
 from tinsmith.api.openai import routes as openai
 from tinsmith.api.routes import checkpoints, futures, sampling, service, sessions, training, transfers
 from tinsmith.api.signing import UnauthorizedError
+from tinsmith.api.traffic import BodyBudget, StalledError
 from tinsmith.engine import Engine
 from tinsmith.engine.errors import BusyError, GoneError, WorkerError
 from tinsmith.errors import NotFoundError, UserError
@@ -25,6 +28,7 @@ STATUSES = {
     BusyError: 429,
     UnauthorizedError: 401,
     TooLargeError: 413,
+    StalledError: 408,
     WorkerError: 500,
 }
 TOPICS = (futures, training, sampling, sessions, service, transfers, checkpoints, metrics, dashboard)
@@ -40,6 +44,9 @@ def create_app(
     app.state.keys = keys
     app.state.client_flags = client_flags
     app.state.loopback_only = loopback_only
+    app.state.body_budget = BodyBudget()
+    app.state.codec_process = CodecProcess()
+    app.state.huge_replies = asyncio.Semaphore(futures.HUGE_REPLIES)
     for topic in TOPICS:
         app.include_router(topic.router)
     for prefix in openai.PREFIXES:
@@ -69,6 +76,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
         response = reply(openai.error_body(message, status), status)
     else:
         response = reply({"detail": message}, status)
+    if isinstance(error, StalledError):
+        response.headers["Connection"] = "close"
     if status == 401:  # The SDK then swaps its key for a new token, once.
         response.headers["WWW-Authenticate"] = 'Bearer error="invalid_token"'
     return response

@@ -1,30 +1,36 @@
 """What every route starts from: the engine, an authenticated caller, and a body that is read within limits."""
 
 import asyncio
+import contextlib
 import ipaddress
 import os
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import orjson
 from fastapi import Depends, Request, Response
 
+from tinsmith.api import traffic
 from tinsmith.api.keys import Key, KeyFile, digest
 from tinsmith.api.signing import UnauthorizedError, verify
 from tinsmith.engine import Engine
 from tinsmith.engine.errors import BusyError
 from tinsmith.errors import UserError
 from tinsmith.protocol.wire import limits
-from tinsmith.protocol.wire.bodies import Model, TooLargeError, brief, decompress, parse
+from tinsmith.protocol.wire.bodies import Model, TooLargeError, brief, decompress, inflated_size, parse
 
 T = TypeVar("T")
 PREFIX = "/api/v1"
 LOGIN = "login token"
 NO_KEY = Key(id=0, user="local", note="This server takes any key.", sha256="")
 INLINE_BYTES = 2**14
+THREAD_JSON_BYTES = 2**18
+THREAD_PROTOBUF_BYTES = 2**20
+"""A library reads the worst body of these sizes in about a tenth of a second. Larger ones go to the codec process."""
 _CODECS = ThreadPoolExecutor(2, "codec")
 
 
@@ -51,29 +57,54 @@ class Call:
     def owner(self) -> str:
         return self.key.user
 
-    async def body(self, limit: int = limits.SMALL_BYTES) -> bytes:
-        """The decompressed body. The limit holds before and after decompression."""
-        headers = self.request.headers
-        if int(headers.get("content-length", 0)) > limit:
+    @contextlib.asynccontextmanager
+    async def receive(self, limit: int) -> AsyncIterator[bytes]:
+        """The decompressed body, which counts toward its user's budget until the block ends.
+
+        The limit holds before and after decompression.
+        """
+        with self.request.app.state.body_budget.account(self.owner) as grown_to:
+            body = await self._receive_raw(limit, grown_to)
+            match self.request.headers.get("content-encoding", "identity").lower():
+                case "identity":
+                    pass
+                case "zstd":
+                    grown_to(inflated_size(body, limit))
+                    body = await off_the_loop(limit, decompress, body, limit)
+                case other:
+                    raise UserError(f"The Content-Encoding {brief(other)} is not supported; use zstd or none.")
+            yield body
+
+    async def _receive_raw(self, limit: int, grown_to: Callable[[int], None]) -> bytes:
+        if int(self.request.headers.get("content-length", 0)) > limit:
             raise TooLargeError(limit)
         chunks = []
         size = 0
-        async for chunk in self.request.stream():
+        async for chunk in traffic.arriving_chunks(self.request, traffic.BODY_SECONDS):
             chunks.append(chunk)
             size += len(chunk)
             if size > limit:
                 raise TooLargeError(limit)
-        match headers.get("content-encoding", "identity").lower():
-            case "identity":
-                return b"".join(chunks)
-            case "zstd":
-                return await off_the_loop(limit, decompress, b"".join(chunks), limit)
-            case other:
-                raise UserError(f"The Content-Encoding {brief(other)} is not supported; use zstd or none.")
+            grown_to(size)
+        if size <= limits.SMALL_BYTES:
+            return b"".join(chunks)
+        return await off_the_loop(size, b"".join, chunks)
+
+    async def body(self, limit: int = limits.SMALL_BYTES) -> bytes:
+        """As `receive`, for a body that is too small to matter once it has arrived."""
+        async with self.receive(limit) as body:
+            return body
+
+    async def decode(self, work: Callable[..., T], body: bytes, *arguments: Any, protobuf: bool = False) -> T:
+        """Run `work(body, *arguments)` where a body of this size holds up nobody. All of it must be picklable."""
+        thread_bytes = THREAD_PROTOBUF_BYTES if protobuf else THREAD_JSON_BYTES
+        if len(body) > thread_bytes:
+            return await self.request.app.state.codec_process.run(self.owner, work, body, *arguments)
+        return await off_the_loop(len(body), work, body, *arguments)
 
     async def read(self, model: type[Model], limit: int = limits.SMALL_BYTES) -> Model:
-        body = await self.body(limit)
-        return await off_the_loop(len(body), parse, model, body)
+        async with self.receive(limit) as body:
+            return await self.decode(partial(parse, model), body)
 
     def query(self, model: type[Model]) -> Model:
         return parse(model, dict(self.request.query_params))

@@ -10,10 +10,14 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 COUNT = struct.Struct("<I")
 _SIZE_BYTES = 8
 SMALL_BYTES = 1 << 16
 """A smaller array stays inside the pickle, which saves system calls."""
+_UNZEROED_BYTES = 1 << 22
+"""Zeroing a larger buffer would hold up the process's other threads."""
 
 
 def frame(message: object) -> list[bytes | memoryview]:
@@ -45,8 +49,8 @@ def receive(connection: socket.socket) -> Any:
 def read_message(read_into: Callable[[memoryview], int | None]) -> Any:
     """As `receive`, from anything that fills a buffer and returns how many bytes it wrote, or 0 at the end."""
 
-    def read(size: int) -> bytearray:
-        content = bytearray(size)
+    def read(size: int) -> Any:
+        content: Any = bytearray(size) if size < _UNZEROED_BYTES else np.empty(size, np.uint8)
         missing = memoryview(content)
         while missing:
             received = read_into(missing)

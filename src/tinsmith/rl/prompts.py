@@ -28,7 +28,9 @@ class Chat:
     A `template` replaces the model's own. `setting` is the config key that gives one, for messages.
     """
 
-    def __init__(self, model: str, template: str | None = None, setting: str = "data.chat_template", revision: str | None = None) -> None:
+    def __init__(
+        self, model: str, template: str | None = None, setting: str = "data.chat_template", revision: str | None = None
+    ) -> None:
         self.folder = fetch_model(model, weights=False, revision=revision)
         self._tokenizer = Tokenizer(self.folder, template)
         if not self._tokenizer.has_template:

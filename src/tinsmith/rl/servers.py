@@ -24,7 +24,9 @@ class Connection:
 
 
 @contextmanager
-def open_server(model: str, server: Server, state_dir: Path | None = None, base_flags: Sequence[str] = ()) -> Iterator[Connection]:
+def open_server(
+    model: str, server: Server, state_dir: Path | None = None, base_flags: Sequence[str] = ()
+) -> Iterator[Connection]:
     """Within the block, whatever the server refuses becomes a `UserError`. `base_flags` are for one that is started."""
     with ExitStack() as stack:
         if server.url:

@@ -2,8 +2,10 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+
+import orjson
 
 from tinsmith.api.openai.choices import Choice, ChoiceDelta, Detokenizer, Token, echo
 from tinsmith.api.openai.requests import ChatRequest, CompletionRequest
@@ -13,6 +15,8 @@ from tinsmith.weights.tokenizer import Tokenizer
 Json = dict[str, object]
 CONTEXT_TOKENS = 4
 """How many of the prompt's last tokens the detokenizer needs for the first token of a completion."""
+MOST_PLAIN_TOKENS = 1024
+"""A longer chat's logprobs become JSON token by token. As objects, they would take long to collect as garbage."""
 
 
 class Reply:
@@ -46,6 +50,25 @@ class Reply:
             choices += [self._choice_json(delta, first=True) for delta in self._whole_choices(number, result)]
         return self._header | {"choices": choices, "usage": self._usage(results)}
 
+    def whole_in_pieces(self, results: Sequence[SampleResult]) -> Iterator[bytes]:
+        """The JSON of `whole`, made one choice at a time, so that only one is ever in memory."""
+        opening = orjson.dumps(self._header | {"usage": self._usage(results)}).removesuffix(b"}")
+        yield opening + b',"choices":['
+        separator = b""
+        for number, result in enumerate(results):
+            for delta in self._whole_choices(number, result):
+                yield separator + orjson.dumps(self._choice_json(delta, first=True))
+                separator = b","
+        yield b"]}"
+
+    def size(self, results: Sequence[SampleResult]) -> int:
+        """How many tokens and top logprobs the whole reply has to spell."""
+        size = 0
+        for job, result in zip(self._jobs, results, strict=True):
+            sampled = sum(len(completion.tokens) for completion in result.completions)
+            size += max(sampled, self._request.most_entries(job, sampled))
+        return size
+
     def chunk(self, number: int, progress: SampleProgress) -> Json:
         """One chunk of a stream, for the progress of the job with this number."""
         index = number * self._jobs[number].num_samples + progress.index
@@ -65,20 +88,18 @@ class Reply:
             context = job.prompt[-CONTEXT_TOKENS:].tolist()
         return Choice(number * job.num_samples + sample, job, Detokenizer(self._tokenizer, context), offset)
 
-    def _whole_choices(self, number: int, result: SampleResult) -> list[ChoiceDelta]:
+    def _whole_choices(self, number: int, result: SampleResult) -> Iterator[ChoiceDelta]:
         """Each choice of a job as a single delta, behind the echoed prompt if there is one."""
         echo_text = ""
         echo_tokens: list[Token] = []
         if isinstance(self._request, CompletionRequest) and self._request.echo:
             echo_text, echo_tokens = echo(self._tokenizer, self._jobs[number], result.prompt)
-        choices = []
         for sample, completion in enumerate(result.completions):
             delta = self._new_choice(number, sample, len(echo_text)).extend(completion)
             if self._only_echoes:
-                choices.append(ChoiceDelta(delta.index, echo_text, echo_tokens, "length"))
+                yield ChoiceDelta(delta.index, echo_text, echo_tokens, "length")
             else:
-                choices.append(replace(delta, text=echo_text + delta.text, tokens=echo_tokens + delta.tokens))
-        return choices
+                yield replace(delta, text=echo_text + delta.text, tokens=echo_tokens + delta.tokens)
 
     @property
     def _only_echoes(self) -> bool:
@@ -116,10 +137,14 @@ def _chat_logprobs(tokens: Sequence[Token]) -> Json:
     def entry(text: str, logprob: float | None) -> Json:
         return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
 
-    content = []
+    content: list[object] = []
     for token in tokens:
         top = [entry(text, logprob) for text, logprob in token.top or []]
-        content.append(entry(token.text, token.logprob) | {"top_logprobs": top})
+        whole_entry = entry(token.text, token.logprob) | {"top_logprobs": top}
+        if len(tokens) > MOST_PLAIN_TOKENS:
+            content.append(orjson.Fragment(orjson.dumps(whole_entry)))
+        else:
+            content.append(whole_entry)
     return {"content": content}
 
 

@@ -13,7 +13,15 @@ from tinsmith.protocol.sampling import PromptScoring, SampleJob
 from tinsmith.protocol.wire import limits
 from tinsmith.protocol.wire.bodies import parse
 from tinsmith.protocol.wire.fields import Options, Request, Text, Tokens
-from tinsmith.protocol.wire.samples import Samples, SamplingParams, StopString, StopStrings, plain_job
+from tinsmith.protocol.wire.samples import (
+    Samples,
+    SamplingParams,
+    StopString,
+    StopStrings,
+    check_result_size,
+    plain_job,
+    result_cells,
+)
 from tinsmith.weights.tokenizer import Tokenizer
 
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -71,7 +79,7 @@ class Message(Request):
     model_config = ConfigDict(extra="allow")  # Such as `name` and `tool_calls`, which are the template's business.
 
     role: str
-    content: list[TextPart] | str | None = None
+    content: Annotated[list[TextPart], Field(fail_fast=True)] | str | None = None
 
     def for_template(self) -> dict[str, Any]:
         """The message as chat templates expect it: with one text, and with `developer` called `system`."""
@@ -148,6 +156,10 @@ class ChatRequest(Generation):
             end_tokens.add(tokenizer.end_of_turn)
         return [replace(job, stop_tokens=tuple(end_tokens))]
 
+    def most_entries(self, job: SampleJob, sampled: int) -> int:
+        """How many tokens and top logprobs a job's choices list, if they come to `sampled` tokens in all."""
+        return sampled * (1 + job.top_k_logprobs) if self.logprobs else 0
+
 
 class CompletionRequest(Generation):
     """The body of `completions`, with one prompt or several, as text or as token ids."""
@@ -180,8 +192,25 @@ class CompletionRequest(Generation):
             jobs.append(job)
         return jobs
 
+    def most_entries(self, job: SampleJob, sampled: int) -> int:
+        """How many tokens and top logprobs a job's choices list or echo, if they come to `sampled` tokens in all."""
+        echoed = job.num_samples * len(job.prompt) if self.echo else 0
+        if self.logprobs is None:
+            return echoed
+        return (echoed + sampled) * (1 + self.logprobs)
+
     def _prompts(self) -> list[Any]:
         """Each is a text, or a list of token ids."""
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
             return [self.prompt]
         return self.prompt
+
+
+def check_reply_size(request: ChatRequest | CompletionRequest, jobs: list[SampleJob]) -> None:
+    check_result_size(sum(result_cells(job) for job in jobs))
+    entries = sum(request.most_entries(job, job.num_samples * job.max_tokens) for job in jobs)
+    if entries > limits.OPENAI_ENTRIES and not request.stream:
+        raise UserError(
+            f"The reply could list {entries:,} tokens and top logprobs, and may list {limits.OPENAI_ENTRIES:,}; "
+            "lower n, max_tokens or the number of logprobs."
+        )

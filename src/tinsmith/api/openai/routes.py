@@ -2,21 +2,25 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from pathlib import Path
 
 import orjson
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from tinsmith.api.call import Call, Caller, reply
+from tinsmith.api.call import THREAD_JSON_BYTES, Call, Caller, reply
 from tinsmith.api.openai.replies import Json, Reply
-from tinsmith.api.openai.requests import ChatRequest, CompletionRequest
+from tinsmith.api.openai.requests import ChatRequest, CompletionRequest, check_reply_size
 from tinsmith.engine.errors import WorkerError
 from tinsmith.errors import NotFoundError, UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult
 from tinsmith.protocol.wire import limits
+from tinsmith.protocol.wire.bodies import parse
 from tinsmith.weights.tokenizer import Tokenizer
 
 router = APIRouter()
@@ -24,6 +28,12 @@ PREFIXES = ("/v1", "/oai/api/v1")
 LISTED_CHECKPOINTS = 1000
 Events = AsyncGenerator[tuple[int, SampleProgress | SampleResult], None]
 """What each job, by its number, reports."""
+AnyRequest = ChatRequest | CompletionRequest
+SHAPES_THE_REPLY = ("model", "stream", "stream_options", "logprobs", "echo", "max_tokens")
+SMALL_REPLY_ENTRIES = 2**14
+"""A reply with more tokens and top logprobs is made and sent one choice at a time."""
+MOST_UNREAD_EVENTS = 2**16
+_LARGE_REPLIES = ThreadPoolExecutor(1, "large-replies")
 _tokenizer = functools.cache(Tokenizer)
 
 
@@ -34,12 +44,12 @@ def error_body(message: str, status: int) -> Json:
 
 @router.post("/chat/completions")
 async def chat(call: Caller) -> Response:
-    return await _answer(call, await call.read(ChatRequest, limits.JSON_BYTES))
+    return await _answer(call, ChatRequest)
 
 
 @router.post("/completions")
 async def complete(call: Caller) -> Response:
-    return await _answer(call, await call.read(CompletionRequest, limits.JSON_BYTES))
+    return await _answer(call, CompletionRequest)
 
 
 @router.get("/models")
@@ -82,11 +92,36 @@ def _checkpoint_path(call: Call, model: str) -> str | None:
     return model.removesuffix(f";{call.engine.base_model}")
 
 
-async def _answer(call: Call, request: ChatRequest | CompletionRequest) -> Response:
+def _read(
+    body: bytes, kind: type[AnyRequest], folder: Path, arch: ModelDescription, context: int
+) -> tuple[AnyRequest, list[SampleJob] | UserError]:
+    """The request without its large parts, and its jobs or what is wrong with them."""
+    request = parse(kind, body)
+    options = {name: getattr(request, name) for name in SHAPES_THE_REPLY if name in kind.model_fields}
+    slim_request = kind.model_construct(**options)
+    try:
+        jobs = request.jobs(_tokenizer(folder), arch, context)
+        check_reply_size(request, jobs)
+    except UserError as error:
+        return slim_request, UserError(str(error)[:1000])  # A template may quote a whole message.
+    return slim_request, jobs
+
+
+async def _receive(call: Call, kind: type[AnyRequest]) -> tuple[AnyRequest, list[SampleJob] | UserError]:
     engine = call.engine
+    model = engine.folder, engine.architecture, engine.sampling.max_tokens
+    async with call.receive(limits.JSON_BYTES) as body:
+        if len(body) > THREAD_JSON_BYTES:
+            return await call.decode(_read, body, kind, *model)
+        return await asyncio.to_thread(_read, body, kind, *model)  # Even the smallest may have to load the tokenizer.
+
+
+async def _answer(call: Call, kind: type[AnyRequest]) -> Response:
+    request, jobs = await _receive(call, kind)
     path = _checkpoint_path(call, request.model)
-    tokenizer = await asyncio.to_thread(_tokenizer, engine.folder)
-    jobs = await asyncio.to_thread(request.jobs, tokenizer, engine.architecture, engine.sampling.max_tokens)
+    if isinstance(jobs, UserError):
+        raise jobs
+    tokenizer = await asyncio.to_thread(_tokenizer, call.engine.folder)
     answer = Reply(request, jobs, tokenizer)
     events = _run(call, path, jobs)
     if request.stream:
@@ -97,7 +132,15 @@ async def _answer(call: Call, request: ChatRequest | CompletionRequest) -> Respo
         return StreamingResponse(_server_sent_events(first, chunks), media_type="text/event-stream")
     results = {number: event async for number, event in events if isinstance(event, SampleResult)}
     in_order = [results[number] for number in range(len(jobs))]
-    return reply(await asyncio.to_thread(answer.whole, in_order))
+    if answer.size(in_order) <= SMALL_REPLY_ENTRIES:
+        return reply(await asyncio.to_thread(answer.whole, in_order))
+    return StreamingResponse(_made_off_the_loop(answer.whole_in_pieces(in_order)), media_type="application/json")
+
+
+async def _made_off_the_loop(pieces: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
+    loop = asyncio.get_running_loop()
+    while piece := await loop.run_in_executor(_LARGE_REPLIES, next, pieces, b""):
+        yield piece
 
 
 async def _run(call: Call, path: str | None, jobs: Sequence[SampleJob]) -> Events:
@@ -108,6 +151,8 @@ async def _run(call: Call, path: str | None, jobs: Sequence[SampleJob]) -> Event
         try:
             async with aclosing(call.engine.sampling.generate(call.owner, path, job)) as events:
                 async for event in events:
+                    if queue.qsize() >= MOST_UNREAD_EVENTS:
+                        raise UserError(f"The stream was ended, as {MOST_UNREAD_EVENTS:,} of its chunks lay unread.")
                     queue.put_nowait((number, event))
         except Exception as error:
             queue.put_nowait(error)
@@ -146,6 +191,7 @@ async def _stream(answer: Reply, events: Events, include_usage: bool) -> AsyncGe
             results.append(event)
         else:
             yield answer.chunk(number, event)
+            await asyncio.sleep(0)  # A backlog of events would never let others run.
     if include_usage:
         yield answer.last_chunk(results)
 

@@ -2,14 +2,22 @@
 
 from fastapi import APIRouter, Response
 
-from tinsmith.api.call import PREFIX, Caller, off_the_loop, reply
+from tinsmith.api.call import PREFIX, Caller, reply
 from tinsmith.engine.requests import Rejected
+from tinsmith.engine.sampling.stability import TOP_K
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import SampleJob
 from tinsmith.protocol.wire import limits, requests
 from tinsmith.protocol.wire.bodies import parse
-from tinsmith.protocol.wire.samples import Layout, SampleRequest, SampleTurn, read_sample
+from tinsmith.protocol.wire.samples import (
+    Layout,
+    SampleRequest,
+    SampleTurn,
+    check_result_size,
+    read_sample,
+    result_cells,
+)
 
 router = APIRouter(prefix=PREFIX)
 
@@ -19,20 +27,27 @@ def _read(body: bytes, arch: ModelDescription, context: int) -> tuple[SampleTurn
     try:
         request = parse(SampleRequest, body)
         job, layout = read_sample(request, arch, context)
+        if request.record_stability_info:
+            check_result_size(result_cells(job, least_top_k=TOP_K))
     except UserError as error:
         return parse(SampleTurn, body), Rejected(str(error)), {}
-    return request, job, layout
+    turn = SampleTurn(  # The rest of the request is large, and of no further use.
+        sampling_session_id=request.sampling_session_id,
+        seq_id=request.seq_id,
+        record_stability_info=request.record_stability_info,
+    )
+    return turn, job, layout
 
 
 @router.post("/asample")
 async def sample(call: Caller) -> Response:
     sampling = call.engine.sampling
-    body = await call.body(limits.JSON_BYTES)
-    request, job, layout = await off_the_loop(len(body), _read, body, call.engine.architecture, sampling.max_tokens)
-    record = bool(request.record_stability_info)
-    accepted = await sampling.submit(
-        call.owner, request.sampling_session_id, request.seq_id, job, record=record, layout=layout
-    )
+    async with call.receive(limits.JSON_BYTES) as body:
+        turn, job, layout = await call.decode(_read, body, call.engine.architecture, sampling.max_tokens)
+        record = bool(turn.record_stability_info)
+        accepted = await sampling.submit(
+            call.owner, turn.sampling_session_id, turn.seq_id, job, record=record, layout=layout
+        )
     return reply({"request_id": accepted.request_id, "sample_sequence_ids": accepted.sequence_ids})
 
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from fastapi import APIRouter, Response
 
-from tinsmith.api.call import PREFIX, Call, Caller, off_the_loop, reply
+from tinsmith.api.call import PREFIX, Call, Caller, reply
 from tinsmith.engine.requests import Forward, Load, MakeSampler, Optimize, Rejected, SaveCheckpoint, Span
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
@@ -22,20 +22,34 @@ router = APIRouter(prefix=PREFIX)
 Work = Forward | Optimize | SaveCheckpoint | MakeSampler | Load
 
 
-async def _submit(call: Call, turn: requests.Turn, size: int, validate: Callable[[], Work]) -> Response:
-    """Validate a request and queue it. An invalid one is queued as `Rejected`, so that it uses up its number."""
-    work: Work | Rejected
-    try:
-        work = await off_the_loop(size, validate)
-    except UserError as error:
-        work = Rejected(str(error))
+async def _submit(call: Call, turn: requests.Turn, work: Work | Rejected) -> Response:
     request_id = await call.engine.training.submit(call.owner, turn.model_id, turn.seq_id, work)
     return reply({"request_id": request_id, "model_id": turn.model_id})
 
 
+def _validated(validate: Callable[[], Work]) -> Work | Rejected:
+    """An invalid request is queued as `Rejected`, so that it uses up its number."""
+    try:
+        return validate()
+    except UserError as error:
+        return Rejected(str(error))
+
+
+def _read_json(body: bytes, validate: Callable[[bytes], Work]) -> tuple[requests.Turn, Work | Rejected]:
+    return parse(requests.Turn, body), _validated(partial(validate, body))
+
+
+def _read_protobuf(body: bytes, arch: ModelDescription, backward: bool) -> tuple[requests.Turn, Work | Rejected]:
+    message = parse_pass(body)
+    turn = parse(requests.Turn, {"model_id": message.model_id, "seq_id": message.seq_id or None})
+    if message.forward_only:
+        backward = False
+    return turn, _validated(partial(_forward, message, arch, backward))
+
+
 async def _submit_json(call: Call, body: bytes, validate: Callable[[bytes], Work]) -> Response:
-    turn = await off_the_loop(len(body), parse, requests.Turn, body)
-    return await _submit(call, turn, len(body), partial(validate, body))
+    turn, work = await call.decode(_read_json, body, validate)
+    return await _submit(call, turn, work)
 
 
 def _forward(message: messages.Message, arch: ModelDescription, backward: bool) -> Forward:
@@ -51,14 +65,11 @@ def _json_forward(body: bytes, arch: ModelDescription, backward: bool) -> Forwar
 async def _submit_forward(call: Call, backward: bool) -> Response:
     arch = call.engine.architecture
     if "protobuf" not in call.request.headers.get("content-type", ""):
-        body = await call.body(limits.JSON_BYTES)
-        return await _submit_json(call, body, partial(_json_forward, arch=arch, backward=backward))
-    body = await call.body(limits.BODY_BYTES)
-    message = await off_the_loop(len(body), parse_pass, body)
-    turn = parse(requests.Turn, {"model_id": message.model_id, "seq_id": message.seq_id or None})
-    if message.forward_only:
-        backward = False
-    return await _submit(call, turn, len(body), partial(_forward, message, arch, backward))
+        async with call.receive(limits.JSON_BYTES) as body:
+            return await _submit_json(call, body, partial(_json_forward, arch=arch, backward=backward))
+    async with call.receive(limits.BODY_BYTES) as body:
+        turn, work = await call.decode(_read_protobuf, body, arch, backward, protobuf=True)
+        return await _submit(call, turn, work)
 
 
 @router.post("/forward_backward")
@@ -116,9 +127,10 @@ def _load(body: bytes) -> Load:
 async def load_weights(call: Caller) -> Response:
     """Loads a checkpoint into a model. Without a `model_id`, it creates a model from the checkpoint."""
     body = await call.body()
-    if parse(requests.MaybeOfModel, body).model_id is not None:
+    target = await call.decode(partial(parse, requests.MaybeOfModel), body)
+    if target.model_id is not None:
         return await _submit_json(call, body, _load)
-    new = parse(requests.ResumeModel, body)
+    new = await call.decode(partial(parse, requests.ResumeModel), body)
     call.check_base_model(new.base_model)
     request_id = await call.engine.training.resume(
         call.owner, new.session_id, new.model_seq_id, new.path, new.optimizer, new.user_metadata, new.head()

@@ -12,6 +12,7 @@ from fastapi.responses import StreamingResponse
 from tinsmith.api.call import PREFIX, Call, Caller, reply
 from tinsmith.api.routes.checkpoints import CHECKPOINT, TinkerPath
 from tinsmith.api.signing import sign, verify
+from tinsmith.api.traffic import arriving_chunks
 from tinsmith.engine import Engine
 from tinsmith.errors import NotFoundError
 from tinsmith.protocol.wire import requests
@@ -85,7 +86,7 @@ async def start_upload(call: Caller) -> Response:
 async def upload(request: Request, token: str) -> Response:
     engine: Engine = request.app.state.engine
     claims = verify(engine.secret, UPLOAD, token)
-    await engine.uploads.receive(claims["sub"], claims["id"], claims["file"], request.stream())
+    await engine.uploads.receive(claims["sub"], claims["id"], claims["file"], arriving_chunks(request))
     return reply({})
 
 

@@ -14,6 +14,8 @@ from tinsmith.protocol.wire import messages
 Model = TypeVar("Model", bound=BaseModel)
 FORM = re.compile(r"\.(constrained-str|str|list\[.*\])(?=\.|$)")
 """How pydantic names one of a field's several forms, within the place of an error."""
+MOST_FAULTS = 10_000
+"""The library lists all faults or none, and more than these would take long."""
 
 
 class TooLargeError(UserError):
@@ -21,14 +23,23 @@ class TooLargeError(UserError):
         super().__init__(f"The request's body, uncompressed, exceeds the limit of {limit:,} bytes; send less at once.")
 
 
-def decompress(body: bytes, limit: int) -> bytes:
-    """Inflate one whole zstd frame. Only if it declares its size does the library notice bytes that follow it."""
+def inflated_size(body: bytes, limit: int) -> int:
+    """The size that a zstd frame declares. Only if it does will the library notice bytes that follow the frame."""
     try:
         size = zstandard.frame_content_size(body)
-        if size > limit:
-            raise TooLargeError(limit)
-        if size <= 0:
-            raise UserError("A zstd body must declare its uncompressed size.")
+    except zstandard.ZstdError as error:
+        raise UserError(f"The body is not one whole zstd frame: {error}.") from None
+    if size > limit:
+        raise TooLargeError(limit)
+    if size <= 0:
+        raise UserError("A zstd body must declare its uncompressed size.")
+    return size
+
+
+def decompress(body: bytes, limit: int) -> bytes:
+    """Inflate one whole zstd frame."""
+    inflated_size(body, limit)
+    try:
         return zstandard.ZstdDecompressor().decompress(body, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise UserError(f"The body is not one whole zstd frame: {error}.") from None
@@ -46,6 +57,8 @@ def parse(model: type[Model], content: bytes | Mapping[str, object]) -> Model:
 
 def _first_fault(error: ValidationError) -> str:
     """A field with several forms fails in each. The one that was meant fails by more than its type."""
+    if error.error_count() > MOST_FAULTS:
+        return f"The request has {error.error_count():,} invalid values."
     faults = [(".".join(map(str, fault["loc"])), fault) for fault in error.errors(include_input=False)]
     first_place, _ = faults[0]
     field = FORM.split(first_place)[0]
@@ -59,7 +72,9 @@ def _first_fault(error: ValidationError) -> str:
 def parse_pass(body: bytes) -> messages.Message:
     try:
         return messages.PassRequest.FromString(body)
-    except DecodeError:
+    except DecodeError as error:
+        if "alloc" in str(error):
+            raise MemoryError from None
         raise UserError("The body is not a protobuf forward_backward request.") from None
 
 

@@ -58,7 +58,7 @@ class Chunk(Request):
 class ModelInput(Request):
     """A prompt, or the input of a datum."""
 
-    chunks: Annotated[list[Chunk], Field(fail_fast=True)]
+    chunks: Annotated[list[Chunk], Field(fail_fast=True, max_length=limits.CHUNKS)]
 
     def tokens(self) -> np.ndarray:
         if any(chunk.type != "encoded_text" or chunk.tokens is None for chunk in self.chunks):

@@ -7,13 +7,27 @@ JSON_BYTES = 32 * 2**20
 SMALL_BYTES = 2**20
 """Any other request."""
 DATUMS = 2**15
-CELLS = 2**25
+CHUNKS = 2**14
+"""Of one prompt or datum."""
+SPANS = 2**17
+"""The runs of sampled targets in a training request."""
+CELLS = 2**24
 """Tokens times targets in a training request, or prompt tokens times scores in a sampling request."""
+FREE_CELLS = 2**20
+CELLS_PER_BYTE = 8
+"""Beyond `FREE_CELLS`, what sparse or uneven targets may be padded to. A sparse row of 160 columns always fits."""
 SAMPLES = 1024
 TOP_K = 1024
 """Top-k logprobs, or alternative tokens, for each position."""
-SAMPLED_CELLS = 2**27
-"""Samples times tokens times top-k logprobs; a protobuf message cannot pass 2 GiB."""
+SAMPLED_CELLS = 2**24
+"""Samples times tokens times top-k logprobs, with the prompt's scores. Each is 8 bytes of a result."""
+OPENAI_ENTRIES = 2**22
+"""The tokens that an OpenAI reply echoes or lists with logprobs, each with its top logprobs."""
 STOPS = 256
 STOP_LENGTH = 1024
 METADATA_CHARACTERS = 2**16
+
+
+def most_cells(sent_bytes: int) -> int:
+    """How many cells the targets of a request may fill once they are dense and equally wide."""
+    return min(CELLS, max(FREE_CELLS, CELLS_PER_BYTE * sent_bytes))

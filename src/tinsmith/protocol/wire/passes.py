@@ -73,7 +73,7 @@ def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
     datums = list(request.data)
     tokens = [_read_tokens(index, datum, arch) for index, datum in enumerate(datums)]
     lengths = [len(row) for row in tokens]
-    max_width = limits.CELLS // sum(lengths) if loss.wide else 1
+    max_width = max(1, limits.most_cells(request.ByteSize()) // sum(lengths)) if loss.wide else 1
     inputs = []
     spans = []
     for index, (datum, length) in enumerate(zip(datums, lengths, strict=True)):
@@ -81,6 +81,8 @@ def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
             inputs.append(_read_inputs(datum, request.loss_fn, length, max_width, arch.vocab_size))
             if loss.needs_sampler_top_k:
                 spans += [(index, *span) for span in _read_spans(datum, request.loss_fn, length)]
+    if len(spans) > limits.SPANS:
+        raise UserError(f"A request may have {limits.SPANS:,} sampled spans, and this has {len(spans):,}.")
     widths = np.array([sum(arrays[TARGETS].shape[1:]) for arrays in inputs], np.int32)
     width = max(1, widths.max())
     packed = {name: _pack([arrays[name] for arrays in inputs], width) for name in inputs[0]}
@@ -122,6 +124,8 @@ def _given_config(request: messages.Message) -> dict[str, float]:
 
 def _read_tokens(index: int, datum: messages.Message, arch: ModelDescription) -> np.ndarray:
     with naming(f"Datum {index}: model_input"):
+        if len(datum.chunks) > limits.CHUNKS:
+            raise UserError(f"has {len(datum.chunks):,} chunks, but may have {limits.CHUNKS:,}")
         if not all(chunk.HasField("text") for chunk in datum.chunks):
             raise UserError(TEXT_ONLY)
         tokens = read_vector(b"".join(chunk.text.tokens for chunk in datum.chunks), TOKEN)

@@ -37,6 +37,26 @@ def write_pass(
     return result.SerializeToString()
 
 
+def pass_reply_size(scores: np.ndarray, widths: np.ndarray) -> int:
+    """What `write_pass` costs, in bytes. A change of width starts a record, which takes as long as a few kilobytes."""
+    return scores.nbytes + 4096 * int(np.count_nonzero(np.diff(widths)))
+
+
+def sample_reply_size(result: SampleResult, prompt_length: int, layout: Mapping[str, Any]) -> int:
+    """About how many bytes `write_sample` gives."""
+    cells = prompt_length * layout["top_k"]
+    for completion in result.completions:
+        cells += len(completion.tokens)
+        if completion.top_k is not None:
+            cells += completion.top_k.ids.size
+    prompt = result.prompt
+    if prompt is not None and prompt.targets is not None:
+        cells += prompt.targets.size
+    if prompt is not None and prompt.alternatives is not None:
+        cells += prompt.alternatives.ids.size
+    return 8 * cells
+
+
 def write_sample(result: SampleResult, prompt_length: int, layout: Mapping[str, Any]) -> bytes:
     message = messages.SampleResult(cached_tokens=result.cached_tokens)
     for completion in result.completions:

@@ -66,8 +66,7 @@ def plain_job(
         raise UserError(
             f"The prompt's {len(prompt)} tokens and max_tokens of {max_tokens} exceed the context length of {context}."
         )
-    if samples * max_tokens * max(1, top_k_logprobs) > limits.SAMPLED_CELLS:
-        raise UserError(f"Samples times max_tokens times top-k logprobs must stay within {limits.SAMPLED_CELLS:,}.")
+    check_result_size(samples * max_tokens * max(1, top_k_logprobs))
     check_top_k(top_k_logprobs, arch)
     stop_tokens, stop_strings = _read_stops(params, arch)
     top_k = params.top_k
@@ -103,6 +102,25 @@ def _read_stops(params: SamplingParams, arch: ModelDescription) -> tuple[tuple[i
     return tokens, strings
 
 
+def result_cells(job: SampleJob, least_top_k: int = 1) -> int:
+    """The most logprobs that a job's result can hold, not counting one for each prompt token."""
+    cells = job.num_samples * job.max_tokens * max(least_top_k, job.top_k_logprobs)
+    scoring = job.scoring
+    if scoring is not None:
+        cells += len(job.prompt) * (scoring.top_k + scoring.alternatives)
+        if scoring.targets is not None:
+            cells += scoring.targets.size
+    return cells
+
+
+def check_result_size(cells: int) -> None:
+    if cells > limits.SAMPLED_CELLS:
+        raise UserError(
+            f"Samples times max_tokens times top-k logprobs, with the prompt's scores, must stay within "
+            f"{limits.SAMPLED_CELLS:,}, and come to {cells:,}; lower max_tokens, or split the request."
+        )
+
+
 def check_top_k(top_k: int, arch: ModelDescription) -> None:
     if top_k > arch.vocab_size:
         raise UserError(f"There are no top {top_k} logprobs in a vocabulary of {arch.vocab_size}.")
@@ -134,6 +152,7 @@ def read_sample(request: SampleRequest, arch: ModelDescription, context: int) ->
     if positions and (scores_whole_prompt or top_k or request.prompt_logprobs):
         first = 1 if scores_whole_prompt else len(prompt) - shown
         job = replace(job, scoring=PromptScoring(first, top_k, targets, alternatives))
+    check_result_size(result_cells(job))
     return job, layout
 
 
@@ -144,7 +163,7 @@ def _read_targets(given: TensorData, rows: int, max_width: int, vocab_size: int)
     if tensor.HasField("sparse"):
         values, pattern = read_sparse(tensor, rows)
         width = max(1, np.diff(pattern.row_offsets).max())
-        check_width(width, max_width)
+        check_width(width, min(max_width, limits.most_cells(tensor.ByteSize()) // rows))
         targets = np.full((rows, width), -1, values.dtype)
         targets[pattern.rows, pattern.places] = values
         layout = {"width": pattern.width, "row_offsets": pattern.row_offsets, "columns": pattern.columns}
