@@ -63,6 +63,18 @@ class Call:
     def max_concurrency(self) -> float:
         return min((record.max_concurrency for record in self.crash_records), default=math.inf)
 
+    @property
+    def is_sample(self) -> bool:
+        return isinstance(self.command, commands.Sample)
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.max_concurrency < math.inf
+
+    @property
+    def runs_alone(self) -> bool:
+        return any(record.runs_alone for record in self.crash_records)
+
     async def value(self) -> Any:
         """Wait for the answer. Cancelling the wait leaves the call under way."""
         if not self.answer.done():
@@ -78,8 +90,8 @@ class Call:
 class Worker:
     """The client of the worker process, which also keeps that process running.
 
-    Calls take effect in the order made. While no worker is up, they wait for the next one. When one dies, all calls are
-    lost, and `on_loss` is called before any task learns that of its call.
+    Calls take effect in the order made, but for samples that are suspected of a crash. While no worker is up, calls
+    wait for the next one. When one dies, all are lost, and `on_loss` is called before any task learns that of its call.
     """
 
     def __init__(
@@ -92,8 +104,12 @@ class Worker:
         self._ids = itertools.count(1)
         self._outbox: deque[Call] = deque()
         self._under_way: dict[int, Call] = {}
-        self._concurrency_limits: dict[int, float] = {}
-        """Of the calls under way that have one, by their ids."""
+        self._suspects: dict[int, Call] = {}
+        """Those of the calls under way that are suspected of a crash."""
+        self._suspect_samples: deque[Call] = deque()
+        """They wait here for each other, so that the outbox does not wait for them."""
+        self._cleared_samples = 0
+        """The suspect samples that the present worker has answered."""
         self._process: WorkerProcess | None = None
         self._started = asyncio.Event()
         self._start_error = ""
@@ -123,29 +139,59 @@ class Worker:
         for record in crash_records:
             record.raise_if_poison()
         call = Call(next(self._ids), command, crash_records, on_progress)
-        self._outbox.append(call)
+        if not (call.is_sample and call.is_suspect):
+            self._outbox.append(call)
+        elif call.runs_alone:  # At once, or it would first wait for all the samples before it to end.
+            self._outbox.appendleft(call)
+        else:
+            self._suspect_samples.append(call)
         self._send_waiting()
         return call
 
     def cancel(self, call: Call) -> None:
-        if call in self._outbox:
-            self._outbox.remove(call)
-            self._send_waiting()
-        elif self.ready and call.id in self._under_way:
+        for queue in (self._outbox, self._suspect_samples):
+            if call in queue:
+                queue.remove(call)
+                self._send_waiting()
+                return
+        if self.ready and call.id in self._under_way:
             self._send(Call(next(self._ids), Cancel(call.id), (), None))
 
     def _send_waiting(self) -> None:
-        while self.ready and self._outbox:
-            limit = min([self._outbox[0].max_concurrency, *self._concurrency_limits.values()])
-            if len(self._under_way) >= limit:
+        for queue in (self._outbox, self._suspect_samples):
+            while self.ready and queue and self._may_send(queue[0]):
+                self._send(queue.popleft())
+            if queue and queue[0].runs_alone:  # The worker must run empty for it.
                 return
-            self._send(self._outbox.popleft())
+
+    def _may_send(self, call: Call) -> bool:
+        if not self._suspects and not call.is_suspect:
+            return True
+        if any(one.runs_alone for one in (call, *self._suspects.values())):
+            return not self._under_way
+        if call.is_sample and not call.is_suspect:
+            return True
+        peers = self._peers(call)
+        return len(peers) < min(self._max_peers(one) for one in (call, *peers))
+
+    def _peers(self, call: Call) -> list[Call]:
+        """The calls under way that count toward this one's `max_concurrency`."""
+        if not call.is_sample:
+            return [other for other in self._under_way.values() if not other.is_sample]
+        samples = self._suspects if call.is_suspect else self._under_way
+        return [other for other in samples.values() if other.is_sample]
+
+    def _max_peers(self, call: Call) -> float:
+        """Two deaths may still be chance, so each sample that is then cleared lets in two more."""
+        if call.is_sample and all(record.crashes <= 2 for record in call.crash_records):
+            return call.max_concurrency + self._cleared_samples
+        return call.max_concurrency
 
     def _send(self, call: Call) -> None:
         assert self._process
         self._under_way[call.id] = call
-        if call.max_concurrency < math.inf:
-            self._concurrency_limits[call.id] = call.max_concurrency
+        if call.is_suspect:
+            self._suspects[call.id] = call
         call.sent = time.perf_counter()
         self._process.send(commands.Call(call.id, call.command))
 
@@ -162,7 +208,8 @@ class Worker:
             self._answer(self._under_way.pop(reply.call_id), reply)
 
     def _answer(self, call: Call, reply: Done | Failed) -> None:
-        self._concurrency_limits.pop(call.id, None)
+        if self._suspects.pop(call.id, None) and call.is_sample:
+            self._cleared_samples += 1
         if not isinstance(call.command, commands.Save | commands.Sample):
             began = max(self._last_answer, call.sent)
             self._last_answer = time.perf_counter()
@@ -263,16 +310,24 @@ class Worker:
 
     def _note_crash(self, killed_from_outside: bool) -> None:
         evidence = KILL_EVIDENCE if killed_from_outside else 1.0
-        records = {record for call in self._under_way.values() for record in call.crash_records}
-        for record in records:
-            record.note_crash(len(self._under_way), evidence)
+        counts: dict[tuple[bool, bool], int] = {}
+        peers_of: dict[CrashRecord, int] = {}
+        for call in self._under_way.values():
+            kind = (call.is_sample, call.is_suspect)
+            if kind not in counts:
+                counts[kind] = len(self._peers(call))
+            peers_of |= dict.fromkeys(call.crash_records, counts[kind])
+        for record, peers in peers_of.items():
+            record.note_crash(len(self._under_way), evidence, peers)
 
     def _lose_calls(self) -> None:
-        lost = [*self._under_way.values(), *self._outbox]
+        lost = [*self._under_way.values(), *self._outbox, *self._suspect_samples]
         self.gauges = {}
         self.restarts += 1
         self._under_way.clear()
-        self._concurrency_limits.clear()
+        self._suspects.clear()
+        self._suspect_samples.clear()
+        self._cleared_samples = 0
         self._outbox.clear()
         for call in lost:
             call.answer.set_result(None)
