@@ -12,6 +12,9 @@ from tinsmith.engine.supervisor.worker import Call, Worker
 from tinsmith.protocol.commands import Done, Failed, Run
 from tinsmith.protocol.training import Examples, Segment
 
+MOST_SHARED_TARGETS = 64
+"""The output layer pads all of a pass's targets to the widest, so a request with more for each token does not share."""
+
 
 @dataclass(eq=False)
 class Work:
@@ -42,7 +45,9 @@ class Work:
 
     @property
     def may_share(self) -> bool:
-        """A request that is suspected of a failure or a crash has passes of its own."""
+        """A request that is suspected of a failure or a crash has passes of its own, and so has a wide one."""
+        if self.examples.targets.shape[1] > MOST_SHARED_TARGETS:
+            return False
         return self.shareable and self.crash_record.max_concurrency == math.inf
 
     def take(self, room: int, at_least: int) -> Segment | None:

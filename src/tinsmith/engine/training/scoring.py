@@ -8,9 +8,12 @@ import numpy as np
 from tinsmith import losses
 from tinsmith.engine.outcomes import Failure, Scored
 from tinsmith.engine.requests import Forward
+from tinsmith.protocol.training import Examples
 
 INLINE_SCORES = 1 << 15
 """More scores than this are evaluated off the event loop."""
+SCORES_AT_ONCE = 1 << 20
+"""A loss takes several float64 copies of what it is given."""
 
 
 async def score(request: Forward, pieces: list[np.ndarray]) -> Scored | Failure:
@@ -19,10 +22,19 @@ async def score(request: Forward, pieces: list[np.ndarray]) -> Scored | Failure:
     return await asyncio.to_thread(_score, request, pieces)
 
 
+def _summed_loss(examples: Examples, scores: np.ndarray) -> float:
+    rows = max(1, SCORES_AT_ONCE // scores.shape[1])
+    if losses.LOSSES[examples.loss].whole_datums:
+        rows = len(scores)
+    return sum(
+        losses.evaluate(examples, scores[start : start + rows], start)[0] for start in range(0, len(scores), rows)
+    )
+
+
 def _score(request: Forward, scores_by_pass: list[np.ndarray]) -> Scored | Failure:
     examples = request.examples
     scores = np.concatenate(scores_by_pass)
-    loss, _ = losses.evaluate(examples, scores)
+    loss = _summed_loss(examples, scores)
     consequence = " The next optim_step will be skipped if its gradient is not finite." if request.backward else ""
     finite_rows = np.isfinite(scores).all(axis=1)
     if not finite_rows.all():
