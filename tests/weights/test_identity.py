@@ -6,11 +6,13 @@ import shutil
 import ml_dtypes
 import numpy as np
 import pytest
+from peft import PeftModel
 from safetensors.numpy import load_file, save_file
 
 from tests.released.fixtures import unpack
 from tests.support.hub import NAME, fine_tuned
 from tests.support.models import tiny_model
+from tests.support.reference import load_model
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.weights import peft
@@ -99,6 +101,14 @@ def test_merge_takes_the_commit_that_was_trained_on_after_main_has_moved(hub, tm
         merge(source, tmp_path / "other", revision="main")
     merge(source, tmp_path / "other", revision="main", allow_other_base=True)
     assert not differences(tmp_path / "other", tmp_path / "tuned")
+
+
+def test_peft_loads_an_export_and_finds_the_commit_that_it_was_trained_on(hub, tmp_path):
+    hub.push(BASE)
+    export = saved("export", tmp_path, NAME)
+    hub.push(fine_tuned(tmp_path / "tuned"))
+    model = PeftModel.from_pretrained(load_model(BASE), export)
+    assert fingerprint(fetch_model(NAME, revision=model.peft_config["default"].revision)) == fingerprint(BASE)
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "export"])
