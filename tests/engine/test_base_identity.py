@@ -34,9 +34,9 @@ async def serve(rig, name, *, finish=False, **settings):
 
 def as_released(rig):
     """Remove what the first release did not record."""
-    with rig.engine.runs._table._db.engine.begin() as connection:
-        connection.execute(sa.text("DELETE FROM base_pins"))
-        connection.execute(sa.text("UPDATE checkpoints SET base_identity = NULL"))
+    database = rig.engine.runs._table._db
+    database.run_blocking(lambda sql: sql.execute(sa.text("DELETE FROM base_pins")))
+    database.run_blocking(lambda sql: sql.execute(sa.text("UPDATE checkpoints SET base_identity = NULL")))
 
 
 async def test_active_sessions_keep_their_commit_when_main_moves(idle_rig, hub, tmp_path, monkeypatch):
