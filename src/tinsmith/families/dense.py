@@ -56,8 +56,10 @@ def read_windows(config: Config, first_sliding: int = 0) -> list[int | None]:
     layer_types = config.get("layer_types")
     if layer_types is None:
         return [window if index >= first_sliding else None for index in range(count)]
+    if all(kind == FULL for kind in layer_types):  # However many, as in a config whose count of layers was edited.
+        return [None] * count
     if len(layer_types) != count or any(kind not in (FULL, SLIDING) for kind in layer_types):
         raise UserError(f"layer_types must name {FULL} or {SLIDING} for each of the {count} layers.")
-    if SLIDING in layer_types and window is None:
+    if window is None:
         raise UserError(f"layer_types names {SLIDING}, but the config sets no sliding window.")
     return [window if kind == SLIDING else None for kind in layer_types]
