@@ -44,7 +44,7 @@ async def test_weights_moments_gradients_and_pending_futures_come_back(rig, kill
     assert (await rig.outcome(unfetched)).scores[0, 0] == -3
     assert (await rig.outcome(pending[1])).metrics == {"grad_norm": 3 + HOLD}
     assert await rig.weight(model) == 1 + 2 + (2 / 2 + 3 + HOLD)
-    assert len(await rig.engine.runs.history(ME, model)) <= 2
+    assert len(await rig.engine.runs.history(ME, model)) == 2
 
 
 @either_kill

@@ -53,6 +53,8 @@ STORED = {
     "TokenScores": "ids logprobs",
     "Unload": "",
     "Unloaded": "model_id",
+    "StepRecord": "seq step time total_tokens loss_fn loss_sum figures",
+    "OpenStep": "seq sums loss_fn forwards",
     "Upload": "id owner spec project_id deadline files",
 }
 """Users' journals hold these. Names may be added; to change or remove one takes an upgrade step."""
@@ -61,7 +63,7 @@ STORED = {
 def test_the_stored_names_are_those_that_were_released():
     assert {record.tag: " ".join(record.attributes) for record in RECORDS} == STORED
     assert KINDS[:8] == ("origin", "request", "finished", "outcome", "sampler", "sample", "record", "upload")
-    assert KINDS[8:] == ("finished_up_to", "broken", "deaths")
+    assert KINDS[8:] == ("finished_up_to", "broken", "deaths", "step", "open_step")
     assert CODEC.version == 1
 
 

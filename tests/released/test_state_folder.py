@@ -43,6 +43,21 @@ def test_clients_are_told_the_same_as_without_the_kill(server, topic):
     assert_as_recorded(server.results[topic], EXPECTED[topic])
 
 
+def test_a_stored_history_goes_on_as_curves_and_its_loss_is_kept_apart(server):
+    alice = Client(server, KEYS["alice"])
+    steps_from_release = 0
+    for run, _ in IDS["models"].values():
+        points = alice.get(f"training_runs/{run}/history")["points"]
+        names = ("grad_norm", "old_loss_sum", "loss_sum", "loss")
+        norms, old, new, per_token = (alice.get(f"training_runs/{run}/curve?name={name}") for name in names)
+        assert norms["step"] == old["step"] + new["step"] == [point["step"] for point in points]
+        assert norms["value"] == [point["grad_norm"] for point in points]
+        assert old["value"] + new["value"] == [point["loss"] for point in points]
+        assert per_token["step"] == new["step"]
+        steps_from_release += len(old["step"])
+    assert steps_from_release
+
+
 def as_if_served_from(folder, state):
     """Give a state folder the names that the release derives from the path of a base model's folder."""
 

@@ -5,18 +5,34 @@
 
 from tinsmith.engine import outcomes, requests
 from tinsmith.engine.catalog.checkpoints import Source
+from tinsmith.engine.catalog.runs import StepRecord
 from tinsmith.engine.catalog.uploads import UPLOAD, Upload
 from tinsmith.engine.futures import OUTCOME
 from tinsmith.engine.sampling.samplers import SAMPLER, Sampler
 from tinsmith.engine.sampling.service import SAMPLE, SampleRequest
 from tinsmith.engine.sampling.stability import RECORD
 from tinsmith.engine.supervisor.server_deaths import DEATHS
+from tinsmith.engine.training.recorder import OPEN_STEP, STEP, OpenStep
 from tinsmith.engine.training.request_log import BROKEN, FINISHED, FINISHED_UP_TO, ORIGIN, REQUEST, Origin
 from tinsmith.protocol import sampling, training
 from tinsmith.store.codec import Codec, Upgrade
 from tinsmith.store.formats import MODEL_SPEC, RecordFormat
 
-KINDS = (ORIGIN, REQUEST, FINISHED, OUTCOME, SAMPLER, SAMPLE, RECORD, UPLOAD, FINISHED_UP_TO, BROKEN, DEATHS)
+KINDS = (
+    ORIGIN,
+    REQUEST,
+    FINISHED,
+    OUTCOME,
+    SAMPLER,
+    SAMPLE,
+    RECORD,
+    UPLOAD,
+    FINISHED_UP_TO,
+    BROKEN,
+    DEATHS,
+    STEP,
+    OPEN_STEP,
+)
 
 RECORDS = (
     # Models, and the requests to them.
@@ -76,6 +92,9 @@ RECORDS = (
     RecordFormat("Completion", sampling.Completion, ["tokens", "logprobs", "stop_reason", "top_k"]),
     RecordFormat("PromptScores", sampling.PromptScores, ["logprobs", "top_k", "targets", "alternatives"]),
     RecordFormat("TokenScores", sampling.TokenScores, ["ids", "logprobs"]),
+    # The figures of runs, on their way to the database.
+    RecordFormat("StepRecord", StepRecord, ["seq", "step", "time", "total_tokens", "loss_fn", "loss_sum", "figures"]),
+    RecordFormat("OpenStep", OpenStep, ["seq", "sums", "loss_fn", "forwards"]),
     # Uploads.
     RecordFormat("Upload", Upload, ["id", "owner", "spec", "project_id", "deadline", "files"]),
 )

@@ -72,6 +72,7 @@ class Runtime:
             SequenceLimits(_sequences_per_session(settings)),
             self._tasks,
             self._deaths,
+            on_sample=lambda *sample: self.training.watch_sample(*sample),
         )
 
         self._passes = Passes(self.worker)

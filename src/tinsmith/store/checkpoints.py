@@ -32,6 +32,7 @@ class NewCheckpoint:
     user_metadata: dict[str, str] | None = None
     base_identity: BaseIdentity | None = None
     checksums: dict[str, str] | None = None
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class CheckpointTable:
                 source.user_metadata,
                 source.base_identity,
                 source.checksums,
+                source.step,
             )
             return _add(sql, run, copy)
 
@@ -240,6 +242,7 @@ def _add(sql: Transaction, run: Run, new: NewCheckpoint) -> str:
         size=new.size,
         expires=new.expires,
         user_metadata=new.user_metadata,
+        step=new.step,
         base_identity=new.base_identity,
         checksums=new.checksums,
     )

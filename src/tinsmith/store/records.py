@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
-from sqlalchemy import JSON, BigInteger, ColumnElement, DateTime, Dialect, Text, TypeDecorator
+from sqlalchemy import JSON, BigInteger, ColumnElement, DateTime, Dialect, Index, LargeBinary, Text, TypeDecorator
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from tinsmith.store.formats import MODEL_SPEC
@@ -110,6 +110,52 @@ class Run(Owned, Record):
     last_request: Mapped[datetime] = mapped_column(default=now)
     corrupted: Mapped[bool] = mapped_column(default=False)
     history: Mapped[dict[str, Any] | None] = mapped_column(JSON, deferred=True)
+    """What the `history` route answers. The dashboard draws the `CurveBlock`s."""
+    name: Mapped[str | None]
+    """Given by its user or kept from its parent, in place of the one that its script gave."""
+    tags: Mapped[list[str] | None] = mapped_column(JSON)
+    """Until they are edited, it has its session's."""
+    hidden: Mapped[bool] = mapped_column(default=False)
+    resumed_from: Mapped[str | None]
+    """The path of the checkpoint that it loaded before its first step."""
+    parent_id: Mapped[str | None]
+    """The run of that checkpoint, if it has the same owner."""
+    step: Mapped[int] = mapped_column(default=0)
+    """Optimiser steps so far. This and `tokens` include those that led to `resumed_from`."""
+    tokens: Mapped[int] = mapped_column(default=0)
+    last_step: Mapped[datetime | None]
+    loss_fn: Mapped[str | None]
+    """Of its last step that had one."""
+    failure: Mapped[str | None]
+    """Why its last failed request failed."""
+    latest: Mapped[dict[str, list[Any]] | None] = mapped_column(JSON)
+    """The last step and value of each of its curves."""
+    revision: Mapped[int] = mapped_column(default=0)
+    """Goes up whenever its curves or rollouts change."""
+
+
+class CurveBlock(Record):
+    """The points of one figure of a run, over a range of steps. `curves.py` has their layout."""
+
+    __tablename__ = "curve_blocks"
+
+    run_id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    points: Mapped[bytes] = mapped_column(LargeBinary)
+
+
+class Rollout(Record):
+    """A sample of what a run's model said, as its script logged it."""
+
+    __tablename__ = "rollouts"
+    __table_args__ = (Index("ix_rollouts_step", "run_id", "step"),)
+
+    run_id: Mapped[str] = mapped_column(primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    step: Mapped[int]
+    content: Mapped[str]
+    """A JSON object."""
 
 
 class Checkpoint(Owned, Record):
@@ -130,6 +176,8 @@ class Checkpoint(Owned, Record):
     """Of the files of external weights. The first release recorded neither these nor `base_identity`."""
     public: Mapped[bool] = mapped_column(default=False)
     expires: Mapped[datetime | None] = mapped_column(index=True)
+    step: Mapped[int | None]
+    """Its run's step when it was saved. Unknown for uploads, and for those from before steps were recorded."""
 
     @classmethod
     def unexpired(cls) -> ColumnElement[bool]:

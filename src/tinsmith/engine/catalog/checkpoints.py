@@ -92,7 +92,9 @@ class Checkpoints:
         self._undeletable: set[str] = set()
         """Blobs whose failed removal has been logged."""
 
-    async def commit(self, owner: str, run_id: str, request: SaveCheckpoint, blob: str, folder: Path) -> Saved:
+    async def commit(
+        self, owner: str, run_id: str, request: SaveCheckpoint, blob: str, folder: Path, step: int | None = None
+    ) -> Saved:
         """Make a checkpoint of a folder that the worker wrote. Repeating this with the same `blob` changes nothing."""
         path = checkpoint_path(run_id, request.kind, request.name)
         existing = await self._table.at(path)
@@ -111,7 +113,7 @@ class Checkpoints:
             size = await self._put(blob, folder)
         expires = _expiry(request.ttl_seconds)
         new = NewCheckpoint(
-            request.kind, request.name, blob, size, expires, request.user_metadata, self._base_identity, checksums
+            request.kind, request.name, blob, size, expires, request.user_metadata, self._base_identity, checksums, step
         )
         try:
             await self._table.add(owner, run_id, new)

@@ -1,4 +1,4 @@
-"""A run's curves, at a bounded number of points."""
+"""The outline of a run that the `history` route gives, at a bounded number of points."""
 
 import math
 import time
@@ -31,8 +31,10 @@ class History:
         """What the database stores. These keys, and those of a point, never change."""
         return {"seq": self.seq, "steps": self.steps, "stride": self.stride, "points": list(self.points)}
 
-    def add(self, seq: int, loss: float, tokens: int, grad_norm: float, learning_rate: float) -> None:
-        """`loss` is the sum over the step's `tokens`. What is not finite becomes `None`."""
+    def add(
+        self, seq: int, loss: float, tokens: int, grad_norm: float, learning_rate: float, ended: float | None = None
+    ) -> None:
+        """`loss` is the sum over the step's `tokens`, and `ended` a Unix time. What is not finite becomes `None`."""
         if seq <= self.seq:
             return
         if self.points and self.points[-1]["step"] % self.stride:
@@ -44,7 +46,7 @@ class History:
         self.steps += 1
         point = {
             "step": self.steps,
-            "time": round(time.time(), 3),
+            "time": round(ended or time.time(), 3),
             "tokens": tokens,
             "loss": _finite_or_none(loss),
             "grad_norm": _finite_or_none(grad_norm),

@@ -14,7 +14,7 @@ from tinsmith.engine.outcomes import Failure, Outcome, Sampled
 from tinsmith.engine.requests import Layout, Rejected
 from tinsmith.engine.sampling.feeds import Client, Feeds
 from tinsmith.engine.sampling.limits import SequenceLimits
-from tinsmith.engine.sampling.samplers import Samplers
+from tinsmith.engine.sampling.samplers import Sampler, Samplers
 from tinsmith.engine.sampling.snapshots import KEEP_THEM, Snapshot, Snapshots
 from tinsmith.engine.sampling.stability import TOP_K, StabilityRecords
 from tinsmith.engine.sessions import Sessions, session_of
@@ -74,6 +74,7 @@ class Sampling:
         windows: SequenceLimits,
         tasks: Tasks,
         deaths: ServerDeaths | None = None,
+        on_sample: Callable[[Sampler, SampleJob, asyncio.Task[SampleResult]], None] = lambda *_: None,
     ) -> None:
         self._arch = arch
         self._sessions = sessions
@@ -85,6 +86,7 @@ class Sampling:
         self._worker = worker
         self._limits = windows
         self._tasks = tasks
+        self._on_sample = on_sample
         self._deaths = deaths or ServerDeaths(journal)
         self._running: dict[str, asyncio.Task[SampleResult]] = {}
         self._feeds = Feeds(futures)
@@ -136,6 +138,8 @@ class Sampling:
             request = SampleRequest(job, record, layout or {})
             changes[request_id, SAMPLE] = request
             self._begin(request_id, request)
+            if isinstance(job, SampleJob):
+                self._on_sample(sampler, job, self._running[request_id])
         with contextlib.suppress(StoreError):  # Sampling goes on without a disk: the SDK resubmits what a restart lost.
             await self._journal.write(changes)
         count = job.num_samples if isinstance(job, SampleJob) else 1

@@ -128,6 +128,11 @@ class Worker:
         return self.capabilities
 
     @property
+    def silence(self) -> float:
+        """Seconds since it was last heard from."""
+        return self._silence
+
+    @property
     def tokens_per_pass(self) -> int:
         assert self.capabilities
         return min(self.capabilities.tokens_per_pass, self._most_tokens)

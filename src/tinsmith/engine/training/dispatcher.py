@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -11,6 +12,7 @@ from tinsmith.engine.outcomes import Created, Failure, Scored, Stepped
 from tinsmith.engine.supervisor.isolation import CrashRecord
 from tinsmith.engine.supervisor.server_deaths import ServerDeaths
 from tinsmith.engine.supervisor.worker import Call, Worker, error_of
+from tinsmith.engine.training import figures
 from tinsmith.engine.training.attempt import Attempt
 from tinsmith.engine.training.job import Job, RequestState
 from tinsmith.engine.training.passes import Passes, Work
@@ -46,6 +48,7 @@ class Dispatcher:
         self._attempt = attempt
         self._tenant = attempt.tenant
         self._log = attempt.log
+        self._recorder = attempt.tenant.recorder
         self._on_unload = on_unload
         self._worker = worker
         self._passes = passes
@@ -55,9 +58,6 @@ class Dispatcher:
         self._deaths = deaths
         self._last_work: Work | None = None
         """The latest forward request since the last step."""
-        self._step_loss = 0.0
-        """With `_step_tokens`, what the next step's point on the run's curve will show."""
-        self._step_tokens = 0
 
     async def run(self, pause: float) -> None:
         """Wait for `pause` seconds, and then go on until the attempt is aborted."""
@@ -111,11 +111,11 @@ class Dispatcher:
             case requests.Load() as load:
                 await self._checkpointer.load(self._attempt, job, load)
                 self._attempt.has_gradients = False
-                self._reset_step_totals()
+                await self._recorder.record_load(job.seq, self._tenant.owner, load.path)
             case requests.SaveCheckpoint() as save:
                 await self._checkpointer.save(self._attempt, job, save)
             case requests.MakeSampler() as make:
-                await self._publisher.publish(self._attempt, job, make)
+                await self._publish(job, make)
             case requests.Unload():
                 await self._log.wait_for_all_before(job)
                 self._on_unload(job)
@@ -124,6 +124,12 @@ class Dispatcher:
         await self._worker.call(Create(self._tenant.id, self._log.origin.spec), job.crash_record).value()
         self._log.resolve(job, Created(self._tenant.id))
         self._log.finish(job)
+
+    async def _publish(self, job: Job, request: requests.MakeSampler) -> None:
+        await self._attempt.wait_until_computed()  # The time of the passes before it is counted as theirs.
+        began = time.monotonic()
+        await self._publisher.publish(self._attempt, job, request)
+        self._recorder.add({"time/publishing": time.monotonic() - began})
 
     def _start_forward(self, job: Job, request: requests.Forward) -> None:
         job.crash_record.raise_if_poison()
@@ -147,11 +153,8 @@ class Dispatcher:
         outcome = await score(request, work.scores)
         if request.backward:
             self._attempt.replay_cost.seconds += work.seconds
-            self._step_tokens += len(request.examples.tokens)
-            if isinstance(outcome, Scored):
-                self._step_loss += outcome.metrics["loss:sum"]
-            else:
-                self._step_loss = math.nan
+        sums = await figures.measure(request, outcome)
+        self._recorder.record_pass(job.seq, request, outcome, sums | {"time/passes": work.seconds})
         self._finish(job, outcome)
 
     async def _start_step(self, job: Job, request: requests.Optimize) -> None:
@@ -171,20 +174,17 @@ class Dispatcher:
             self._attempt.has_gradients = True
             raise
         self._attempt.replay_cost.seconds += call.seconds
-        self._tenant.record_step(job.seq, self._step_loss, self._step_tokens, norm, request.adam.learning_rate)
-        self._reset_step_totals()
+        self._recorder.record_step(job.seq, norm, request.adam.learning_rate, call.seconds)
         if math.isfinite(norm):
             self._finish(job, Stepped({"grad_norm": norm}))
         else:
             skipped = f"The gradient norm is not finite ({norm}), so this step was skipped and its gradients dropped."
             self._finish(job, Failure(skipped, by_user=True))
 
-    def _reset_step_totals(self) -> None:
-        self._step_loss = 0.0
-        self._step_tokens = 0
-
     def _finish(self, job: Job, outcome: Scored | Stepped | Failure) -> None:
         if job.state is RequestState.RUNNING:  # Any replay has come to its end.
             self._tenant.failed_replays = 0
+            if isinstance(outcome, Failure):
+                self._tenant.record_failure(outcome)
         self._log.resolve(job, outcome)
         self._log.finish(job)

@@ -79,6 +79,7 @@ class Driver:
         elif job.seq == 0:  # The model was never created.
             self._give_up(failure)
         if job:
+            self.tenant.record_failure(failure)
             self.log.fail(job, failure)
 
     def _retry_replay(self, failure: Failure) -> None:

@@ -91,7 +91,9 @@ class Checkpointer:
         attempt.tasks.hand_over(self._tasks)  # From here on, the end of the attempt must not cancel this.
         outcome: Outcome
         try:
-            outcome = await self._checkpoints.commit(tenant.owner, tenant.id, request, blob, draft)
+            outcome = await self._checkpoints.commit(
+                tenant.owner, tenant.id, request, blob, draft, tenant.step_at(job.seq)
+            )
         except Exception as error:
             outcome = Failure.of(error)
         await tenant.log.conclude(job, outcome)

@@ -12,6 +12,7 @@ from tinsmith.engine.errors import BusyError
 from tinsmith.engine.futures import Futures
 from tinsmith.engine.outcomes import Failure, Unloaded
 from tinsmith.engine.requests import Rejected, Request
+from tinsmith.engine.sampling.samplers import Sampler
 from tinsmith.engine.sampling.stability import StabilityRecords
 from tinsmith.engine.sessions import Sessions, model_id_of, session_of
 from tinsmith.engine.settings import EngineSettings
@@ -21,12 +22,14 @@ from tinsmith.engine.training.dispatcher import OnUnload
 from tinsmith.engine.training.driver import Driver
 from tinsmith.engine.training.job import Job, RequestState
 from tinsmith.engine.training.publishing import Publisher
+from tinsmith.engine.training.recorder import Recorder, recover_recorders
 from tinsmith.engine.training.recovery import ReplayBudget
 from tinsmith.engine.training.request_log import ORIGIN, REQUEST, Origin, RequestLog
 from tinsmith.engine.training.tenant import Tenant
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.losses import LOSSES
 from tinsmith.protocol.commands import Delete
+from tinsmith.protocol.sampling import SampleJob, SampleResult
 from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Damaged, Journal
@@ -87,19 +90,20 @@ class Training:
         """Take up the models that the journal holds, and remove the folders of all others."""
         origins = await self._journal.read(self._sessions.live, ORIGIN)
         recovered = []
+        recorders = await recover_recorders(self._runs, self._journal, self._sessions.live, origins)
         for model_id, origin in origins.items():
-            activity = await self._runs.activity(model_id)
+            recorder = recorders[model_id]
             try:
                 log = await self._read_log(model_id, origin)
             except StoreError as error:
-                await self._give_up(model_id, activity, f"The model could not be recovered. {error}")
+                await self._give_up(model_id, recorder.activity, f"The model could not be recovered. {error}")
                 continue
             for job in log.unfinished:
                 self._publisher.promise(job)
-            recovered.append((log, activity))
+            recovered.append((log, recorder))
         # No model runs before all have promised their snapshots, or it could have one of those dropped as unused.
-        for log, activity in recovered:
-            self._start_driver(log, activity)
+        for log, recorder in recovered:
+            self._start_driver(log, recorder)
         if not self._unreadable:  # Any folder could be such a model's.
             self._state.discard_all_but(self._state.models, {log.folder.name for log in self.logs})
         for request_id, outcome in self._futures.outcomes().items():
@@ -115,6 +119,7 @@ class Training:
         """Fail all that is asked of a model, and leave its entries and its files as they are."""
         self._unreadable[model_id] = cause
         activity.corrupted = True
+        activity.failure = cause
         self._runs.mark_changed(activity)
         for request_id in await self._journal.sizes([model_id], REQUEST):
             self._futures.open(request_id)
@@ -131,9 +136,9 @@ class Training:
     def _new_log(self, model_id: str, origin: Origin) -> RequestLog:
         return RequestLog(model_id, origin, self._state, self._journal, self._futures, self._tasks)
 
-    def _start_driver(self, log: RequestLog, activity: Activity) -> None:
+    def _start_driver(self, log: RequestLog, recorder: Recorder) -> None:
         owner = self._sessions.live[session_of(log.id)].owner
-        tenant = Tenant(log, owner, activity, self._runs)
+        tenant = Tenant(log, owner, recorder, self._runs)
         self.models[log.id] = self._new_driver(tenant, partial(self._close, log.id))
         self._budget.share_among(len(self.models))
 
@@ -210,7 +215,7 @@ class Training:
             job = log.job(0, first)
             await self._journal.write({(log.id, ORIGIN): log.origin, (job.id, REQUEST): first})
             log.add(job)
-            self._start_driver(log, activity)
+            self._start_driver(log, Recorder(activity, self._runs, self._journal))
         finally:
             del self._creating[run.id]
 
@@ -237,7 +242,7 @@ class Training:
             raise UserError("seq_id counts from 1.")
         if not log.knows(seq):
             self._require_room(log, seq)
-            log.arriving[seq] = self._tasks.spawn(self._admit(owner, log, seq, request))
+            log.arriving[seq] = self._tasks.spawn(self._admit(tenant, seq, request))
             tenant.record_request()
         if seq in log.arriving:
             await asyncio.shield(log.arriving[seq])
@@ -260,11 +265,12 @@ class Training:
             return True
         return log.queued_bytes > 0 and sum(other.queued_bytes for other in self.logs) >= SERVER_BYTES
 
-    async def _admit(self, owner: str, log: RequestLog, seq: int, request: Request | Rejected) -> None:
+    async def _admit(self, tenant: Tenant, seq: int, request: Request | Rejected) -> None:
         """Put a request in the log. One that is invalid, or that the journal cannot take, uses up its number."""
+        log = tenant.log
         job = log.job(seq, request)
         try:
-            checked = await self._check(owner, log.origin.spec, request)
+            checked = await self._check(tenant.owner, log.origin.spec, request)
             if isinstance(checked, requests.MakeSampler):
                 await self._publisher.admit(log, job, checked)
             else:
@@ -273,6 +279,7 @@ class Training:
             job.size = 0
             log.add(job)
             job.move_to(RequestState.FAILING)
+            tenant.record_failure(Failure.of(error))
             await log.conclude(job, Failure.of(error))
             if not isinstance(error, UserError):
                 raise
@@ -304,6 +311,16 @@ class Training:
                 raise UserError("A value model cannot be sampled.")
         return request
 
+    def watch_sample(self, sampler: Sampler, job: SampleJob, task: asyncio.Task[SampleResult]) -> None:
+        """Count a sample toward the figures of a model, if the model's own session draws it from its weights."""
+        model_id = sampler.model_id
+        if sampler.path:
+            model_id = sampler.path.removeprefix("tinker://").partition("/")[0]
+        if model_id not in self.models or session_of(model_id) != session_of(sampler.id):
+            return
+        only_scores = job.scoring is not None and job.max_tokens <= 1  # The SDK's `compute_logprobs` asks so.
+        self.models[model_id].tenant.recorder.watch_sample(task, has_replies=not only_scores)
+
     async def unload(self, owner: str, model_id: str) -> str:
         """It has no number to know a repeat by, so a second one gets the future of the first."""
         self._sessions.touch_active(owner, model_id)
@@ -318,6 +335,7 @@ class Training:
         """Free a model, because of its `Unload` request or else because its session has ended."""
         driver = self.models.pop(model_id)
         driver.stop()
+        driver.tenant.recorder.close()
         self._worker.call(Delete(model_id))
         self._budget.share_among(len(self.models))
         self._closing.add(model_id)
