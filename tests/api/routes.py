@@ -64,6 +64,7 @@ def on_things(things):
         "save_weights_external": save | {"age_encryption_recipients": []},
         "save_weights_for_sampler": model | {"sampling_session_seq_id": 2, "kind": "inflight"},
         "session_heartbeat": session,
+        "training_runs/{run_id}/log": {"step": 1, "metrics": {"a": 0.5}, "rollouts": [{"reply": "b"}]},
         "weights_info": {"tinker_path": things.path},
     }
     gets = [
@@ -71,7 +72,10 @@ def on_things(things):
         "sessions/{session_id}",
         "training_runs/{run_id}",
         "training_runs/{run_id}/checkpoints",
+        "training_runs/{run_id}/curve",
         "training_runs/{run_id}/history",
+        "training_runs/{run_id}/overview",
+        "training_runs/{run_id}/rollouts",
     ]
     generation = {"model": things.path, "n": 2, **params}
     chat = generation | {"messages": [{"role": "user", "content": "t5"}], "logprobs": True, "top_logprobs": 1}
@@ -83,6 +87,7 @@ def on_things(things):
         requests["GET", f"{prefix}/models/{{name}}"] = None
     return requests | {
         ("PUT", f"{API}/sessions/{{session_id}}/project"): {"project_id": "p"},
+        ("PATCH", f"{API}/training_runs/{{run_id}}"): {"name": "a", "tags": ["b"], "hidden": False},
         ("GET", f"{CHECKPOINT}/archive"): None,
         ("GET", f"{CHECKPOINT}/external_weights_urls"): None,
         ("POST", f"{CHECKPOINT}/publish"): None,
@@ -104,6 +109,8 @@ def listings():
     moment, search = {"last_created_at": "2999-01-01T00:00:00Z"}, {"owner": {"type": "accessible"}, "limit": 200}
     return {
         ("GET", f"{API}/checkpoints"): None,
+        ("GET", f"{API}/dashboard/checkpoints"): None,
+        ("GET", f"{API}/dashboard/runs"): None,
         ("GET", f"{API}/sessions"): None,
         ("GET", f"{API}/training_runs"): None,
         ("GET", "/v1/models"): None,
@@ -125,6 +132,7 @@ def impersonal(base_model):
     return {
         **{("GET", f"{API}/{name}"): None for name in [*hosted, "auth/apikey/me", "get_server_capabilities", "stats"]},
         ("GET", "/metrics"): None,
+        ("GET", f"{API}/dashboard/models"): None,
         **{("POST", f"{API}/{name}"): None for name in bare},
         ("POST", f"{API}/create_session"): {"tags": ["a"], "user_metadata": {"a": 1}, "display_name": "a"},
         ("POST", f"{API}/external_weights_upload_start"): {"base_model": base_model, "lora_config": LORA},

@@ -1,12 +1,15 @@
-"""The dashboard's files, which hold no data and so need no key, and the curves of a run."""
+"""The dashboard's files, which hold no data and so need no key, and the outline of a run's history."""
 
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 
 from tinsmith.api.call import PREFIX, Caller, reply
+from tinsmith.api.dashboard import models, runs
 
 router = APIRouter()
+router.include_router(runs.router)
+router.include_router(models.router)
 STATIC = Path(__file__).with_name("static")
 MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
@@ -14,10 +17,10 @@ MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript
 def _url_path(file: Path) -> str:
     if file.name == "index.html":
         return "/"
-    return f"/static/{file.name}"
+    return f"/static/{file.relative_to(STATIC).as_posix()}"
 
 
-FILES = {_url_path(file): file for file in sorted(STATIC.iterdir()) if file.suffix in MEDIA_TYPES}
+FILES = {_url_path(file): file for file in sorted(STATIC.rglob("*")) if file.suffix in MEDIA_TYPES}
 HEADERS = {
     # With trusted types, the browser refuses to turn any string into markup.
     "Content-Security-Policy": (

@@ -3,8 +3,10 @@
 The SDK sends no key with the files, so each link is signed, for one file and a limited time.
 """
 
+import re
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime, timedelta
+from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
@@ -22,6 +24,8 @@ router = APIRouter(prefix=PREFIX)
 DOWNLOAD = "download link"
 UPLOAD = "upload link"
 DOWNLOAD_LIFETIME = timedelta(hours=1)
+NAME_BYTES = 100
+"""Of each name within a file's name, which file systems limit to 255."""
 
 
 def _link(call: Call, purpose: str, expires: datetime, **claims: str | None) -> str:
@@ -61,7 +65,7 @@ async def download(request: Request, token: str) -> Response:
     checkpoint = await engine.checkpoints.get(owner, path)
     if checkpoint.id != claims["id"]:
         raise NotFoundError(f"{path} was replaced after this link was made; ask for a new one.")
-    headers = {"Content-Disposition": f'attachment; filename="{file or "checkpoint.tar"}"'}
+    headers = {"Content-Disposition": _attachment(file or await _archive_name(engine, owner, checkpoint))}
     content: AsyncIterator[bytes]
     if file is None:
         content = await engine.checkpoints.archive(owner, path)
@@ -70,6 +74,24 @@ async def download(request: Request, token: str) -> Response:
         headers["Content-Length"] = str(sizes[file])
         content = await engine.checkpoints.read(owner, path, file)
     return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
+
+
+async def _archive_name(engine: Engine, owner: str, checkpoint: Checkpoint) -> str:
+    """The names of the run and of the checkpoint, with only their letters, digits and dots."""
+    names = [checkpoint.name]
+    if checkpoint.owner == owner:  # Publishing a checkpoint tells nothing of its run.
+        family = await engine.runs.family(owner, checkpoint.run_id)
+        names.insert(0, family.run.name)
+    shortened = [name.encode()[:NAME_BYTES].decode(errors="ignore") for name in names]
+    stem = re.sub(r"[^\w.]+", "-", " ".join(shortened)).strip("-.")
+    return f"{stem or 'checkpoint'}.tar"
+
+
+def _attachment(name: str) -> str:
+    escaped = quote(name, safe="")
+    if escaped == name:
+        return f'attachment; filename="{name}"'
+    return f"attachment; filename*=UTF-8''{escaped}"
 
 
 @router.post("/external_weights_upload_start")

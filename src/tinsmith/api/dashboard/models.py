@@ -1,0 +1,94 @@
+"""What the dashboard knows of weights: the base models that are served, and the checkpoints of runs."""
+
+import asyncio
+import functools
+from pathlib import Path
+
+from fastapi import APIRouter, Response
+
+from tinsmith.api.call import PREFIX, Call, Caller, reply
+from tinsmith.api.dashboard import requests
+from tinsmith.api.routes.checkpoints import describe_checkpoint
+from tinsmith.engine import Engine
+from tinsmith.errors import UserError
+from tinsmith.store.errors import StoreError
+from tinsmith.store.records import Checkpoint
+from tinsmith.store.run_overviews import CheckpointListing
+from tinsmith.weights import peft
+from tinsmith.weights.tokenizer import Tokenizer
+
+router = APIRouter(prefix=f"{PREFIX}/dashboard")
+
+
+@router.get("/models")
+async def list_models(call: Caller) -> Response:
+    """`prompt` is how the playground can talk to a model: "chat", "text", or not at all."""
+    engine = call.engine
+    prompt = None
+    if not engine.architecture.classifier:
+        prompt = await asyncio.to_thread(_prompt_form, engine.folder)
+    return reply({"models": [{"name": engine.base_model, "prompt": prompt}]})
+
+
+@functools.cache
+def _prompt_form(folder: Path) -> str | None:
+    try:
+        tokenizer = Tokenizer(folder)
+    except UserError:  # The model takes token ids only.
+        return None
+    return "chat" if tokenizer.has_template else "text"
+
+
+@router.get("/checkpoints")
+async def find_checkpoints(call: Caller) -> Response:
+    query = call.query(requests.ListCheckpoints)
+
+    async def page(offset: int) -> tuple[CheckpointListing, list[dict[str, object]]]:
+        words = query.search.split()
+        found = await call.engine.runs.checkpoints(call.owner, query.run_id, words, query.until, query.limit, offset)
+        return found, [await _describe(call, one, found.run_names[one.run_id]) for one in found.checkpoints]
+
+    listing, rows = await page(query.offset)
+    if query.sampleable:
+        rows = [row for row in rows if row["sampled_on"]]
+        for offset in range(query.offset + query.limit, listing.total, query.limit):
+            if len(rows) >= query.limit:
+                break
+            _, further = await page(offset)
+            rows += [row for row in further if row["sampled_on"]]
+    about = {"total": listing.total, "newer": listing.newer, "until": listing.until}
+    return reply({"checkpoints": rows[: query.limit], **about})
+
+
+async def _describe(call: Call, checkpoint: Checkpoint, run_name: str) -> dict[str, object]:
+    sampled_on = call.engine.base_model if await _is_sampleable(call, checkpoint) else None
+    return describe_checkpoint(checkpoint) | {
+        "name": checkpoint.name,
+        "step": checkpoint.step,
+        "run_id": checkpoint.run_id,
+        "run_name": run_name,
+        "sampled_on": sampled_on,
+    }
+
+
+@functools.lru_cache(1)
+def _sampleable(engine: Engine) -> dict[str, bool]:
+    """What has been found out about the engine's checkpoints, by their ids."""
+    return {}
+
+
+async def _is_sampleable(call: Call, checkpoint: Checkpoint) -> bool:
+    """A checkpoint never changes, so each is looked into once."""
+    known = _sampleable(call.engine)
+    if checkpoint.id not in known:
+        try:
+            await call.engine.samplers.named_snapshot(call.owner, checkpoint.path)
+            usable = True
+            if checkpoint.kind == "external_weights":  # Neither an encrypted export nor a whole model can be loaded.
+                usable = peft.CONFIG in await call.engine.checkpoints.files(call.owner, checkpoint.path)
+        except StoreError:  # The store may be back for the next listing.
+            return False
+        except UserError:
+            usable = False
+        known[checkpoint.id] = usable
+    return known[checkpoint.id]
