@@ -17,6 +17,7 @@ from tinsmith.families import read_description
 from tinsmith.rl import rewards
 from tinsmith.rl.checkpoints import Checkpoints, State
 from tinsmith.rl.config import Config
+from tinsmith.rl.dashboard import DashboardLog
 from tinsmith.rl.learners import Metrics
 from tinsmith.rl.problems import Problem, read_problems
 from tinsmith.rl.progress import track_steps
@@ -109,6 +110,8 @@ class Run:
         self._rest = server.rest
         self._report = report
         self._console = console
+        assert server.http
+        self._dashboard = DashboardLog(server.http, str(trainer.models["actor"].model_id), console)
         self._checkpoints = Checkpoints(trainer.config)
         self._last_saved_at = time.monotonic()
 
@@ -123,7 +126,7 @@ class Run:
         times: Metrics = {}
         with timed(times, "step"):
             metrics, examples = self._trainer.step(step)
-            self._report.rollouts(step, examples)
+            self._log_rollouts(step, examples)
             if self._is_due(step, self._config.validation.every):
                 metrics |= self._validate(step)
             saving = self._is_checkpoint_due(step)
@@ -150,7 +153,7 @@ class Run:
         if not self._trainer.task.validation:
             return {}
         metrics, examples = self._trainer.validate()
-        self._report.rollouts(step, examples)
+        self._log_rollouts(step, examples)
         return metrics
 
     def _save(self, state: State) -> State:
@@ -158,8 +161,13 @@ class Run:
         paths = self._checkpoints.save(state.step, trainer.models, self._rest)
         return replace(state, models=paths, kl_coefficient=trainer.kl_coefficient, rollouts=trainer.rollouts_ahead())
 
+    def _log_rollouts(self, step: int, examples: list[dict[str, Any]]) -> None:
+        self._report.rollouts(step, examples)
+        self._dashboard.rollouts(examples)
+
     def _log(self, step: int, metrics: Metrics) -> None:
         self._report.metrics(step, metrics)
+        self._dashboard.metrics(step, metrics)
         shown = [f"{label} {metrics[name]:.3g}" for name, label in HEADLINES.items() if name in metrics]
         if shown:
             self._console.print(f"Step {step}: {', '.join(shown)}")

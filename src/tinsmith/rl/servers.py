@@ -14,13 +14,16 @@ from tinsmith.errors import UserError
 from tinsmith.launch import LOCAL_KEY, LocalServer, connect
 from tinsmith.rl.config import Server
 
+HTTP_SECONDS = 10
+
 
 @dataclass(frozen=True)
 class Connection:
-    """The SDK's two clients for one server."""
+    """The SDK's two clients for one server, and a plain one for the routes that the SDK does not know."""
 
     service: tinker.ServiceClient
     rest: tinker.RestClient
+    http: httpx.Client | None = None
 
 
 @contextmanager
@@ -37,9 +40,15 @@ def open_server(
             local_server = stack.enter_context(LocalServer(model, *base_flags, *_flags(server), state_dir=state_dir))
             url = local_server.url
             key = LOCAL_KEY
+        http = httpx.Client(base_url=url, headers={"X-API-Key": key}, timeout=HTTP_SECONDS, trust_env=bool(server.url))
+        stack.enter_context(http)
         try:
             with connect(url, key) as service:
-                yield Connection(service, tinker.RestClient(base_url=url, api_key=key))
+                try:
+                    yield Connection(service, tinker.RestClient(base_url=url, api_key=key), http)
+                except Exception as error:  # The SDK would tell the server of the error, but not what it was.
+                    service.close("errored", f"{type(error).__name__}: {error}").result()
+                    raise
         except tinker.TinkerError as error:
             raise UserError(f"A request to the server for {model} failed: {_reason(error)}") from None
 
