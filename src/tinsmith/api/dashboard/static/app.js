@@ -1,60 +1,75 @@
 // Signing in, choosing the page from the address, and keeping it fresh.
 
 import { refreshCheckpoints } from "./checkpoints.js";
+import { refreshComparison } from "./comparison.js";
 import { $ } from "./dom.js";
+import { bannerTimer, Watch } from "./health.js";
 import { refreshLoad } from "./load.js";
 import { refreshPlayground } from "./playground.js";
-import { refreshRuns } from "./runs.js";
-import { api, hasKey, useKey } from "./server.js";
+import { refreshRun } from "./run.js";
+import { get, hasKey, useKey } from "./server.js";
+import { currentView, refresh } from "./view.js";
 
 const REFRESH_MILLISECONDS = 2000;
-const PAGES = { runs: refreshRuns, checkpoints: refreshCheckpoints, playground: refreshPlayground };
-let baseModel;
-let wake;
-
-function report(problem) {
-  $("#problem").hidden = !problem;
-  if ($("#problem").textContent !== problem) $("#problem").textContent = problem;
-}
+const TABS = { runs: refreshComparison, checkpoints: () => refreshCheckpoints(), playground: refreshPlayground };
+let shownPath = null;
+let greeted = false;
 
 async function greet() {
-  const [capabilities, key] = await Promise.all([api("get_server_capabilities"), api("auth/apikey/me")]);
-  baseModel = capabilities.supported_models[0].model_name;
-  $("#serving").textContent = hasKey() ? `${baseModel} · ${key.name}` : baseModel;
+  const [capabilities, key] = await Promise.all([get("get_server_capabilities"), get("auth/apikey/me")]);
+  const models = capabilities.supported_models.map((model) => model.model_name).join(", ");
+  $("#serving").textContent = hasKey() ? `${models} · ${key.name}` : models;
   $("#sign-out").hidden = !hasKey();
-  $("main").hidden = false;
+  greeted = true;
 }
 
-async function update() {
-  if (!baseModel) await greet();
-  const [wanted, argument] = location.hash.slice(1).split("/");
-  const name = Object.hasOwn(PAGES, wanted) ? wanted : "runs";
-  for (const page of Object.keys(PAGES)) {
-    $(`#${page}-page`).hidden = page !== name;
-    $(`nav [href="#${page}"]`).ariaCurrent = String(page === name);
+function showSections(page) {
+  for (const section of document.querySelectorAll("[data-pages]")) {
+    section.hidden = !section.dataset.pages.split(" ").includes(page);
   }
-  const context = { argument: argument && decodeURIComponent(argument), baseModel, refresh: () => wake() };
-  const [ready] = await Promise.all([refreshLoad(), PAGES[name](context)]);
-  report(ready ? "" : "The worker is starting or stopping, so requests are waiting.");
+}
+
+async function refreshPage() {
+  const { path, page, runId } = currentView();
+  const tab = Object.hasOwn(TABS, page) ? page : "runs";
+  const ofOneRun = tab === "runs" && Boolean(runId);
+  for (const name of Object.keys(TABS)) $(`#tab-${name}`).ariaCurrent = String(name === tab);
+  // Pages share sections, which must not show one run's figures under another's address.
+  if (path !== shownPath) showSections(null);
+  await (ofOneRun ? refreshRun(runId) : TABS[tab]());
+  showSections(ofOneRun ? "run" : tab);
+  shownPath = path || tab;
+  rememberTab();
+}
+
+/** Each tab leads back to what was last looked at under it. */
+function rememberTab() {
+  const { page, runId } = currentView();
+  if (Object.hasOwn(TABS, page) && !runId) $(`#tab-${page}`).href = location.hash;
+}
+
+async function refreshHeader() {
+  await Promise.all([refreshLoad(), greeted || greet()]);
 }
 
 function askForKey(problem) {
+  clearInterval(bannerTimer);
   $("main").hidden = true;
   $("#sign-in").hidden = false;
   $("#sign-in input").focus();
-  report(hasKey() ? problem : "");
+  $("#problem").textContent = problem;
+  $("#problem").hidden = !hasKey();
 }
 
-/** One update at a time, so that a slow answer never overwrites a newer one. */
-async function keepFresh() {
+/** One update at a time, so that a slow answer never overwrites a newer one. `event` asks for the next at once. */
+async function keepFresh(update, event) {
+  const watch = new Watch();
+  let wake;
+  addEventListener(event, () => wake());
   for (;;) {
     const woken = new Promise((resolve) => (wake = resolve));
-    try {
-      if (!document.hidden) await update();
-    } catch (error) {
-      if (error.status === 401) return askForKey(error.message);
-      report(error.message);
-    }
+    if (!document.hidden) await watch.run(update);
+    if (watch.error?.status === 401) return askForKey(watch.error.message);
     await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS))]);
   }
 }
@@ -64,5 +79,7 @@ $("#sign-in").onsubmit = (event) => {
   useKey($("#sign-in input").value.trim());
 };
 $("#sign-out").onclick = () => useKey(null);
-window.onhashchange = document.onvisibilitychange = () => wake();
-keepFresh();
+for (const event of ["hashchange", "visibilitychange"]) addEventListener(event, refresh);
+addEventListener("refresh", rememberTab);
+keepFresh(refreshHeader, "visibilitychange");
+keepFresh(refreshPage, "refresh");

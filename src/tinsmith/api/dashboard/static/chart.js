@@ -1,89 +1,132 @@
-// Line charts in SVG. A point is [x, y], and a y of null is a gap.
+// One figure of several runs, drawn with uPlot. Below it stand the values under the pointer, or else the last ones.
 
-import { element, number } from "./dom.js";
+import { element, muted, show } from "./dom.js";
+import { duration, number, whole } from "./format.js";
 
-const HEIGHT = 200;
-const MARGIN = { left: 54, right: 14, top: 10, bottom: 22 };
+const HEIGHT = 190;
+const MOST_DOTS = 40;
+const FONT = "11px system-ui, sans-serif";
+const WHOLE_STEPS = Array.from({ length: 16 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
+const CLOCK_STEPS = [0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200];
+/** The pointer shows in every chart, but a drag belongs to the one that it began in. */
+const SHARED_POINTER = { key: "figures", filters: { pub: (type) => type === "mousemove" || type === "mouseleave" } };
+const AXES = {
+  step: { spell: number, incrs: WHOLE_STEPS },
+  tokens: { spell: number, incrs: WHOLE_STEPS },
+  time: { spell: duration, incrs: [...CLOCK_STEPS, ...WHOLE_STEPS.map((days) => 86400 * days)] },
+};
 
-function shape(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
-}
+const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
-const scale = (low, high, start, end) => (value) => start + ((value - low) / (high - low || 1)) * (end - start);
-
-/** Round values that enclose the range. */
-function ticks(low, high, count, leastStep = 0) {
-  if (high - low <= Math.abs(high) * 4e-3) {
-    const padding = Math.abs(high) / 10 || 1;
-    [low, high] = [low - padding, high + padding];
-  }
-  const rough = Math.max(leastStep, (high - low) / count);
-  const unit = 10 ** Math.floor(Math.log10(rough));
-  const step = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough);
-  const first = Math.floor(low / step);
-  return Array.from({ length: Math.ceil(high / step) - first + 1 }, (_, i) => (first + i) * step);
-}
-
-function line(points, x, y) {
-  // With round caps, the "h0" makes a dot of a point that has no neighbour.
-  const piece = ([at, value], i) => {
-    if (value === null) return "";
-    const place = `${x(at).toFixed(1)} ${y(value).toFixed(1)}`;
-    return i && points[i - 1][1] !== null ? `L${place}` : `M${place}h0`;
-  };
-  return shape("path", { class: "line", d: points.map(piece).join("") });
-}
-
-export function sparkline(points) {
-  const x = scale(points[0][0], points.at(-1)[0], 1, 99);
-  const y = scale(0, Math.max(...points.map(([, value]) => value)), 22, 2);
-  return shape("svg", { viewBox: "0 0 100 24", preserveAspectRatio: "none", "aria-hidden": true }, line(points, x, y));
-}
-
-/** A curve over optimiser steps. Its caption gives the value under the pointer, or else the latest. */
+/**
+ * A line is a run's `name`, the number of its `colour`, and the arrays `x`, `step`, `value` and `smoothed`, in which
+ * null is a gap. The `look` has the axis `x`, the zoom's `start` and `stop`, and `log` and `smooth`.
+ */
 export class Chart {
-  #points = [];
-  #pointer = null;
-  #readout = element("span", { className: "readout" });
-  #svg = shape("svg", { height: HEIGHT, role: "img" });
+  #area = element("div", { className: "plot", role: "img" });
+  #readouts = element("div", { className: "readouts" });
+  #plot = null;
+  #layout = null;
+  #lines = [];
+  #look = null;
+  #onZoom;
 
-  constructor(figure) {
-    this.#svg.ariaLabel = `${figure.querySelector("b").textContent} by step`;
-    figure.querySelector("figcaption").append(this.#readout);
-    figure.append(this.#svg);
-    const point = (at) => {
-      this.#pointer = at;
-      this.draw();
-    };
-    this.#svg.onpointermove = (event) => point(event.clientX - this.#svg.getBoundingClientRect().left);
-    this.#svg.onpointerleave = () => point(null);
-    new ResizeObserver(() => this.draw()).observe(figure);
+  constructor({ name, title, meaning }, onZoom) {
+    this.#onZoom = onZoom;
+    this.#area.ariaLabel = title;
+    const caption = element("figcaption", {}, element("b", {}, title), muted(meaning));
+    this.element = element("figure", { className: "card" }, caption, this.#area, this.#readouts);
+    this.element.dataset.figure = name;
+    this.#area.ondblclick = () => onZoom(null, null);
+    new ResizeObserver(() => this.#plot?.setSize(this.#size())).observe(this.#area);
   }
 
-  draw(points = this.#points) {
-    this.#points = points;
-    if (!points.length) {
-      this.#readout.textContent = "no steps yet";
-      return this.#svg.replaceChildren();
+  #size() {
+    return { width: Math.max(100, this.#area.clientWidth), height: HEIGHT };
+  }
+
+  draw(lines, look) {
+    this.#lines = lines.filter((line) => line.x.length);
+    this.#look = look;
+    if (!this.#lines.length) return this.clear();
+    const drawable = (values) => values.map((value) => (look.log && value <= 0 ? null : value));
+    const data = uPlot.join(this.#lines.map((line) => [line.x, drawable(line.value), drawable(line.smoothed)]));
+    const series = this.#lines.flatMap((line) => this.#series(line));
+    const layout = JSON.stringify([series, look.x, look.log]);
+    if (layout === this.#layout) {
+      this.#plot.setData(data);
+    } else {
+      this.#plot?.destroy();
+      this.#plot = new uPlot(this.#options(series), data, this.#area);
+      this.#layout = layout;
     }
-    const values = points.map(([, value]) => value).filter((value) => value !== null);
-    const levels = values.length ? ticks(Math.min(...values), Math.max(...values), 4) : [0, 1];
-    const [lastStep, right, bottom] = [points.at(-1)[0], this.#svg.clientWidth - MARGIN.right, HEIGHT - MARGIN.bottom];
-    const x = scale(0, lastStep, MARGIN.left, right);
-    const y = scale(levels[0], levels.at(-1), bottom, MARGIN.top);
-    const steps = ticks(0, lastStep, 5, 1).filter((step) => step <= lastStep);
-    const distance = ([step]) => Math.abs(x(step) - (this.#pointer ?? right));
-    const [step, value] = points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
-    this.#readout.textContent = `${value === null ? "no value" : number(value)} at step ${step}`;
-    this.#svg.replaceChildren(
-      ...levels.map((level) => shape("path", { class: "rule", d: `M${MARGIN.left} ${y(level)}H${right}` })),
-      ...levels.map((level) => shape("text", { class: "y", x: MARGIN.left - 8, y: y(level) + 4 }, number(level))),
-      ...steps.map((at) => shape("text", { class: "x", x: x(at), y: HEIGHT - 4 }, number(at))),
-      line(points, x, y),
-      ...(value === null ? [] : [shape("circle", { cx: x(step), cy: y(value), r: 3.5 })]),
-    );
+    this.#showValues();
   }
+
+  clear() {
+    this.#plot?.destroy();
+    this.#plot = null;
+    this.#layout = null;
+    show(this.#readouts);
+  }
+
+  /** The plain values stay faintly visible behind the smoothed ones, so that smoothing hides no spike. */
+  #series(line) {
+    const stroke = colour(`run-${line.colour}`);
+    const dots = { show: line.x.length <= MOST_DOTS, size: 4, fill: stroke };
+    return [
+      { stroke, width: 1, alpha: 0.25, show: this.#look.smooth, points: { show: false } },
+      { stroke, width: 1.6, points: dots },
+    ];
+  }
+
+  #options(series) {
+    const { spell, incrs } = AXES[this.#look.x];
+    const axis = { stroke: colour("muted"), font: FONT, ticks: { show: false }, gap: 3 };
+    const grid = { stroke: colour("rule"), width: 1 };
+    const labels = (spelling) => (_, ticks) => ticks.map((tick) => (tick === null ? "" : spelling(tick)));
+    return {
+      ...this.#size(),
+      padding: [8, 18, 0, 0],
+      legend: { show: false },
+      series: [{}, ...series],
+      scales: { x: { time: false, range: (plot) => this.#range(plot.data[0]) }, y: { distr: this.#look.log ? 3 : 1 } },
+      axes: [
+        { ...axis, grid: { show: false }, size: 24, space: 60, incrs, values: labels(spell) },
+        { ...axis, grid, size: 52, values: labels(number) },
+      ],
+      cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 5 }, sync: SHARED_POINTER },
+      hooks: { setCursor: [() => this.#showValues()], setSelect: [(plot) => this.#zoom(plot)] },
+    };
+  }
+
+  #range(xs) {
+    const start = this.#look.start ?? xs[0];
+    const stop = this.#look.stop ?? xs.at(-1);
+    return start < stop ? [start, stop] : [start - 1, start + 1];
+  }
+
+  #zoom(plot) {
+    const { left, width } = plot.select;
+    plot.setSelect({ left: 0, top: 0, width: 0, height: 0 }, false);
+    if (width) this.#onZoom(plot.posToVal(left, "x"), plot.posToVal(left + width, "x"));
+  }
+
+  #showValues() {
+    const pointer = this.#plot?.cursor.left;
+    const at = pointer >= 0 ? this.#plot.posToVal(pointer, "x") : (this.#look.stop ?? Infinity);
+    show(this.#readouts, ...this.#lines.map((line) => readout(line, nearest(line.x, at))));
+  }
+}
+
+function nearest(xs, at) {
+  const after = xs.findIndex((x) => x >= at);
+  if (after < 0) return xs.length - 1;
+  return after > 0 && at - xs[after - 1] < xs[after] - at ? after - 1 : after;
+}
+
+function readout(line, index) {
+  const value = line.smoothed[index];
+  const properties = { className: `readout swatch run-${line.colour}`, title: line.name };
+  return element("span", properties, value === null ? "not finite" : number(value), muted(` at step ${whole(line.step[index])}`));
 }

@@ -1,54 +1,71 @@
-// The table of checkpoints, and the page that lists them all.
+// The table of checkpoints: all of them, or one run's.
 
-import { $, bytes, element, metadata, moment, muted, pager, shortId, show } from "./dom.js";
-import { api, runRoute } from "./server.js";
+import { $, button, chips, element, empty, muted, show } from "./dom.js";
+import { bytes, moment, whole } from "./format.js";
+import { Listing } from "./listing.js";
+import { get, runRoute, send } from "./server.js";
+import { address, bindControls, refresh, runAddress, setting } from "./view.js";
 
-const page = { offset: 0 };
+const listing = new Listing("dashboard/checkpoints", "checkpoint", 50);
+const showControls = bindControls($("#checkpoints"));
 
-export function parts(checkpoint) {
-  const [runId, kind, name] = checkpoint.tinker_path.slice("tinker://".length).split("/");
-  return { runId, name, route: `${runRoute(runId)}/checkpoints/${kind}/${encodeURIComponent(name)}` };
+function route(checkpoint) {
+  const [kind] = checkpoint.checkpoint_id.split("/");
+  return `${runRoute(checkpoint.run_id)}/checkpoints/${kind}/${encodeURIComponent(checkpoint.name)}`;
 }
 
 async function download(checkpoint) {
-  const { url } = await api(`${parts(checkpoint).route}/archive`);
+  const { url } = await get(`${route(checkpoint)}/archive`);
   // Behind a proxy, the server may not know the address that the browser uses.
   element("a", { href: url.slice(url.lastIndexOf("api/v1/")), download: "" }).click();
 }
 
-async function remove(checkpoint, refresh) {
-  if (!confirm(`Delete ${checkpoint.tinker_path}?\n\nThis cannot be undone.`)) return;
-  await api(parts(checkpoint).route, { method: "DELETE" });
+async function remove(checkpoint) {
+  const step = checkpoint.step === null ? "" : ` at step ${whole(checkpoint.step)}`;
+  const what = `the ${checkpoint.checkpoint_type} checkpoint “${checkpoint.name}” of “${checkpoint.run_name}”${step}`;
+  if (!confirm(`Delete ${what}?\n\nThis cannot be undone.`)) return;
+  await send("DELETE", route(checkpoint));
   refresh();
 }
 
-function row(checkpoint, refresh, withRun) {
-  const { runId, name } = parts(checkpoint);
-  const cell = (...children) => element("td", {}, ...children);
-  const button = (label, className, act) =>
-    element("button", { className, onclick: () => act(checkpoint, refresh).catch((error) => alert(error.message)) }, label);
+function actions(checkpoint) {
+  const attempt = (act) => () => act(checkpoint).catch((error) => alert(error.message));
+  const playground = { className: "button", href: address("playground", { right: checkpoint.tinker_path }) };
+  return [
+    checkpoint.sampled_on && element("a", playground, "Playground"),
+    button("Download", attempt(download)),
+    button("Delete", attempt(remove), { className: "danger" }),
+  ];
+}
+
+function row(checkpoint, withRun) {
+  const cell = (className, ...children) => element("td", { className }, ...children);
   const path = element("code", { className: "path" }, checkpoint.tinker_path);
+  const run = element("a", { href: runAddress(checkpoint.run_id) }, checkpoint.run_name);
   return element(
     "tr",
     {},
-    cell(element("b", {}, name), path, metadata(checkpoint.user_metadata)),
-    ...(withRun ? [cell(element("a", { href: `#runs/${runId}` }, shortId(runId)))] : []),
-    cell(checkpoint.checkpoint_type, checkpoint.public ? ", public" : ""),
-    cell(bytes(checkpoint.size_bytes)),
-    cell(moment(checkpoint.time), checkpoint.expires_at ? muted(`expires ${moment(checkpoint.expires_at)}`) : ""),
-    cell(button("Download", "", download), button("Delete", "danger", remove)),
+    cell("name", element("b", {}, checkpoint.name), path, chips(checkpoint.user_metadata)),
+    withRun && cell("run", run, muted(checkpoint.base_model)),
+    cell("number", checkpoint.step === null ? "–" : whole(checkpoint.step)),
+    cell("", checkpoint.checkpoint_type, checkpoint.public && ", public"),
+    cell("number", bytes(checkpoint.size_bytes)),
+    cell("", moment(checkpoint.time), checkpoint.expires_at && muted(`expires ${moment(checkpoint.expires_at)}`)),
+    cell("actions", ...actions(checkpoint)),
   );
 }
 
-export function checkpointTable(checkpoints, refresh, withRun = false) {
-  if (!checkpoints.length) return element("p", { className: "empty" }, "No checkpoints.");
-  const titles = ["Checkpoint", ...(withRun ? ["Run"] : []), "Type", "Size", "Saved", ""];
-  const head = element("thead", {}, element("tr", {}, ...titles.map((title) => element("th", {}, title))));
-  return element("table", {}, head, element("tbody", {}, ...checkpoints.map((one) => row(one, refresh, withRun))));
+function table(checkpoints, withRun) {
+  const heading = (title, className = "") => element("th", { className }, title);
+  const headings = [heading("Checkpoint"), withRun && heading("Run"), heading("Step", "number"), heading("Type")];
+  const head = element("tr", {}, ...headings, heading("Size", "number"), heading("Saved"), heading(""));
+  const rows = checkpoints.map((checkpoint) => row(checkpoint, withRun));
+  return element("table", {}, element("thead", {}, head), element("tbody", {}, ...rows));
 }
 
-export async function refreshCheckpoints({ refresh }) {
-  const { checkpoints, cursor } = await api(`checkpoints?limit=50&offset=${page.offset}`);
-  show($("#all-checkpoints"), checkpointTable(checkpoints, refresh, true));
-  show($("#checkpoint-pager"), ...pager(page, cursor, refresh));
+export async function refreshCheckpoints(runId = null) {
+  const page = await listing.read({ run_id: runId, search: setting("search") });
+  showControls();
+  show($("#checkpoint-table"), page.checkpoints.length ? table(page.checkpoints, !runId) : empty("No checkpoints."));
+  show($("#checkpoint-footer"), ...listing.footer(page));
 }

@@ -1,53 +1,54 @@
-// Making elements and spelling values. A string only ever becomes a text node.
+// Making and updating elements. A string only ever becomes a text node.
 
 export const $ = (selector) => document.querySelector(selector);
 
+/** Children that are null or false are left out. */
 export function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
+  node.append(...children.filter(isContent));
   return node;
 }
 
+const isContent = (child) => (child ?? false) !== false;
+
 export const muted = (text) => element("span", { className: "muted" }, text);
+export const button = (label, onclick, properties) => element("button", { type: "button", onclick, ...properties }, label);
+export const option = (value, label) => element("option", { value }, label);
+export const empty = (text) => element("p", { className: "empty" }, text);
 
-/** Leaves unchanged content alone, so that a refresh takes away neither focus nor a selection. */
-export function show(parent, ...children) {
-  const draft = parent.cloneNode();
-  draft.append(...children);
-  if (!draft.isEqualNode(parent)) parent.replaceChildren(...draft.childNodes);
-}
-
-export function metadata(entries) {
+export function chips(entries) {
   const chip = ([name, value]) => element("li", {}, muted(`${name} `), String(value));
   return element("ul", { className: "chips" }, ...Object.entries(entries ?? {}).map(chip));
 }
 
-/** Buttons that move `page.offset` through a listing, given its cursor. */
-export function pager(page, { offset, limit, total_count: total }, refresh) {
-  const move = (to) => {
-    page.offset = to;
-    refresh();
-  };
-  if (offset && offset >= total) move(Math.max(0, offset - limit));
-  if (total <= limit) return [];
-  return [
-    element("button", { disabled: !offset, onclick: () => move(offset - limit) }, "Newer"),
-    muted(`${offset + 1}–${Math.min(offset + limit, total)} of ${total}`),
-    element("button", { disabled: offset + limit >= total, onclick: () => move(offset + limit) }, "Older"),
-  ];
+/** Changes only what differs, so that a refresh takes away neither focus, nor a selection, nor a scroll position. */
+export function show(parent, ...children) {
+  patchChildren(parent, element("div", {}, ...children));
 }
 
-export function number(value) {
-  if (value && Math.abs(value) < 1e-3) return Number(value.toPrecision(4)).toExponential();
-  return value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 });
+function patchChildren(parent, draft) {
+  const wanted = [...draft.childNodes];
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  wanted.forEach((node, index) => {
+    const present = parent.childNodes[index];
+    if (present) patch(present, node);
+    else parent.append(node);
+  });
 }
 
-export function bytes(value) {
-  const power = Math.min(4, Math.floor(Math.log10(Math.max(1, value)) / 3));
-  return `${Number((value / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+function patch(present, wanted) {
+  if (present.nodeName !== wanted.nodeName) return present.replaceWith(wanted);
+  if (present instanceof Text) {
+    if (present.data !== wanted.data) present.data = wanted.data;
+    return;
+  }
+  for (const name of new Set([...present.getAttributeNames(), ...wanted.getAttributeNames()])) {
+    const value = wanted.getAttribute(name);
+    if (name === "open" || value === present.getAttribute(name)) continue; // The user opens and closes details.
+    if (value === null) present.removeAttribute(name);
+    else present.setAttribute(name, value);
+  }
+  present.onclick = wanted.onclick;
+  if (present.type === "checkbox") present.checked = wanted.checked;
+  patchChildren(present, wanted);
 }
-
-export const moment = (text) => new Date(text).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
-
-/** Enough of a run's id to tell it from others: the start of its session's id, and its number there. */
-export const shortId = (runId) => `${runId.slice(0, 8)}:${runId.split(":").at(-1)}`;

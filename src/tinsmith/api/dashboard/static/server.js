@@ -1,6 +1,7 @@
 // Requests to the server. Paths are relative, so that a proxy may serve the dashboard under a prefix.
 
 const KEY = "tinsmith-key";
+const TIMEOUT_MILLISECONDS = 30_000;
 
 export const hasKey = () => KEY in sessionStorage;
 
@@ -11,10 +12,11 @@ export function useKey(key) {
   location.reload();
 }
 
-async function request(path, options = {}) {
+async function request(path, options) {
   const headers = hasKey() ? { "X-API-Key": sessionStorage.getItem(KEY) } : {};
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The server does not answer.");
+    if (error.name === "AbortError") throw error;
+    throw Object.assign(new Error("The server does not answer."), { unanswered: true });
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
@@ -22,7 +24,18 @@ async function request(path, options = {}) {
   throw Object.assign(new Error(message), { status: response.status });
 }
 
-export const api = async (path, options) => (await request(`api/v1/${path}`, options)).json();
+async function json(path, options) {
+  const response = await request(`api/v1/${path}`, { ...options, signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
+  return response.json();
+}
+
+/** Parameters without a value are left out. */
+export function get(path, parameters = {}) {
+  const given = Object.entries(parameters).filter(([, value]) => (value ?? "") !== "");
+  return json(given.length ? `${path}?${new URLSearchParams(given)}` : path);
+}
+
+export const send = (method, path, body) => json(path, { method, body: JSON.stringify(body) });
 
 export const runRoute = (runId) => `training_runs/${encodeURIComponent(runId)}`;
 

@@ -1,0 +1,110 @@
+// The charts of the chosen runs. Each asks for its points only while it is in view, and when they have changed.
+
+import { Chart } from "./chart.js";
+import { $, element, empty, show } from "./dom.js";
+import { GROUPS, inOrder } from "./figures.js";
+import { get, runRoute } from "./server.js";
+import { bindControls, change, refresh, setting } from "./view.js";
+
+const BUCKETS = 300;
+const showControls = bindControls($("#chart-controls"));
+const darkScheme = matchMedia("(prefers-color-scheme: dark)");
+/** By the name of their figure: the `chart`, whether it is `inView`, the `curves` that it has and what it has `drawn`. */
+const panels = new Map();
+const groups = new Map(GROUPS.map((title) => [title, addGroup(title)]));
+const viewport = new IntersectionObserver(noteVisibility, { rootMargin: "300px" });
+
+function addGroup(title) {
+  const grid = element("div", { className: "grid" });
+  $("#chart-groups").append(element("section", { hidden: true }, element("h2", {}, title), grid));
+  return grid;
+}
+
+function noteVisibility(entries) {
+  for (const { target, isIntersecting } of entries) {
+    const panel = panels.get(target.dataset.figure);
+    if (panel) panel.inView = isIntersecting;
+  }
+  if (entries.some((entry) => entry.isIntersecting)) refresh();
+}
+
+function currentLook() {
+  const numeric = (name) => (Number.isFinite(parseFloat(setting(name))) ? parseFloat(setting(name)) : null);
+  const window = Math.min(1000, Math.max(1, Math.round(numeric("smooth") ?? 1)));
+  return {
+    x: ["tokens", "time"].includes(setting("x")) ? setting("x") : "step",
+    start: numeric("start"),
+    stop: numeric("stop"),
+    log: setting("log") !== null,
+    window,
+    smooth: window > 1,
+  };
+}
+
+function zoom(start, stop) {
+  if (start === null) return change({ start, stop });
+  if (currentLook().x === "time") return change({ start: start.toFixed(2), stop: stop.toFixed(2) });
+  change({ start: Math.floor(start), stop: Math.ceil(stop) });
+}
+
+/** Gives each figure a panel in its group, and removes all others. */
+function arrange(figures) {
+  for (const [name, { chart }] of panels) {
+    if (figures.some((figure) => figure.name === name)) continue;
+    viewport.unobserve(chart.element);
+    chart.clear();
+    panels.delete(name);
+  }
+  for (const figure of figures.filter(({ name }) => !panels.has(name))) {
+    const chart = new Chart(figure, zoom);
+    panels.set(figure.name, { chart, inView: false, curves: new Map(), drawn: null });
+    viewport.observe(chart.element);
+  }
+  for (const [title, grid] of groups) {
+    const wanted = figures.filter(({ group }) => group === title).map(({ name }) => panels.get(name).chart.element);
+    const same = wanted.length === grid.children.length && wanted.every((one, index) => one === grid.children[index]);
+    if (!same) grid.replaceChildren(...wanted);
+    grid.parentElement.hidden = !wanted.length;
+  }
+}
+
+async function refreshPanel(name, panel, runs, look) {
+  const query = { name, x: look.x, start: look.start, stop: look.stop, window: look.window, buckets: BUCKETS };
+  const withFigure = runs.filter((run) => Object.hasOwn(run.latest, name));
+  const keys = withFigure.map((run) => JSON.stringify([run.id, run.revision, query]));
+  const wanted = JSON.stringify([keys, withFigure.map((run) => [run.name, run.colour]), look, darkScheme.matches]);
+  if (wanted === panel.drawn) return;
+  if (!panel.inView) {
+    panel.drawn = null;
+    return panel.chart.clear();
+  }
+  const read = (run, index) => panel.curves.get(keys[index]) ?? get(`${runRoute(run.id)}/curve`, query);
+  const curves = await Promise.all(withFigure.map(read));
+  panel.curves = new Map(keys.map((key, index) => [key, curves[index]]));
+  panel.drawn = wanted;
+  panel.chart.draw(
+    withFigure.map((run, index) => ({ ...curves[index], name: run.name, colour: run.colour })),
+    look,
+  );
+}
+
+function customLossNote(runs) {
+  const names = runs.filter((run) => run.loss_fn === "custom").map((run) => `“${run.name}”`);
+  if (!names.length) return null;
+  const text = `The loss of ${names.join(", ")} is computed by its script, and the server sees only its gradient.`;
+  return element("p", { className: "note" }, `${text} To chart it, have the script log it.`);
+}
+
+/** Each run has the number of its `colour`. */
+export async function refreshCharts(runs) {
+  const figures = inOrder(runs.flatMap((run) => Object.keys(run.latest)));
+  const look = currentLook();
+  showControls();
+  $("#reset-zoom").disabled = look.start === null && look.stop === null;
+  show($("#chart-notes"), customLossNote(runs), runs.length > 0 && !figures.length && empty("No steps yet."));
+  arrange(figures);
+  await Promise.all([...panels].map(([name, panel]) => refreshPanel(name, panel, runs, look)));
+}
+
+$("#reset-zoom").onclick = () => zoom(null, null);
+darkScheme.onchange = refresh;
