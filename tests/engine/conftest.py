@@ -2,12 +2,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import sqlalchemy
 
 from tests.engine.inline_worker import OrderlyWorker
 from tests.engine.rig import Rig
 from tinsmith.engine import core
 from tinsmith.engine.supervisor import process, worker
-from tinsmith.store import reserve
+from tinsmith.store import database, reserve
 
 
 @pytest.fixture
@@ -38,3 +39,20 @@ async def rig(idle_rig):
 @pytest.fixture
 def inline_worker(tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "WorkerProcess", lambda: OrderlyWorker(tmp_path))
+
+
+@pytest.fixture(scope="module")
+def shared_statements():
+    """Most of a server's start goes into compiling SQL. With this, all starts on SQLite share that work."""
+    connect = database._connect
+    template = connect(sqlalchemy.make_url("sqlite://"))
+
+    def connect_and_share(url):
+        engine = connect(url)
+        engine.dialect = template.dialect
+        engine._compiled_cache = template._compiled_cache
+        return engine
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(database, "_connect", connect_and_share)
+        yield

@@ -108,7 +108,7 @@ class Engine:
     async def start(self) -> None:
         """Recover, and launch the worker. Requests are accepted from here on, and wait for the worker."""
         self.runtime.start_worker()
-        await self.sessions.recover(await self.runtime.sessions_with_models(), self._state.derived_journal_id)
+        await self.sessions.recover(await self.runtime.sessions_with_models())
         await self.futures.recover()
         await self.runtime.recover()
         self._housekeeping.spawn(_repeat(TICK_SECONDS, self._sweep_memory))

@@ -72,14 +72,13 @@ class Sessions:
         self._timeout = timeout
         self.live: dict[str, LiveSession] = {}
         self._abandoned: dict[str, Session] = {}
-        """Those that were active when their journal was found damaged."""
+        """Those whose journal was found damaged."""
         self.draining = False
         self._list_samplers = list_samplers
         self._on_end = on_end
 
-    async def recover(self, with_models: set[str], former_journal_id: str | None = None) -> None:
+    async def recover(self, with_models: set[str]) -> None:
         """`with_models` are the journal's sessions. Without their records, their files would be taken for garbage."""
-        await self._table.reattach(self._journal_id, former_journal_id or self._journal_id, with_models)
         self._abandoned = {record.id: record for record in await self._table.in_journal(ABANDONED)}
         for record in await self._table.in_journal(self._journal_id):
             self.live[record.id] = LiveSession(record.id, record.owner, record.status)

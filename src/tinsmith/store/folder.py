@@ -123,6 +123,9 @@ class StateFolder:
         self.prepare()
         return folder
 
+    def uploads_set_aside(self) -> list[str]:
+        return [folder.name for folder in self.root.glob("damaged/*/uploads/*")]
+
     def _lock(self) -> None:
         self.root.mkdir(parents=True, exist_ok=True)
         self._lock_file = (self.root / "lock").open("a")

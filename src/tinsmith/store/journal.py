@@ -205,6 +205,11 @@ class Journal:
         rows = await self._run(lambda: self._query("SELECT name FROM entries WHERE kind = :kind", kind=kind))
         return {name.partition(":")[0] for (name,) in rows}
 
+    def all_roots_blocking(self) -> set[str]:
+        """As `roots`, of every kind, for a caller without an event loop."""
+        rows = self._thread.submit(self._query, "SELECT DISTINCT name FROM entries").result()
+        return {name.partition(":")[0] for (name,) in rows}
+
     def _select(self, names: Iterable[str], kind: str, column: str) -> list[tuple[str, Any]]:
         query = f"SELECT name, {column} FROM entries WHERE {BENEATH} AND kind = :kind ORDER BY +rowid"
         return [row for name in names for row in self._query(query, name=name, kind=kind)]

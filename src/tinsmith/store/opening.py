@@ -10,7 +10,7 @@ from tinsmith.store.errors import DamagedError, StoreError
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.inspection import check_default_database, check_journal
 from tinsmith.store.journal import Journal
-from tinsmith.store.sessions import abandon_journal
+from tinsmith.store.sessions import abandon_journal, reattach_journal
 
 log = logging.getLogger(__name__)
 
@@ -55,4 +55,10 @@ def open_journal(state: StateFolder, db: Database, codec: Codec, damage: str | N
         if damage or ended or has_files:
             folder = state.set_work_aside()
             log.error("%s Its %d sessions have ended, and its files are now in %s.", cause, ended, folder)
-    return Journal(state.journal, codec, state.reserve)
+    with contextlib.ExitStack() as on_failure:
+        journal = Journal(state.journal, codec, state.reserve)
+        on_failure.callback(journal.close)
+        session_ids = journal.all_roots_blocking()
+        db.run_blocking(lambda sql: reattach_journal(sql, state.journal_id, state.derived_journal_id, session_ids))
+        on_failure.pop_all()
+    return journal

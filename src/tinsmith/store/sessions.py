@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from tinsmith.store import database
 from tinsmith.store.database import Database, Page, Transaction
-from tinsmith.store.records import Checkpoint, Run, Session
+from tinsmith.store.records import BasePin, Checkpoint, Run, Session
 
 ABANDONED = "abandoned"
 """In place of a journal's id, for a session whose journal was damaged. Its `detail` says how."""
@@ -42,24 +42,6 @@ class SessionTable:
         """The sessions whose work a journal still holds."""
         query = sa.select(Session).where(Session.journal == journal_id)
         return await self._db.run(lambda sql: list(sql.scalars(query)))
-
-    async def reattach(self, journal_id: str, former_id: str, session_ids: Collection[str]) -> None:
-        """Give a journal's sessions its present id: those under a former one, and those filed with a given session.
-
-        The two differ if the file of the id was damaged, or the secret changed before the journal had such a file.
-        """
-
-        def write(sql: Transaction) -> None:
-            former_ids = {former_id}
-            for session_id in session_ids:
-                session = sql.get(Session, session_id)
-                if session and session.journal:
-                    former_ids.add(session.journal)
-            former_ids -= {journal_id, ABANDONED}
-            if former_ids:
-                sql.execute(sa.update(Session).where(Session.journal.in_(former_ids)).values(journal=journal_id))
-
-        await self._db.run(write)
 
     async def finish(self, owner: str, session_id: str, status: str, detail: str | None) -> None:
         """Only the first end counts."""
@@ -127,16 +109,31 @@ def owned_session(sql: Transaction, owner: str, session_id: str) -> Session:
     return database.owned(sql, Session, owner, session_id, "session")
 
 
+def reattach_journal(sql: Transaction, journal_id: str, derived_id: str, session_ids: Collection[str]) -> None:
+    """File under a journal's present id all that is filed under its derived one, or with one of its sessions.
+
+    The ids differ if the file of the id was damaged, or the secret changed before the journal had such a file.
+    """
+    former_ids = {derived_id}
+    for session_id in session_ids:
+        session = sql.get(Session, session_id)
+        if session and session.journal:
+            former_ids.add(session.journal)
+    for former_id in former_ids - {journal_id, ABANDONED}:
+        sql.execute(sa.update(Session).where(Session.journal == former_id).values(journal=journal_id))
+        if sql.get(BasePin, journal_id) is None:
+            sql.execute(sa.update(BasePin).where(BasePin.journal == former_id).values(journal=journal_id))
+
+
 def abandon_journal(sql: Transaction, journal_ids: Collection[str], cause: str) -> int:
     """End the active sessions of a journal that is lost, and mark their runs as corrupted. Returns how many."""
     ended = 0
     for session in sql.scalars(sa.select(Session).where(Session.journal.in_(journal_ids))).all():
+        session.journal = ABANDONED  # Also one that has ended, as its client may still be waiting for a save.
+        session.detail = f"{session.detail or ''} {cause}".strip()
         if session.status != "active":
-            session.journal = None
             continue
-        session.journal = ABANDONED
         session.status = "errored"
-        session.detail = cause
         sql.execute(sa.update(Run).where(Run.session_id == session.id).values(corrupted=True))
         ended += 1
     return ended

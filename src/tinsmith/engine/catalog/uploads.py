@@ -68,6 +68,8 @@ class Uploads:
         self._finishing = asyncio.Lock()
 
     async def recover(self) -> None:
+        for upload_id in self._state.uploads_set_aside():
+            self._damaged[upload_id] = f"The upload {upload_id} was lost, as the journal was damaged; start it again."
         for name, upload in (await self._journal.read([UPLOAD], UPLOAD)).items():
             if isinstance(upload, Damaged):
                 self._damaged[name.removeprefix(f"{UPLOAD}:")] = upload.message

@@ -71,10 +71,13 @@ class Publisher:
         snapshot = self._samplers.own_snapshot(sampler)
         try:
             await self._snapshots.publish(snapshot, job.crash_record)
-        except (UserError, WorkerError):
-            is_followed = sampler.inflight and not sampler.unpublished
-            if not is_followed:  # Or its followers would go back to older weights at the next start.
-                self._samplers.remove(name)
+        except (UserError, WorkerError) as error:
+            # In a replay the client may have the sampler already, and in-flight ones may be following it.
+            if attempt.log.was_answered(job) or (sampler.inflight and not sampler.unpublished):
+                snapshot.loss = f"could not be published again after a restart ({str(error).rstrip('.')})"
+                log.warning("A sampler's weights from %s %s.", attempt.log.id, snapshot.loss)
+                raise
+            self._samplers.remove(name)
             raise
         if sampler.unpublished:
             await self._announce_durably(attempt.log, job, sampler)

@@ -216,6 +216,9 @@ class RequestLog:
         forgotten = set(done)
         self.jobs = [job for job in self.jobs if job not in forgotten]
 
+    def was_answered(self, job: Job) -> bool:
+        return not self._futures.is_pending(job.id)
+
     def resolve(self, job: Job, outcome: Outcome) -> None:
         """Resolve the future. If a crash comes before the journal has this, a replay gives the outcome again."""
         if self._futures.is_pending(job.id):
