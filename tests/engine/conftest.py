@@ -46,6 +46,7 @@ def shared_statements():
     """Most of a server's start goes into compiling SQL. With this, all starts on SQLite share that work."""
     connect = database._connect
     template = connect(sqlalchemy.make_url("sqlite://"))
+    template.connect().close()  # The dialect learns the version of SQLite.
 
     def connect_and_share(url):
         engine = connect(url)
