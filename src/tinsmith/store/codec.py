@@ -21,6 +21,8 @@ HEADER = struct.Struct("<IIQ")
 Every version keeps this header and checksum, so that a newer entry can be told from a damaged one.
 """
 ALIGNMENT = 8
+COPY_BYTES = 4 << 20
+"""An array is copied in pieces of this size, between which the event loop can run."""
 _SCALARS = (str, int, float)
 
 
@@ -65,10 +67,10 @@ class Codec:
         return VERSION + len(self._upgrades)
 
     def encode(self, value: object) -> bytearray:
-        arrays = bytearray()
-        text = json.dumps(self._flatten(value, arrays)).encode()
+        content = bytearray()
+        text = json.dumps(self._flatten(value, content)).encode()
         text += b" " * (-len(text) % ALIGNMENT)
-        content = bytearray(HEADER.size) + text + arrays
+        content[:0] = bytes(HEADER.size) + text  # In front of the arrays, without a second copy of them.
         checksum = xxhash.xxh3_64_intdigest(memoryview(content)[HEADER.size :], seed=len(text))
         HEADER.pack_into(content, 0, self.version, len(text), checksum)
         return content
@@ -126,7 +128,9 @@ class Codec:
             return [record.tag, {name: self._flatten(item, arrays) for name, item in record.to_fields(value).items()}]
         if isinstance(value, np.ndarray):
             start = len(arrays)
-            arrays += np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+            raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+            for offset in range(0, len(raw), COPY_BYTES):
+                arrays += raw[offset : offset + COPY_BYTES]
             arrays += bytes(-len(arrays) % ALIGNMENT)
             return ["array", value.dtype.str, value.shape, start]
         if isinstance(value, list):

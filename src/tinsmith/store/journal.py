@@ -35,6 +35,8 @@ VALUE = "CAST(value AS BLOB)"
 """One flipped bit can make SQLite take a value for text."""
 RESERVE_KEPT = 0.25
 """The share of the disk's reserve that the journal leaves to the database."""
+MOST_BOUND_BYTES = 16 << 20
+"""sqlite3 copies a parameter under the interpreter's lock, so a larger value is written as a blob."""
 BENEATH = "(name = :name OR name > :name || ':' AND name < :name || ';')"
 
 
@@ -177,7 +179,16 @@ class Journal:
             if value is None:
                 execute("DELETE FROM entries WHERE name = ? AND kind = ?", key)
             else:
-                execute("REPLACE INTO entries VALUES (?, ?, ?)", (*key, self._codec.encode(value)))
+                self._replace(key, self._codec.encode(value))
+
+    def _replace(self, key: tuple[str, str], content: bytearray) -> None:
+        if len(content) <= MOST_BOUND_BYTES:
+            self._connection.execute("REPLACE INTO entries VALUES (?, ?, ?)", (*key, content))
+            return
+        row = self._connection.execute("REPLACE INTO entries VALUES (?, ?, zeroblob(?))", (*key, len(content)))
+        assert row.lastrowid is not None
+        with self._connection.blobopen("entries", "value", row.lastrowid) as blob:
+            blob.write(content)
 
     async def read(self, names: Iterable[str], kind: str) -> dict[str, Any]:
         """The stored entries of a kind at or beneath the names, oldest first for each name."""
