@@ -15,6 +15,7 @@ import argparse
 import asyncio
 import contextlib
 import multiprocessing
+import re
 import resource
 import statistics
 import tempfile
@@ -68,8 +69,7 @@ def time_heartbeats(url: str, parent: Connection) -> None:
     """In a process of its own, so that the busy client adds nothing to the times."""
     with httpx.Client(base_url=f"{url}/api/v1", trust_env=False, timeout=60) as http:
         session = http.post("create_session", json={}).json()
-        while True:
-            parent.recv()
+        while parent.recv() == "start":
             seconds = []
             while not seconds or not parent.poll(0.02):
                 started = time.perf_counter()
@@ -96,6 +96,9 @@ class Heartbeats:
         self._pipe.send("stop")
         return 1000 * np.array(self._pipe.recv())
 
+    def close(self) -> None:
+        self._pipe.send("close")
+
 
 def crowd(server: LocalServer, service: tinker.ServiceClient) -> None:
     creating = [service.create_lora_training_client(server.base_model, rank=8) for _ in range(TRAINERS)]
@@ -112,6 +115,7 @@ def crowd(server: LocalServer, service: tinker.ServiceClient) -> None:
     finished = [future.result() for future in samples + passes]
     print(f"crowd: {len(finished)} requests finished in {time.perf_counter() - started:.1f} s")
     times = heartbeats.stop()
+    heartbeats.close()
     median, tail = np.percentile(times, [50, 99])
     print(
         f"  {len(times)} heartbeats: median {median:.1f} ms, 99th percentile {tail:.1f} ms, most {times.max():.0f} ms"
@@ -164,7 +168,7 @@ def limits(server: LocalServer, only: str) -> None:
     slowest = 0.0
     largest = 0.0
     for name, send in worst_requests.REQUESTS.items():
-        if only not in name:
+        if not re.search(only, name):
             continue
         started = time.perf_counter()
         heartbeats.start()
@@ -176,6 +180,7 @@ def limits(server: LocalServer, only: str) -> None:
         print(f"  {name:42}{seconds:5.1f} s, server {megabytes:5.0f} MB, heartbeat {heartbeat:4.0f} ms; {outcome}")
         slowest = max(slowest, heartbeat)
         largest = max(largest, megabytes)
+    heartbeats.close()
     if "Traceback" in server.log.read_text():
         raise RuntimeError(f"The server logged an error:\n{server.log.read_text()}")
     print(f"limits: the server took at most {largest:.0f} MB, and a heartbeat at most {slowest:.0f} ms")
@@ -235,7 +240,7 @@ def main() -> None:
     )
     parser.add_argument("model")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--only", default="", help="of the worst requests, those with this in their name")
+    parser.add_argument("--only", default="", help="of the worst requests, those whose name matches this pattern")
     args, serve_flags = parser.parse_known_args()
     parts = set(args.parts)
     if "journal" in parts:

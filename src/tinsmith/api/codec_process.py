@@ -91,6 +91,7 @@ def _uncopied(argument: object) -> object:
 def _answer_next(connection: socket.socket) -> None:
     work, arguments = channel.receive(connection)
     arguments = [bytes(argument) if isinstance(argument, memoryview) else argument for argument in arguments]
+    answer: tuple[Any, Exception | None]
     try:
         answer = (work(*arguments), None)
     except Exception as error:

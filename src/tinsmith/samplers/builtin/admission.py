@@ -208,11 +208,11 @@ class Admission:
         # not in a small one for each slot that comes free.
         stocked = set()
         unfinished = []
-        for group in self._started:
-            if group.ready:
-                stocked.add(group.job.session)
+        for started in self._started:
+            if started.ready:
+                stocked.add(started.job.session)
             else:
-                unfinished.append(group)
+                unfinished.append(started)
         if self.is_shared and unfinished:
             # In every other step, sessions with nothing under way go ahead of a long prompt.
             self._newcomers_first = not self._newcomers_first
