@@ -1,5 +1,6 @@
 """What one tenant does, or is suspected of, costs the others nothing."""
 
+import asyncio
 from dataclasses import replace
 
 import numpy as np
@@ -7,8 +8,14 @@ import pytest
 
 from tests.engine.fake_worker import CRASH, HOLD
 from tests.engine.rig import ME, STEP, eventually, forward, job
+from tests.support.models import tiny_model
 from tinsmith.engine.outcomes import Sampled, Stepped
+from tinsmith.engine.sampling import snapshots
+from tinsmith.engine.sampling.limits import SequenceLimits
 from tinsmith.engine.training import passes, scoring
+from tinsmith.errors import UserError
+from tinsmith.families import read_description
+from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
 pytestmark = pytest.mark.anyio
 
@@ -48,6 +55,73 @@ async def test_a_suspect_is_not_blamed_for_what_runs_beside_it(rig):
     rig.switch("hold", False)
     assert isinstance(await rig.outcome(suspect), Sampled)
     assert "crashed" in (await rig.outcome(poison.request_id)).message
+
+
+async def test_the_worker_learns_whose_each_sample_is(rig, monkeypatch):
+    worker = rig.engine.runtime.worker
+    sent = []
+    monkeypatch.setattr(worker, "_send", lambda call, send=worker._send: (sent.append(call), send(call)))
+    await rig.sample(await rig.base_sampler())
+    async for _ in rig.engine.sampling.generate(ME, None, job()):
+        pass
+    assert [call.command.job.session for call in sent if call.is_sample] == [rig.session, ME]
+
+
+@pytest.mark.parametrize(("shared", "expected"), [(False, 12), (True, 4)])
+async def test_sessions_divide_the_queue_of_a_remote_sampler(shared, expected):
+    limits = SequenceLimits(12, shared)
+    inside = []
+
+    async def enter(session):
+        async with limits.enter(session, 1):
+            inside.append(session)
+            await asyncio.Event().wait()
+
+    tasks = [asyncio.create_task(enter(session)) for session in "abc" * 20]
+    await asyncio.sleep(0)
+    assert [inside.count(session) for session in "abc"] == [expected] * 3
+    for task in tasks:
+        task.cancel()
+
+
+async def test_checkpoints_wait_outside_the_worker_to_be_sampled_and_hold_up_no_other_session(idle_rig):
+    rig = idle_rig
+    await rig.start(adapter_memory_gb=4 * 3000e-9)  # Three of the fake worker's checkpoints.
+    model = await rig.model()
+    paths = [await rig.save(model, str(number), "sampler_weights") for number in range(12)]
+    samplers = [await rig.base_sampler(path) for path in paths[1:]]
+    rig.switch("hold", True)
+    backlog = [await rig.ask(sampler, job(HOLD)) for sampler in samplers * 2]
+    await eventually(lambda: len(rig.commands("Sample")) >= 3 * 2)
+    other = await rig.base_sampler(paths[0], session=await rig.engine.sessions.create(ME))
+    assert isinstance(await rig.sample(other), Sampled)
+    assert len(rig.commands("Sample")) == 3 * 2 + 1
+    assert rig.stat("resident_snapshots") <= 3 + snapshots.SPARE_ADAPTERS
+    rig.switch("hold", False)
+    assert all([isinstance(await rig.outcome(ticket.request_id), Sampled) for ticket in backlog])
+
+
+async def test_opening_many_checkpoints_at_once_loads_only_a_few(rig):
+    model = await rig.model()
+    paths = [await rig.save(model, str(number), "sampler_weights") for number in range(9)]
+    await rig.hold_worker()
+    samplers = await asyncio.gather(*map(rig.base_sampler, paths))
+    await eventually(lambda: len(rig.folders("snapshots")) == 9)
+    rig.switch("hold", False)
+    await rig.do(model, STEP)
+    assert len(rig.commands("LoadSnapshot")) <= snapshots.SPARE_ADAPTERS
+    assert [await rig.sampler_weight(sampler) for sampler in samplers] == [1] * 9
+
+
+async def test_adapters_in_training_are_bounded_in_bytes(idle_rig):
+    rig = idle_rig
+    shapes = trainable_shapes(read_description(tiny_model("qwen3")), ModelSpec(4))
+    await rig.start(adapter_memory_gb=2.5 * 24 * sum(map(np.prod, shapes.values())) / 1e9)
+    first, _, refusal = await asyncio.gather(*(rig.model() for _ in range(3)), return_exceptions=True)
+    assert isinstance(refusal, UserError) and "--adapter-memory-gb" in str(refusal)
+    await rig.model(rank=1)
+    await rig.outcome(await rig.engine.training.unload(ME, first))
+    await rig.model()
 
 
 def widened(request, width):

@@ -85,6 +85,9 @@ def command(
     allow_other_base: Annotated[
         bool, Option("--allow-other-base", help="Let what was trained on other base weights go on with these.")
     ] = False,
+    adapter_memory_gb: Annotated[
+        float | None, Option(min=0, help="Host memory for adapters; by default half.", rich_help_panel=LIMITS)
+    ] = None,
 ) -> None:
     """Serve a base model to clients of the Tinker SDK."""
     started = time.monotonic()
@@ -118,6 +121,7 @@ def command(
         gap_timeout=gap_timeout,
         replay_seconds=replay_seconds,
         snapshot_budget_gb=snapshot_budget_gb,
+        adapter_memory_gb=adapter_memory_gb,
         revision=revision,
         allow_other_base=allow_other_base,
     )

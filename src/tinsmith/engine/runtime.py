@@ -18,6 +18,7 @@ from tinsmith.engine.supervisor.worker import Worker
 from tinsmith.engine.tasks import Tasks
 from tinsmith.engine.training.dispatcher import Dispatcher
 from tinsmith.engine.training.driver import Driver
+from tinsmith.engine.training.memory import AdapterMemory
 from tinsmith.engine.training.passes import Passes
 from tinsmith.engine.training.publishing import Publisher
 from tinsmith.engine.training.recovery import Compactor, ReplayBudget
@@ -69,10 +70,11 @@ class Runtime:
             futures,
             journal,
             self.worker,
-            SequenceLimits(_sequences_per_session(settings)),
+            SequenceLimits(_sequences_per_session(settings), shared=settings.worker.vllm is not None),
             self._tasks,
             self._deaths,
             on_sample=lambda *sample: self.training.watch_sample(*sample),
+            weight_budget=min(settings.adapter_memory_bytes / 4, settings.snapshot_budget_gb * 1e9),
         )
 
         self._passes = Passes(self.worker)
@@ -105,6 +107,7 @@ class Runtime:
             budget=self._budget,
             tasks=self._tasks,
             new_driver=new_driver,
+            memory=AdapterMemory(arch, settings.adapter_memory_bytes),
         )
 
     def _worker_lost(self) -> None:

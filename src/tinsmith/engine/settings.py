@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from tinsmith.protocol.settings import WorkerSettings
 
 
@@ -28,3 +30,11 @@ class EngineSettings:
     """The branch, tag or commit of a base model on the hub."""
     allow_other_base: bool = False
     """Whether checkpoints and sessions may go on over other base weights than they were trained on."""
+    adapter_memory_gb: float | None = None
+    """The host memory for adapters in training. Those being sampled get a quarter as much. `None` is half of all."""
+
+    @property
+    def adapter_memory_bytes(self) -> float:
+        if self.adapter_memory_gb is None:
+            return psutil.virtual_memory().total / 2
+        return self.adapter_memory_gb * 1e9

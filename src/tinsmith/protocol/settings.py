@@ -40,7 +40,7 @@ class BackendConfig(BaseModel):
     train_micro_batch_size: PositiveInt | None = None
     sample_max_num_sequences: PositiveInt | None = None
     max_lora_adapters: PositiveInt | None = None
-    """How many adapters stay on the device. Further ones wait in host memory; none is refused."""
+    """How many adapters stay on the device. Further ones wait in host memory, within `--adapter-memory-gb`."""
     max_lora_rank: PositiveInt = 256
     enforce_eager: bool = False
     num_processes: PositiveInt | None = None

@@ -163,8 +163,8 @@ class Samplers:
         await self._journal.write({(name, SAMPLER): sampler})
         self._sessions.admit(owner, session_id)  # It may have ended meanwhile.
         self.add(sampler)
-        if path and not self._snapshots.is_resident(self.own_snapshot(sampler)):
-            self._snapshots.load(self.own_snapshot(sampler))
+        if path:
+            self._snapshots.prefetch(self.own_snapshot(sampler))
         return name
 
     async def named_snapshot(self, owner: str, path: str) -> Snapshot:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import sys
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -13,7 +14,7 @@ from tinsmith.engine.futures import Futures
 from tinsmith.engine.outcomes import Failure, Outcome, Sampled
 from tinsmith.engine.requests import Layout, Rejected
 from tinsmith.engine.sampling.feeds import Client, Feeds
-from tinsmith.engine.sampling.limits import SequenceLimits
+from tinsmith.engine.sampling.limits import SequenceLimits, WeightLimits
 from tinsmith.engine.sampling.samplers import Sampler, Samplers
 from tinsmith.engine.sampling.snapshots import KEEP_THEM, Snapshot, Snapshots
 from tinsmith.engine.sampling.stability import TOP_K, StabilityRecords
@@ -75,6 +76,7 @@ class Sampling:
         tasks: Tasks,
         deaths: ServerDeaths | None = None,
         on_sample: Callable[[Sampler, SampleJob, asyncio.Task[SampleResult]], None] = lambda *_: None,
+        weight_budget: float = math.inf,
     ) -> None:
         self._arch = arch
         self._sessions = sessions
@@ -85,6 +87,7 @@ class Sampling:
         self._journal = journal
         self._worker = worker
         self._limits = windows
+        self._weight_limits = WeightLimits(snapshots, weight_budget)
         self._tasks = tasks
         self._on_sample = on_sample
         self._deaths = deaths or ServerDeaths(journal)
@@ -172,7 +175,7 @@ class Sampling:
     ) -> asyncio.Task[SampleResult]:
         """Start a job, which counts as queued and keeps its snapshot from now until it ends."""
         snapshot = self._snapshots.all.get(job.snapshot or "")
-        size = job.prompt.nbytes
+        size = job.prompt.nbytes + sum(map(len, job.stop_strings))
         if job.scoring and job.scoring.targets is not None:
             size += job.scoring.targets.nbytes
         self.queued[tenant] += 1
@@ -219,7 +222,12 @@ class Sampling:
         if job.snapshot and not snapshot:
             raise UserError(f"This sampler's weights were evicted; {KEEP_THEM}.")
         crash_record = CrashRecord()
-        async with self._limits.enter((tenant, job.snapshot), job.num_samples), self._watch(recovered_as, snapshot):
+        job = replace(job, session=tenant)
+        async with (
+            self._weight_limits.enter(tenant, snapshot),
+            self._limits.enter((tenant, job.snapshot), job.num_samples),
+            self._watch(recovered_as, snapshot),
+        ):
             while True:
                 if snapshot:
                     await self._snapshots.make_resident(snapshot)

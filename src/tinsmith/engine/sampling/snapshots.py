@@ -48,6 +48,8 @@ class Snapshot:
     loading: asyncio.Task[Exception | None] | None = None
     crash_record: CrashRecord = field(default_factory=CrashRecord)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+    held_back: int = 0
+    """Those of its `users` that wait for other weights to make room. It need not be in the worker for them."""
 
 
 class Snapshots:
@@ -150,6 +152,14 @@ class Snapshots:
             else:
                 raise UserError(f"This sampler's weights, from {snapshot.model_id}, {snapshot.loss}; {KEEP_THEM}.")
 
+    def prefetch(self, snapshot: Snapshot) -> None:
+        """Start to copy and load a checkpoint that nobody has sampled yet, as far as there is room."""
+        disk_bytes = sum(other.size for other in self.all.values())
+        if snapshot.loading is None and not self.is_resident(snapshot) and disk_bytes <= self._budget:
+            loads = sum(other.loading is not None for other in self.all.values())
+            self.acquire(snapshot)
+            snapshot.loading = self._tasks.spawn(self._load(snapshot, into_worker=loads < SPARE_ADAPTERS))
+
     def load(self, snapshot: Snapshot) -> asyncio.Task[Exception | None]:
         """Start to bring it into the worker, once for all who wait."""
         if snapshot.loading is None:
@@ -157,11 +167,13 @@ class Snapshots:
             snapshot.loading = self._tasks.spawn(self._load(snapshot))
         return snapshot.loading
 
-    async def _load(self, snapshot: Snapshot) -> Exception | None:
+    async def _load(self, snapshot: Snapshot, into_worker: bool = True) -> Exception | None:
         try:
             if snapshot.source and not snapshot.size:
                 await self._checkpoints.fetch(snapshot.source, self._folder(snapshot))
                 snapshot.size = _size_of(self._folder(snapshot))
+            if not into_worker:
+                return None
             life = self._worker.restarts
             await self._worker.call(LoadSnapshot(snapshot.id, self._folder(snapshot)), snapshot.crash_record).value()
             snapshot.worker_life = life
@@ -186,7 +198,12 @@ class Snapshots:
         newest = set(self._newest.values())
         older = [snapshot for snapshot in self._idle() if snapshot not in newest]
         self._trim_disk(older)
-        resident = [snapshot for snapshot in older if self.is_resident(snapshot)]
+        held_back = [
+            snapshot
+            for snapshot in self.all.values()
+            if snapshot.size and 0 < snapshot.users == snapshot.held_back and snapshot not in newest
+        ]
+        resident = [snapshot for snapshot in older + held_back if self.is_resident(snapshot)]
         adapters = [snapshot for snapshot in resident if not snapshot.full]
         full_models = [snapshot for snapshot in resident if snapshot.full]
         for snapshot in adapters[:-SPARE_ADAPTERS] + full_models[:-SPARE_FULL]:

@@ -21,6 +21,7 @@ from tinsmith.engine.tasks import Tasks
 from tinsmith.engine.training.dispatcher import OnUnload
 from tinsmith.engine.training.driver import Driver
 from tinsmith.engine.training.job import Job, RequestState
+from tinsmith.engine.training.memory import AdapterMemory
 from tinsmith.engine.training.publishing import Publisher
 from tinsmith.engine.training.recorder import Recorder, recover_recorders
 from tinsmith.engine.training.recovery import ReplayBudget
@@ -64,8 +65,10 @@ class Training:
         budget: ReplayBudget,
         tasks: Tasks,
         new_driver: Callable[[Tenant, OnUnload], Driver],
+        memory: AdapterMemory,
     ) -> None:
         self._settings = settings
+        self._memory = memory
         self._sessions = sessions
         self._futures = futures
         self._records = records
@@ -79,6 +82,8 @@ class Training:
         self._tasks = tasks
         self._new_driver = new_driver
         self._creating: dict[str, asyncio.Task[None]] = {}
+        self._new_specs: dict[str, ModelSpec] = {}
+        """Of the models that are being created."""
         self._closing: set[str] = set()
         self._unreadable: dict[str, str] = {}
         """The models whose logs cannot be read, with the cause."""
@@ -181,6 +186,7 @@ class Training:
         is_repeat = model_id in self.models or model_id in self._creating or request_id in self._futures
         if not is_repeat:
             self._require_supported(spec)
+            self._memory.require_room(spec, [*self._new_specs.values(), *(log.origin.spec for log in self.logs)])
             run = Run(
                 id=model_id,
                 owner=owner,
@@ -190,6 +196,7 @@ class Training:
                 spec=spec,
                 user_metadata=metadata,
             )
+            self._new_specs[model_id] = spec
             self._creating[model_id] = self._tasks.spawn(self._create(run, first))
         if model_id in self._creating:
             await asyncio.shield(self._creating[model_id])
@@ -218,6 +225,7 @@ class Training:
             self._start_driver(log, Recorder(activity, self._runs, self._journal))
         finally:
             del self._creating[run.id]
+            del self._new_specs[run.id]
 
     def _require_readable(self, model_id: str) -> None:
         if model_id in self._unreadable:
