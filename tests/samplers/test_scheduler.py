@@ -309,6 +309,15 @@ def test_a_small_sample_does_not_wait_for_the_backlogs_of_other_sessions(backlog
     assert plain(ended[-1]) == plain(finish(toy()[0], [small])[0])
 
 
+def test_a_reply_does_not_wait_for_a_batch_of_other_sessions_prefill_at_every_token():
+    sampler, runner = toy(prefill_tokens=16, pages=800)
+    sampler.submit(0, job(max_tokens=18, session="small"))
+    sampler.submit(1, job("a", length=700, session="busy"))
+    while 0 not in dict(sampler.step()):
+        pass
+    assert runner.prefilled == 2 * 16
+
+
 def test_sessions_get_equal_shares_of_the_batch_and_keep_them():
     sampler, runner = toy(max_sequences=12, pages=2000)
     for first, (session, snapshot) in enumerate([("ada", None), ("bob", "a"), ("eve", "b")]):

@@ -13,6 +13,9 @@ from tinsmith.samplers.builtin.jobs import Job, Sequence
 from tinsmith.samplers.builtin.runner import BASE, PrefillChunk, Runner
 from tinsmith.samplers.builtin.running import RunningBatch
 
+DECODE_STEPS_PER_PREFILL = 8
+"""A full batch of prefill takes far longer than a decode step, so a session that only decodes gets several of those."""
+
 
 @dataclass(eq=False)
 class SequenceGroup:
@@ -59,6 +62,7 @@ class Admission:
         self._jobs: Counter[str] = Counter()
         """How many open jobs each session has, if it has any."""
         self._newcomers_first = False
+        self._decode_steps_owed = 0
         self.refused: str | None = None
         """The session whose next group found no room in the cache at the last attempt to start one."""
 
@@ -129,7 +133,14 @@ class Admission:
 
     def prefill(self) -> list[tuple[Job, PromptScores]]:
         """Run one batch of prefill chunks, and return the prompt scores that came of it."""
+        if self._decode_steps_owed and self._a_session_only_decodes():
+            self._decode_steps_owed -= 1
+            self.refused = None
+            return []
         chunks = self._plan()
+        self._decode_steps_owed = 0
+        if self.is_shared and sum(len(chunk.tokens) for chunk in chunks.values()) == self._limits.prefill_tokens:
+            self._decode_steps_owed = DECODE_STEPS_PER_PREFILL
         if not chunks:
             return []
         groups = sorted(chunks, key=lambda group: group.job.snapshot.handle)
@@ -183,6 +194,10 @@ class Admission:
             self._cache.fork(self._started[group], slot)
         else:
             self._cache.move(self._started.pop(group), slot)
+
+    def _a_session_only_decodes(self) -> bool:
+        prefilling = {key.session for key in self._waiting} | {group.job.session for group in self._started}
+        return any(session not in prefilling for session in self._running.by_session)
 
     def _plan(self) -> dict[SequenceGroup, PrefillChunk]:
         """The next chunk of as many groups as the token budget allows. All run on the same base weights."""
