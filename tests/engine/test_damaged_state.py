@@ -174,3 +174,10 @@ async def test_a_damaged_database_refuses_the_start_until_its_owner_accepts_it(r
     await rig.start()
     await rig.kill_server()
     assert await rig.weight(model) == 3
+
+
+async def test_a_refused_start_keeps_a_log_in_which_no_commit_is_whole(rig, model):
+    log = rig.state / "tinsmith.db-wal"
+    with pytest.raises(UserError, match="is damaged"):
+        await rig.kill_server(lambda: log.write_bytes(log.read_bytes()[:100]))
+    assert log.stat().st_size == 100

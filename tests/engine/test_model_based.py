@@ -12,6 +12,7 @@ import itertools
 import os
 import random
 import re
+import shutil
 import sqlite3
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -33,6 +34,7 @@ from tinsmith.engine.supervisor import server_deaths, worker
 from tinsmith.engine.training import recovery, request_log
 from tinsmith.errors import UserError
 from tinsmith.protocol import commands
+from tinsmith.store import database
 from tinsmith.store.errors import StoreError
 from tinsmith.store.journal import Journal
 from tinsmith.weights.parameters import ModelSpec
@@ -405,8 +407,17 @@ def quick_starts(shared_statements):
         gc.unfreeze()
 
 
+@pytest.fixture(scope="module")
+def migrated_database(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("migrated")
+    database.Database(folder, None).close()
+    return folder
+
+
 @pytest.mark.parametrize("seed", [*SEEDS, *LONG_SEEDS])
-async def test_every_outcome_is_that_of_an_unbroken_run_and_nothing_is_left(idle_rig, seed, monkeypatch, caplog):
+async def test_every_outcome_is_that_of_an_unbroken_run_and_nothing_is_left(
+    idle_rig, migrated_database, seed, monkeypatch, caplog
+):
     rig, rng = idle_rig, random.Random(seed)
     world = World(rig, random.Random(rng.random()), caplog)
     monkeypatch.setattr(worker, "WorkerProcess", world.new_worker)
@@ -416,6 +427,7 @@ async def test_every_outcome_is_that_of_an_unbroken_run_and_nothing_is_left(idle
     monkeypatch.setattr(snapshots, "SPARE_ADAPTERS", 1)
     monkeypatch.setattr(core, "TICK_SECONDS", rng.choice([0.02, 0.1]))
     monkeypatch.setattr(core, "STORE_SECONDS", rng.choice([0.1, 1, 1]))
+    shutil.copytree(migrated_database, rig.state)
     await rig.start(replay_seconds=rng.choice([0, 60]))
     tenants = [Tenant(world, random.Random(rng.random())) for _ in range(TENANTS)]
     async with asyncio.TaskGroup() as group:

@@ -124,13 +124,29 @@ def _damaged(what: str, path: Path, cause: str) -> DamagedError:
 
 @contextlib.contextmanager
 def _untouched(path: Path) -> Iterator[sqlite3.Connection]:
-    """A connection that sees every commit, and neither writes nor makes nor removes a file."""
+    """A connection that sees every commit, and leaves every file as it was."""
     options = "immutable=1"
     if _size_of(_log_of(path)):
         options = "mode=ro&vfs=unix-none"
-    with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True)) as connection:
+    uri = f"{path.absolute().as_uri()}?{options}"
+    with _kept(_log_of(path)), contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
         connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # The log's index then stays in memory.
         yield connection
+
+
+@contextlib.contextmanager
+def _kept(log: Path) -> Iterator[None]:
+    """Even a reader removes a log in which it finds no whole commit. A second link brings that back."""
+    link = log.with_suffix(".kept")
+    with contextlib.suppress(OSError):  # There is no log, or the file system has no links.
+        link.unlink(missing_ok=True)
+        link.hardlink_to(log)
+    try:
+        yield
+    finally:
+        if link.exists() and not log.exists():
+            link.rename(log)
+        link.unlink(missing_ok=True)
 
 
 def _log_of(path: Path) -> Path:
