@@ -74,6 +74,8 @@ class Dispatcher:
                 attempt.replay_cost.bytes += job.size
             await attempt.guard(job, partial(self._start, job))
             if not attempt.aborted.is_set() and self._compactor.is_due(attempt):
+                await attempt.wait_until_computed()
+                self._recorder.keep_open_step()
                 await self._compactor.compact(attempt)
 
     async def _restore_origin(self) -> None:

@@ -41,8 +41,8 @@ class OpenStep:
 class Recorder:
     """Gathers the figures of one model's passes and samples, and adds them to its run with each optimiser step.
 
-    What it learns from a request goes into the journal ahead of the mark that the request has finished. So after a
-    crash, a request has either been recorded, and its replay is passed over, or it runs again and is recorded then.
+    Whatever a replay would not give again goes into the journal, ahead of the mark that its request has finished. So
+    after a crash, a request either has been recorded, and its replay is passed over, or is recorded as it runs again.
     """
 
     def __init__(self, activity: Activity, runs: Runs, journal: Journal, open_step: OpenStep | None = None) -> None:
@@ -82,6 +82,12 @@ class Recorder:
         elif request.examples.loss == "cross_entropy":
             self._remember_forward(request)
         self._open.seq = seq
+        replay_repeats_all = request.backward and "time/sampling" not in self._open.sums
+        if not replay_repeats_all:
+            self.keep_open_step()
+
+    def keep_open_step(self) -> None:
+        """Write it to the journal. A recovery checkpoint needs this, as the passes before one are never replayed."""
         as_of_now = replace(self._open, sums=dict(self._open.sums), forwards=dict(self._open.forwards))
         self._journal.write_later({(self.activity.run_id, OPEN_STEP): as_of_now})
 
@@ -144,15 +150,14 @@ class Recorder:
         )
         self._open = OpenStep(seq)
         self._began = ended
-        run_id = self.activity.run_id
-        self._journal.write_later({(f"{run_id}:{seq}", STEP): record, (run_id, OPEN_STEP): None})
+        # An open step that is left in the journal is older than this one, and so is ignored.
+        self._journal.write_later({(f"{self.activity.run_id}:{seq}", STEP): record})
         _add_step(self._runs, self._journal, self.activity, record)
 
     async def record_load(self, seq: int, owner: str, path: str) -> None:
         """A load drops the gradients so far. Before the first step, it makes this run go on from the checkpoint's."""
         if not self.has_recorded(seq):
             self._open = OpenStep(seq)
-            self._journal.write_later({(self.activity.run_id, OPEN_STEP): OpenStep(seq)})
         if self.activity.history.steps:
             return
         try:
