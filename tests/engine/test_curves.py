@@ -1,10 +1,12 @@
 """A run's curves across crashes and resumes, and their thinning."""
 
+import os
+import signal
 
 import numpy as np
 import pytest
 
-from tests.engine.rig import ME, STEP, STRANGER, forward
+from tests.engine.rig import ME, STEP, STRANGER, eventually, forward
 from tinsmith.engine import core
 from tinsmith.engine.catalog.thinning import thin
 from tinsmith.engine.requests import Load, SaveCheckpoint
@@ -128,6 +130,16 @@ async def test_a_resumed_run_keeps_its_name_and_steps_unless_it_is_anothers(rig)
     await crash(rig)
     await rig.do(loaded, Load(path, True), forward([1]), STEP)  # Going back in mid-run renumbers nothing.
     assert await curve(rig, loaded, "step_tokens") == {3: 1, 4: 1}
+
+
+async def test_the_silence_of_a_hung_worker_is_reported(rig):
+    await rig.model()
+    worker = rig.commands("Start")[-1][0]
+    os.kill(worker, signal.SIGSTOP)
+    await eventually(lambda: rig.stat("worker_silent_seconds") > 2)
+    os.kill(worker, signal.SIGCONT)
+    await rig.model()
+    assert rig.stat("worker_silent_seconds") < 2
 
 
 def thinned(values, **options):

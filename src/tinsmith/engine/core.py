@@ -161,7 +161,8 @@ class Engine:
     def stats(self) -> dict[str, float]:
         """Counters, whose names end in `_total`, then queue depths and the worker's gauges."""
         active_sessions = sum(session.status == "active" for session in self.sessions.live.values())
-        return {**self.runtime.counters(), "sessions": active_sessions, **self.runtime.gauges()}
+        gauges = {"sessions": active_sessions, "worker_silent_seconds": self.runtime.worker.silence}
+        return self.runtime.counters() | gauges | self.runtime.gauges()
 
     async def drain(self) -> None:
         """Refuse new work, and give what was acknowledged some time. The rest stays in the journal."""
