@@ -16,6 +16,23 @@ const AXES = {
   time: { spell: duration, incrs: [...CLOCK_STEPS, ...WHOLE_STEPS.map((days) => 86400 * days)] },
 };
 
+/** uPlot's own logarithmic axis spans whole powers of ten, and rules every digit between them. */
+const LOG_SCALE = { distr: 3, range: (_, low, high) => (low === null ? [1, 10] : [low / 1.15, high * 1.15]) };
+const LOG_AXIS = { splits: (_, __, low, high) => logTicks(low, high), filter: (_, ticks) => ticks };
+const PLAIN_SCALE = { range: (_, low, high) => (low || high ? uPlot.rangeNum(low, high, 0.1, true) : [0, 1]) };
+
+function logTicks(low, high) {
+  const powers = Math.log10(high) - Math.log10(low);
+  let digits = [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8];
+  if (powers > 0.8) digits = powers > 2.5 ? [1] : [1, 2, 5];
+  const stride = Math.ceil(powers / 6) || 1;
+  const ticks = [];
+  for (let power = Math.floor(Math.log10(low)); power <= Math.min(308, Math.log10(high)); power += stride) {
+    ticks.push(...digits.map((digit) => digit * 10 ** power));
+  }
+  return ticks.filter((tick) => tick >= low && tick <= high);
+}
+
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
 /**
@@ -81,8 +98,9 @@ export class Chart {
   }
 
   #options(series) {
+    const { log } = this.#look;
     const { spell, incrs } = AXES[this.#look.x];
-    const axis = { stroke: colour("muted"), font: FONT, ticks: { show: false }, gap: 3 };
+    const axis = { stroke: colour("muted"), font: FONT, ticks: { show: false }, gap: 6 };
     const grid = { stroke: colour("rule"), width: 1 };
     const labels = (spelling) => (_, ticks) => ticks.map((tick) => (tick === null ? "" : spelling(tick)));
     return {
@@ -90,10 +108,10 @@ export class Chart {
       padding: [8, 18, 0, 0],
       legend: { show: false },
       series: [{}, ...series],
-      scales: { x: { time: false, range: (plot) => this.#range(plot.data[0]) }, y: { distr: this.#look.log ? 3 : 1 } },
+      scales: { x: { time: false, range: (plot) => this.#range(plot.data[0]) }, y: log ? LOG_SCALE : PLAIN_SCALE },
       axes: [
         { ...axis, grid: { show: false }, size: 24, space: 60, incrs, values: labels(spell) },
-        { ...axis, grid, size: 52, values: labels(number) },
+        { ...axis, grid, size: 56, values: labels(number), ...(log && LOG_AXIS) },
       ],
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 5 }, sync: SHARED_POINTER },
       hooks: { setCursor: [() => this.#showValues()], setSelect: [(plot) => this.#zoom(plot)] },

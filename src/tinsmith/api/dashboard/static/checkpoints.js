@@ -47,7 +47,7 @@ function row(checkpoint, withRun) {
     {},
     cell("name", element("b", {}, checkpoint.name), path, chips(checkpoint.user_metadata)),
     withRun && cell("run", run, muted(checkpoint.base_model)),
-    cell("number", checkpoint.step === null ? "–" : whole(checkpoint.step)),
+    cell("number step", checkpoint.step === null ? "–" : whole(checkpoint.step)),
     cell("", checkpoint.checkpoint_type, checkpoint.public && ", public"),
     cell("number", bytes(checkpoint.size_bytes)),
     cell("", moment(checkpoint.time), checkpoint.expires_at && muted(`expires ${moment(checkpoint.expires_at)}`)),

@@ -18,13 +18,16 @@ function state(run) {
   return element("div", {}, badge(run), tone === "bad" && element("p", { className: "reason", title: why }, why));
 }
 
+/** Without its organisation or folder. */
+const baseModel = (run) => element("span", { title: run.base_model }, run.base_model.split("/").findLast(Boolean));
+
 /** Each has the `key` that the server sorts it by. */
 const FIXED_COLUMNS = [
   { key: "status", title: "State", cell: state },
   { key: "step", title: "Step", className: "number", cell: (run) => whole(run.step) },
   { key: "last_step", title: "Last step", cell: (run) => when(run.last_step) },
   { key: "created", title: "Started", cell: (run) => when(run.created) },
-  { key: "base_model", title: "Base model", className: "model", cell: (run) => run.base_model },
+  { key: "base_model", title: "Base model", className: "model", cell: baseModel },
 ];
 
 /** The column of `figure:NAME` or `metadata:KEY`. */
@@ -59,7 +62,7 @@ function row(run, columns, selector) {
     "tr",
     {},
     element("td", { className: "choice" }, selector(run)),
-    element("td", { className: "name" }, name, ...labels(run), chips(Object.fromEntries(others))),
+    element("td", { className: "name" }, name, run.resumed_from && muted("resumed"), ...labels(run), chips(Object.fromEntries(others))),
     ...columns.map(({ cell, className = "" }) => element("td", { className }, cell(run))),
     element("td", {}, editButton(run)),
   );

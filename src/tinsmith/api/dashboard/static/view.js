@@ -25,7 +25,8 @@ export function pin(changes) {
       settings.set(name, value);
     }
   }
-  history.replaceState(null, "", address(path || "runs", settings));
+  const wanted = address(path || "runs", settings);
+  if (wanted !== location.hash) history.replaceState(null, "", wanted);
 }
 
 export function change(changes) {
