@@ -286,6 +286,7 @@ BACKLOGS = {
     "many requests": (40, dict(max_tokens=60), {}),
     "large groups": (2, dict(max_tokens=60, num_samples=64), {}),
     "a full cache": (40, dict(length=40, max_tokens=60), dict(pages=100)),
+    "prompts of two chunks": (20, dict(length=30, max_tokens=1), dict(prefill_tokens=16)),
     "long prompts": (4, dict(length=700, max_tokens=1), dict(pages=800, prefill_tokens=16)),
 }
 

@@ -295,11 +295,12 @@ class Admission:
     def _next_queue(self, keys: list[QueueKey], session_loads: Counter[str], load: Counter[int]) -> QueueKey | None:
         """The one whose session, and then whose snapshot, has the fewest sequences under way. `load` is by snapshot.
 
+        Of two sessions with equally many, the one with fewer jobs goes first.
         If that would be one snapshot too many, those in use may each start a whole batch, and must then make way.
         """
 
-        def under_way(key: QueueKey) -> tuple[int, int]:
-            return session_loads[key.session], load[key.snapshot]
+        def under_way(key: QueueKey) -> tuple[int, int, int]:
+            return session_loads[key.session], self._jobs[key.session], load[key.snapshot]
 
         first = min(keys, key=under_way)
         in_use = {*load, first.snapshot} - {BASE}
