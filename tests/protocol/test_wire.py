@@ -123,8 +123,8 @@ def wide(length, width, filled_rows):
 
 
 def test_padding_stays_in_proportion_to_what_was_sent():
-    uneven = [wide(1, 16_384, 1), *[plain(1)] * 2047]
-    with pytest.raises(UserError, match=r"Datum 0: target_tokens has 16384 columns, but .* may have \d{3,4}\."):
+    uneven = [wide(1, 8192, 1), *[plain(1)] * 2047]
+    with pytest.raises(UserError, match=r"Datum 0: target_tokens has 8192 columns, but .* may have \d{3,4}\."):
         passes.read_pass(bodies.parse_pass(encoded(uneven)), ARCH)
     distillation = passes.read_pass(bodies.parse_pass(encoded([wide(64, 128, 1)] * 200)), ARCH)
     assert distillation.examples.targets.size == 200 * 64 * 128 > limits.FREE_CELLS
