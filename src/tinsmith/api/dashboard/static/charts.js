@@ -12,7 +12,8 @@ const darkScheme = matchMedia("(prefers-color-scheme: dark)");
 /** By the name of their figure: the `chart`, whether it is `inView`, the `curves` that it has and what it has `drawn`. */
 const panels = new Map();
 const groups = new Map(GROUPS.map((title) => [title, addGroup(title)]));
-const viewport = new IntersectionObserver(noteVisibility, { rootMargin: "300px" });
+let chosenRuns = [];
+const viewport = new IntersectionObserver(noteVisibility, { rootMargin: "100px" });
 
 function addGroup(title) {
   const grid = element("div", { className: "grid" });
@@ -25,7 +26,8 @@ function noteVisibility(entries) {
     const panel = panels.get(target.dataset.figure);
     if (panel) panel.inView = isIntersecting;
   }
-  if (entries.some((entry) => entry.isIntersecting)) refresh();
+  // A failure is left to the page's next refresh, which reports it.
+  if (entries.some((entry) => entry.isIntersecting)) refreshPanels().catch(() => {});
 }
 
 function currentLook() {
@@ -88,6 +90,11 @@ async function refreshPanel(name, panel, runs, look) {
   );
 }
 
+function refreshPanels() {
+  const look = currentLook();
+  return Promise.all([...panels].map(([name, panel]) => refreshPanel(name, panel, chosenRuns, look)));
+}
+
 function customLossNote(runs) {
   const names = runs.filter((run) => run.loss_fn === "custom").map((run) => `“${run.name}”`);
   if (!names.length) return null;
@@ -103,7 +110,8 @@ export async function refreshCharts(runs) {
   $("#reset-zoom").disabled = look.start === null && look.stop === null;
   show($("#chart-notes"), customLossNote(runs), runs.length > 0 && !figures.length && empty("No steps yet."));
   arrange(figures);
-  await Promise.all([...panels].map(([name, panel]) => refreshPanel(name, panel, runs, look)));
+  chosenRuns = runs;
+  await refreshPanels();
 }
 
 $("#reset-zoom").onclick = () => zoom(null, null);
