@@ -79,7 +79,9 @@ _QUERY = sa.select(
 def overviews(sql: Transaction, owner: str, *conditions: sa.ColumnElement[bool]) -> list[RunOverview]:
     """The owner's runs, the newest first."""
     query = _QUERY.where(Run.owner == owner, *conditions).order_by(Run.created.desc(), Run.id.desc())
-    return [_overview(dict(row)) for row in sql.execute(query).mappings()]
+    result = sql.execute(query)
+    names = list(result.keys())
+    return [_overview(dict(zip(names, row, strict=True))) for row in result.all()]
 
 
 def overview(sql: Transaction, owner: str, run_id: str) -> RunOverview:
