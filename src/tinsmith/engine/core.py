@@ -23,6 +23,7 @@ from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Journal
 from tinsmith.store.opening import inspect, making_room, open_journal
+from tinsmith.weights.architecture import Architecture, read_architecture
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.5
@@ -54,7 +55,7 @@ class Engine:
                 journal = open_journal(state, db, CODEC, journal_damage)
                 opened.callback(journal.close)
             self.folder, identity = pin_base_model(settings, db, state.journal_id)
-            self.architecture = read_description(self.folder)
+            self.arch = read_description(self.folder)
             settings = replace(settings, worker=replace(settings.worker, base_identity=identity))
             self._assemble(settings, state, db, blobs, journal)
             self._opened = opened.pop_all()
@@ -80,13 +81,13 @@ class Engine:
             blobs,
             state,
             self.base_model,
-            self.architecture,
+            self.arch,
             settings.worker.base_identity,
             settings.allow_other_base,
         )
         self.runtime = Runtime(
             settings,
-            arch=self.architecture,
+            arch=self.arch,
             state=state,
             journal=journal,
             sessions=self.sessions,
@@ -118,6 +119,11 @@ class Engine:
     async def wait_until_ready(self) -> Capabilities:
         """Raises `UserError` if the first worker cannot start."""
         return await self.runtime.worker.wait_until_started()
+
+    @property
+    def architecture(self) -> Architecture:
+        """`arch` as one flat record, for users' scripts."""
+        return read_architecture(self.folder)
 
     @property
     def ready(self) -> bool:

@@ -25,7 +25,7 @@ async def list_models(call: Caller) -> Response:
     """`prompt` is how the playground can talk to a model: "chat", "text", or not at all."""
     engine = call.engine
     prompt = None
-    if not engine.architecture.classifier:
+    if not engine.arch.classifier:
         prompt = await asyncio.to_thread(_prompt_form, engine.folder)
     return reply({"models": [{"name": engine.base_model, "prompt": prompt}]})
 

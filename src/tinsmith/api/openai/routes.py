@@ -109,7 +109,7 @@ def _read(
 
 async def _receive(call: Call, kind: type[AnyRequest]) -> tuple[AnyRequest, list[SampleJob] | UserError]:
     engine = call.engine
-    model = engine.folder, engine.architecture, engine.sampling.max_tokens
+    model = engine.folder, engine.arch, engine.sampling.max_tokens
     async with call.receive(limits.JSON_BYTES) as body:
         if len(body) > THREAD_JSON_BYTES:
             return await call.decode(_read, body, kind, *model)

@@ -43,7 +43,7 @@ def _read(body: bytes, arch: ModelDescription, context: int) -> tuple[SampleTurn
 async def sample(call: Caller) -> Response:
     sampling = call.engine.sampling
     async with call.receive(limits.JSON_BYTES) as body:
-        turn, job, layout = await call.decode(_read, body, call.engine.architecture, sampling.max_tokens)
+        turn, job, layout = await call.decode(_read, body, call.engine.arch, sampling.max_tokens)
         record = bool(turn.record_stability_info)
         accepted = await sampling.submit(
             call.owner, turn.sampling_session_id, turn.seq_id, job, record=record, layout=layout

@@ -72,7 +72,7 @@ async def client_dynamic_config(call: Caller) -> Response:
 
 @router.get("/get_server_capabilities")
 async def get_server_capabilities(call: Caller) -> Response:
-    architecture = call.engine.architecture
+    architecture = call.engine.arch
     model = {
         "model_name": call.engine.base_model,
         "max_context_length": architecture.context_length,

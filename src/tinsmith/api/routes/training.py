@@ -63,7 +63,7 @@ def _json_forward(body: bytes, arch: ModelDescription, backward: bool) -> Forwar
 
 
 async def _submit_forward(call: Call, backward: bool) -> Response:
-    arch = call.engine.architecture
+    arch = call.engine.arch
     if "protobuf" not in call.request.headers.get("content-type", ""):
         async with call.receive(limits.JSON_BYTES) as body:
             return await _submit_json(call, body, partial(_json_forward, arch=arch, backward=backward))
@@ -154,7 +154,7 @@ async def get_info(call: Caller) -> Response:
     model_id = (await call.read(requests.OfModel)).model_id
     spec = call.engine.training.spec(call.owner, model_id)
     name = call.engine.base_model
-    model_data = {"model_name": name, "tokenizer_id": name, "arch": call.engine.architecture.family}
+    model_data = {"model_name": name, "tokenizer_id": name, "arch": call.engine.arch.family}
     lora = {"is_lora": spec.is_lora, "lora_rank": spec.rank or None}
     return reply({"model_id": model_id, "model_name": name, "model_data": model_data, **lora})
 
