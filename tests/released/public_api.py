@@ -51,6 +51,8 @@ def parameters(value):
         return None
     if not value.__module__.startswith("tinsmith") or getattr(value, "_is_protocol", False):
         return None
+    if getattr(value, "model_config", {}).get("defer_build"):
+        return ["**"]  # pydantic gives it a signature only at its first use. Its fields are listed as members.
     found = []
     for parameter in inspect.signature(value).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
