@@ -224,7 +224,10 @@ async def test_any_damage_ends_in_the_right_answers_or_a_named_failure(
     original = rig.folder / "original"
     if death == "stopped":
         await rig.stop()
-    await rig.kill_server(lambda: shutil.copytree(rig.state, original))
+        shutil.copytree(rig.state, original)
+        await rig.start()
+    else:
+        await rig.kill_server(lambda: shutil.copytree(rig.state, original))
     expected = await story.answers()
     assert not [answer for answer in expected.values() if isinstance(answer, Failure)]
 
