@@ -38,8 +38,11 @@ class Tokenizer:
         config = json.loads(_read_if_present(folder / "tokenizer_config.json") or "{}")
         self._special_tokens = _special_tokens(config)
         self._template_is_users = bool(template)
-        source = template or _template_source(folder, config)
-        self._template = _compile(source) if source else None
+        self.template_source = template or _template_source(folder, config, "default") or ""
+        self._template = _compile(self.template_source) if self.template_source else None
+        tool_source = None if template else _template_source(folder, config, "tool_use")
+        self._tool_template = _compile(tool_source) if tool_source else self._template
+        """A few models, such as Hermes, have a second template for chats with tools."""
 
     @property
     def has_template(self) -> bool:
@@ -100,10 +103,11 @@ class Tokenizer:
         return [index for index in expected if str(index) not in found]
 
     def _apply_template(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        if self._template is None:
+        template = self._tool_template if variables.get("tools") else self._template
+        if template is None:
             raise UserError("This model has no chat template; use the completions route.")
         try:
-            return self._template.render({**DEFAULTS, **self._special_tokens, **variables}, messages=messages)
+            return template.render({**DEFAULTS, **self._special_tokens, **variables}, messages=messages)
         except Exception as error:  # A template is a program, and may fail in any way on what a client sends.
             raise UserError(f"The model's chat template refused these messages: {error}") from None
 
@@ -124,12 +128,16 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return tokens
 
 
-def _template_source(folder: Path, config: Mapping[str, Any]) -> str | None:
-    """The model's own template. Of a list of named ones, it is the default."""
-    source = _read_if_present(folder / "chat_template.jinja") or config.get("chat_template")
-    if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source
+def _template_source(folder: Path, config: Mapping[str, Any], name: str) -> str | None:
+    """The model's own template of this name. One without a name is the default."""
+    file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+    source = _read_if_present(folder / file)
+    if source:
+        return source
+    in_config = config.get("chat_template")
+    if isinstance(in_config, list):
+        return next((entry["template"] for entry in in_config if entry["name"] == name), None)
+    return in_config if name == "default" else None
 
 
 def _compile(source: str) -> jinja2.Template:

@@ -1,0 +1,224 @@
+"""The forms in which chat models write tool calls, and reading each of them.
+
+transformers' reply parser is not used: it raises on a malformed call, which a model in training often writes, and it
+trims the white space of a parameter's value, which may be indented code.
+"""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+Schemas = Mapping[str, Mapping[str, Any]]
+"""The JSON schema of each tool's arguments, by the tool's name."""
+
+CALL_ID_LENGTH = 9
+"""Mistral's templates accept nothing but nine letters and digits."""
+MOST_SCHEMAS_IN_A_UNION = 256
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+"""Qwen3.5's template prints these values as Python does, and so the model may too."""
+
+
+def new_call_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH))
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One call that a model wrote. Its name and arguments have not been checked against any tool."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=new_call_id, compare=False)
+
+    def for_template(self) -> dict[str, Any]:
+        """The call as an entry of a message's `tool_calls`."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+class CallForm:
+    """One way to write tool calls: a block of text that begins with one of the `openers`."""
+
+    openers: tuple[str, ...]
+    closer = ""
+    """What ends a block. Without one, it runs to the end of the reply."""
+    whole_answer = False
+    """Whether a block counts only at the very start of the answer."""
+    block: re.Pattern[str]
+    """With a `closer`, this matches a block through its end. It skips over values, which may hold the closer too."""
+
+    def read(self, block: str, schemas: Schemas) -> list[ToolCall]:
+        """The calls in a block, whose closer may be missing. Raises `ValueError` if it is malformed."""
+        raise NotImplementedError
+
+
+class TaggedJson(CallForm):
+    """Hermes, Qwen2.5 and Qwen3: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+
+    openers = ("<tool_call>",)
+    closer = "</tool_call>"
+    block = re.compile(r'(?:"(?:[^"\\]|\\.)*+"|(?!</tool_call>)[^"])*+</tool_call>', re.DOTALL)
+
+    def read(self, block: str, schemas: Schemas) -> list[ToolCall]:
+        body = block.removeprefix("<tool_call>").removesuffix(self.closer)
+        return [_call_from(_load(body))]
+
+
+class TaggedParameters(CallForm):
+    """Qwen3.5: `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`, a tag a line.
+
+    A string is written bare and any other value as JSON, so only the tool's schema tells the two apart.
+    """
+
+    openers = ("<tool_call>",)
+    closer = "</tool_call>"
+    block = re.compile(r"(?:<parameter=.*?(?:</parameter>|\Z)|(?!</tool_call>).)*+</tool_call>", re.DOTALL)
+    _function = re.compile(r"<tool_call>\s*<function=([^>\n]+)>\s*(.*)</function>\s*(?:</tool_call>)?", re.DOTALL)
+    _parameter = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+
+    def read(self, block: str, schemas: Schemas) -> list[ToolCall]:
+        function = self._function.fullmatch(block)
+        if function is None:
+            raise ValueError("The block holds no function.")
+        name, body = function.groups()
+        schema = schemas.get(name, {})
+        arguments = {}
+        position = 0
+        while position < len(body):
+            parameter = self._parameter.match(body, position)
+            if parameter is None:
+                raise ValueError("The function holds something other than parameters.")
+            key, text = parameter.groups()
+            arguments[key] = _typed_value(text, json_types(properties(schema).get(key), schema))
+            position = parameter.end()
+        return [ToolCall(name, arguments)]
+
+
+class BareJson(CallForm):
+    """Llama 3: the whole answer is `{"name": ..., "parameters": {...}}`, or several of those with `;` between them.
+
+    An answer in JSON looks the same, so it is a call only if it names one of the tools.
+    """
+
+    openers = ("<|python_tag|>", "{")
+    whole_answer = True
+
+    def read(self, block: str, schemas: Schemas) -> list[ToolCall]:
+        rest = block.removeprefix("<|python_tag|>").strip()
+        calls = []
+        while rest:
+            value, end = _DECODER.raw_decode(rest)
+            calls.append(_call_from(value))
+            rest = rest[end:].lstrip("; \n")
+        if not calls or any(call.name not in schemas for call in calls):
+            raise ValueError("The JSON names no tool.")
+        return calls
+
+
+class JsonList(CallForm):
+    """Mistral: `[TOOL_CALLS] [{"name": ..., "arguments": {...}}, ...]`, to the end of the reply."""
+
+    openers = ("[TOOL_CALLS]",)
+
+    def read(self, block: str, schemas: Schemas) -> list[ToolCall]:
+        values = _load(block.removeprefix("[TOOL_CALLS]"))
+        if not isinstance(values, list) or not values:
+            raise ValueError("The calls are not a list.")
+        return [_call_from(value) for value in values]
+
+
+FORMS = (TaggedJson(), TaggedParameters(), JsonList(), BareJson())
+
+
+def properties(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The schema of each property of an object."""
+    found = schema.get("properties")
+    return found if isinstance(found, dict) else {}
+
+
+def alternatives(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The schemas that a value may follow, once unions and references into `root` have been opened."""
+    found: list[Mapping[str, Any]] = []
+    unopened = [schema]
+    for _ in range(MOST_SCHEMAS_IN_A_UNION):  # References may form a loop.
+        if not unopened:
+            break
+        one = unopened.pop()
+        if not isinstance(one, dict):
+            found.append({})
+            continue
+        members = one.get("anyOf") or one.get("oneOf") or one.get("allOf")
+        if "type" not in one and isinstance(one.get("$ref"), str):
+            unopened.append(_referenced(one["$ref"], root))
+        elif "type" not in one and isinstance(members, list):
+            unopened.extend(reversed(members))
+        else:
+            found.append(one)
+    return found
+
+
+def json_types(schema: object, root: Mapping[str, Any]) -> set[str]:
+    """The types that a schema allows, where an integer is a `number`. It is empty if the schema does not say."""
+    types: set[str] = set()
+    for one in alternatives(schema, root):
+        declared = one.get("type")
+        if isinstance(declared, str):
+            types.add(declared)
+        elif isinstance(declared, list):
+            types.update(name for name in declared if isinstance(name, str))
+        elif "const" in one:
+            types.add(type_of(one["const"]))
+        elif isinstance(one.get("enum"), list):
+            types.update(type_of(value) for value in one["enum"])
+        else:
+            return set()
+    return {"number" if name == "integer" else name for name in types}
+
+
+def type_of(value: object) -> str:
+    """JSON's name for the type of a value."""
+    names = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
+    return names.get(type(value), "object")
+
+
+def _referenced(reference: str, root: Mapping[str, Any]) -> object:
+    target: object = root
+    for key in reference.split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
+
+
+def _typed_value(text: str, types: set[str]) -> Any:
+    """The value that a parameter's text stands for. What fits none of its other types is a string."""
+    if types == {"string"}:
+        return text
+    try:
+        value = _load(PYTHON_WORDS.get(text.strip(), text))
+    except ValueError:
+        return text
+    if not types or type_of(value) in types:
+        return value
+    return text
+
+
+def _call_from(value: object) -> ToolCall:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise ValueError("The call has no name.")
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if isinstance(arguments, str):  # Some models encode them a second time.
+        arguments = _load(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("The call's arguments are not an object.")
+    return ToolCall(value["name"], arguments)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON.")
+
+
+# Models write line breaks within strings as they are, which only the lenient decoder reads.
+_DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
+_load = _DECODER.decode
