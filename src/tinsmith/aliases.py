@@ -110,6 +110,11 @@ models.tensors -> devices.tensors
 models.trained_adapter -> backends.tenant
 models.trained_adapter: HOST Residents -> retired.torch_backends
 
+rl.config: Located Files Fraction Beta Section Server Learner Checkpoint Logging -> rl.config.shared
+rl.config: Data Rollout Reward Actor Critic Ppo Grpo Update Kl Validation Config -> rl.config.reinforcement
+rl.learners: Metrics -> rl.algorithm
+rl.learners: open_model adam -> rl.models
+rl.trainer: Outcome timed -> rl.algorithm
 rl.text_files: MARKS -> retired.tables
 
 samplers.builtin.admission: Group -> samplers.builtin.admission: SequenceGroup

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tinsmith import losses
 from tinsmith.rl import advantages
-from tinsmith.rl.config import Learner
+from tinsmith.rl.config.shared import Learner
 from tinsmith.rl.prompts import prompts_of_step
 
 LN2 = math.log(2)

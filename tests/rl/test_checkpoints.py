@@ -1,13 +1,14 @@
 """The format of `state.json`."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from tinsmith.errors import UserError
 from tinsmith.rl.checkpoints import Checkpoints, State
-from tinsmith.rl.config import Config
+from tinsmith.rl.config.reinforcement import Config
 
 ROLLOUTS = {"replies": [[5, 0]], "logprobs": [[-1.5, -0.25]], "finished": [True]}
 STORED = {
@@ -33,17 +34,23 @@ def file(tmp_path):
     return tmp_path / "checkpoints" / "step_000003" / "state.json"
 
 
-def test_the_state_is_written_and_read_under_the_keys_of_version_1(checkpoints, file):
+def test_the_state_is_written_and_read_under_the_keys_of_version_2(checkpoints, file):
     rest = SimpleNamespace(set_checkpoint_ttl_from_tinker_path=lambda *_: SimpleNamespace(result=lambda: None))
-    checkpoints.commit(STATE, rest)
-    assert json.loads(file.read_text()) == STORED
+    added = {"start": "tinker://other/weights/start"}
+    checkpoints.commit(replace(STATE, **added), rest)
+    assert json.loads(file.read_text()) == STORED | added | {"version": 2}
+    assert checkpoints.latest({"seed": 0}) == replace(STATE, **added)
+
+
+def test_a_state_of_version_1_is_read(checkpoints, file):
+    file.write_text(json.dumps(STORED))
     assert checkpoints.latest({"seed": 0}) == STATE
 
 
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({key: value for key, value in STORED.items() if key != "models"}, "is damaged"),
         ([], "is damaged"),
     ],

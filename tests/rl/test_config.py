@@ -2,11 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
 from tinsmith.errors import UserError
-from tinsmith.rl import config as config_module
-from tinsmith.rl.config import load_config
+from tinsmith.rl.config import SCHEMAS, load_config
+from tinsmith.rl.config.shared import Section
 
 ROOT = Path(__file__).parents[2]
 SMALLEST = 'model = "org/name"\nalgorithm = "grpo"\nsteps = 3\noutput_dir = "out"\n[data]\ntrain = "sums.csv"\n'
@@ -111,8 +110,15 @@ def test_the_examples_are_valid(name):
     assert load_config(ROOT / "examples" / f"{name}.toml").algorithm == name.partition("_")[0]
 
 
+def keys_of(section):
+    for key, field in section.model_fields.items():
+        yield key
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from keys_of(field.annotation)
+
+
 def test_the_manual_has_every_key():
-    manual = (ROOT / "docs" / "trainer.md").read_text()
-    sections = [kind for kind in vars(config_module).values() if isinstance(kind, type) and issubclass(kind, BaseModel)]
-    keys = {key for section in sections if issubclass(section, config_module.Section) for key in section.model_fields}
+    pages = [ROOT / "docs" / f"{name}.md" for name in ("trainer", "rl")]
+    manual = "".join(page.read_text() for page in pages)
+    keys = {key for schema in SCHEMAS.values() for key in keys_of(schema)}
     assert [key for key in keys if not re.search(rf"`(\w+\.)?{key}`|\[{key}\]", manual)] == []

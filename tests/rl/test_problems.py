@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tinsmith.errors import UserError
-from tinsmith.rl.config import Data
+from tinsmith.rl.config.reinforcement import Data
 from tinsmith.rl.problems import Problem, read_problems
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.models import tiny_model
 from tinsmith.errors import UserError
-from tinsmith.rl.config import Data
+from tinsmith.rl.config.reinforcement import Data
 from tinsmith.rl.problems import Problem
 from tinsmith.rl.prompts import Chat, encode_prompts
 from tinsmith.weights.tokenizer import Tokenizer

@@ -1,1 +1,1 @@
-"""PPO and GRPO, written as a client of the server: nothing here reaches past the public SDK."""
+"""`tinsmith train`, written as a client of the server: nothing here reaches past the public SDK."""

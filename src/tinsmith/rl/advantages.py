@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tinsmith.rl.config import Learner
+from tinsmith.rl.config.shared import Learner
 
 
 def gae(

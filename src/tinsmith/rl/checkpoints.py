@@ -12,11 +12,11 @@ import httpx
 import tinker
 
 from tinsmith.errors import UserError
-from tinsmith.rl.config import Config
+from tinsmith.rl.config.shared import RunConfig
 from tinsmith.weights.disk import sync
 from tinsmith.weights.merge import merge
 
-VERSION = 1
+VERSION = 2
 """Of `state.json`, whose keys are in `_encode_state` and `_read_state`."""
 STATE = "state.json"
 UNCOMMITTED_TTL_SECONDS = 24 * 3600
@@ -36,6 +36,8 @@ class State:
     """The server's path for each role."""
     rollouts: dict[str, Any] | None = None
     """Those of the next step, if they were sampled ahead, from weights that no longer exist."""
+    start: str | None = None
+    """The server's path of the weights that the run began with, and that are its reference. `None` is the base."""
 
 
 class Checkpoints:
@@ -45,7 +47,7 @@ class Checkpoints:
     killed at any moment.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: RunConfig) -> None:
         self._config = config
         self._root = config.output_dir / "checkpoints"
 
@@ -126,6 +128,7 @@ def _encode_state(state: State) -> str:
             "step": state.step,
             "models": state.models,
             "rollouts": state.rollouts,
+            "start": state.start,
         }
     )
 
@@ -143,6 +146,7 @@ def _read_state(folder: Path) -> State:
             step=stored["step"],
             models=stored["models"],
             rollouts=stored["rollouts"],
+            start=stored["start"] if version > 1 else None,
         )
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{folder / STATE} is damaged; delete its folder to resume from the one before.") from None

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tinsmith.rl.advantages import group_advantages
-from tinsmith.rl.config import Server
+from tinsmith.rl.config.shared import Server
 from tinsmith.rl.problems import Problem
 from tinsmith.rl.progress import track_steps
 from tinsmith.rl.prompts import Chat, Prompt, generator

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 import tinker
 
-from tinsmith.rl.advantages import learning_rate, token_weights
-from tinsmith.rl.config import Config, Learner
+from tinsmith.rl.advantages import token_weights
+from tinsmith.rl.algorithm import Metrics
+from tinsmith.rl.config.reinforcement import Config
 from tinsmith.rl.rollouts import Rollouts
 
 if TYPE_CHECKING:
     from tinker.types import LossFnType
 
-Metrics = dict[str, float]
 Pending = Callable[[], Metrics]
 """Waits for an update that has been sent."""
 
@@ -35,19 +35,6 @@ class Experience:
     returns: np.ndarray
 
 
-def open_model(
-    service: tinker.ServiceClient, config: Config, role: str, checkpoint: str | None
-) -> tinker.TrainingClient:
-    """The "actor" or the "critic" on the server: new, or with its optimiser from a `tinker://` checkpoint."""
-    metadata = {"name": f"{config.output_dir.name} {role}"}
-    if role == "critic":
-        metadata["head"] = "value"
-    if checkpoint:
-        return service.create_training_client_from_state_with_optimizer(checkpoint, user_metadata=metadata).result()
-    rank = getattr(config, role).lora_rank
-    return service.create_lora_training_client(config.model, rank, config.seed, user_metadata=metadata).result()
-
-
 def read_values(client: tinker.TrainingClient, sequences: Sequence[list[int]]) -> list[np.ndarray]:
     """A value model's output after each token."""
     datums = []
@@ -57,18 +44,6 @@ def read_values(client: tinker.TrainingClient, sequences: Sequence[list[int]]) -
         datums.append(tinker.Datum(tinker.ModelInput.from_ints(tokens), {"returns": zeros, "weights": zeros}))
     result = client.forward(datums, VALUE).result()
     return [output["values"].to_numpy() for output in result.loss_fn_outputs]
-
-
-def adam(learner: Learner, step: int, steps: int) -> tinker.AdamParams:
-    """The optimiser's settings in step `step` of `steps`."""
-    return tinker.AdamParams(
-        learning_rate=learning_rate(learner, step, steps),
-        beta1=learner.beta1,
-        beta2=learner.beta2,
-        eps=learner.eps,
-        weight_decay=learner.weight_decay,
-        grad_clip_norm=learner.grad_clip_norm,
-    )
 
 
 def update_actor(

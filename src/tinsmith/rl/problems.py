@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.errors import UserError
-from tinsmith.rl.config import Data
+from tinsmith.rl.config.reinforcement import Data
 from tinsmith.rl.tables import Row, read_rows
 
 Messages = list[dict[str, Any]]
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Problem:
     extra_info: Any = None
     where: str = field(default="", compare=False)
     """The file and the line or row, for messages."""
+    is_text: bool = field(default=False, compare=False)
+    """Whether the row's prompt was plain text, and not chat messages."""
 
 
 def read_problems(files: Sequence[str], data: Data, *, answers: bool) -> list[Problem]:
@@ -40,6 +43,8 @@ def read_problems(files: Sequence[str], data: Data, *, answers: bool) -> list[Pr
 
 def _problem(row: Row, file_name: str, data: Data, answers: bool) -> Problem:
     messages = _messages(row, data)
+    prompt = row.get(data.prompt_column)
+    is_text = isinstance(prompt, str) and not _MESSAGES_AS_TEXT.match(prompt.strip())
     source = str(row.get("data_source") or file_name)
     # verl keeps the answer in a column named reward_model.
     verl_reward = row.get("reward_model")
@@ -47,14 +52,14 @@ def _problem(row: Row, file_name: str, data: Data, answers: bool) -> Problem:
         ground_truth = verl_reward.get("ground_truth")
         if answers and ground_truth is None:
             raise UserError(f"{row.where} has no reward_model.ground_truth.")
-        return Problem(messages, ground_truth, source, row.get("extra_info") or {}, row.where)
+        return Problem(messages, ground_truth, source, row.get("extra_info") or {}, row.where, is_text)
 
     answer = None
     if answers and data.answer_column:
         answer = _answer(row, data.answer_column)
     used = [row.column(name) for name in (data.prompt_column, data.answer_column, "data_source", "extra_info")]
     others = {name: cell for name, cell in row.cells.items() if name not in used}
-    return Problem(messages, answer, source, row.get("extra_info") or others, row.where)
+    return Problem(messages, answer, source, row.get("extra_info") or others, row.where, is_text)
 
 
 def _cell(row: Row, name: str, setting: str) -> Any:
@@ -85,7 +90,7 @@ def _messages(row: Row, data: Data) -> Messages:
 
 def _text_as_messages(text: str, row: Row) -> Any:
     """A CSV cell can hold chat messages only as text, which must not become the user's words."""
-    if not re.match(r"""\[\s*\{\s*["'](role|content)["']\s*:""", text):
+    if not _MESSAGES_AS_TEXT.match(text):
         return [{"role": "user", "content": text}]
     try:
         return json.loads(text)

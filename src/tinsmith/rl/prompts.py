@@ -8,7 +8,7 @@ import numpy as np
 
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
-from tinsmith.rl.config import Data
+from tinsmith.rl.config.reinforcement import Data
 from tinsmith.rl.problems import Messages, Problem
 from tinsmith.weights.base_model import fetch_model
 from tinsmith.weights.tokenizer import Tokenizer

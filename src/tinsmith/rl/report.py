@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.errors import UserError
-from tinsmith.rl.config import Config
+from tinsmith.rl.config.shared import RunConfig
 
 VERSION = 1
 CURVES = {
@@ -27,7 +27,7 @@ SECONDS_BETWEEN_PLOTS = 60
 _PANELS_PER_ROW = 3
 
 
-def check_loggers(config: Config) -> None:
+def check_loggers(config: RunConfig) -> None:
     """Refuse a logger whose package is not installed."""
     loggers = {"tensorboard": config.logging.tensorboard, "wandb": config.logging.wandb_project}
     for package, wanted in loggers.items():
@@ -41,7 +41,7 @@ class Report:
     Opening one drops what an interrupted run logged from `first_step` on, as those steps run again.
     """
 
-    def __init__(self, config: Config, run_id: str, first_step: int, stack: ExitStack) -> None:
+    def __init__(self, config: RunConfig, run_id: str, first_step: int, stack: ExitStack) -> None:
         self._folder = config.output_dir
         self._history = _truncate(self._folder / "metrics.jsonl", first_step)
         _truncate(self._folder / "rollouts.jsonl", first_step)
@@ -126,7 +126,7 @@ def _tensorboard(folder: Path, first_step: int, stack: ExitStack) -> Callable[[d
     return log
 
 
-def _wandb(config: Config, run_id: str, stack: ExitStack) -> Callable[[dict[str, float], int], None]:
+def _wandb(config: RunConfig, run_id: str, stack: ExitStack) -> Callable[[dict[str, float], int], None]:
     import wandb
 
     try:

@@ -19,6 +19,8 @@ class Revisions:
     def resolve(self, model: str, revision: str | None) -> str | None:
         """`None` for a folder."""
         key = f"commit of {model}@{revision or 'main'}"
+        if key in self.commits:
+            return self.commits[key]
         folder = fetch_model(model, weights=False, revision=self._stored.get(key, revision))
         if is_folder(model):
             return None

@@ -12,7 +12,7 @@ import tinker
 
 from tinsmith.errors import UserError
 from tinsmith.launch import LOCAL_KEY, LocalServer, connect
-from tinsmith.rl.config import Server
+from tinsmith.rl.config.shared import Server
 
 HTTP_SECONDS = 10
 
@@ -51,6 +51,11 @@ def open_server(
                     raise
         except tinker.TinkerError as error:
             raise UserError(f"A request to the server for {model} failed: {_reason(error)}") from None
+
+
+def pin(commit: str | None) -> list[str]:
+    """The flags that hold a server to a commit."""
+    return ["--revision", commit] if commit else []
 
 
 def _reason(error: tinker.TinkerError) -> str:

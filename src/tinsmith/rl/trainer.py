@@ -1,11 +1,9 @@
 """One step of PPO or GRPO: sample, score, estimate advantages, update."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Thread
 from typing import Any
 
@@ -14,15 +12,14 @@ import tinker
 
 from tinsmith.losses import kl_estimate
 from tinsmith.rl.advantages import adapt_kl_coefficient, gae, group_advantages, whiten
+from tinsmith.rl.algorithm import Metrics, Outcome, timed
 from tinsmith.rl.checkpoints import State
-from tinsmith.rl.config import Config
-from tinsmith.rl.learners import Experience, Metrics, adam, open_model, read_values, update_actor, update_critic
+from tinsmith.rl.config.reinforcement import Config
+from tinsmith.rl.learners import Experience, read_values, update_actor, update_critic
+from tinsmith.rl.models import adam, open_frozen, open_model
 from tinsmith.rl.prompts import Chat, Prompt, generator, prompts_of_step
 from tinsmith.rl.rewards import Scorer
 from tinsmith.rl.rollouts import Rollouts, sample
-
-Outcome = tuple[Metrics, list[dict[str, Any]]]
-"""The metrics of a step or a validation, and some of its replies for people to read."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Task:
     """What a run learns from: the prompts, the tokenizer that they were encoded with, and the reward."""
 
     chat: Chat
-    train: list[Prompt]
+    train: Sequence[Prompt]
     validation: list[Prompt]
     score: Scorer
 
@@ -45,11 +42,11 @@ class Trainer:
         self.config = config
         self.task = task
         roles = ("actor", "critic") if config.algorithm == "ppo" else ("actor",)
-        self.models = {role: open_model(service, config, role, state.models.get(role)) for role in roles}
+        self.models = {role: open_model(service, config, role, state.models.get(role), state.start) for role in roles}
         self.kl_coefficient = config.kl.coefficient
         if config.kl.target and state.kl_coefficient:
             self.kl_coefficient = state.kl_coefficient
-        self._reference = service.create_sampling_client(base_model=config.model).result()
+        self._reference = open_frozen(service, config.model, state.start)
         self._sampler = self._publish_actor()
         self._next_rollouts: Future[Rollouts] | None = None
         """Those of the next step, with `rollout.ahead`."""
@@ -84,6 +81,8 @@ class Trainer:
 
     def validate(self) -> Outcome:
         """Answer the validation prompts with the latest weights, and with the same seeds each time."""
+        if not self.task.validation:
+            return {}, []
         metrics: Metrics = {}
         settings = self.config.validation
         with timed(metrics, "validation"):
@@ -105,6 +104,9 @@ class Trainer:
             for name in source_names:
                 metrics[f"validation/reward/{name}"] = rewards[sources == name].mean()
         return metrics, examples
+
+    def save(self, state: State) -> State:
+        return replace(state, kl_coefficient=self.kl_coefficient, rollouts=self.rollouts_ahead())
 
     def rollouts_ahead(self) -> dict[str, Any] | None:
         """What a checkpoint must keep of the next step's rollouts. The keys are those of `state.json`."""
@@ -248,14 +250,6 @@ class Trainer:
             shuffled = order.permutation(self.config.rollout.replies_per_step)
             for indices in np.array_split(shuffled, self.config.update.mini_batches):
                 yield np.sort(indices)
-
-
-@contextmanager
-def timed(metrics: Metrics, phase: str) -> Iterator[None]:
-    """Add the seconds that the block takes to the metric `time/<phase>`."""
-    started = time.monotonic()
-    yield
-    metrics[f"time/{phase}"] = metrics.get(f"time/{phase}", 0.0) + time.monotonic() - started
 
 
 def _mean_metrics(updates: Sequence[tuple[str, Metrics]]) -> Metrics:
