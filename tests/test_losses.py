@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.reference_losses import total_loss
-from tinsmith.losses import LOSSES, evaluate
+from tinsmith.losses import LOSSES, evaluate, loss_terms
 from tinsmith.protocol.training import Examples
 
 LN2, NAN = math.log(2), math.nan
@@ -57,6 +58,14 @@ def test_stable_reinforce_by_hand_and_as_plain_reinforce_on_policy():
     np.testing.assert_allclose(gradient, [[-3, 1, 0], [-3, 0, 0]], atol=1e-6)
 
 
+def test_the_entropy_bonus_by_hand():
+    inputs = {"weights": [[1, 2], [0, 0]], "entropy_weights": [2, 4]}
+    examples = dataclasses.replace(examples_of("cross_entropy", [2], inputs), entropy_coefficient=0.25)
+    terms, gradient = loss_terms(examples, np.float32([[-1, -2, 3], [-1, -1, 0.5]]))
+    assert terms.tolist() == [[1 - 0.25 * 2 * 3, 4], [-0.25 * 4 * 0.5, 0]]
+    assert gradient.tolist() == [[-1, -2, -0.5], [0, 0, -1]]
+
+
 @pytest.mark.parametrize("name", LOSSES)
 @given(lengths=st.lists(st.integers(1, 6), min_size=1, max_size=4), seed=st.integers(0, 2**32), data=st.data())
 def test_totals_and_gradients_equal_autograds_however_the_tokens_are_split(name, lengths, seed, data):
@@ -74,6 +83,10 @@ def test_totals_and_gradients_equal_autograds_however_the_tokens_are_split(name,
         inputs["sampler_probs"] = generator.uniform(-0.1, 0.4, (count, width)).clip(0)
     config = {key: generator.uniform(0.05, 1) + ("high" in key) for key in loss.config}
     examples = examples_of(name, lengths, inputs, config)
+    if loss.head == "logits" and data.draw(st.booleans()):
+        examples.inputs["entropy_weights"] = generator.normal(size=(count, 1)).astype(np.float32)
+        examples = dataclasses.replace(examples, entropy_coefficient=generator.normal())
+        scores = np.hstack([scores, generator.uniform(0, 5, (count, 1)).astype(np.float32)])
 
     leaf = torch.tensor(scores, dtype=torch.float64, requires_grad=True)
     (expected := total_loss(examples, leaf)).backward()

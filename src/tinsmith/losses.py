@@ -3,6 +3,8 @@
 A loss maps a model's scores (the logprobs of the targets, or values) to a loss for each token and to its gradient with
 respect to those scores. Both are worked out here, on the host and in float64; a backend only carries the gradient back
 through the model. Losses are summed, never averaged, so the way a batch is split cannot change the update.
+
+A backend scores at the temperature that was asked for, and adds the entropy as a last score. No formula sees either.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tinsmith.protocol.training import Examples
+from tinsmith.protocol.training import ENTROPY_WEIGHTS, Examples
 
 Terms = tuple[np.ndarray, np.ndarray]
 """The terms of the loss and their gradient with respect to the scores."""
@@ -200,10 +202,25 @@ def evaluate(examples: Examples, scores: np.ndarray, start: int = 0) -> tuple[fl
 
     A loss over `whole_datums` needs the scores of all the tokens.
     """
+    with np.errstate(all="ignore"):  # What is not finite is reported to its tenant, by the pass or by the step.
+        terms, gradient = loss_terms(examples, scores, start)
+        return float(terms.sum()), gradient.astype(np.float32)
+
+
+def loss_terms(examples: Examples, scores: np.ndarray, start: int = 0) -> Terms:
+    """What `evaluate` adds up: float64 terms shaped like the targets, and their gradient shaped like the `scores`."""
     loss = LOSSES[examples.loss]
     arguments = {name: rows[start : start + len(scores)].astype(np.float64) for name, rows in examples.inputs.items()}
     if loss.whole_datums:
         arguments["lengths"] = examples.lengths
-    with np.errstate(all="ignore"):  # What is not finite is reported to its tenant, by the pass or by the step.
-        terms, gradient = loss.formula(scores.astype(np.float64), **arguments, **examples.config)
-        return float(terms.sum()), np.broadcast_to(gradient, scores.shape).astype(np.float32)
+    scores = scores.astype(np.float64)
+    if examples.entropy_coefficient is None:
+        terms, gradient = loss.formula(scores, **arguments, **examples.config)
+        return terms, np.broadcast_to(gradient, scores.shape)
+
+    logprobs = scores[:, :-1]
+    entropies = scores[:, -1:]
+    entropy_gradient = -examples.entropy_coefficient * arguments.pop(ENTROPY_WEIGHTS)
+    terms, gradient = loss.formula(logprobs, **arguments, **examples.config)
+    terms = np.hstack([terms[:, :1] + entropy_gradient * entropies, terms[:, 1:]])
+    return terms, np.hstack([np.broadcast_to(gradient, logprobs.shape), entropy_gradient])

@@ -51,6 +51,49 @@ def test_every_loss_and_every_field_of_adam_and_lora_reach_the_model(service, se
     close(logprobs(trainer), reference.run(examples("cross_entropy", {}, {}))[:, 0])
 
 
+def test_temperature_entropy_and_each_tokens_loss(service, server):
+    trainer = new_trainer(service, server)
+    everything = reference_for(ModelSpec(4, 1)).logprobs(PROMPT[:-1], temperature=0.5)
+    expected = everything[np.arange(5), PROMPT[1:]]
+    entropy = -(np.exp(everything) * everything).sum(axis=1)
+    config = {"temperature": 0.5, "entropy_coefficient": 0.25}
+    policy = {"logprobs": np.float32([0, 0, *expected[2:]]), "advantages": np.float32([0, 0, 0, 2, -1])}
+    given = np.float32([1, 0, 0, 0.5, 0])
+    result = trainer.forward([datum(**policy), datum(**policy, entropy_weights=given)], "ppo", config).result()
+    sampled = np.float32([0, 0, 1, 1, 1])
+    for output, weights in zip(result.loss_fn_outputs, (sampled, given), strict=True):
+        close(output["logprobs"].data, expected)
+        close(output["entropy"].data, entropy)
+        close(output["elementwise_loss"].data, -policy["advantages"] - 0.25 * weights * entropy)
+    total = (sampled + given) @ entropy
+    metrics = {"loss:sum": -2 - 0.25 * total, "entropy:sum": total, "entropy_weights:sum": 4.5}
+    assert result.metrics == pytest.approx(metrics, abs=1e-4)
+
+    wide = datum(target_tokens=np.arange(10).reshape(5, 2), weights=np.full((5, 2), 0.25, np.float32))
+    result = trainer.forward([wide, datum()], "cross_entropy", config | {"entropy_coefficient": 0}).result()
+    for output, weight in zip(result.loss_fn_outputs, (0.25, 1), strict=True):
+        close(output["entropy"].to_numpy(), entropy)
+        np.testing.assert_allclose(output["elementwise_loss"].to_numpy(), -weight * output["logprobs"].to_numpy())
+    assert result.metrics["entropy_weights:sum"] == 7.5
+    (plain,) = trainer.forward([datum()], "cross_entropy").result().loss_fn_outputs
+    assert plain.keys() == {"logprobs", "elementwise_loss"}
+
+
+@pytest.mark.parametrize(
+    ("config", "inputs", "message"),
+    [
+        ({"temperature": 0}, {}, "temperature must be from 0.01 to 100"),
+        ({"temperature": 1e9}, {}, "temperature must be from 0.01 to 100"),
+        ({}, {"entropy_weights": ONES}, "entropy_weights needs the loss_fn_config key entropy_coefficient"),
+        ({"entropy_coefficient": 1}, {"entropy_weights": ONES * np.inf}, "entropy_weights has inf"),
+        ({"entropy_coefficient": 1}, {"entropy_weights": ONES[:4]}, "Datum 0: entropy_weights"),
+    ],
+)
+def test_a_bad_temperature_or_entropy_is_refused(service, server, config, inputs, message):
+    with pytest.raises(tinker.RequestFailedError, match=message):
+        new_trainer(service, server).forward([datum(weights=ONES, **inputs)], "cross_entropy", config).result()
+
+
 def test_wide_sparse_and_plain_targets_share_a_request_and_keep_their_shapes(service, server, base):
     wide = np.arange(15).reshape(5, 3) + 20
     sparse = torch.zeros(5, 40, dtype=torch.int64)

@@ -77,7 +77,7 @@ frozen_reference = functools.cache(reference_for)
 
 
 @functools.cache
-def make_examples(folder, spec, loss=None, seed=0, lengths=LENGTHS, width=1):
+def make_examples(folder, spec, loss=None, seed=0, lengths=LENGTHS, width=1, temperature=1.0, entropy=None):
     """Ragged random datums. Old logprobs and values lie near the model's, so that some tokens clip and some do not."""
     generator, count = np.random.default_rng(seed), sum(lengths)
     loss = loss or ("value" if spec.head == "value" else "cross_entropy")
@@ -85,7 +85,7 @@ def make_examples(folder, spec, loss=None, seed=0, lengths=LENGTHS, width=1):
     tokens[:2], targets[:2, 0] = (0, VOCAB - 1), (VOCAB - 1, 0)
     targets *= spec.head == "logits"
     config = LOSSES[loss].config | CONFIGS.get(loss, {})
-    examples = Examples(np.array(lengths, np.int32), tokens, targets, loss, config, {})
+    examples = Examples(np.array(lengths, np.int32), tokens, targets, loss, config, {}, temperature, entropy)
 
     def sparse(values):
         return values * (generator.random(values.shape) < 0.75)
@@ -101,6 +101,7 @@ def make_examples(folder, spec, loss=None, seed=0, lengths=LENGTHS, width=1):
         old = frozen_reference(folder, spec).run(examples)[:, :1] + generator.normal(0, 0.3, (count, 1))
         inputs |= {"logprobs": old, "values": old, "reference_logprobs": old + generator.normal(0, 1, (count, 1))}
     names = [*LOSSES[loss].inputs, *LOSSES[loss].optional_inputs, *["sampler_probs"] * (loss == "stable_reinforce")]
+    names += ["entropy_weights"] * (entropy is not None)
     inputs |= {name: generator.normal(0, 1, (count, 1)) for name in names if name not in inputs}
     return dataclasses.replace(examples, inputs={name: inputs[name].astype(np.float32) for name in names})
 

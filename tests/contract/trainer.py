@@ -66,6 +66,7 @@ class TrainerContract(Contract):
         check_pass(worker, (create(LORA), expected))
 
     def test_tenants_ranks_losses_and_widths_share_a_pass(self, worker, folder, create):
+        """In the second pass, they differ in temperature and entropy as well."""
         first, second = create(LORA), create(OTHER_LORA)
         check_pass(
             worker,
@@ -73,6 +74,32 @@ class TrainerContract(Contract):
             (second, expected_pass(folder, OTHER_LORA, seed=2, lengths=(3, 20, 1), width=4)),
             (first, expected_pass(folder, LORA, "gspo", seed=3, lengths=(11, 6, 14))),
         )
+        first, second, third = create(LORA), create(OTHER_LORA), create(LORA)
+        check_pass(
+            worker,
+            (first, expected_pass(folder, LORA, "ppo", seed=1, lengths=(7, 12), temperature=0.6)),
+            (second, expected_pass(folder, OTHER_LORA, seed=2, lengths=(3, 20, 1), width=3, entropy=2.0)),
+            (third, expected_pass(folder, LORA, "ppo", seed=1, lengths=(7, 12))),
+            (first, expected_pass(folder, LORA, "gspo", seed=3, lengths=(11, 6, 14), temperature=0.3, entropy=0.7)),
+            (second, expected_pass(folder, OTHER_LORA, "cispo", seed=4, lengths=(5,), temperature=1.5, entropy=0.0)),
+        )
+
+    def test_the_entropy_bonus_alone_has_the_references_gradient(self, folder, create):
+        examples = make_examples(folder, LORA, lengths=(9, 22), temperature=0.4, entropy=1.5)
+        no_weights = {"weights": np.zeros_like(examples.inputs["weights"])}
+        examples = dataclasses.replace(examples, inputs=examples.inputs | no_weights)
+        tenant, reference = create(LORA), reference_for(folder, LORA)
+        assert_scores_close(tenant.run(examples), reference.run(examples, backward=True))
+        assert_tensors_close(tenant.read("gradients"), reference.read("gradients"))
+
+    def test_at_the_samplers_temperature_the_scores_are_its_logprobs(self, worker, folder, create):
+        tenant = create(LORA)
+        job = make_job(tenant.publish(), temperature=0.6, top_k=5)
+        (completion,) = worker.call(Sample(job)).completions
+        text = np.concatenate([job.prompt, completion.tokens])
+        examples = make_examples(folder, LORA, lengths=(len(text) - 1,), temperature=0.6)
+        scores = tenant.run(dataclasses.replace(examples, tokens=text[:-1], targets=text[1:, None]), backward=False)
+        assert_scores_close(completion.logprobs, scores[len(job.prompt) - 1 :, 0])
 
     def test_adapters_train_exactly_the_chosen_modules(self, worker, folder, create):
         flags = ("train_attn", "train_mlp", "train_unembed")
@@ -165,6 +192,7 @@ class FullWeightsContract(Contract):
     def test_full_models_and_an_adapter_share_a_pass(self, worker, folder, create):
         specs = (FULL, LORA, dataclasses.replace(FULL, seed=5))
         check_pass(worker, *((create(spec), expected_pass(folder, spec, "ppo", lengths=(9, 22))) for spec in specs))
+        check_pass(worker, (create(FULL), expected_pass(folder, FULL, lengths=(9, 22), temperature=0.6, entropy=1.0)))
 
     def test_training_leaves_the_base_model_and_earlier_snapshots_alone(self, worker, folder, create):
         tenant, job = create(FULL, new=True), make_job(temperature=0.0)

@@ -13,6 +13,7 @@ from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.pointwise import add_norm, split_rotate, swiglu
 from tinsmith.kernels.routing import FixedRouting, Routing, Site
 from tinsmith.kernels.softmax import log_normalizers, logit_gradients
+from tinsmith.models.softmax import TemperedSoftmax
 
 
 @pytest.fixture
@@ -171,5 +172,21 @@ def test_softmax(check, device, vocab):
     def function(logits):
         normalizers = log_normalizers(logits.detach())
         return normalizers, logit_gradients(logits.detach(), normalizers, rows, targets, grad)
+
+    check(function, torch.randn(4, vocab) * 4)
+
+
+@pytest.mark.parametrize("vocab", [50, 9000])
+def test_tempered_softmax(check, device, vocab):
+    targets = torch.tensor([[5, 1, 5], [2, 2, 3], [0, 0, 0], [vocab - 4, 7, 8]], device=device)
+    scales = torch.tensor([1.0, 3.0, 0.4, 2.5], device=device)
+    rows = torch.tensor([0, 2, 3], device=device)
+    grad = torch.randn(3, 4, device=device)
+
+    def function(logits):
+        padded = logits.detach().clone()
+        padded[:, -3:] = -torch.inf
+        softmax = TemperedSoftmax(padded, targets, None, scales, with_entropy=True)
+        return softmax.scores, softmax.logit_gradients(rows, grad)
 
     check(function, torch.randn(4, vocab) * 4)

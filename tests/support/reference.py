@@ -87,7 +87,11 @@ class Reference:
             datums = np.split(examples.tokens, np.cumsum(examples.lengths)[:-1])
             scores = torch.cat([sequence_logits(self.model, tokens) for tokens in datums])
             if self.head == "logits":
-                scores = log_softmax(scores).gather(1, torch.tensor(examples.targets, dtype=torch.long))
+                logits = scores / examples.temperature
+                scores = log_softmax(logits).gather(1, torch.tensor(examples.targets, dtype=torch.long))
+                if examples.entropy_coefficient is not None:
+                    entropy = torch.distributions.Categorical(logits=logits.double()).entropy()
+                    scores = torch.cat([scores, entropy.float()[:, None]], dim=1)
             if backward:
                 total_loss(examples, scores).backward()
         return scores.detach().numpy()

@@ -63,10 +63,14 @@ def value(predicted, returns, weights, values, clip_range):
 
 
 def total_loss(examples, scores):
-    """The sum over the datums, for a torch tensor of scores [T, K]."""
+    """The sum over the datums, for a torch tensor of scores [T, K], and then the entropy if it is asked for."""
     total, start = 0, 0
     for length in examples.lengths:
         rows = slice(start, start := start + length)
         inputs = {name: torch.tensor(array[rows], dtype=scores.dtype) for name, array in examples.inputs.items()}
-        total = total + globals()[examples.loss](scores[rows], **inputs, **examples.config)
+        own = scores[rows]
+        if examples.entropy_coefficient is not None:
+            total = total - examples.entropy_coefficient * (inputs.pop("entropy_weights") * own[:, -1:]).sum()
+            own = own[:, :-1]
+        total = total + globals()[examples.loss](own, **inputs, **examples.config)
     return total

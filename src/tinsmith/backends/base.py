@@ -37,10 +37,10 @@ class Trainer(Protocol):
         """The weights for a sampler, on every rank, as the backend's own arrays. Each is valid until the next."""
 
     def run(self, segments: Sequence[Segment], backward: bool) -> list[np.ndarray]:
-        """Score each segment, as float32 [T, K]. With `backward`, add the gradient of its summed loss to its model.
+        """Score each segment, and with `backward` add the gradient of its summed loss to its model.
 
-        The backend splits the pass as its layout and memory require. No model's numbers may reach another's,
-        not even a NaN.
+        Scores are float32 in the `score_shape` of the examples, and at their temperature. The backend splits the pass
+        as its layout and memory require. No model's numbers may reach another's, not even a NaN.
         """
 
     def step(self, model_id: str, adam: Adam, number: int) -> float:

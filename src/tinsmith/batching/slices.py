@@ -52,14 +52,13 @@ class PassScores:
     """The answer to a pass, filled in slice by slice. It starts at zero, so that ranks can add theirs up."""
 
     def __init__(self, segments: Sequence[Segment]) -> None:
-        sizes = [segment.examples.targets.size for segment in segments]
+        shapes = [segment.examples.score_shape for segment in segments]
+        sizes = [tokens * width for tokens, width in shapes]
         self.flat = np.zeros(sum(sizes), np.float32)
         """All the scores in one array, for a collective."""
         parts = np.split(self.flat, np.cumsum(sizes)[:-1])
-        self.by_segment = [
-            part.reshape(segment.examples.targets.shape) for part, segment in zip(parts, segments, strict=True)
-        ]
-        """float32 [tokens, targets] for each segment, as views of `flat`."""
+        self.by_segment = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        """float32 [tokens, scores] for each segment, as views of `flat`."""
 
     def of(self, part: SegmentSlice) -> np.ndarray:
         """A slice's rows, as a view."""

@@ -199,7 +199,8 @@ class Futures:
 def _size_of(outcome: Outcome) -> int:
     """Roughly, in bytes."""
     if isinstance(outcome, Scored):
-        return outcome.scores.nbytes
+        arrays = (outcome.scores, outcome.token_losses, outcome.entropies)
+        return sum(array.nbytes for array in arrays if array is not None)
     if isinstance(outcome, Sampled):
         return _size_of_samples(outcome.result)
     return 0

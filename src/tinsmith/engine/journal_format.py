@@ -40,7 +40,11 @@ RECORDS = (
     RecordFormat("Origin", Origin, ["spec", "key", "seq", "parts"]),
     RecordFormat("Begin", requests.Begin, []),
     RecordFormat("Forward", requests.Forward, ["examples", "backward", "layout", "spans"]),
-    RecordFormat("Examples", training.Examples, ["lengths", "tokens", "targets", "loss", "config", "inputs"]),
+    RecordFormat(
+        "Examples",
+        training.Examples,
+        ["lengths", "tokens", "targets", "loss", "config", "inputs", "temperature", "entropy_coefficient"],
+    ),
     RecordFormat("Optimize", requests.Optimize, ["adam"]),
     RecordFormat("Adam", training.Adam, ["learning_rate", "beta1", "beta2", "eps", "weight_decay", "grad_clip_norm"]),
     RecordFormat(
@@ -57,7 +61,9 @@ RECORDS = (
     RecordFormat("Created", outcomes.Created, ["model_id"]),
     RecordFormat("Loaded", outcomes.Loaded, ["model_id", "path"]),
     RecordFormat("Unloaded", outcomes.Unloaded, ["model_id"]),
-    RecordFormat("Scored", outcomes.Scored, ["scores", "lengths", "loss", "metrics", "layout"]),
+    RecordFormat(
+        "Scored", outcomes.Scored, ["scores", "lengths", "loss", "metrics", "layout", "token_losses", "entropies"]
+    ),
     RecordFormat("Stepped", outcomes.Stepped, ["metrics"]),
     RecordFormat("Saved", outcomes.Saved, ["path", "kind", "size"]),
     RecordFormat("SamplerMade", outcomes.SamplerMade, ["sampler_id"]),

@@ -51,6 +51,10 @@ class Scored:
     loss: str
     metrics: dict[str, float]
     layout: Layout
+    token_losses: np.ndarray | None = None
+    """float32 [T, K]. The first release stored none."""
+    entropies: np.ndarray | None = None
+    """float32 [T], if they were asked for."""
 
 
 @dataclass(frozen=True)

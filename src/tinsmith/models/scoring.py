@@ -12,8 +12,8 @@ import torch.distributed as dist
 from tinsmith.kernels import upload
 from tinsmith.kernels.lora import lora_backward, lora_forward
 from tinsmith.kernels.routing import LowRank, Routing, Site
-from tinsmith.kernels.softmax import log_normalizers, logit_gradients
 from tinsmith.losses import LOSSES, evaluate
+from tinsmith.models.softmax import Softmax, TemperedSoftmax, VocabularyShard
 from tinsmith.protocol.training import Examples
 
 Scored = tuple[LowRank | None, Examples]
@@ -31,7 +31,7 @@ class _Overlap:
 
 @dataclass(frozen=True)
 class OutputLayer:
-    """The language-model head with its adapters: from hidden states to the targets' logprobs, and back.
+    """The language-model head with its adapters: from hidden states to the scores, and back.
 
     It lies outside autograd. The backward pass of each chunk follows at once on its forward pass, while its logits
     still exist.
@@ -44,14 +44,14 @@ class OutputLayer:
     """float32, if the weight itself is trained. The backward pass adds to it."""
 
     def score(self, hidden: torch.Tensor, segments: Sequence[Scored], grad: torch.Tensor | None) -> list[np.ndarray]:
-        """Each segment's logprobs. Given `grad`, zeros like `hidden`, fill that in and train the adapters."""
+        """Each segment's scores. Given `grad`, zeros like `hidden`, fill that in and train the adapters."""
         all_examples = [examples for _, examples in segments]
         known_gradients = None
         if grad is not None and any(LOSSES[examples.loss].whole_datums for examples in all_examples):
             # A chunk may end within a datum, so such a loss needs a forward pass of its own first.
             first_pass = zip(all_examples, self.score(hidden, segments, None), strict=True)
             known_gradients = [evaluate(examples, scores)[1] for examples, scores in first_pass]
-        scores = [np.empty(examples.targets.shape, np.float32) for examples in all_examples]
+        scores = [np.empty(examples.score_shape, np.float32) for examples in all_examples]
         for rows, overlaps in self._chunks(all_examples):
             chunk_grad = None if grad is None else grad[rows]
             self._score_chunk(hidden[rows], segments, overlaps, scores, known_gradients, chunk_grad)
@@ -83,34 +83,33 @@ class OutputLayer:
     ) -> None:
         device = hidden.device
         adapters = [segments[overlap.segment][0] for overlap in overlaps]
+        own_examples = [segments[overlap.segment][1] for overlap in overlaps]
         own_targets = [segments[overlap.segment][1].targets[overlap.segment_rows] for overlap in overlaps]
         targets = upload(_stack(own_targets).astype(np.int64), device)
         routing = Routing(list(zip(adapters, map(len, own_targets), strict=True)), device)
         logits, low = lora_forward(hidden, self.weight, self.site, routing)
-        normalizers, chosen = self._normalize(logits, targets)
-        logprobs = (chosen - normalizers[:, None]).cpu().numpy()
-        for overlap, own in zip(overlaps, own_targets, strict=True):
-            scores[overlap.segment][overlap.segment_rows] = logprobs[overlap.chunk_rows, : own.shape[1]]
+        softmax = self._softmax(logits, targets, own_examples, list(map(len, own_targets)))
+        table = softmax.scores.cpu().numpy()
+        for overlap, examples in zip(overlaps, own_examples, strict=True):
+            scores[overlap.segment][overlap.segment_rows] = table[overlap.chunk_rows, examples.score_columns]
         if grad is None:
             return
 
-        own_gradients = []
-        for overlap in overlaps:
-            index = overlap.segment
+        gradients = np.zeros_like(table)
+        for overlap, examples in zip(overlaps, own_examples, strict=True):
             own_rows = overlap.segment_rows
             if known_gradients is None:
-                own_gradients.append(evaluate(segments[index][1], scores[index][own_rows], own_rows.start)[1])
+                _, gradient = evaluate(examples, scores[overlap.segment][own_rows], own_rows.start)
             else:
-                own_gradients.append(known_gradients[index][own_rows])
-        gradients = _stack(own_gradients)
+                gradient = known_gradients[overlap.segment][own_rows]
+            gradients[overlap.chunk_rows, examples.score_columns] = gradient
 
         # Prompts and other tokens without a gradient skip the backward pass here.
         active = np.asarray(gradients.any(axis=1))
         if not active.any():
             return
         rows = upload(np.flatnonzero(active), device)
-        grad_logprobs = upload(gradients[active], device)
-        grad_logits = self._logit_gradients(logits, normalizers, rows, targets[rows], grad_logprobs)
+        grad_logits = softmax.logit_gradients(rows, upload(gradients[active], device))
         counts = [int(active[overlap.chunk_rows].sum()) for overlap in overlaps]
         routing = Routing(list(zip(adapters, counts, strict=True)), device)
         low = low[rows, :, : routing.rank].contiguous()
@@ -118,12 +117,21 @@ class OutputLayer:
         if self.weight_gradient is not None:
             self.weight_gradient.add_(grad_logits.T @ hidden[rows])
 
-    def _normalize(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's log-sum-exp, and its targets' logits."""
-        return log_normalizers(logits), logits.gather(1, targets)
+    def _softmax(
+        self, logits: torch.Tensor, targets: torch.Tensor, data: list[Examples], counts: list[int]
+    ) -> Softmax | TemperedSoftmax:
+        """Of a chunk that has `counts` rows of each of the `data`."""
+        shard = self._shard()
+        if shard is not None:
+            shard.hide_padding(logits)
+        if not any(examples.is_tempered for examples in data):
+            return Softmax(logits, targets, shard)
+        scales = np.array([1 / examples.temperature for examples in data], np.float32).repeat(counts)
+        with_entropy = any(examples.has_entropy for examples in data)
+        return TemperedSoftmax(logits, targets, shard, upload(scales, logits.device), with_entropy)
 
-    def _logit_gradients(self, *arguments: torch.Tensor) -> torch.Tensor:
-        return logit_gradients(*arguments)
+    def _shard(self) -> VocabularyShard | None:
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,29 +144,8 @@ class SplitOutputLayer(OutputLayer):
     vocabulary: slice
     group: dist.ProcessGroup
 
-    def _normalize(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        logits[:, self.vocabulary.stop - self.vocabulary.start :] = -torch.inf
-        size = self.group.size()
-        own, columns = self._locate(targets)
-        # One all-reduce carries a log-sum-exp from each rank, and each target's logit from the rank that has it.
-        table = logits.new_zeros(len(logits), size + targets.shape[1], dtype=torch.float32)
-        table[:, self.group.rank()] = log_normalizers(logits)
-        table[:, size:] = logits.gather(1, columns).where(own, 0)
-        dist.all_reduce(table, group=self.group)
-        return table[:, :size].logsumexp(dim=1), table[:, size:]
-
-    def _logit_gradients(self, *arguments: torch.Tensor) -> torch.Tensor:
-        """The other ranks' targets count in the softmax's term, so they pose as column 0, which is then put right."""
-        logits, normalizers, rows, targets, grad = arguments
-        result = logit_gradients(logits, normalizers, rows, self._locate(targets)[1], grad)
-        probabilities = (logits[rows, 0] - normalizers[rows]).exp()
-        result[:, 0] = grad.where(targets == self.vocabulary.start, 0).sum(dim=1) - grad.sum(dim=1) * probabilities
-        return result
-
-    def _locate(self, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Which targets are this rank's, and their columns here. The others get column 0."""
-        own = (targets >= self.vocabulary.start) & (targets < self.vocabulary.stop)
-        return own, (targets - self.vocabulary.start) * own
+    def _shard(self) -> VocabularyShard:
+        return VocabularyShard(self.vocabulary, self.group)
 
 
 def _stack(parts: list[np.ndarray]) -> np.ndarray:

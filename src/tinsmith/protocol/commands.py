@@ -35,7 +35,7 @@ class Delete:
 
 @dataclass(frozen=True)
 class Run:
-    """One pass. The answer is a float32 [T, K] array for each segment: logprobs, or a value model's values."""
+    """One pass. The answer is each segment's scores, as float32 in the `score_shape` of its examples."""
 
     segments: list[Segment]
     backward: bool

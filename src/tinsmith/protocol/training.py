@@ -1,10 +1,13 @@
 """Training work after validation, as packed arrays."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+
+ENTROPY_WEIGHTS = "entropy_weights"
+"""The input [T, 1] that says how much each token's entropy counts."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,32 @@ class Examples:
     """Every key of the loss, defaults filled in."""
     inputs: Mapping[str, np.ndarray]
     """float32 [T, 1] or [T, K] for every input of the loss, defaults filled in."""
+    temperature: float = 1.0
+    """What the logits are divided by."""
+    entropy_coefficient: float | None = None
+    """The size of the entropy bonus. Unless it is `None`, the entropy is scored, and `inputs` has `ENTROPY_WEIGHTS`."""
+
+    @property
+    def has_entropy(self) -> bool:
+        return self.entropy_coefficient is not None
+
+    @property
+    def is_tempered(self) -> bool:
+        """Whether the plain softmax will not do."""
+        return self.temperature != 1 or self.has_entropy
+
+    @property
+    def score_columns(self) -> list[int]:
+        """Where its scores lie in a table that has padded logprobs, and the entropy in its last column."""
+        columns = list(range(self.targets.shape[1]))
+        if self.has_entropy:
+            columns.append(-1)
+        return columns
+
+    @property
+    def score_shape(self) -> tuple[int, int]:
+        """Each token has a score for each target, and then its entropy, if that is asked for."""
+        return len(self.tokens), self.targets.shape[1] + self.has_entropy
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -32,7 +61,8 @@ class Examples:
         """The datums from `start` up to `stop`, as views of these arrays."""
         rows = slice(self.offsets[start], self.offsets[stop])
         inputs = {name: values[rows] for name, values in self.inputs.items()}
-        return Examples(self.lengths[start:stop], self.tokens[rows], self.targets[rows], self.loss, self.config, inputs)
+        lengths = self.lengths[start:stop]
+        return replace(self, lengths=lengths, tokens=self.tokens[rows], targets=self.targets[rows], inputs=inputs)
 
 
 @dataclass(frozen=True)

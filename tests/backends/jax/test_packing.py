@@ -42,7 +42,8 @@ def test_datums_are_packed_whole_in_order_and_within_the_limits(recipes, limits,
             assert real.sum() <= limits.tokens or len(starts) == 1
             found += [(batch.slots[row, start // BLOCK], batch.stops[row, start] - start) for start in starts]
             tokens += batch.tokens[row, real].tolist()
-        for part, (row, columns, _) in scored_cells(packed):
+        for part, (row, cells, _) in scored_cells(packed):
+            columns = cells[:, 0]
             assert set(batch.slots.repeat(BLOCK, axis=1)[row, columns]) == {SLOTS[part.model_id]}
     assert found == [(SLOTS[model_id], length) for model_id, lengths in recipes for length in lengths]
     assert tokens == list(range(1, len(tokens) + 1))

@@ -39,9 +39,10 @@ async def retrieve(call: Caller) -> Response:
             return reply(loading, 408)
         case outcomes.Scored() | outcomes.Sampled() if _reads_only_json(call):
             return reply({"error": SDK_TOO_OLD, "category": "user"})
-        case outcomes.Scored(scores=scores, lengths=lengths, loss=loss, metrics=metrics, layout=layout):
-            write = partial(write_pass, scores, lengths, layout["widths"], loss, metrics)
-            return _protobuf_response(call, write, pass_reply_size(scores, layout["widths"]))
+        case outcomes.Scored(scores=scores, lengths=lengths, loss=loss, metrics=metrics, layout=layout) as scored:
+            widths = layout["widths"]
+            write = partial(write_pass, scores, lengths, widths, loss, metrics, scored.token_losses, scored.entropies)
+            return _protobuf_response(call, write, pass_reply_size(scores, widths))
         case outcomes.Sampled(result=result, prompt_length=prompt_length, layout=layout):
             write = partial(write_sample, result, prompt_length, layout)
             return _protobuf_response(call, write, sample_reply_size(result, prompt_length, layout))

@@ -21,7 +21,7 @@ SHORT_BATCHES = 3
 
 
 class Batch(NamedTuple):
-    """A micro-batch as the compiled passes take it. All are int32, and [rows, length] unless they say otherwise.
+    """A micro-batch as the compiled passes take it. All are int32 [rows, length] unless they say otherwise.
 
     Each model's tokens start on a new token block. A padding token is a sequence by itself.
     """
@@ -36,6 +36,8 @@ class Batch(NamedTuple):
     slots: Traced
     """[rows, blocks]: the slot of each token block's adapter."""
     positions: Traced
+    inverse_temperatures: Traced | None = None
+    """float32 [rows, length, 1]. With these, the scores end in a column of entropies."""
 
 
 @dataclass(frozen=True)
@@ -67,21 +69,24 @@ def empty_rows(layout: Layout, length: int) -> list[PackedBatch]:
     return [pack([], rows=length)] * layout.rows
 
 
-def scored_cells(rows: Sequence[PackedBatch]) -> Iterator[tuple[SegmentSlice, tuple[int, np.ndarray, slice]]]:
-    """Each slice, and the index of its targets or scores in an array of [rows, length, K]."""
+def scored_cells(rows: Sequence[PackedBatch]) -> Iterator[tuple[SegmentSlice, tuple[int, np.ndarray, list[int]]]]:
+    """Each slice, and the index of its scores in an array of [rows, length, scores]."""
     for number, row in enumerate(rows):
         first = 0
         for part in row.slices:
             tokens = row.scored_rows[first : first + len(part)]
-            yield part, (number, tokens, slice(part.examples.targets.shape[1]))
+            yield part, (number, tokens[:, None], part.examples.score_columns)
             first += len(part)
 
 
-def stack_rows(layout: Layout, rows: Sequence[PackedBatch], slots: Mapping[str, int], width: int) -> Batch:
+def stack_rows(
+    layout: Layout, rows: Sequence[PackedBatch], slots: Mapping[str, int], width: int, tempered: bool = False
+) -> Batch:
     """`slots` has the slot of each model that is an adapter, and `width` is the K that targets are padded to."""
     targets = np.zeros((len(rows), len(rows[0]), width), np.int32)
-    for part, cells in scored_cells(rows):
-        targets[cells] = part.examples.targets
+    for part, (row, tokens, _) in scored_cells(rows):
+        own = part.examples.targets
+        targets[row, tokens, np.arange(own.shape[1])] = own
     starts, stops = zip(*(_sequence_bounds(row) for row in rows), strict=True)
     return Batch(
         tokens=np.array([row.tokens for row in rows], np.int32),
@@ -90,7 +95,15 @@ def stack_rows(layout: Layout, rows: Sequence[PackedBatch], slots: Mapping[str, 
         targets=targets,
         slots=np.array([_block_slots(row, slots, layout.sizes.block) for row in rows], np.int32),
         positions=np.array([row.positions for row in rows], np.int32),
+        inverse_temperatures=_inverse_temperatures(rows) if tempered else None,
     )
+
+
+def _inverse_temperatures(rows: Sequence[PackedBatch]) -> np.ndarray:
+    values = np.ones((len(rows), len(rows[0]), 1), np.float32)
+    for part, (row, tokens, _) in scored_cells(rows):
+        values[row, tokens] = 1 / part.examples.temperature
+    return values
 
 
 def _sequence_bounds(row: PackedBatch) -> tuple[np.ndarray, np.ndarray]:

@@ -39,7 +39,7 @@ class Activations(NamedTuple):
 
 @compiled(static=("head",))
 def forward(layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, head: str) -> tuple[jax.Array, Activations]:
-    """The scores, as [rows, length, K] on every device, and what `backward` needs."""
+    """The scores, as [rows, length, scores] on every device, and what `backward` needs."""
     stacking = stacking_of(layout)
     stacked, outer = stacking.split(frozen | trained)
     layers = period_layers(layout, batch.positions, by_block(outer.get(SCALES), batch.slots))
@@ -62,7 +62,7 @@ def forward(layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, head:
     ]
 
     outer = _gather_output_layer(layout, outer, head)
-    blocks = _to_blocks(batch, final, batch.targets, batch.slots)
+    blocks = _to_blocks(batch, final, batch.targets, batch.slots, batch.inverse_temperatures)
     scores = _to_rows(jax.lax.map(lambda block: _scores(layout, outer, head, *block), blocks))
     return layout.pin(scores), Activations(inputs, attended, final)
 
@@ -109,8 +109,16 @@ def _recompute(
     return output
 
 
-def _scores(layout: Layout, weights: Arrays, head: str, x: jax.Array, targets: jax.Array, slots: jax.Array) -> Any:
-    """The values, or the targets' logprobs, for one token block of each row."""
+def _scores(
+    layout: Layout,
+    weights: Arrays,
+    head: str,
+    x: jax.Array,
+    targets: jax.Array,
+    slots: jax.Array,
+    inverse_temperatures: jax.Array | None,
+) -> Any:
+    """The values, or the targets' logprobs and perhaps the entropy, for one token block of each row."""
     normed = final_norm(layout, weights, x)
     if head == "value":
         vector = weights[VALUE_HEAD]
@@ -119,8 +127,17 @@ def _scores(layout: Layout, weights: Arrays, head: str, x: jax.Array, targets: j
         return (normed.astype(jnp.float32) * vector).sum(axis=-1, keepdims=True)
     all_logits = logits(layout, weights, normed, by_block(weights.get(SCALES), slots))
     all_logits = layout.pin(all_logits, (FSDP, None, TP))
+    if inverse_temperatures is not None:
+        return _logprobs_and_entropy(all_logits * inverse_temperatures, targets)
     target_logits = jnp.take_along_axis(all_logits, targets, axis=-1, mode="clip")
     return target_logits - jax.nn.logsumexp(all_logits, axis=-1, keepdims=True)
+
+
+def _logprobs_and_entropy(all_logits: jax.Array, targets: jax.Array) -> jax.Array:
+    logprobs = jax.nn.log_softmax(all_logits)
+    is_padding = jnp.isneginf(logprobs)
+    entropy = -(jnp.exp(logprobs) * jnp.where(is_padding, 0, logprobs)).sum(axis=-1, keepdims=True)
+    return jnp.concatenate([jnp.take_along_axis(logprobs, targets, axis=-1, mode="clip"), entropy], axis=-1)
 
 
 def _back_through_head(
@@ -131,12 +148,12 @@ def _back_through_head(
     trained = _gather_output_layer(layout, trained, head)
 
     def run_block(total: Arrays, block: Any) -> tuple[Arrays, jax.Array]:
-        x, targets, slots, of_block_scores = block
-        _, pull_back = jax.vjp(lambda own, x: _scores(layout, frozen | own, head, x, targets, slots), trained, x)
+        x, *inputs, of_block_scores = block
+        _, pull_back = jax.vjp(lambda own, x: _scores(layout, frozen | own, head, x, *inputs), trained, x)
         of_trained, of_x = pull_back(of_block_scores)
         return _add(total, of_trained), of_x
 
-    blocks = _to_blocks(batch, final, batch.targets, batch.slots, of_scores)
+    blocks = _to_blocks(batch, final, batch.targets, batch.slots, batch.inverse_temperatures, of_scores)
     gradients, of_final = jax.lax.scan(run_block, jax.tree.map(jnp.zeros_like, trained), blocks)
     return _to_rows(of_final), gradients
 
@@ -150,8 +167,8 @@ def _gather_output_layer(layout: Layout, weights: Arrays, head: str) -> Arrays:
 
 
 def _to_blocks(batch: Batch, *arrays: Any) -> list[jax.Array]:
-    """From [rows, length, ...] to [blocks, rows, block, ...]."""
-    return [array.reshape(*batch.slots.shape, -1, *array.shape[2:]).swapaxes(0, 1) for array in arrays]
+    """From [rows, length, ...] to [blocks, rows, block, ...]. `None` stays as it is."""
+    return jax.tree.map(lambda array: array.reshape(*batch.slots.shape, -1, *array.shape[2:]).swapaxes(0, 1), [*arrays])
 
 
 def _to_rows(blocks: jax.Array) -> jax.Array:

@@ -45,6 +45,8 @@ class BatchKind(NamedTuple):
     head: str
     width: int
     """The targets of each token, rounded up to a power of two."""
+    tempered: bool = False
+    """Whether they need a temperature or the entropy, for which the passes are compiled apart."""
 
 
 class JaxTrainer:
@@ -140,7 +142,8 @@ class JaxTrainer:
     def _kind_of(self, part: SegmentSlice) -> BatchKind:
         spec = self._tenants[part.model_id].spec
         whole_model = None if spec.is_lora else part.model_id
-        return BatchKind(whole_model, spec.head, power_of_two(part.examples.targets.shape[1]))
+        width = power_of_two(part.examples.targets.shape[1])
+        return BatchKind(whole_model, spec.head, width, part.examples.is_tempered)
 
     def _run_slices(self, kind: BatchKind, slices: list[SegmentSlice], scores: PassScores, backward: bool) -> None:
         """Fill in the slices' scores. A micro-batch that does not fit in memory is run again in shorter rows.
@@ -168,7 +171,7 @@ class JaxTrainer:
         totals = {}
         if backward:
             totals = {model_id: tenant.parts["gradients"].on_device() for model_id, tenant in tenants.items()}
-        batch = stack_rows(layout, rows, slots, kind.width)
+        batch = stack_rows(layout, rows, slots, kind.width, kind.tempered)
         try:
             scores, gradients = self._compute(kind, batch, rows, backward)
         except Exception as error:
@@ -213,7 +216,7 @@ class JaxTrainer:
         """Run every row length once, empty: which of them later passes need depends on how requests arrive."""
         _, trained = self._parameters(kind)
         shapes = frozenset(array.shape for array in trained.values())
-        variant = (shapes, kind.head, kind.width, backward)
+        variant = (shapes, kind.head, kind.width, kind.tempered, backward)
         if self._layout.sizes.compile_ahead and variant not in self._compiled:
             for length in self._layout.sizes.row_lengths:
                 self._run_micro_batch(kind, empty_rows(self._layout, length), backward)

@@ -24,7 +24,7 @@ from tinsmith.kernels.attention import Packing
 from tinsmith.kernels.routing import Routing, Run
 from tinsmith.losses import LOSSES, evaluate
 from tinsmith.models.scoring import OutputLayer, SplitOutputLayer, score_values
-from tinsmith.protocol.training import Segment
+from tinsmith.protocol.training import ENTROPY_WEIGHTS, Segment
 
 
 @dataclass(frozen=True)
@@ -131,8 +131,11 @@ class PipelineRun:
 
         slices = []
         for part, whole in zip(batch.slices, logprobs.by_segment, strict=True):
-            gradient = evaluate(part.examples, whole)[1]
-            examples = replace(part.examples, loss="cross_entropy", config={}, inputs={"weights": -gradient})
+            _, gradient = evaluate(part.examples, whole)
+            inputs = {"weights": -gradient[:, : part.examples.targets.shape[1]]}
+            if part.examples.has_entropy:
+                inputs[ENTROPY_WEIGHTS] = part.examples.inputs[ENTROPY_WEIGHTS]
+            examples = replace(part.examples, loss="cross_entropy", config={}, inputs=inputs)
             slices.append(replace(part, examples=examples))
         return replace(batch, slices=tuple(slices))
 

@@ -1,7 +1,7 @@
 """A forward or forward_backward request, checked and packed into `Examples`. The work is by datum, never by token."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from pydantic import AliasChoices, Field
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.losses import LOSSES
-from tinsmith.protocol.training import Examples
+from tinsmith.protocol.training import ENTROPY_WEIGHTS, Examples
 from tinsmith.protocol.wire import limits, messages
 from tinsmith.protocol.wire.bodies import brief
 from tinsmith.protocol.wire.fields import TEXT_ONLY, ModelInput, Request, TensorData
@@ -19,6 +19,10 @@ from tinsmith.protocol.wire.tensors import check_tokens, naming, read_tensor, re
 
 TARGETS = "target_tokens"
 TOKEN = np.dtype("<i4")
+SOFTMAX_KEYS = ("temperature", "entropy_coefficient")
+"""The config keys that every loss on logits takes besides its own."""
+TEMPERATURES = (0.01, 100.0)
+"""Further out, the rounding of the logits would show in the logprobs."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,9 @@ def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
         raise UserError(f"A request needs from 1 to {limits.DATUMS:,} datums, and this has {len(request.data):,}.")
     loss = LOSSES[request.loss_fn]
     config = _read_config(request)
+    temperature = config.pop("temperature", 1.0)
+    entropy_coefficient = config.pop("entropy_coefficient", None)
+    has_entropy = entropy_coefficient is not None
     datums = list(request.data)
     tokens = [_read_tokens(index, datum, arch) for index, datum in enumerate(datums)]
     lengths = [len(row) for row in tokens]
@@ -78,25 +85,40 @@ def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
     spans = []
     for index, (datum, length) in enumerate(zip(datums, lengths, strict=True)):
         with naming(f"Datum {index}:"):
-            inputs.append(_read_inputs(datum, request.loss_fn, length, max_width, arch.vocab_size))
+            inputs.append(_read_inputs(datum, request.loss_fn, length, max_width, arch.vocab_size, has_entropy))
             if loss.needs_sampler_top_k:
                 spans += [(index, *span) for span in _read_spans(datum, request.loss_fn, length)]
     if len(spans) > limits.SPANS:
         raise UserError(f"A request may have {limits.SPANS:,} sampled spans, and this has {len(spans):,}.")
     widths = np.array([sum(arrays[TARGETS].shape[1:]) for arrays in inputs], np.int32)
     width = max(1, widths.max())
-    packed = {name: _pack([arrays[name] for arrays in inputs], width) for name in inputs[0]}
+    packed = {}
+    for name in inputs[0]:
+        packed[name] = _pack([arrays[name] for arrays in inputs], 1 if name == ENTROPY_WEIGHTS else width)
     targets = packed.pop(TARGETS)
-    examples = Examples(np.array(lengths, np.int32), np.concatenate(tokens), targets, request.loss_fn, config, packed)
+    examples = Examples(
+        lengths=np.array(lengths, np.int32),
+        tokens=np.concatenate(tokens),
+        targets=targets,
+        loss=request.loss_fn,
+        config=config,
+        inputs=packed,
+        temperature=temperature,
+        entropy_coefficient=entropy_coefficient,
+    )
     return Pass(examples, widths, spans)
 
 
 def _read_config(request: messages.Message) -> dict[str, float]:
-    config = dict(LOSSES[request.loss_fn].config)
+    """The loss's own keys with their defaults, and those of the `SOFTMAX_KEYS` that are given."""
+    loss = LOSSES[request.loss_fn]
+    config = dict(loss.config)
+    known = [*config, *SOFTMAX_KEYS] if loss.head == "logits" else list(config)
     for name, number in _given_config(request).items():
-        if name not in config:
-            known = f"it has {', '.join(config)}" if config else "it has none"
-            raise UserError(f"The loss {request.loss_fn} has no loss_fn_config key '{brief(name)}'; {known}.")
+        if name not in known:
+            raise UserError(
+                f"The loss {request.loss_fn} has no loss_fn_config key '{brief(name)}'; it has {', '.join(known)}."
+            )
         if not math.isfinite(number):
             raise UserError(f"The loss_fn_config key {name} must be a finite number.")
         config[name] = number
@@ -112,6 +134,12 @@ def _read_config(request: messages.Message) -> dict[str, float]:
         raise UserError("The loss_fn_config key dual_clip must be above 1, or 0 for none.")
     if config.get("clip_range", 0) < 0:
         raise UserError("The loss_fn_config key clip_range cannot be negative.")
+    coldest, hottest = TEMPERATURES
+    if not coldest <= config.get("temperature", 1) <= hottest:
+        raise UserError(
+            f"The loss_fn_config key temperature must be from {coldest:g} to {hottest:g}. "
+            "Leave it out for samples drawn at temperature 0, whose logprobs are the raw model's."
+        )
     return config
 
 
@@ -136,11 +164,14 @@ def _read_tokens(index: int, datum: messages.Message, arch: ModelDescription) ->
 
 
 def _read_inputs(
-    datum: messages.Message, loss_name: str, length: int, max_width: int, vocab_size: int
+    datum: messages.Message, loss_name: str, length: int, max_width: int, vocab_size: int, has_entropy: bool
 ) -> dict[str, np.ndarray]:
-    """The targets as int32 and every input of the loss as float32, all of one shape."""
+    """The targets as int32, every input of the loss as float32 of their shape, and the entropy's weights."""
     loss = LOSSES[loss_name]
     given = {entry.name: entry.tensor for entry in datum.inputs}
+    entropy_weights = given.pop(ENTROPY_WEIGHTS, None)
+    if entropy_weights is not None and not has_entropy:
+        raise UserError(f"the input {ENTROPY_WEIGHTS} needs the loss_fn_config key entropy_coefficient")
     _check_names(given, loss_name)
     if datum.head_inputs:
         raise UserError("inputs for extra heads (head_loss_fn_inputs) are not supported")
@@ -153,14 +184,32 @@ def _read_inputs(
     arrays = {name: np.full(targets.shape, default, np.float32) for name, default in loss.optional_inputs.items()}
     for name, tensor in given.items():
         with naming(name):
-            values = read_tensor(tensor, length, max_width).astype(np.float32, copy=False)
+            values = _read_floats(tensor, length, max_width)
             if values.shape != targets.shape:
                 raise UserError(f"has the shape {list(values.shape)}, but {TARGETS} has {list(targets.shape)}")
-            if not np.isfinite(values).all():
-                where = np.argwhere(~np.isfinite(values))[0]
-                raise UserError(f"has {values[tuple(where)]} at position {where[0]}; every value must be finite")
         arrays[name] = values
+    if entropy_weights is not None:
+        with naming(ENTROPY_WEIGHTS):
+            arrays[ENTROPY_WEIGHTS] = _read_floats(entropy_weights, length, max_width=1)
+    elif has_entropy:
+        arrays[ENTROPY_WEIGHTS] = _default_entropy_weights(arrays)
     return {TARGETS: targets, **arrays}
+
+
+def _read_floats(tensor: messages.Message, length: int, max_width: int) -> np.ndarray:
+    values = read_tensor(tensor, length, max_width).astype(np.float32, copy=False)
+    if not np.isfinite(values).all():
+        where = np.argwhere(~np.isfinite(values))[0]
+        raise UserError(f"has {values[tuple(where)]} at position {where[0]}; every value must be finite")
+    return values
+
+
+def _default_entropy_weights(inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Clients give the tokens of a prompt no weight, or else no logprob and no advantage."""
+    if "weights" in inputs:
+        weights = inputs["weights"]
+        return weights.reshape(len(weights), -1).sum(axis=1)
+    return ((inputs["logprobs"] != 0) | (inputs["advantages"] != 0)).astype(np.float32)
 
 
 def _check_names(given: Collection[str], loss_name: str) -> None:

@@ -16,30 +16,46 @@ NO_LOGPROB = -99999.0
 
 
 def write_pass(
-    scores: np.ndarray, lengths: np.ndarray, widths: np.ndarray, loss: str, metrics: Mapping[str, float]
+    scores: np.ndarray,
+    lengths: np.ndarray,
+    widths: np.ndarray,
+    loss: str,
+    metrics: Mapping[str, float],
+    token_losses: np.ndarray | None = None,
+    entropies: np.ndarray | None = None,
 ) -> bytes:
-    """Each datum gets its rows of `scores` [T, K], shaped as its targets were."""
+    """Each datum gets its rows of `scores` and `token_losses` [T, K], shaped as its targets, and of `entropies` [T]."""
     named = [{"name": name, "number": number} for name, number in metrics.items()]
     result = messages.PassResult(output_type="ArrayRecord", metrics=named)
-    name = "values" if LOSSES[loss].head == "value" else "logprobs"
+    tables = {"values" if LOSSES[loss].head == "value" else "logprobs": scores}
+    if token_losses is not None:
+        tables["elementwise_loss"] = token_losses
     starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     width_changes = np.flatnonzero(np.diff(widths)) + 1
     for first, stop in itertools.pairwise([0, *width_changes, len(widths)]):  # A record holds datums of one width.
-        width = int(widths[first])
-        rows = scores[starts[first] : starts[stop], : max(1, width)].astype("<f4", copy=False)
-        offsets = (starts[first : stop + 1] - starts[first]) * rows[0].nbytes
-        batch = result.records.add(datum_count=stop - first).fields.add(name=name).batch
-        batch.data = rows.tobytes()
-        batch.offsets = offsets.tobytes()
-        batch.dtype = FLOAT32
-        if width:
-            batch.trailing_shape.append(width)
+        record = result.records.add(datum_count=stop - first)
+        bounds = starts[first : stop + 1]
+        for name, table in tables.items():
+            _write_rows(record.fields.add(name=name).batch, table, bounds, int(widths[first]))
+        if entropies is not None:
+            _write_rows(record.fields.add(name="entropy").batch, entropies[:, None], bounds, width=0)
     return result.SerializeToString()
+
+
+def _write_rows(batch: messages.Message, table: np.ndarray, bounds: np.ndarray, width: int) -> None:
+    """The datums whose rows lie between the `bounds`. With a `width` of 0, each is a vector."""
+    rows = table[bounds[0] : bounds[-1], : max(1, width)].astype("<f4", copy=False)
+    batch.data = rows.tobytes()
+    batch.offsets = ((bounds - bounds[0]) * rows[0].nbytes).tobytes()
+    batch.dtype = FLOAT32
+    if width:
+        batch.trailing_shape.append(width)
 
 
 def pass_reply_size(scores: np.ndarray, widths: np.ndarray) -> int:
     """What `write_pass` costs, in bytes. A change of width starts a record, which takes as long as a few kilobytes."""
-    return scores.nbytes + 4096 * int(np.count_nonzero(np.diff(widths)))
+    tables = 2  # The scores, and the losses of the tokens.
+    return tables * scores.nbytes + 4096 * int(np.count_nonzero(np.diff(widths)))
 
 
 def sample_reply_size(result: SampleResult, prompt_length: int, layout: Mapping[str, Any]) -> int:
