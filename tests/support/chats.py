@@ -1,8 +1,11 @@
 """Chat templates that write thinking and tool calls as the served families' do, and a byte-level tokenizer for them."""
 
 import json
+import shutil
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from tests.support.models import tiny_model
 
 SPECIAL = ["<|end|>", "<|turn|>", "<|python_tag|>", "[TOOL_CALLS]"]
 """The first has the id 0, and ends a turn."""
@@ -65,3 +68,9 @@ def write_byte_tokenizer(folder, template):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     (folder / "chat_template.jinja").unlink(missing_ok=True)
     return folder
+
+
+def write_chat_model(folder, family="qwen3", **overrides):
+    """The tiny random Qwen3, with the byte-level tokenizer and one family's template."""
+    shutil.copytree(tiny_model("qwen3", **overrides), folder, dirs_exist_ok=True)
+    return write_byte_tokenizer(folder, TEMPLATES[family])

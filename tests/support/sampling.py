@@ -56,7 +56,7 @@ def finish(sampler, jobs, between=lambda step: None):
     for number, job in enumerate(jobs):
         sampler.submit(number, job)
     results = {}
-    for step in itertools.takewhile(lambda _: sampler.busy, range(2000)):
+    for step in itertools.takewhile(lambda _: sampler.busy, range(20_000)):
         results |= {number: news for number, news in sampler.step() if not isinstance(news, SampleProgress)}
         between(step)
     return [results[number] for number in range(len(jobs))]

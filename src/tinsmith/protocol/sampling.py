@@ -1,6 +1,6 @@
 """Sampling work after validation, and what comes of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 import numpy as np
@@ -17,6 +17,42 @@ class PromptScoring:
     """int32 [P - first, K]: further tokens to score. A cell of -1 yields 0."""
     alternatives: int = 0
     """Independent draws for each position, at the job's temperature."""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """The replies that a job may give."""
+
+    lark: str
+    """In llguidance's dialect of Lark."""
+    end_tokens: tuple[int, ...]
+    """These are allowed exactly where a reply is complete. All are among the job's stop tokens."""
+    vocab_size: int
+    option: str
+    """What in the request asked for it, to name in a refusal."""
+
+
+@dataclass(frozen=True)
+class Steering:
+    """What changes a job's logits before each draw, in this order. Reported logprobs are not changed by it."""
+
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    """Tokens, each at most once, and what is added to their logits."""
+    repetition_penalty: float = 1.0
+    """For tokens in the prompt or the reply: divides a positive logit, and multiplies a negative one."""
+    frequency_penalty: float = 0.0
+    """Subtracted for each time that a token stands in the reply."""
+    presence_penalty: float = 0.0
+    """Subtracted once if it stands there at all."""
+    grammar: Grammar | None = None
+    min_p: float = 0.0
+    """Drops the tokens whose probability, after temperature, is under this share of the likeliest one's."""
+
+    @property
+    def options(self) -> list[str]:
+        """What in the request asked for it, to name in a refusal."""
+        asked = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        return [self.grammar.option if name == "grammar" and self.grammar else name for name in asked]
 
 
 @dataclass(frozen=True)
@@ -46,6 +82,7 @@ class SampleJob:
     """Report tokens as they come, besides the result."""
     session: str = ""
     """Who asks. Sessions get equal shares of the sampler. It is filled in on the way to the worker, and not stored."""
+    steering: Steering | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +97,8 @@ class TokenScores:
 class Completion:
     """The tokens of one reply, or of a piece of a streamed one, with their logprobs.
 
-    Logprobs are those after temperature and before top-k and top-p. At temperature 0 they are the raw model's.
+    Logprobs are those after temperature and before steering, top-k and top-p. At temperature 0 they are the raw
+    model's.
     """
 
     tokens: np.ndarray

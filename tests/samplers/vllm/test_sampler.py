@@ -13,7 +13,7 @@ from tests.samplers.vllm.fake import MAX_TOKENS, TABLE, FakeVllm, logprobs_after
 from tests.support.models import VOCAB, tiny_model
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
-from tinsmith.protocol.sampling import PromptScoring, SampleJob, SampleProgress
+from tinsmith.protocol.sampling import Grammar, PromptScoring, SampleJob, SampleProgress, Steering
 from tinsmith.samplers.remote import connection, pool, sampler, snapshots
 from tinsmith.samplers.remote.checks import Probe
 from tinsmith.samplers.vllm import dialect
@@ -125,6 +125,12 @@ def test_what_a_stock_server_cannot_honour_is_refused_by_name(start, mode, honou
     for name, job in jobs:
         with pytest.raises(UserError, match=f"cannot honour.*{name}"):
             driver.finish(job)
+
+
+def test_steering_is_refused_by_name(start):
+    steering = Steering(frequency_penalty=1.0, grammar=Grammar('start: "a"', (0,), 10, "response_format"))
+    with pytest.raises(UserError, match="cannot honour frequency_penalty or response_format"):
+        start().finish(make_job(steering=steering))
 
 
 @pytest.mark.parametrize("mode", ["extended", "raw"])

@@ -7,7 +7,7 @@ from tinsmith.backends.assembly import assemble
 from tinsmith.backends.base import Backend, Ranks, Trainer
 from tinsmith.backends.jax.devices import choose_layout, start_jax
 from tinsmith.backends.jax.layout import Layout
-from tinsmith.backends.jax.runner import JaxRunner
+from tinsmith.backends.jax.runner import JaxRunner, least_of_processes
 from tinsmith.backends.jax.tensors import load_arrays
 from tinsmith.backends.jax.trainer import JaxTrainer
 from tinsmith.errors import UserError
@@ -52,7 +52,7 @@ class JaxBuilder:
     def build_sampler(self) -> tuple[Sampler, int]:
         adapter_slots = self._config.max_lora_adapters or self._layout.sizes.slots
         runner = JaxRunner(self._layout, self._base, self._spare // 3, adapter_slots)
-        return Scheduler(runner, self._folder), runner.limits.max_tokens
+        return Scheduler(runner, self._folder, least_of_processes), runner.limits.max_tokens
 
     def build_trainer(self, release_memory: Callable[[], None]) -> tuple[Trainer, int]:
         """The trainer has its own share of the memory, so it never asks for the sampler's."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tinsmith.backends.jax.layout import Layout, Traced, compiled
+from tinsmith.samplers.builtin.runner import FORBIDDEN_LOGIT
 
 TOKENS_PER_RANGE = 512
 """A draw picks a range of this many tokens by its mass, then a token in it. That is exact, and needs little noise."""
@@ -23,6 +24,42 @@ class Draws(NamedTuple):
     temperature: Traced
     top_k: Traced
     top_p: Traced
+
+
+class Edits(NamedTuple):
+    """A `LogitEdits`, padded to fixed shapes."""
+
+    rows: Traced
+    min_p: Traced
+    allowed: Traced | None
+    owners: Traced
+    tokens: Traced
+    bias: Traced
+    divisor: Traced
+    penalty: Traced
+
+
+@compiled()
+def edit(layout: Layout, logits: jax.Array, temperature: jax.Array, edits: Edits) -> jax.Array:
+    """The logits of a whole step, with some of its rows edited."""
+    own = logits[edits.rows]
+    biased = own[edits.owners, edits.tokens] + edits.bias
+    changed = jnp.where(biased > 0, biased / edits.divisor, biased * edits.divisor) - edits.penalty
+    own = own.at[edits.owners, edits.tokens].set(changed, mode="drop")
+    if edits.allowed is not None:
+        tokens = jnp.arange(logits.shape[1])
+        bits = jnp.take(edits.allowed, tokens // 32, axis=1, mode="clip") >> (tokens % 32) & 1
+        own = jnp.where(bits == 0, FORBIDDEN_LOGIT, own)
+    too_unlikely = _scaled(own, temperature[edits.rows]) < jnp.log(edits.min_p)[:, None]
+    own = jnp.where(too_unlikely, FORBIDDEN_LOGIT, own)
+    return layout.pin(logits.at[edits.rows].set(own, mode="drop"))
+
+
+@compiled()
+def drawn_logprobs(layout: Layout, logits: jax.Array, temperature: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The logprob of each row's token, after temperature."""
+    logprobs = jax.nn.log_softmax(_scaled(logits, temperature))
+    return layout.pin(jnp.take_along_axis(logprobs, tokens[:, None], axis=1)[:, 0])
 
 
 @compiled(static=("truncate",))

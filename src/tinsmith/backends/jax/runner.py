@@ -1,16 +1,18 @@
 """What the built-in sampler's scheduler runs on: snapshots, the KV cache, and batches padded to fixed shapes."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from tinsmith.backends.jax import decoding, drawing, kv_cache
 from tinsmith.backends.jax.adapters import NO_SLOT, AdapterSlots
 from tinsmith.backends.jax.decoding import Rows
 from tinsmith.backends.jax.devices import room_for
-from tinsmith.backends.jax.drawing import Draws
+from tinsmith.backends.jax.drawing import Draws, Edits
 from tinsmith.backends.jax.kv_cache import NOWHERE, Cache
 from tinsmith.backends.jax.layout import Layout, power_of_two
 from tinsmith.backends.jax.stacking import Arrays
@@ -19,9 +21,12 @@ from tinsmith.protocol.sampling import PromptScores, TokenScores
 from tinsmith.samplers.builtin.jobs import join_prompt_scores
 from tinsmith.samplers.builtin.runner import (
     BASE,
+    EDITED_ROWS,
     DecodeBatch,
     DecodeOutput,
+    FinishLaunch,
     Limits,
+    LogitEdits,
     PrefillChunk,
     Scoring,
     common_window,
@@ -29,6 +34,8 @@ from tinsmith.samplers.builtin.runner import (
 from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
 PAGES_PER_COPY = 32
+FEWEST_EDITED_LOGITS = 1024
+"""Their number is padded to a power of two, and to at least this, so that few shapes are compiled."""
 
 
 class _PrefillTile(NamedTuple):
@@ -121,6 +128,9 @@ class JaxRunner:
             self._cache = kv_cache.write_pages(self._layout, self._cache, target_pages, contents)
 
     def decode(self, batch: DecodeBatch) -> Callable[[], DecodeOutput]:
+        return self.decode_steered(batch)(())
+
+    def decode_steered(self, batch: DecodeBatch) -> FinishLaunch:
         layout = self._layout
         count = len(batch.slots)
         size = self._size_for(count)
@@ -133,11 +143,24 @@ class JaxRunner:
         rows.slots[:count] = np.repeat(adapter_slots, run_lengths)
         rows.sequence_slots[:count] = batch.slots
         logits = decoding.output_layer(layout, weights, self._advance(weights, rows), rows.slots)
+        return partial(self._draw, batch, logits, rows.sequence_slots)
 
-        draws = _draws(size, batch.keys, batch.temperature, batch.top_k, batch.top_p)
+    def _draw(
+        self, batch: DecodeBatch, logits: jax.Array, sequence_slots: np.ndarray, all_edits: Sequence[LogitEdits]
+    ) -> Callable[[], DecodeOutput]:
+        layout = self._layout
+        count = len(batch.slots)
+        draws = _draws(len(logits), batch.keys, batch.temperature, batch.top_k, batch.top_p)
         truncate = bool(((batch.top_k > 0) | (batch.top_p < 1)).any())
-        tokens, logprobs = drawing.draw(layout, logits, draws, truncate)
-        self._last_drawn = drawing.remember(layout, self._last_drawn, rows.sequence_slots, tokens)
+        if all_edits:
+            edited = logits
+            for edits in all_edits:
+                edited = drawing.edit(layout, edited, draws.temperature, _padded_edits(edits, len(logits)))
+            tokens, _ = drawing.draw(layout, edited, draws, truncate)
+            logprobs = drawing.drawn_logprobs(layout, logits, draws.temperature, tokens)
+        else:
+            tokens, logprobs = drawing.draw(layout, logits, draws, truncate)
+        self._last_drawn = drawing.remember(layout, self._last_drawn, sequence_slots, tokens)
         results = [tokens, logprobs]
         if batch.top_k_logprobs:
             results += self._top_logprobs(logits, draws.temperature, batch.top_k_logprobs)
@@ -247,6 +270,26 @@ class JaxRunner:
             columns.append(drawing.draw(self._layout, logits, draws, False))
         tokens, logprobs = zip(*jax.device_get(columns), strict=True)
         return TokenScores(np.stack(tokens, axis=1)[:count], np.stack(logprobs, axis=1)[:count])
+
+
+def least_of_processes(own: int) -> int:
+    return int(multihost_utils.process_allgather(np.int32(own)).min())
+
+
+def _padded_edits(edits: LogitEdits, step_rows: int) -> Edits:
+    """Padding points past the last row, where writes are dropped."""
+    rows = min(step_rows, EDITED_ROWS)
+    cells = power_of_two(max(len(edits.tokens), FEWEST_EDITED_LOGITS))
+    return Edits(
+        rows=_padded(edits.rows, rows, step_rows),
+        min_p=_padded(edits.min_p, rows),
+        allowed=None if edits.allowed is None else _padded(edits.allowed, rows),
+        owners=_padded(edits.owners, cells, rows),
+        tokens=_padded(edits.tokens, cells),
+        bias=_padded(edits.bias, cells),
+        divisor=_padded(edits.divisor, cells, 1),
+        penalty=_padded(edits.penalty, cells),
+    )
 
 
 def _draws(size: int, keys: np.ndarray, temperature: np.ndarray, top_k: np.ndarray, top_p: np.ndarray) -> Draws:

@@ -1,8 +1,10 @@
 """The built-in sampler on a torch decoder, sized for its device."""
 
 import math
+from functools import partial
 from pathlib import Path
 
+from tinsmith.devices.collectives import from_every_rank, neighbours
 from tinsmith.errors import UserError
 from tinsmith.models.decoder import Decoder
 from tinsmith.protocol.settings import BackendConfig
@@ -45,7 +47,13 @@ def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_b
     runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs, adapter_bytes)
     if graphs is not None:
         runner.warm_up()
-    return Scheduler(runner, folder)
+    return Scheduler(runner, folder, partial(_least_in_replica, decoder.shard.size))
+
+
+def _least_in_replica(ranks: int, own: int) -> int:
+    if ranks == 1:
+        return own
+    return min(from_every_rank(own, neighbours(ranks)))
 
 
 def _count_pages(decoder: Decoder, max_sequences: int, cache_bytes: int) -> int:

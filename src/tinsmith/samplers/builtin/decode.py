@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.kernels import uses_triton
+from tinsmith.kernels import upload, uses_triton
 from tinsmith.kernels.paged_attention import ReferenceAttention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
@@ -18,7 +18,8 @@ from tinsmith.models.blocks import Attend
 from tinsmith.models.decoder import Decoder
 from tinsmith.protocol.sampling import TokenScores
 from tinsmith.samplers.builtin.graphs import Graphs
-from tinsmith.samplers.builtin.runner import DecodeBatch, DecodeOutput, Limits
+from tinsmith.samplers.builtin.redraw import redraw
+from tinsmith.samplers.builtin.runner import DecodeBatch, DecodeOutput, FinishLaunch, Limits, LogitEdits
 
 FEW_RUNS = 3
 """Routing tables come in two sizes, as each unused entry costs a little in every LoRA kernel."""
@@ -122,6 +123,29 @@ class DecodeSteps:
 
     def launch(self, batch: DecodeBatch, runs: Sequence[Run]) -> Callable[[], DecodeOutput]:
         """Start a step, and return a function that waits for its output."""
+        logits = self._start(batch, runs, keep_logits=batch.top_k_logprobs > 0)
+        return self._report(batch, logits)
+
+    def launch_steered(self, batch: DecodeBatch, runs: Sequence[Run]) -> FinishLaunch:
+        """The step runs as any other does. Its steered rows are then drawn again, over what it drew for them."""
+        logits = self._start(batch, runs, keep_logits=True)
+        assert logits is not None
+
+        def finish_launch(all_edits: Sequence[LogitEdits]) -> Callable[[], DecodeOutput]:
+            columns = self._inputs.columns
+            for edits in all_edits:
+                rows = upload(edits.rows, logits.device).long()
+                draws = Draws(*(columns[name][rows] for name in Draws._fields))
+                tokens, logprobs = redraw(logits[rows], draws, edits)
+                self._last_drawn[columns["slots"][rows].long()] = tokens
+                self._tokens[rows] = tokens
+                self._logprobs[rows] = logprobs
+            return self._report(batch, logits)
+
+        return finish_launch
+
+    def _start(self, batch: DecodeBatch, runs: Sequence[Run], keep_logits: bool) -> Tensor | None:
+        """Run the model, and draw into the output buffers."""
         rows = len(batch.slots)
         self._cache.allocate()
         self._inputs.upload(batch)
@@ -130,13 +154,16 @@ class DecodeSteps:
             padded_rows = bucket_of(rows)
             routing = self._routing(padded_rows, runs)
             self._run_padded(padded_rows, routing)
-            if batch.top_k_logprobs:  # Computed again, since keeping every graph's logits would take gigabytes.
+            if keep_logits:  # Computed again, since keeping every graph's logits would take gigabytes.
                 logits = self._decoder.logits(self._hidden[:padded_rows], routing)
         else:
             page_starts = batch.pages.shape[1] * np.arange(rows)
             spans = Spans(batch.positions, np.ones(rows, np.int64), batch.pages.ravel(), page_starts)
             logits = self._compute(rows, Routing(runs, self._decoder.device), ReferenceAttention(self._cache, spans))
+        return logits
 
+    def _report(self, batch: DecodeBatch, logits: Tensor | None) -> Callable[[], DecodeOutput]:
+        rows = len(batch.slots)
         results = [self._tokens[:rows], self._logprobs[:rows]]
         if batch.top_k_logprobs:
             assert logits is not None

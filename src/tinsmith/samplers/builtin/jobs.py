@@ -2,13 +2,16 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
+from llguidance import LLMatcher
 
 from tinsmith.protocol.randomness import mix
 from tinsmith.protocol.sampling import Completion, PromptScores, SampleJob, SampleResult, TokenScores
 from tinsmith.samplers.builtin.runner import Scoring
+from tinsmith.samplers.builtin.steering import SteeringState
 from tinsmith.samplers.builtin.stops import StopStrings, Vocabulary
 
 StopReason = Literal["stop", "length"]
@@ -38,6 +41,8 @@ class Job:
         """How much of the prompt the prefix cache held when the job first started."""
         self.next_scored = request.scoring.first if request.scoring else len(request.prompt)
         """The first position of the prompt that still needs a score."""
+        self.matcher: LLMatcher | None = None
+        """Its grammar, once that is compiled."""
         self._vocabulary = vocabulary
         self._scores: list[PromptScores] = []
         self._completions: dict[int, Completion] = {}
@@ -118,6 +123,11 @@ class Sequence:
     @property
     def context(self) -> np.ndarray:
         return np.concatenate([self.job.request.prompt, self.tokens])
+
+    @cached_property
+    def steering(self) -> SteeringState:
+        """For a job with steering. It is made at the first draw, so that sequences take no memory while they wait."""
+        return SteeringState(self.job.request, self.job.matcher)
 
     def stops_at(self, token: int) -> bool:
         """Whether the reply's next token ends it. With stop strings, this must be asked of each token in turn."""

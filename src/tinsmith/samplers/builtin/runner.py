@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from tinsmith.weights.parameters import ModelSpec
 
 BASE = 0
 """The handle of the base model. Each published snapshot gets a handle that is never used again."""
+EDITED_ROWS = 32
+"""The most rows in one `LogitEdits`, which bounds the memory that applying it takes."""
+FORBIDDEN_LOGIT = -1e30
+"""For a token that must not be drawn. It is finite, as the search for top-k's threshold needs."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,29 @@ class DecodeBatch:
 
 
 @dataclass(frozen=True)
+class LogitEdits:
+    """How the logits of some of a step's rows change before their draw: single logits, then `allowed`, then `min_p`."""
+
+    rows: np.ndarray
+    """int32: which rows of the step."""
+    min_p: np.ndarray
+    """float32, for each of them."""
+    allowed: np.ndarray | None
+    """int32 [rows, words]: token t may be drawn if bit t % 32 of word t // 32 is set."""
+
+    # One entry for each logit that changes.
+    owners: np.ndarray
+    """int32: an index into `rows`."""
+    tokens: np.ndarray
+    bias: np.ndarray
+    """Added first."""
+    divisor: np.ndarray
+    """Then divides a positive logit, and multiplies a negative one."""
+    penalty: np.ndarray
+    """Subtracted last."""
+
+
+@dataclass(frozen=True)
 class DecodeOutput:
     """What a decode step drew for each row.
 
@@ -140,3 +167,18 @@ class Runner(Protocol):
 
     def sleep(self) -> None:
         """Free the cache. The next call that needs one makes it anew."""
+
+
+FinishLaunch = Callable[[Sequence[LogitEdits]], Callable[[], DecodeOutput]]
+
+
+@runtime_checkable
+class SteerableRunner(Protocol):
+    """A `Runner` that can also run jobs with `Steering`."""
+
+    def decode_steered(self, batch: DecodeBatch) -> FinishLaunch:
+        """Launch a step up to its logits. The returned function takes the edits, and goes on as `decode` does.
+
+        In between, the scheduler reads the step before, on whose tokens the edits depend. It may `drop` a snapshot.
+        Logprobs are those of the logits before the edits.
+        """

@@ -15,6 +15,8 @@ LAST_DRAWN = -1
 """As a step's input: the token that the step before drew, which the runner still has on its device."""
 NO_TOKEN = -1
 LARGEST_INT32 = 2**31 - 1
+SHARED_STEP_MASKS = 64
+"""In a step with other rows, at most this many have a grammar. Finding their masks holds up the whole step."""
 
 
 class RunningBatch:
@@ -41,6 +43,11 @@ class RunningBatch:
         """The handle of the weights that the snapshot runs on."""
         self.watched = column(np.bool_)
         """Whether each token needs a look in Python."""
+        self.steered = column(np.bool_)
+        self._has_grammar = column(np.bool_)
+        self._steps = 0
+        self._last_step = column(np.int64)
+        """The number of the last step that each slot was in."""
 
         # The next step's input, and how far the reply has come.
         self._token = column()
@@ -85,7 +92,10 @@ class RunningBatch:
         self.snapshot[slot] = sequence.job.snapshot.handle
         self.base[slot] = sequence.job.snapshot.base
         many_stop_tokens = len(request.stop_tokens) > STOP_COLUMNS
-        self.watched[slot] = bool(request.stream or request.stop_strings or request.top_k_logprobs or many_stop_tokens)
+        reports_tokens = request.stream or request.top_k_logprobs
+        self.watched[slot] = bool(reports_tokens or request.stop_strings or many_stop_tokens or request.steering)
+        self.steered[slot] = request.steering is not None
+        self._has_grammar[slot] = sequence.job.matcher is not None
 
         self._token[slot] = sequence.tokens[-1] if generated else request.prompt[-1]
         self._position[slot] = len(request.prompt) + generated - 1
@@ -123,6 +133,15 @@ class RunningBatch:
         """The slots with tokens left to launch."""
         return np.flatnonzero((self.admission_ids > 0) & (self._position < self._end_position))
 
+    def with_few_grammars(self, slots: np.ndarray) -> np.ndarray:
+        """The slots for one step. If too many have a grammar for the others' good, those take turns."""
+        has_grammar = self._has_grammar[slots]
+        if np.count_nonzero(has_grammar) <= SHARED_STEP_MASKS or has_grammar.all():
+            return slots
+        with_grammar = slots[has_grammar]
+        longest_waiting = np.argsort(self._last_step[with_grammar], kind="stable")[:SHARED_STEP_MASKS]
+        return np.concatenate([slots[~has_grammar], with_grammar[longest_waiting]])
+
     def make_room(self, slots: np.ndarray) -> bool:
         """Grow these sequences in the cache for their next step, if there is room for all of them."""
         return self._cache.grow(slots, self._position[slots])
@@ -146,6 +165,8 @@ class RunningBatch:
         )
         self._token[slots] = LAST_DRAWN
         self._position[slots] += 1
+        self._steps += 1
+        self._last_step[slots] = self._steps
         return batch
 
     def record(self, slots: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

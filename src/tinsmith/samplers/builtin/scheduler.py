@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from tinsmith.protocol.sampling import Completion, SampleJob, SampleProgress, To
 from tinsmith.samplers.base import Event
 from tinsmith.samplers.builtin.admission import Admission, SequenceGroup
 from tinsmith.samplers.builtin.cache import SequenceCache
+from tinsmith.samplers.builtin.compiling import CompileQueue, Least
 from tinsmith.samplers.builtin.jobs import Job, Snapshot, StopReason
-from tinsmith.samplers.builtin.runner import BASE, DecodeOutput, Runner
+from tinsmith.samplers.builtin.runner import BASE, DecodeBatch, DecodeOutput, Runner, SteerableRunner
 from tinsmith.samplers.builtin.running import RunningBatch
+from tinsmith.samplers.builtin.steering import logit_edits
 from tinsmith.samplers.builtin.stops import Vocabulary
 from tinsmith.weights.parameters import ModelSpec
 
@@ -37,10 +39,11 @@ class Scheduler:
 
     A job's sequences pass through `Admission`, which queues and prefills them, into the `RunningBatch`, where each
     step draws a token for them. A sequence is preempted, and queued again, when the `SequenceCache` is full or
-    another session lacks its share. `folder` holds the base model's tokenizer.
+    another session lacks its share. `folder` holds the base model's tokenizer. Where several ranks run the
+    scheduler together, they agree through `least`.
     """
 
-    def __init__(self, runner: Runner, folder: Path) -> None:
+    def __init__(self, runner: Runner, folder: Path, least: Least = lambda own: own) -> None:
         self.limits = runner.limits
         self._runner = runner
         self._vocabulary = Vocabulary(folder)
@@ -49,6 +52,7 @@ class Scheduler:
         self._cache = SequenceCache(runner)
         self._running = RunningBatch(self.limits, self._cache)
         self._admission = Admission(runner, self._cache, self._running)
+        self._compiling = CompileQueue(folder, least)
         self._jobs: dict[int, Job] = {}
         self._events: list[Event] = []
         self._in_flight: InFlightStep | None = None
@@ -81,13 +85,18 @@ class Scheduler:
             raise UserError("A stop string must not be empty.")
         if job.stop_strings:
             self._vocabulary.text([])  # Refuses the job if there is no tokenizer.
+        if job.steering and not isinstance(self._runner, SteerableRunner):
+            raise UserError(f"This backend cannot honour {' or '.join(job.steering.options)}.")
 
     def submit(self, job_id: int, job: SampleJob) -> None:
         self.check(job)
         snapshot = self._snapshots[job.snapshot]
         self._jobs[job_id] = Job(job_id, job, snapshot, self._vocabulary)
         snapshot.jobs += 1
-        self._admission.open(self._jobs[job_id])
+        if job.steering and job.steering.grammar:
+            self._compiling.add(self._jobs[job_id], job.steering.grammar)
+        else:
+            self._admission.open(self._jobs[job_id])
 
     def cancel(self, job_id: int) -> None:
         self._events = [event for event in self._events if event[0] != job_id]
@@ -100,6 +109,7 @@ class Scheduler:
 
     def step(self) -> list[Event]:
         """Run one batch of prefill, if any is due, and one decode step."""
+        self._open_compiled_jobs()
         for job, scores in self._admission.prefill():
             if np.isfinite(scores.logprobs).all():
                 job.add_scores(scores)
@@ -139,6 +149,14 @@ class Scheduler:
             "sequences_preempted": self._preemptions,
         }
 
+    def _open_compiled_jobs(self) -> None:
+        for job, compiled in self._compiling.take_finished(idle=len(self._compiling) == len(self._jobs)):
+            self._admission.open(job)
+            try:
+                job.matcher = compiled.result()
+            except UserError as error:
+                self._fail(job, str(error))
+
     def _launch_decode(self) -> InFlightStep | None:
         slots = self._next_slots()
         while not self._running.make_room(slots):
@@ -148,8 +166,27 @@ class Scheduler:
             return None
         self._last_base = int(self._running.base[slots[0]])
         batch = self._running.advance(slots)
-        wait = self._runner.decode(batch)
-        return InFlightStep(batch.slots, self._running.admission_ids[batch.slots], wait)
+        admission_ids = self._running.admission_ids[batch.slots]
+        if self._running.steered[batch.slots].any():
+            return InFlightStep(batch.slots, admission_ids, self._launch_steered(batch, admission_ids))
+        return InFlightStep(batch.slots, admission_ids, self._runner.decode(batch))
+
+    def _launch_steered(self, batch: DecodeBatch, admission_ids: np.ndarray) -> Callable[[], DecodeOutput]:
+        """A steered draw depends on the token before it. That is read while the device computes this step's logits."""
+        running = self._running
+        finish_launch = cast(SteerableRunner, self._runner).decode_steered(batch)
+        self._read_in_flight()
+        goes_on = running.admission_ids[batch.slots] == admission_ids
+        rows = np.flatnonzero(goes_on & running.steered[batch.slots]).tolist()
+        sequences = {row: running.sequences[batch.slots[row]] for row in rows}
+        wait = finish_launch(logit_edits({row: sequence.steering for row, sequence in sequences.items()}))
+        for sequence in sequences.values():
+            try:
+                sequence.steering.raise_if_failed()
+            except UserError as error:
+                if sequence.job.id in self._jobs:
+                    self._fail(sequence.job, str(error))
+        return wait
 
     def _next_slots(self) -> np.ndarray:
         """The slots of the next step. A step runs on one set of base weights, and those take turns."""
@@ -159,7 +196,7 @@ class Scheduler:
         bases = self._running.base[slots]
         later_bases = bases[bases > self._last_base]
         next_base = later_bases.min() if len(later_bases) else bases.min()
-        return slots[bases == next_base]
+        return self._running.with_few_grammars(slots[bases == next_base])
 
     def _share_cache(self) -> None:
         """If a session's next group found no room, take that from a session with far more sequences."""
@@ -238,6 +275,9 @@ class Scheduler:
         job = sequence.job
         own_row = slice(row, row + 1)
 
+        if job.request.steering:
+            sequence.steering.add(int(output.tokens[row]))
+
         reason: StopReason | None = None
         if sequence.stops_at(int(output.tokens[row])):
             reason = "stop"
@@ -260,8 +300,8 @@ class Scheduler:
                 self._events.append((job.id, result))
                 self._close(job)
 
-    def _fail(self, job: Job) -> None:
-        self._events.append((job.id, UserError(NOT_FINITE)))
+    def _fail(self, job: Job, message: str = NOT_FINITE) -> None:
+        self._events.append((job.id, UserError(message)))
         self._abort(job)
 
     def _abort(self, job: Job) -> None:
@@ -273,7 +313,8 @@ class Scheduler:
 
     def _close(self, job: Job) -> None:
         del self._jobs[job.id]
-        self._admission.close(job)
+        if not self._compiling.remove(job):
+            self._admission.close(job)
         job.snapshot.jobs -= 1
         self._free_if_unused(job.snapshot)
 

@@ -22,7 +22,7 @@ from tinsmith.models.split_decoder import make_decoder
 from tinsmith.protocol.sampling import PromptScores
 from tinsmith.samplers.builtin.decode import DecodeSteps
 from tinsmith.samplers.builtin.graphs import Graphs
-from tinsmith.samplers.builtin.runner import BASE, DecodeBatch, DecodeOutput, Limits, PrefillChunk
+from tinsmith.samplers.builtin.runner import BASE, DecodeBatch, DecodeOutput, FinishLaunch, Limits, PrefillChunk
 from tinsmith.samplers.builtin.scoring import score_prompt
 from tinsmith.weights.parameters import ModelSpec, count_weights
 
@@ -115,6 +115,10 @@ class TorchRunner:
     def decode(self, batch: DecodeBatch) -> Callable[[], DecodeOutput]:
         first_snapshot, _ = batch.runs[0]
         return self._weights_of(first_snapshot).steps.launch(batch, self._route(batch.runs))
+
+    def decode_steered(self, batch: DecodeBatch) -> FinishLaunch:
+        first_snapshot, _ = batch.runs[0]
+        return self._weights_of(first_snapshot).steps.launch_steered(batch, self._route(batch.runs))
 
     def sleep(self) -> None:
         self._cache.free()

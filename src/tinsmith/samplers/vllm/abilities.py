@@ -1,4 +1,4 @@
-"""Which options a vLLM server honours. With Tinsmith's extension it honours all."""
+"""Which options a vLLM server honours. With Tinsmith's extension it honours all but steering."""
 
 from dataclasses import dataclass
 
@@ -33,6 +33,9 @@ class Abilities:
                 f"A prompt of {len(job.prompt)} tokens plus max_tokens {job.max_tokens} exceeds the "
                 f"{self.models.max_tokens} tokens that vLLM can hold; shorten either."
             )
+        if job.steering:  # Under it, vLLM's logprobs have another meaning.
+            options = " or ".join(job.steering.options)
+            raise UserError(f"With vLLM as the sampler, Tinsmith cannot honour {options}; use the built-in sampler.")
         option = self._unsupported_option(job, full_weights)
         if option:
             raise UserError(f"This vLLM cannot honour {option}; {EXTENDED}.")
