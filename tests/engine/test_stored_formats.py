@@ -16,6 +16,7 @@ from tinsmith.engine.journal_format import CODEC, KINDS, RECORDS
 from tinsmith.engine.outcomes import Outcome
 from tinsmith.engine.requests import Load, Optimize, Request
 from tinsmith.errors import UserError
+from tinsmith.protocol.sampling import Grammar, SampleJob, Steering
 from tinsmith.protocol.training import Adam
 from tinsmith.store.codec import Codec, StoredRecord
 from tinsmith.store.formats import RecordFormat
@@ -39,7 +40,9 @@ STORED = {
     "PromptScoring": "first top_k targets alternatives",
     "Rejected": "message",
     "SampleJob": "snapshot prompt max_tokens seed num_samples temperature top_k top_p stop_tokens stop_strings "
-    "top_k_logprobs scoring stream",
+    "top_k_logprobs scoring stream steering",
+    "Steering": "logit_bias repetition_penalty frequency_penalty presence_penalty grammar min_p",
+    "Grammar": "lark end_tokens vocab_size option",
     "SampleRequest": "job record layout",
     "SampleResult": "completions prompt cached_tokens",
     "Sampled": "result prompt_length layout",
@@ -69,6 +72,11 @@ def test_the_stored_names_are_those_that_were_released():
 
 def test_every_request_and_outcome_has_a_format():
     assert {*get_args(Request), *get_args(Outcome)} <= {record.cls for record in RECORDS}
+
+
+def test_a_sample_jobs_steering_is_stored():
+    steering = Steering(((5, -1.5),), 1.1, 0.2, 0.3, Grammar('start: "a"', (0,), 9, "tools"), 0.05)
+    assert CODEC.decode(CODEC.encode(SampleJob(None, None, 1, 0, steering=steering))).steering == steering
 
 
 @dataclasses.dataclass

@@ -178,6 +178,8 @@ class Sampling:
         size = job.prompt.nbytes + sum(map(len, job.stop_strings))
         if job.scoring and job.scoring.targets is not None:
             size += job.scoring.targets.nbytes
+        if job.steering and job.steering.grammar:
+            size += len(job.steering.grammar.lark)
         self.queued[tenant] += 1
         self._queued_bytes += size
         if snapshot:
