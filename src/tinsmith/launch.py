@@ -22,12 +22,22 @@ if TYPE_CHECKING:
 LOCAL_KEY = "tml-local"
 """The SDK insists on a key of this form, even for a server that has none."""
 STOP_SECONDS = 60
-OWN_FLAGS = ("--base-model", "--port", "--state-dir")
+OWN_FLAGS = ("--port", "--state-dir")
 
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
+
+
+def split_base_model(argument: str) -> tuple[str | None, str]:
+    """The name, if it has one, and the source in a `--base-model`. A folder's own path may hold an equals sign."""
+    name, equals, source = argument.partition("=")
+    if not equals or Path(argument).expanduser().is_dir():
+        return None, argument
+    if not name or not source:
+        raise UserError(f"--base-model {argument} is neither a folder nor of the form NAME=SOURCE.")
+    return name, source
 
 
 def connect(url: str, api_key: str = LOCAL_KEY) -> "tinker.ServiceClient":
@@ -41,20 +51,21 @@ def connect(url: str, api_key: str = LOCAL_KEY) -> "tinker.ServiceClient":
 class LocalServer:
     """`tinsmith serve` as a child process on a free loopback port, for the length of a `with` block.
 
-    Without a `state_dir`, its state is deleted when the block ends.
+    Without a `state_dir`, its state is deleted when the block ends. Further base models go among the `flags`.
     """
 
     def __init__(
         self, base_model: str, *flags: str, state_dir: Path | None = None, env: Mapping[str, str] | None = None
     ) -> None:
         for flag in flags:
-            name, _, _ = flag.partition("=")
-            if name in OWN_FLAGS:
-                raise UserError(f"A server that is started for you chooses its own {name}; leave that flag out.")
+            option, _, _ = flag.partition("=")
+            if option in OWN_FLAGS:
+                raise UserError(f"A server that is started for you chooses its own {option}; leave that flag out.")
         self._scratch = tempfile.TemporaryDirectory(prefix="tinsmith-")
         self._env = {**os.environ, **(env or {})}
         port = free_port()
-        self.base_model = base_model
+        name, source = split_base_model(base_model)
+        self.base_model = name or source
         self.state_dir = state_dir or Path(self._scratch.name, "state")
         self.log = Path(self._scratch.name, "server.log")
         self.url = f"http://127.0.0.1:{port}"

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.api.helpers import TEACHER
 from tests.support.models import tiny_model
 from tests.support.reference import Reference
 from tinsmith.api.keys import KeyFile
@@ -26,3 +27,17 @@ def guarded(tmp_path_factory):
 def base():
     """The served model, in transformers."""
     return Reference(tiny_model("qwen3"))
+
+
+@pytest.fixture(scope="session")
+def two_bases(tmp_path_factory):
+    """A server with keys, on the tiny Qwen3 and on `TEACHER`, which has a smaller vocabulary and context."""
+    keys = KeyFile(tmp_path_factory.mktemp("keys") / "keys.json")
+    alice = keys.create("alice")
+    teacher = tiny_model("llama", vocab_size=211, max_position_embeddings=64)
+    flags = "--base-model", f"{TEACHER}={teacher}", "--api-keys", str(keys.path)
+    with LocalServer(str(tiny_model("qwen3")), *flags) as running:
+        running.keys, running.alice = keys, alice
+        running.folders = {running.base_model: tiny_model("qwen3"), TEACHER: teacher}
+        yield running
+        assert "Traceback" not in running.log.read_text()

@@ -5,6 +5,8 @@ import numpy as np
 from tinker import types
 
 PROMPT = [5, 6, 7, 8, 9, 10]
+TEACHER = "someone/teacher"
+"""The second base model of the fixture `two_bases`."""
 BIG_STEP = types.AdamParams(learning_rate=0.01)
 
 

@@ -13,8 +13,9 @@ import tinker
 from playwright.sync_api import Error, expect
 
 from tests.api.browser import chromium
-from tests.api.helpers import Http, datum, new_trainer, text, train
+from tests.api.helpers import TEACHER, Http, datum, new_trainer, text, train
 from tests.support import sweeps
+from tests.support.reference import Reference
 from tinsmith.launch import connect
 
 pytestmark = pytest.mark.slow
@@ -355,6 +356,53 @@ def test_the_playground_sets_thinking_and_tool_calls_apart_and_knows_a_plain_mod
     expect(page.get_by_label("System prompt")).to_be_hidden()
     answer_with("completions", {"text": "<i>reply"})
     expect(page.locator(".side .answer")).to_have_text(["<i>reply", "<i>reply"])
+
+
+def test_every_base_model_has_its_runs_health_checkpoints_and_playground(two_bases, page):
+    key = two_bases.keys.create("dashboard")
+    service = connect(two_bases.url, key)
+    prompt, greedy = [3, 5, 6, 0, 4], tinker.SamplingParams(max_tokens=8, temperature=0)
+    paths, replies = [], []
+    for name in two_bases.folders:
+        trainer = service.create_lora_training_client(name, rank=4, seed=1).result()
+        train(trainer)
+        paths.append(trainer.save_weights_for_sampler("tuned").result().path)
+        sampled = service.create_sampling_client(paths[-1]).result().sample(text(prompt), 1, greedy).result()
+        replies.append(sampled.sequences[0].tokens)
+
+    sign_in(page, two_bases.url, key)
+    expect(page.locator("#run-table td.model")).to_have_text(["teacher", "qwen3"])
+    page.locator("#run-filters").get_by_label("Base model").select_option(TEACHER)
+    expect(page.locator("#run-table td.model")).to_have_text(["teacher"])
+    expect(page.locator("#base-models td:first-child")).to_have_text([*two_bases.folders])
+    states = page.locator("#base-models td:nth-child(2)")
+    expect(states).to_have_text(["ready", "ready"])
+
+    def teacher_is_down(route):
+        stats = route.fetch().json()
+        stats["base_models"][TEACHER]["ready"] = 0
+        route.fulfill(json=stats)
+
+    page.route("**/stats", teacher_is_down)
+    expect(page.get_by_role("alert")).to_have_text(re.compile(f"^The worker of {TEACHER} is starting[^.]*[.]$"))
+    expect(states).to_have_text(["ready", "not ready"])
+    page.unroute_all(behavior="wait")
+
+    page.get_by_role("link", name="Checkpoints").click()
+    expect(page.locator("#checkpoint-table .run .muted")).to_have_text([TEACHER, two_bases.base_model])
+    page.locator("#checkpoint-table").get_by_role("link", name="Playground").first.click()
+    expect(page.get_by_label("Right model")).to_have_value(paths[1])
+    page.get_by_label("Max tokens").fill("8")
+    untrained = Reference(two_bases.folders[TEACHER]).greedy(prompt, 8)
+    for left, reply in [(paths[0], replies[0]), (TEACHER, untrained)]:
+        page.get_by_label("Left model").select_option(left)
+        expect(page.locator(".side .answer")).to_have_count(0)
+        page.get_by_label("Your message").fill("t5 t6")
+        page.get_by_role("button", name="Send").click()
+        words = [" ".join(f"t{token}" for token in tokens if token) for tokens in (reply, replies[1])]
+        expect(page.locator(".side .answer")).to_have_text(words)
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    service.close("success").result()
 
 
 def test_a_key_is_needed_and_shows_only_its_users_runs(guarded, page, user):

@@ -65,10 +65,8 @@ class Rig:
 
     async def kill_server(self, meanwhile=lambda: None):
         """Start again from just what is on disk now."""
-        for database in (
-            self.engine.runtime.journal,
-            self.engine.runs._table._db,
-        ):  # A copy of a changing file would be torn.
+        journals = [runtime.journal for runtime in self.engine.bases]
+        for database in (*journals, self.engine.runs._table._db):  # A copy of a changing file would be torn.
             database._thread.submit(int).result()
         with contextlib.suppress(shutil.Error):  # A thread may be removing a checkpoint.
             shutil.copytree(self.state, self.folder / "at-death", ignore=shutil.ignore_patterns("staging"))

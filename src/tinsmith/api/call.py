@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ipaddress
-import os
 import re
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from tinsmith.api.keys import Key, KeyFile, digest
 from tinsmith.api.signing import UnauthorizedError, verify
 from tinsmith.engine import Engine
 from tinsmith.engine.errors import BusyError
+from tinsmith.engine.runtime import Runtime
 from tinsmith.errors import UserError
 from tinsmith.protocol.wire import limits
 from tinsmith.protocol.wire.bodies import Model, TooLargeError, brief, decompress, inflated_size, parse
@@ -110,9 +110,15 @@ class Call:
         return parse(model, dict(self.request.query_params))
 
     def check_base_model(self, name: str | None) -> None:
-        known = os.path.normpath(self.engine.base_model), str(self.engine.folder)
-        if name is not None and os.path.normpath(name) not in known:
-            raise UserError(f"The base model '{brief(name)}' is not served here; use '{self.engine.base_model}'.")
+        if name is not None:
+            self.engine.bases.named(name)
+
+    async def base_of(self, read_id: Callable[[bytes], str], body: bytes, protobuf: bool = False) -> Runtime:
+        """The base model of the model or sampler that a body is about, which says how to check the rest of it."""
+        bases = self.engine.bases
+        if not bases.several:  # This spares reading the body twice.
+            return bases.first
+        return bases.holding(await self.decode(read_id, body, protobuf=protobuf))
 
 
 async def authenticate(request: Request) -> Call:

@@ -72,14 +72,26 @@ class MeasureRequests:
 
 @dataclass(frozen=True)
 class _Figures:
-    """A Prometheus collector of values that have already been read."""
+    """A Prometheus collector of values that have already been read.
 
-    values: dict[str, float]
+    A figure that a base model has is given for each of them under a label, and not in total as well.
+    """
+
+    totals: dict[str, float]
+    by_base_model: dict[str, dict[str, float]]
 
     def collect(self) -> Iterator[Metric]:
-        for name, value in self.values.items():
-            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            yield family(f"tinsmith_{name}", f"{name.replace('_', ' ').capitalize()}.", value=value)
+        for name, total in self.totals.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            title = f"{name.replace('_', ' ').capitalize()}."
+            parts = {base: figures[name] for base, figures in self.by_base_model.items() if name in figures}
+            if not parts:
+                yield kind(f"tinsmith_{name}", title, value=total)
+                continue
+            family = kind(f"tinsmith_{name}", title, labels=["base_model"])
+            for base, value in parts.items():
+                family.add_metric([base], value)
+            yield family
 
 
 def _host_memory() -> int:
@@ -91,18 +103,25 @@ def _host_memory() -> int:
     return total
 
 
-async def _read(engine: Engine) -> dict[str, float]:
+async def _read(engine: Engine) -> _Figures:
     host_memory = await asyncio.to_thread(_host_memory)
-    return {"host_memory_bytes": host_memory, "ready": int(engine.ready), **engine.stats()}
+    totals = {"host_memory_bytes": host_memory, "ready": int(engine.ready), **engine.stats()}
+    by_base_model = {}
+    if engine.bases.several:
+        for runtime in engine.bases:
+            by_base_model[runtime.name] = {"ready": int(engine.is_ready(runtime)), **runtime.stats()}
+    return _Figures(totals, by_base_model)
 
 
 @router.get("/metrics")
 async def metrics(call: Caller) -> Response:
-    figures = _Figures(await _read(call.engine))
-    text = prometheus.generate_latest(figures) + prometheus.generate_latest(_HTTP)
+    text = prometheus.generate_latest(await _read(call.engine)) + prometheus.generate_latest(_HTTP)
     return Response(text, media_type="text/plain; version=0.0.4")
 
 
 @router.get(f"{PREFIX}/stats")
 async def stats(call: Caller) -> Response:
-    return reply(await _read(call.engine))
+    figures = await _read(call.engine)
+    if figures.by_base_model:
+        return reply({**figures.totals, "base_models": figures.by_base_model})
+    return reply(figures.totals)

@@ -52,7 +52,7 @@ class _Server(uvicorn.Server):
 
 
 def run(app: FastAPI, listener: socket.socket, on_ready: Callable[[Capabilities], None]) -> None:
-    """Serve until SIGINT or SIGTERM. Raises `UserError` if the model cannot be loaded."""
+    """Serve until SIGINT or SIGTERM. Raises `UserError` if a base model cannot be loaded."""
     _allow_many_connections()
     gc.freeze()  # A full collection would otherwise walk every imported module while requests wait.
     uvloop.run(_serve(app, listener, on_ready))

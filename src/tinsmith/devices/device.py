@@ -12,18 +12,26 @@ from tinsmith.devices.collectives import largest, smallest, world_size
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.kernels.attention import HEAD_DIMS
+from tinsmith.protocol.device_share import OWN_DEVICES, DeviceShare
 from tinsmith.protocol.settings import WorkerSettings
 
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 """The numbers of two options of glibc's `mallopt`."""
+_shares: dict[torch.device, DeviceShare] = {}
+"""This process's part of its device, if other base models use that too. Like the allocator's limit, it is set once."""
 
 
 def open_device(settings: WorkerSettings, arch: ModelDescription, local_rank: int) -> tuple[torch.device, torch.dtype]:
     """This rank's GPU if there is one, or else the CPU. Call it before anything is allocated."""
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # Batches of ever new sizes would fragment fixed segments.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    share = settings.device_shares.get(local_rank)
     if not torch.cuda.is_available():
+        if settings.devices:
+            raise UserError(f"Its devices are {list(settings.devices)}, and torch finds no such GPU.")
+        if share:
+            _shares[torch.device("cpu")] = share
         _keep_freed_memory()
         return torch.device("cpu"), getattr(torch, settings.dtype or "float32")
     count = torch.cuda.device_count()
@@ -33,7 +41,21 @@ def open_device(settings: WorkerSettings, arch: ModelDescription, local_rank: in
         if head_dim not in HEAD_DIMS:
             raise UserError(f"On a GPU the attention heads must be {HEAD_DIMS} wide; this model's are {head_dim}.")
     torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank), getattr(torch, settings.dtype or "bfloat16")
+    device = torch.device("cuda", local_rank)
+    if share:
+        _limit_to_share(settings, device, share)
+    return device, getattr(torch, settings.dtype or "bfloat16")
+
+
+def _limit_to_share(settings: WorkerSettings, device: torch.device, share: DeviceShare) -> None:
+    """The allocator keeps to the limit, so that no worker takes what another will need, even while that one is down."""
+    if settings.vllm and not settings.vllm.urls:
+        raise UserError(f"A base model with --sampler vllm cannot share a GPU with another; {OWN_DEVICES}.")
+    if settings.config.coordinator_address:
+        raise UserError(f"A base model with a coordinator_address cannot share a GPU with another; {OWN_DEVICES}.")
+    _, total = torch.cuda.mem_get_info(device)
+    torch.cuda.set_per_process_memory_fraction(share.limit(total) / total, device)
+    _shares[device] = share
 
 
 def describe(device: torch.device, dtype: torch.dtype, count: int) -> str:
@@ -42,11 +64,16 @@ def describe(device: torch.device, dtype: torch.dtype, count: int) -> str:
 
 
 def free_bytes(device: torch.device) -> int:
-    """For this rank. Those on a CPU are taken to share one machine."""
+    """For this rank, within its share if it has one. Those on a CPU are taken to share one machine."""
+    share = _shares.get(device)
     if device.type != "cuda":
-        return psutil.virtual_memory().available // world_size()
+        available = psutil.virtual_memory().available // world_size()
+        return int(available * share.fraction) if share else available
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    free, total = torch.cuda.mem_get_info(device)
+    if share:
+        return min(free, share.limit(total) - torch.cuda.memory_reserved(device))
+    return free
 
 
 def in_gib(nbytes: float) -> str:

@@ -6,23 +6,25 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from tinsmith.engine.bases import Bases
 from tinsmith.engine.catalog.base_model import pin_base_model
-from tinsmith.engine.catalog.checkpoints import Checkpoints
 from tinsmith.engine.catalog.runs import Runs
-from tinsmith.engine.futures import Futures
 from tinsmith.engine.journal_format import CODEC, KINDS
 from tinsmith.engine.runtime import Runtime
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.settings import EngineSettings
+from tinsmith.engine.supervisor.device_plan import share_devices
 from tinsmith.engine.tasks import Tasks
+from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.protocol.commands import Capabilities
 from tinsmith.store.blobs import Blobs
 from tinsmith.store.database import Database
 from tinsmith.store.errors import StoreError
 from tinsmith.store.folder import StateFolder
+from tinsmith.store.inspection import check_default_database
 from tinsmith.store.journal import Journal
-from tinsmith.store.opening import inspect, making_room, open_journal
+from tinsmith.store.opening import inspect_journal, making_room, open_journal
 from tinsmith.weights.architecture import Architecture, read_architecture
 
 log = logging.getLogger(__name__)
@@ -32,93 +34,130 @@ DRAIN_SECONDS = 20
 DRAIN_POLL_SECONDS = 0.05
 LINGER_SECONDS = 30
 """How long the outcomes of an ended session can still be fetched."""
+WORST_OF = ("worker_silent_seconds", "kv_cache_used_fraction")
+"""The figures that are not added up over the base models. The server's is the highest."""
 
 
 class Engine:
-    """All of the server's state: sessions, futures, the catalog, and the `Runtime` of the base model.
+    """All of the server's state: sessions, the catalog, and in `bases` the `Runtime` of each base model.
 
     Making one blocks, and takes the state folder's lock. All else is used from one event loop.
     """
 
     def __init__(self, settings: EngineSettings) -> None:
-        self.base_model = settings.worker.base_model
+        each_base = settings.for_each_base()
         with contextlib.ExitStack() as opened:
-            state = StateFolder(settings.state_dir, self.base_model, prepare=False)
+            state = StateFolder(settings.state_dir, settings.worker.base_model, prepare=False)
             opened.callback(state.close)
+            states = [state.of_base_model(base.filed_under) for base in each_base]
             # Whatever a newer Tinsmith has written is refused before anything is migrated or cleaned up.
-            journal_damage = inspect(state, settings.database_url, CODEC, KINDS)
+            damages = [inspect_journal(base_state, CODEC, KINDS) for base_state in states]
+            if not settings.database_url:
+                check_default_database(state.root)
             with making_room(state):
                 db = Database(state.root, settings.database_url, state.reserve)
                 opened.callback(db.close)
-                state.prepare()
+                for base_state in states:
+                    base_state.prepare()
                 blobs = Blobs(state.root, settings.checkpoints_base)
-                journal = open_journal(state, db, CODEC, journal_damage)
-                opened.callback(journal.close)
-            self.folder, identity = pin_base_model(settings, db, state.journal_id)
-            self.arch = read_description(self.folder)
-            settings = replace(settings, worker=replace(settings.worker, base_identity=identity))
-            self._assemble(settings, state, db, blobs, journal)
+                journals = []
+                for base_state, damage in zip(states, damages, strict=True):
+                    journal = open_journal(base_state, db, CODEC, damage)
+                    opened.callback(journal.close)
+                    journals.append(journal)
+            self._assemble(each_base, states, journals, db, blobs)
             self._opened = opened.pop_all()
 
     def _assemble(
-        self, settings: EngineSettings, state: StateFolder, db: Database, blobs: Blobs, journal: Journal
+        self,
+        each_base: list[EngineSettings],
+        states: list[StateFolder],
+        journals: list[Journal],
+        db: Database,
+        blobs: Blobs,
     ) -> None:
-        self._state = state
-        self.secret = state.secret
+        """The lists have one item for each base model."""
+        self._reserve = states[0].reserve
+        self.secret = states[0].secret
         self._housekeeping = Tasks()
+        self.runs = Runs(db)
         self.sessions = Sessions(
             db,
-            self.base_model,
-            state.journal_id,
-            settings.session_timeout,
+            states[0].base_model,
+            states[0].journal_id,
+            each_base[0].session_timeout,
             list_samplers=self._list_samplers,
             on_end=self._release,
+            further_journals={state.journal_id: state.base_model for state in states[1:]},
         )
-        self.futures = Futures(self.sessions, journal)
-        self.runs = Runs(db)
-        self.checkpoints = Checkpoints(
-            db,
-            blobs,
-            state,
-            self.base_model,
-            self.arch,
-            settings.worker.base_identity,
-            settings.allow_other_base,
-        )
-        self.runtime = Runtime(
-            settings,
-            arch=self.arch,
-            state=state,
-            journal=journal,
-            sessions=self.sessions,
-            futures=self.futures,
-            checkpoints=self.checkpoints,
-            runs=self.runs,
-        )
-        self.training = self.runtime.training
-        self.sampling = self.runtime.sampling
-        self.samplers = self.runtime.samplers
-        self.uploads = self.runtime.uploads
+        pins = [pin_base_model(base, db, state.journal_id) for base, state in zip(each_base, states, strict=True)]
+        archs = [read_description(folder) for folder, _ in pins]
+        shares = share_devices(each_base, archs)
+        runtimes = []
+        for index, base in enumerate(each_base):
+            folder, identity = pins[index]
+            worker = replace(base.worker, base_identity=identity, device_shares=shares[index])
+            runtime = Runtime(
+                replace(base, worker=worker),
+                folder=folder,
+                arch=archs[index],
+                state=states[index],
+                journal=journals[index],
+                db=db,
+                blobs=blobs,
+                sessions=self.sessions,
+                runs=self.runs,
+            )
+            runtimes.append(runtime)
+        self.bases = Bases(runtimes, self.sessions)
+        self._expose(self.bases.first)
+
+    def _expose(self, first: Runtime) -> None:
+        """Short ways to the first base model's parts, for programs with only one. Routes go through `bases`."""
+        self.runtime = first
+        self.base_model = first.name
+        self.folder = first.folder
+        self.arch = first.arch
+        self.futures = first.futures
+        self.training = first.training
+        self.sampling = first.sampling
+        self.samplers = first.samplers
+        self.uploads = first.uploads
+        self.checkpoints = first.checkpoints
+        """It finds, lists, changes and downloads those of every base model."""
 
     def _list_samplers(self, session_id: str) -> list[str]:
-        return self.runtime.samplers.of_session(session_id)
+        return [name for runtime in self.bases for name in runtime.samplers.of_session(session_id)]
 
     def _release(self, session_id: str) -> bool:
-        return self.runtime.release(session_id)
+        freed = [runtime.release(session_id) for runtime in self.bases]
+        return all(freed)
 
     async def start(self) -> None:
-        """Recover, and launch the worker. Requests are accepted from here on, and wait for the worker."""
-        self.runtime.start_worker()
-        await self.sessions.recover(await self.runtime.sessions_with_models())
-        await self.futures.recover()
-        await self.runtime.recover()
+        """Recover, and launch the workers. Requests are accepted from here on, and wait for their worker."""
+        with_models: set[str] = set()
+        for runtime in self.bases:
+            runtime.start_worker()
+            with_models |= await runtime.sessions_with_models()
+        await self.sessions.recover(with_models)
+        for runtime in self.bases:
+            await runtime.recover()
         self._housekeeping.spawn(_repeat(TICK_SECONDS, self._sweep_memory))
         self._housekeeping.spawn(_repeat(TICK_SECONDS, self._sweep_sessions))
         self._housekeeping.spawn(_repeat(STORE_SECONDS, self._sweep_store))
 
     async def wait_until_ready(self) -> Capabilities:
-        """Raises `UserError` if the first worker cannot start."""
-        return await self.runtime.worker.wait_until_started()
+        """Returns those of the first base model. Raises `UserError` as soon as any one's first worker cannot start."""
+        started = await asyncio.gather(*map(self._wait_for_worker, self.bases))
+        return started[0]
+
+    async def _wait_for_worker(self, runtime: Runtime) -> Capabilities:
+        try:
+            return await runtime.worker.wait_until_started()
+        except UserError as error:
+            if self.bases.several:
+                raise UserError(f"{runtime.name} cannot be served. {error}") from None
+            raise
 
     @property
     def architecture(self) -> Architecture:
@@ -127,19 +166,24 @@ class Engine:
 
     @property
     def ready(self) -> bool:
-        return self.runtime.worker.ready and not self.sessions.draining
+        return all(self.is_ready(runtime) for runtime in self.bases)
+
+    def is_ready(self, runtime: Runtime) -> bool:
+        return runtime.worker.ready and not self.sessions.draining
 
     @property
     def storage_problem(self) -> str | None:
         """Why new work cannot be stored just now. It names no path, since `healthz` tells anyone."""
-        if self._state.reserve.disk_is_full:
+        if self._reserve.disk_is_full:
             return "The disk of the state folder is full; delete checkpoints, or free space on it in another way."
-        failure = self.runtime.journal.failure
-        return str(failure) if failure else None
+        for runtime in self.bases:
+            if runtime.journal.failure:
+                return str(runtime.journal.failure)
+        return None
 
     async def _sweep_memory(self, seconds: float) -> None:
-        self.futures.sweep(seconds)
-        self.runtime.sweep(seconds)
+        for runtime in self.bases:
+            runtime.sweep(seconds)
 
     async def _sweep_sessions(self, seconds: float) -> None:
         await self.sessions.sweep(seconds)
@@ -148,46 +192,53 @@ class Engine:
             if not session.freed:
                 session.freed = self._release(session.id)
             if session.freed and session.silence > LINGER_SECONDS:
-                self._release(session.id)  # What ended after the first time may have left something.
-                self.futures.release(session.id)
-                await self.runtime.journal.write({}, forget=session.id)
+                for runtime in self.bases:
+                    await runtime.forget(session.id)
                 await self.sessions.release(session.id)
 
     async def _sweep_store(self, _: float) -> None:
-        self.uploads.sweep()
-        await asyncio.to_thread(self._state.reserve.refill)
-        if self.runtime.journal.failure:  # There may be room again.
-            with contextlib.suppress(StoreError):
-                await self.runtime.journal.write({})
+        for runtime in self.bases:
+            runtime.uploads.sweep()
+        await asyncio.to_thread(self._reserve.refill)
+        for runtime in self.bases:
+            if runtime.journal.failure:  # There may be room again.
+                with contextlib.suppress(StoreError):
+                    await runtime.journal.write({})
         try:
-            await self.checkpoints.sweep()
+            for runtime in self.bases:
+                await runtime.checkpoints.sweep()
         finally:  # Neither may keep the other from running: on a full disk, the sweep is what frees space.
             await self.runs.flush()
 
     def stats(self) -> dict[str, float]:
-        """Counters, whose names end in `_total`, then queue depths and the worker's gauges."""
-        active_sessions = sum(session.status == "active" for session in self.sessions.live.values())
-        gauges = {"sessions": active_sessions, "worker_silent_seconds": self.runtime.worker.silence}
-        return self.runtime.counters() | gauges | self.runtime.gauges()
+        """The figures of all base models together, and the number of active sessions."""
+        totals: dict[str, float] = {}
+        for runtime in self.bases:
+            for name, value in runtime.stats().items():
+                combine = max if name in WORST_OF else sum
+                totals[name] = combine([totals.get(name, 0), value])
+        totals["sessions"] = sum(session.status == "active" for session in self.sessions.live.values())
+        return totals
 
     async def drain(self) -> None:
-        """Refuse new work, and give what was acknowledged some time. The rest stays in the journal."""
+        """Refuse new work, and give what was acknowledged some time. The rest stays in the journals."""
         self.sessions.draining = True
         for _ in range(int(DRAIN_SECONDS / DRAIN_POLL_SECONDS)):
-            if not self.runtime.busy:
+            if not any(runtime.busy for runtime in self.bases):
                 break
             await asyncio.sleep(DRAIN_POLL_SECONDS)
-        self.futures.close()
+        for runtime in self.bases:
+            runtime.futures.close()
 
     async def close(self) -> None:
-        self.futures.close()
         self._housekeeping.cancel()
-        await self.runtime.close()
+        await asyncio.gather(*(runtime.close() for runtime in self.bases))
         await self._housekeeping.close()
         with contextlib.suppress(StoreError):
             await self.runs.flush()
-        with contextlib.suppress(StoreError):
-            await self.runtime.journal.write({})
+        for runtime in self.bases:
+            with contextlib.suppress(StoreError):
+                await runtime.journal.write({})
         self._opened.close()
 
 

@@ -71,7 +71,7 @@ class _Pool:
 
 
 class Futures:
-    """The future of every request, from its admission until its outcome is forgotten.
+    """The future of every request to one base model, from its admission until its outcome is forgotten.
 
     Samples and training are bounded separately, since the SDK can repeat only a sample whose outcome has gone.
     """
@@ -99,6 +99,11 @@ class Futures:
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._futures
+
+    def has_any_of(self, name: str) -> bool:
+        """Whether a model or a sampler has a future here."""
+        prefix = f"{name}:"
+        return any(request_id.startswith(prefix) for request_id in self._futures)
 
     def is_pending(self, request_id: str) -> bool:
         return request_id in self._futures and self._futures[request_id].outcome is None
@@ -129,7 +134,7 @@ class Futures:
         self._sessions.touch(owner, request_id)
         future = self._futures.get(request_id)
         if future is None:
-            raise GoneError(f"The server holds no result of {request_id}.")
+            raise GoneError(f"The server holds no result of {request_id}.{self._sessions.missing_work(request_id)}")
         if future.outcome is None:
             await self.long_poll(future.changed, timeout)
         if future.outcome:

@@ -1,6 +1,7 @@
 """Everything that serves one base model."""
 
 from functools import partial
+from pathlib import Path
 
 from tinsmith.engine.catalog.checkpoints import Checkpoints
 from tinsmith.engine.catalog.runs import Runs
@@ -26,6 +27,8 @@ from tinsmith.engine.training.request_log import ORIGIN
 from tinsmith.engine.training.saving import Checkpointer, DraftWriter
 from tinsmith.engine.training.service import Training
 from tinsmith.families.description import ModelDescription
+from tinsmith.store.blobs import Blobs
+from tinsmith.store.database import Database
 from tinsmith.store.folder import StateFolder
 from tinsmith.store.journal import Journal
 
@@ -34,7 +37,7 @@ SEQUENCES_PER_SESSION = 1024
 
 
 class Runtime:
-    """One base model's worker and journal, with the training, sampling and uploads that depend on them.
+    """One base model's worker and journal, with the futures, training, sampling and uploads that depend on them.
 
     This is the one place where those parts are put together. Each is given what it uses when it is made.
     """
@@ -43,24 +46,37 @@ class Runtime:
         self,
         settings: EngineSettings,
         *,
+        folder: Path,
         arch: ModelDescription,
         state: StateFolder,
         journal: Journal,
+        db: Database,
+        blobs: Blobs,
         sessions: Sessions,
-        futures: Futures,
-        checkpoints: Checkpoints,
         runs: Runs,
     ) -> None:
+        self.name = settings.served_name
+        self.source = settings.worker.base_model
+        """A hub name or a folder, as the user gave it."""
+        self.folder = folder
+        self.arch = arch
         self.journal = journal
         self._sessions = sessions
         self._tasks = Tasks()
         self._deaths = ServerDeaths(journal)
+        futures = Futures(sessions, journal)
+        self.futures = futures
+        checkpoints = Checkpoints(
+            db, blobs, state, self.source, arch, settings.worker.base_identity, settings.allow_other_base, settings.name
+        )
+        self.checkpoints = checkpoints
+        """The catalog of all base models' checkpoints, which saves and loads for this one."""
         self.worker = Worker(settings.worker, state, settings.worker_timeout, on_loss=self._worker_lost)
         self.uploads = Uploads(settings.worker, arch, state, journal, checkpoints)
 
         self._records = StabilityRecords(sessions, journal)
         self._snapshots = Snapshots(self.worker, state, checkpoints, self._tasks, settings.snapshot_budget_gb * 1e9)
-        self.samplers = Samplers(sessions, self._snapshots, checkpoints, self._records, journal)
+        self.samplers = Samplers(sessions, self._snapshots, checkpoints, self._records, journal, state.journal_id)
         self.sampling = Sampling(
             arch,
             sessions,
@@ -121,7 +137,8 @@ class Runtime:
         return await self.journal.roots(ORIGIN) | await self.journal.roots(SAMPLER)
 
     async def recover(self) -> None:
-        """Take up the journal's work, once sessions and futures are back. Each part builds on those before it."""
+        """Take up the journal's work, once the sessions are back. Each part builds on those before it."""
+        await self.futures.recover()
         await self._deaths.recover(self._sessions.live)
         await self._records.recover()
         await self.samplers.recover()
@@ -135,6 +152,7 @@ class Runtime:
         return self.worker.ready and (self.training.busy or bool(self.sampling.queued))
 
     def sweep(self, seconds: float) -> None:
+        self.futures.sweep(seconds)
         self.worker.sweep(seconds)
         self.training.sweep(seconds)
         self.journal.flush()
@@ -148,7 +166,17 @@ class Runtime:
         self._deaths.release(session_id)
         return freed
 
-    def counters(self) -> dict[str, float]:
+    async def forget(self, session_id: str) -> None:
+        """Remove all that is left of a session that has been released: its outcomes, and its part of the journal."""
+        self.release(session_id)  # What ended after the first time may have left something.
+        self.futures.release(session_id)
+        await self.journal.write({}, forget=session_id)
+
+    def stats(self) -> dict[str, float]:
+        """Counters, whose names end in `_total`, then queue depths and the worker's gauges."""
+        return self._counters() | self._gauges()
+
+    def _counters(self) -> dict[str, float]:
         return {
             "passes_total": self._passes.count,
             "training_tokens_total": self._passes.tokens,
@@ -158,10 +186,11 @@ class Runtime:
             "journal_seconds_total": self.journal.seconds,
         }
 
-    def gauges(self) -> dict[str, float]:
+    def _gauges(self) -> dict[str, float]:
         logs = self.training.logs
         snapshots = self._snapshots.all.values()
         return {
+            "worker_silent_seconds": self.worker.silence,
             "models": len(logs),
             "queued_training_requests": sum(len(log.unfinished) for log in logs),
             "queued_training_bytes": sum(log.queued_bytes for log in logs),
@@ -174,6 +203,7 @@ class Runtime:
 
     async def close(self) -> None:
         """Stop all work and the worker. What is unfinished stays in the journal."""
+        self.futures.close()
         self.training.stop()
         await self._tasks.close()
 

@@ -3,17 +3,20 @@
 The id of every model, sampler and request begins with its session's id and a colon.
 """
 
+import logging
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from tinsmith.engine.errors import BusyError, GoneError
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.store.database import Database, Page
 from tinsmith.store.errors import StoreError
-from tinsmith.store.records import Session
-from tinsmith.store.sessions import ABANDONED, SessionSummary, SessionTable
+from tinsmith.store.records import Session, SessionJournal
+from tinsmith.store.sessions import SessionSummary, SessionTable
+
+log = logging.getLogger(__name__)
 
 
 def session_of(name: str) -> str:
@@ -40,6 +43,10 @@ class LiveSession:
     """Seconds, counted by sweeps, so that none pass while the server is down. Once ended, the time since then."""
     freed: bool = False
     """Whether it has ended, and its models and samplers have gone."""
+    journals: set[str] = field(default_factory=set)
+    """The ids of those of this server's journals that the database files it under."""
+    absent_bases: list[str] = field(default_factory=list)
+    """The base models that it has work on, and that this server does not run. With any, it does not expire."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Sessions:
     """The sessions of clients: their records, and in `live` those whose work the server still holds.
 
     `list_samplers` names a session's samplers, and `on_end` is called once when a session ends. Both take its id.
+    `further_journals` has the other base models, by the ids of their journals.
     """
 
     def __init__(
@@ -65,10 +73,11 @@ class Sessions:
         timeout: float,
         list_samplers: Callable[[str], list[str]] = lambda _: [],
         on_end: Callable[[str], object] = lambda _: None,
+        further_journals: Mapping[str, str] | None = None,
     ) -> None:
         self._table = SessionTable(db)
         self._base_model = base_model
-        self._journal_id = journal_id
+        self._journals = {journal_id: base_model, **(further_journals or {})}
         self._timeout = timeout
         self.live: dict[str, LiveSession] = {}
         self._abandoned: dict[str, Session] = {}
@@ -78,10 +87,18 @@ class Sessions:
         self._on_end = on_end
 
     async def recover(self, with_models: set[str]) -> None:
-        """`with_models` are the journal's sessions. Without their records, their files would be taken for garbage."""
-        self._abandoned = {record.id: record for record in await self._table.in_journal(ABANDONED)}
-        for record in await self._table.in_journal(self._journal_id):
-            self.live[record.id] = LiveSession(record.id, record.owner, record.status)
+        """`with_models` are the journals' sessions. Without their records, their files would be taken for garbage."""
+        self._abandoned = {record.id: record for record in await self._table.abandoned()}
+        for record, entries in await self._table.in_journals(list(self._journals)):
+            session = LiveSession(record.id, record.owner, record.status)
+            for entry in entries:
+                if entry.journal in self._journals:
+                    session.journals.add(entry.journal)
+                else:
+                    session.absent_bases.append(str(entry.base_model))
+            self.live[record.id] = session
+            if session.absent_bases and session.status == "active":
+                log.warning("%s", self.missing_work(session.id).strip())
         for session_id in with_models - self.live.keys():
             if not await self._table.exists(session_id):
                 raise UserError(
@@ -108,11 +125,35 @@ class Sessions:
             display_name=display_name,
             project_id=project_id,
             sdk_version=sdk_version,
-            journal=self._journal_id,
         )
-        await self._table.add(session)
-        self.live[session.id] = LiveSession(session.id, owner)
+        live = LiveSession(session.id, owner)
+        if len(self._journals) == 1:  # There is no choice to wait for, and this spares a write.
+            live.journals.update(self._journals)
+        await self._table.add(session, [self._entry(live, journal_id) for journal_id in live.journals])
+        self.live[session.id] = live
         return session.id
+
+    def _entry(self, session: LiveSession, journal_id: str) -> SessionJournal:
+        return SessionJournal(session_id=session.id, journal=journal_id, base_model=self._journals[journal_id])
+
+    async def attach(self, session: LiveSession, journal_id: str) -> None:
+        """Record that a session uses a base model. This comes before anything of it is written to that journal."""
+        if journal_id not in session.journals:
+            await self._table.attach_to_journal(self._entry(session, journal_id))
+            session.journals.add(journal_id)
+
+    def missing_work(self, name: str) -> str:
+        """For the end of a message that says that something was not found: where else its session has had work."""
+        session_id = session_of(name)
+        if session_id in self._abandoned:
+            return f" {_why_abandoned(self._abandoned[session_id])}"
+        session = self.live.get(session_id)
+        if session is None or not session.absent_bases:
+            return ""
+        return (
+            f" The session {session_id} has work on {' and '.join(session.absent_bases)}, "
+            "which waits until the server is started with that --base-model again."
+        )
 
     def touch(self, owner: str, name: str) -> LiveSession:
         """The session that a name belongs to. Any request is a sign of life."""
@@ -175,11 +216,11 @@ class Sessions:
     async def sweep(self, seconds: float) -> None:
         for session in list(self.live.values()):
             session.silence += seconds
-            if session.status == "active" and session.silence > self._timeout:
+            if session.status == "active" and session.silence > self._timeout and not session.absent_bases:
                 await self.finish(session.owner, session.id, "expired")
 
     async def release(self, session_id: str) -> None:
-        await self._table.detach_from_journal(session_id, self.live[session_id].status)
+        await self._table.detach_from_journals(session_id, list(self._journals), self.live[session_id].status)
         del self.live[session_id]
 
     async def get(self, owner: str, session_id: str) -> SessionInfo:

@@ -1,7 +1,7 @@
 """How a worker is set up: `--backend-config`, which has one vocabulary for all backends, and the rest."""
 
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from tinsmith.errors import UserError
+from tinsmith.protocol.device_share import DeviceShare
 from tinsmith.weights.identity import BaseIdentity
 
 
@@ -123,3 +124,7 @@ class WorkerSettings:
     """If set, vLLM stands in for the backend's sampler, which is then not built and gets no memory."""
     base_identity: BaseIdentity | None = None
     """What `base_model` stood for when the server started. Every rank loads that, or refuses to start."""
+    devices: tuple[int, ...] = ()
+    """The GPUs of its ranks, counted among those that the server sees. Without any, it takes the first ones."""
+    device_shares: Mapping[int, DeviceShare] = field(default_factory=dict, hash=False)
+    """By local rank, its part of each device that the workers of other base models use too."""

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from tinsmith.store.database import Database
-from tinsmith.store.records import BasePin, Session
+from tinsmith.store.records import BasePin, Session, SessionJournal
 
 
 class BasePinTable:
@@ -20,5 +20,6 @@ class BasePinTable:
         self._db.run_blocking(lambda sql: sql.merge(pin))
 
     def has_active_sessions(self, journal_id: str) -> bool:
-        query = sa.select(Session.id).where(Session.journal == journal_id, Session.status == "active").limit(1)
+        in_journal = sa.select(SessionJournal.session_id).where(SessionJournal.journal == journal_id)
+        query = sa.select(Session.id).where(Session.id.in_(in_journal), Session.status == "active").limit(1)
         return self._db.run_blocking(lambda sql: sql.scalar(query)) is not None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import fcntl
 import hashlib
 import logging
@@ -13,6 +14,7 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 from tinsmith.errors import UserError
 from tinsmith.store.errors import StoreError, newer_format, storing
@@ -86,11 +88,7 @@ class StateFolder:
 
     def __init__(self, root: Path, base_model: str, prepare: bool = True) -> None:
         self.root = root.expanduser().resolve()
-        self._live = self.root / "live" / digest(model_identity(base_model))
-        self.journal = self._live / "journal.db"
-        self.models = self._live / "models"
-        self.snapshots = self._live / "snapshots"
-        self.uploads = self._live / "uploads"
+        self._use(model_identity(base_model))
         self.reserve = Reserve(self.root / "reserve")
         self._staging = self.root / "staging"
         self._remover = ThreadPoolExecutor(1, "tinsmith-remove")
@@ -99,6 +97,21 @@ class StateFolder:
             self._lock()
         if prepare:
             self.prepare()
+
+    def _use(self, base_model: str) -> None:
+        self.base_model = base_model
+        """What the journal and the files beside it are filed under."""
+        self._live = self.root / "live" / digest(base_model)
+        self.journal = self._live / "journal.db"
+        self.models = self._live / "models"
+        self.snapshots = self._live / "snapshots"
+        self.uploads = self._live / "uploads"
+
+    def of_base_model(self, base_model: str) -> Self:
+        """The same folder under the same lock, with the paths of the work that is filed under exactly this name."""
+        view = copy.copy(self)
+        view._use(base_model)
+        return view
 
     def prepare(self) -> None:
         """Make what is missing, read the secret, and remove the drafts of the last server."""

@@ -8,23 +8,20 @@ from tinsmith.store.codec import Codec
 from tinsmith.store.database import Database
 from tinsmith.store.errors import DamagedError, StoreError
 from tinsmith.store.folder import StateFolder
-from tinsmith.store.inspection import check_default_database, check_journal
+from tinsmith.store.inspection import check_journal
 from tinsmith.store.journal import Journal
 from tinsmith.store.sessions import abandon_journal, reattach_journal
 
 log = logging.getLogger(__name__)
 
 
-def inspect(state: StateFolder, database_url: str | None, codec: Codec, kinds: Collection[str]) -> str | None:
-    """Refuse what a newer Tinsmith wrote, and a damaged database. Returns why the journal is damaged, if it is."""
-    damage = None
+def inspect_journal(state: StateFolder, codec: Codec, kinds: Collection[str]) -> str | None:
+    """Refuse a journal that a newer Tinsmith wrote. Returns why it is damaged, if it is."""
     try:
         check_journal(state.journal, codec, kinds)
     except DamagedError as error:
-        damage = str(error)
-    if not database_url:
-        check_default_database(state.root)
-    return damage
+        return str(error)
+    return None
 
 
 @contextlib.contextmanager
@@ -59,6 +56,8 @@ def open_journal(state: StateFolder, db: Database, codec: Codec, damage: str | N
         journal = Journal(state.journal, codec, state.reserve)
         on_failure.callback(journal.close)
         session_ids = journal.all_roots_blocking()
-        db.run_blocking(lambda sql: reattach_journal(sql, state.journal_id, state.derived_journal_id, session_ids))
+        db.run_blocking(
+            lambda sql: reattach_journal(sql, state.base_model, state.journal_id, state.derived_journal_id, session_ids)
+        )
         on_failure.pop_all()
     return journal

@@ -95,7 +95,18 @@ class Session(Owned, Record):
     """Or how it ended: success, errored, interrupted or expired."""
     detail: Mapped[str | None]
     journal: Mapped[str | None] = mapped_column(index=True)
-    """The journal that holds its work, until that has been cleared away."""
+    """`ABANDONED` if one of its journals was found damaged. `SessionJournal` says which ones hold its work."""
+
+
+class SessionJournal(Record):
+    """Says that a base model's journal holds work of a session, until that has been cleared away."""
+
+    __tablename__ = "session_journals"
+
+    session_id: Mapped[str] = mapped_column(primary_key=True)
+    journal: Mapped[str] = mapped_column(primary_key=True)
+    base_model: Mapped[str | None]
+    """What the state folder files the journal under. A migrated row has none until its journal is next opened."""
 
 
 class Run(Owned, Record):

@@ -1,4 +1,4 @@
-"""The queries on the table of sessions."""
+"""The queries on the table of sessions, and on which journals hold their work."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -8,10 +8,11 @@ import sqlalchemy as sa
 
 from tinsmith.store import database
 from tinsmith.store.database import Database, Page, Transaction
-from tinsmith.store.records import BasePin, Checkpoint, Run, Session
+from tinsmith.store.folder import model_identity
+from tinsmith.store.records import BasePin, Checkpoint, Run, Session, SessionJournal
 
 ABANDONED = "abandoned"
-"""In place of a journal's id, for a session whose journal was damaged. Its `detail` says how."""
+"""The `journal` of a session that had work in a damaged one. Its `detail` says how."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,12 @@ class SessionTable:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    async def add(self, session: Session) -> None:
-        await self._db.run(lambda sql: sql.add(session))
+    async def add(self, session: Session, journals: Collection[SessionJournal] = ()) -> None:
+        await self._db.run(lambda sql: sql.add_all([session, *journals]))
+
+    async def attach_to_journal(self, entry: SessionJournal) -> None:
+        """Repeating this changes nothing."""
+        await self._db.run(lambda sql: sql.merge(entry))
 
     async def exists(self, session_id: str) -> bool:
         return await self._db.run(lambda sql: sql.get(Session, session_id) is not None)
@@ -38,10 +43,19 @@ class SessionTable:
     async def get(self, owner: str, session_id: str) -> Session:
         return await self._db.run(lambda sql: owned_session(sql, owner, session_id))
 
-    async def in_journal(self, journal_id: str) -> list[Session]:
-        """The sessions whose work a journal still holds."""
-        query = sa.select(Session).where(Session.journal == journal_id)
+    async def abandoned(self) -> list[Session]:
+        query = sa.select(Session).where(Session.journal == ABANDONED)
         return await self._db.run(lambda sql: list(sql.scalars(query)))
+
+    async def in_journals(self, journal_ids: Collection[str]) -> list[tuple[Session, list[SessionJournal]]]:
+        """The sessions whose work one of the journals still holds, each with all its journals.
+
+        Active sessions that have yet to use any base model are among them.
+        """
+        held = sa.select(SessionJournal.session_id).where(SessionJournal.journal.in_(journal_ids))
+        unused = (Session.status == "active") & Session.id.not_in(sa.select(SessionJournal.session_id))
+        query = sa.select(Session).where(Session.id.in_(held) | unused)
+        return await self._db.run(lambda sql: [(one, _journals_of(sql, one.id)) for one in sql.scalars(query).all()])
 
     async def finish(self, owner: str, session_id: str, status: str, detail: str | None) -> None:
         """Only the first end counts."""
@@ -54,9 +68,15 @@ class SessionTable:
 
         await self._db.run(write)
 
-    async def detach_from_journal(self, session_id: str, status: str) -> None:
+    async def detach_from_journals(self, session_id: str, journal_ids: Collection[str], status: str) -> None:
         """The status is written again, as the disk may have been full when the session ended."""
-        await self._db.update(Session, session_id, journal=None, status=status)
+        cleared = (SessionJournal.session_id == session_id) & SessionJournal.journal.in_(journal_ids)
+
+        def write(sql: Transaction) -> None:
+            sql.execute(sa.delete(SessionJournal).where(cleared))
+            sql.execute(sa.update(Session).where(Session.id == session_id).values(status=status))
+
+        await self._db.run(write)
 
     async def assign_project(self, owner: str, session_id: str, project_id: str | None) -> None:
         def write(sql: Transaction) -> None:
@@ -109,34 +129,61 @@ def owned_session(sql: Transaction, owner: str, session_id: str) -> Session:
     return database.owned(sql, Session, owner, session_id, "session")
 
 
-def reattach_journal(sql: Transaction, journal_id: str, derived_id: str, session_ids: Collection[str]) -> None:
+def _journals_of(sql: Transaction, session_id: str) -> list[SessionJournal]:
+    return list(sql.scalars(sa.select(SessionJournal).where(SessionJournal.session_id == session_id)))
+
+
+def reattach_journal(
+    sql: Transaction, base_model: str, journal_id: str, derived_id: str, session_ids: Collection[str]
+) -> None:
     """File under a journal's present id all that is filed under its derived one, or with one of its sessions.
 
     The ids differ if the file of the id was damaged, or the secret changed before the journal had such a file.
     """
-    former_ids = {derived_id}
+    former_ids = {journal_id, derived_id}
     for session_id in session_ids:
+        entries = _journals_of(sql, session_id)
+        former_ids |= {entry.journal for entry in entries if entry.base_model in (base_model, None)}
+    attached = set()
+    for entry in sql.scalars(sa.select(SessionJournal).where(SessionJournal.journal.in_(former_ids))).all():
+        attached.add(entry.session_id)
+        if entry.journal != journal_id:
+            sql.delete(entry)
+    for session_id in set(session_ids) - attached:  # A database that has lost commits may lack their entries.
         session = sql.get(Session, session_id)
-        if session and session.journal:
-            former_ids.add(session.journal)
-    for former_id in former_ids - {journal_id, ABANDONED}:
-        sql.execute(sa.update(Session).where(Session.journal == former_id).values(journal=journal_id))
+        if session and session.status == "active":
+            attached.add(session_id)
+    for session_id in attached:
+        sql.merge(SessionJournal(session_id=session_id, journal=journal_id, base_model=base_model))
+    for former_id in former_ids - {journal_id}:
         if sql.get(BasePin, journal_id) is None:
             sql.execute(sa.update(BasePin).where(BasePin.journal == former_id).values(journal=journal_id))
 
 
 def abandon_journal(sql: Transaction, journal_ids: Collection[str], cause: str) -> int:
-    """End the active sessions of a journal that is lost, and mark their runs as corrupted. Returns how many."""
+    """End the active sessions of a journal that is lost, and mark their runs in it as corrupted. Returns how many."""
     ended = 0
-    for session in sql.scalars(sa.select(Session).where(Session.journal.in_(journal_ids))).all():
+    for entry in sql.scalars(sa.select(SessionJournal).where(SessionJournal.journal.in_(journal_ids))).all():
+        sql.delete(entry)
+        session = sql.get_one(Session, entry.session_id)
+        ended_by_other_damage = session.journal == ABANDONED and session.status == "errored"
         session.journal = ABANDONED  # Also one that has ended, as its client may still be waiting for a save.
         session.detail = f"{session.detail or ''} {cause}".strip()
-        if session.status != "active":
-            continue
-        session.status = "errored"
-        sql.execute(sa.update(Run).where(Run.session_id == session.id).values(corrupted=True))
-        ended += 1
+        if session.status == "active":
+            session.status = "errored"
+            ended += 1
+            _mark_lost_runs(sql, session.id)
+        elif ended_by_other_damage:
+            _mark_lost_runs(sql, session.id)
     return ended
+
+
+def _mark_lost_runs(sql: Transaction, session_id: str) -> None:
+    """All but those on the base models whose journals the session still has."""
+    intact = {entry.base_model for entry in _journals_of(sql, session_id)}
+    for run in sql.scalars(sa.select(Run).where(Run.session_id == session_id)):
+        if intact.isdisjoint([run.base_model, model_identity(run.base_model)]):
+            run.corrupted = True
 
 
 def _summarize(sql: Transaction, session: Session) -> SessionSummary:

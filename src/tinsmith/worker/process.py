@@ -55,6 +55,19 @@ def start_rank(connection: socket.socket, env: Mapping[str, str] | None = None) 
         return subprocess.Popen(command, pass_fds=[connection.fileno()], env=env)
 
 
+def hide_other_devices(settings: WorkerSettings) -> None:
+    """Leave this process, and all that it starts, only the GPUs that it was given. This comes before CUDA starts."""
+    if not settings.devices:
+        return
+    chosen = [str(device) for device in settings.devices]
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        visible = os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
+        if max(settings.devices) >= len(visible):
+            raise UserError(f"There is no device {max(settings.devices)}: CUDA_VISIBLE_DEVICES lists {len(visible)}.")
+        chosen = [visible[device] for device in settings.devices]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
+
+
 def fetch_base_model(settings: WorkerSettings) -> Path:
     """This rank's folder of the very model that the server started with."""
     identity = settings.base_identity

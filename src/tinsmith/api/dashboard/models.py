@@ -23,11 +23,13 @@ router = APIRouter(prefix=f"{PREFIX}/dashboard")
 @router.get("/models")
 async def list_models(call: Caller) -> Response:
     """`prompt` is how the playground can talk to a model: "chat", "text", or not at all."""
-    engine = call.engine
-    prompt = None
-    if not engine.arch.classifier:
-        prompt = await asyncio.to_thread(_prompt_form, engine.folder)
-    return reply({"models": [{"name": engine.base_model, "prompt": prompt}]})
+    models = []
+    for runtime in call.engine.bases:
+        prompt = None
+        if not runtime.arch.classifier:
+            prompt = await asyncio.to_thread(_prompt_form, runtime.folder)
+        models.append({"name": runtime.name, "prompt": prompt})
+    return reply({"models": models})
 
 
 @functools.cache
@@ -61,7 +63,9 @@ async def find_checkpoints(call: Caller) -> Response:
 
 
 async def _describe(call: Call, checkpoint: Checkpoint, run_name: str) -> dict[str, object]:
-    sampled_on = call.engine.base_model if await _is_sampleable(call, checkpoint) else None
+    sampled_on = None
+    if await _is_sampleable(call, checkpoint):
+        sampled_on = call.engine.bases.trained_on(checkpoint).name
     return describe_checkpoint(checkpoint) | {
         "name": checkpoint.name,
         "step": checkpoint.step,
@@ -82,7 +86,8 @@ async def _is_sampleable(call: Call, checkpoint: Checkpoint) -> bool:
     known = _sampleable(call.engine)
     if checkpoint.id not in known:
         try:
-            await call.engine.samplers.named_snapshot(call.owner, checkpoint.path)
+            runtime = call.engine.bases.trained_on(checkpoint)
+            await runtime.samplers.named_snapshot(call.owner, checkpoint.path)
             usable = True
             if checkpoint.kind == "external_weights":  # Neither an encrypted export nor a whole model can be loaded.
                 usable = peft.CONFIG in await call.engine.checkpoints.files(call.owner, checkpoint.path)

@@ -13,10 +13,12 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from tinsmith.api.call import THREAD_JSON_BYTES, Call, Caller, reply
+from tinsmith.api.openai.model_names import base_model_of, find_model
 from tinsmith.api.openai.replies import Json, Reply
 from tinsmith.api.openai.requests import ChatRequest, CompletionRequest, check_reply_size
 from tinsmith.engine.errors import WorkerError
-from tinsmith.errors import NotFoundError, UserError
+from tinsmith.engine.runtime import Runtime
+from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult
 from tinsmith.protocol.wire import limits
@@ -54,16 +56,17 @@ async def complete(call: Caller) -> Response:
 
 @router.get("/models")
 async def list_models(call: Caller) -> Response:
+    names = [runtime.name for runtime in call.engine.bases]
     saved = await call.engine.checkpoints.search(
-        call.owner, kind="sampler_weights", base_models=[call.engine.base_model], limit=LISTED_CHECKPOINTS
+        call.owner, kind="sampler_weights", base_models=names, limit=LISTED_CHECKPOINTS
     )
     models = [_model(one.path, one.owner, one.created.timestamp()) for one in saved]
-    return reply({"object": "list", "data": [_model(call.engine.base_model), *models]})
+    return reply({"object": "list", "data": [*map(_model, names), *models]})
 
 
 @router.get("/models/{name:path}")
 async def get_model(call: Caller, name: str) -> Response:
-    path = _checkpoint_path(call, name)
+    _, path = await find_model(call, name)
     if path is None:
         return reply(_model(name))
     checkpoint = await call.engine.checkpoints.get(call.owner, path)
@@ -72,24 +75,6 @@ async def get_model(call: Caller, name: str) -> Response:
 
 def _model(name: str, owner: str = "tinsmith", created: float = 0) -> Json:
     return {"id": name, "object": "model", "created": int(created), "owned_by": owner}
-
-
-def _checkpoint_path(call: Call, model: str) -> str | None:
-    """`model` is the base model, a checkpoint's path, or both joined by a semicolon."""
-    first, _, rest = model.partition(";")
-    if not first.startswith("tinker://"):
-        try:
-            call.check_base_model(first)
-            if not rest.startswith("tinker://"):
-                call.check_base_model(rest or None)
-                return None
-        except UserError as error:
-            raise NotFoundError(str(error)) from None
-        model = rest
-    if ";tinker://" in model:
-        raise UserError("The model names more than one checkpoint.")
-    # A checkpoint's own name may hold semicolons too.
-    return model.removesuffix(f";{call.engine.base_model}")
 
 
 def _read(
@@ -107,23 +92,25 @@ def _read(
     return slim_request, jobs
 
 
-async def _receive(call: Call, kind: type[AnyRequest]) -> tuple[AnyRequest, list[SampleJob] | UserError]:
-    engine = call.engine
-    model = engine.folder, engine.arch, engine.sampling.max_tokens
+async def _receive(call: Call, kind: type[AnyRequest]) -> tuple[Runtime, AnyRequest, list[SampleJob] | UserError]:
     async with call.receive(limits.JSON_BYTES) as body:
+        runtime = await base_model_of(call, body)
+        model = runtime.folder, runtime.arch, runtime.sampling.max_tokens
         if len(body) > THREAD_JSON_BYTES:
-            return await call.decode(_read, body, kind, *model)
-        return await asyncio.to_thread(_read, body, kind, *model)  # Even the smallest may have to load the tokenizer.
+            request, jobs = await call.decode(_read, body, kind, *model)
+        else:  # Even the smallest may have to load the tokenizer.
+            request, jobs = await asyncio.to_thread(_read, body, kind, *model)
+    return runtime, request, jobs
 
 
 async def _answer(call: Call, kind: type[AnyRequest]) -> Response:
-    request, jobs = await _receive(call, kind)
-    path = _checkpoint_path(call, request.model)
+    runtime, request, jobs = await _receive(call, kind)
+    _, path = await find_model(call, request.model)
     if isinstance(jobs, UserError):
         raise jobs
-    tokenizer = await asyncio.to_thread(_tokenizer, call.engine.folder)
+    tokenizer = await asyncio.to_thread(_tokenizer, runtime.folder)
     answer = Reply(request, jobs, tokenizer)
-    events = _run(call, path, jobs)
+    events = _run(call, runtime, path, jobs)
     if request.stream:
         include_usage = bool(request.stream_options and request.stream_options.include_usage)
         chunks = _stream(answer, events, include_usage)
@@ -143,13 +130,13 @@ async def _made_off_the_loop(pieces: Iterator[bytes]) -> AsyncGenerator[bytes, N
         yield piece
 
 
-async def _run(call: Call, path: str | None, jobs: Sequence[SampleJob]) -> Events:
+async def _run(call: Call, runtime: Runtime, path: str | None, jobs: Sequence[SampleJob]) -> Events:
     """Run the jobs together. They are cancelled if one fails or the client hangs up."""
     queue: asyncio.Queue[tuple[int, SampleProgress | SampleResult] | Exception] = asyncio.Queue()
 
     async def follow(number: int, job: SampleJob) -> None:
         try:
-            async with aclosing(call.engine.sampling.generate(call.owner, path, job)) as events:
+            async with aclosing(runtime.sampling.generate(call.owner, path, job)) as events:
                 async for event in events:
                     if queue.qsize() >= MOST_UNREAD_EVENTS:
                         raise UserError(f"The stream was ended, as {MOST_UNREAD_EVENTS:,} of its chunks lay unread.")

@@ -31,8 +31,9 @@ SDK_TOO_OLD = (
 @router.post("/retrieve_future")
 async def retrieve(call: Caller) -> Response:
     request = await call.read(requests.OfFuture)
-    match await call.engine.futures.wait(call.owner, request.request_id, POLL_SECONDS):
-        case None if call.engine.ready:
+    runtime = call.engine.bases.of_request(request.request_id)
+    match await runtime.futures.wait(call.owner, request.request_id, POLL_SECONDS):
+        case None if call.engine.is_ready(runtime):
             return reply({"queue_state": "active"}, 408)
         case None:
             loading = {"queue_state": "paused_capacity", "queue_state_reason": "the server is loading the model"}
@@ -102,7 +103,8 @@ async def retrieve_many(call: Caller) -> Response:
     timeout = POLL_SECONDS
     if poll.timeout is not None:
         timeout = min(timeout, poll.timeout)
-    ended, cursor = await call.engine.sampling.completions(
+    runtime = call.engine.bases.holding(poll.target.sampling_session_id)
+    ended, cursor = await runtime.sampling.completions(
         call.owner, poll.target.sampling_session_id, poll.target.cloned_sampler_id, poll.prev_cursor, timeout
     )
     completions = [{"request_id": request_id, "state": "finished" if ok else "failed"} for request_id, ok in ended]
@@ -112,5 +114,6 @@ async def retrieve_many(call: Caller) -> Response:
 @router.post("/cancel_future")
 async def cancel(call: Caller) -> Response:
     request = await call.read(requests.OfFuture)
-    call.engine.sampling.cancel(call.owner, request.request_id)
+    runtime = call.engine.bases.of_request(request.request_id)
+    runtime.sampling.cancel(call.owner, request.request_id)
     return reply({})

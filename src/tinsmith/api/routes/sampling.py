@@ -39,11 +39,16 @@ def _read(body: bytes, arch: ModelDescription, context: int) -> tuple[SampleTurn
     return turn, job, layout
 
 
+def _sampler_id(body: bytes) -> str:
+    return parse(SampleTurn, body).sampling_session_id
+
+
 @router.post("/asample")
 async def sample(call: Caller) -> Response:
-    sampling = call.engine.sampling
     async with call.receive(limits.JSON_BYTES) as body:
-        turn, job, layout = await call.decode(_read, body, call.engine.arch, sampling.max_tokens)
+        runtime = await call.base_of(_sampler_id, body)
+        sampling = runtime.sampling
+        turn, job, layout = await call.decode(_read, body, runtime.arch, sampling.max_tokens)
         record = bool(turn.record_stability_info)
         accepted = await sampling.submit(
             call.owner, turn.sampling_session_id, turn.seq_id, job, record=record, layout=layout
@@ -54,21 +59,23 @@ async def sample(call: Caller) -> Response:
 @router.post("/create_sampling_session")
 async def create(call: Caller) -> Response:
     new = await call.read(requests.CreateSampler)
-    call.check_base_model(new.base_model)
-    sampler_id = await call.engine.samplers.create(
-        call.owner, new.session_id, new.sampling_session_seq_id, new.model_path
-    )
+    bases = call.engine.bases
+    runtime = await bases.of_checkpoint(call.owner, new.model_path, new.base_model)
+    bases.require_new_sampler(call.owner, new.session_id, new.sampling_session_seq_id, runtime)
+    sampler_id = await runtime.samplers.create(call.owner, new.session_id, new.sampling_session_seq_id, new.model_path)
     return reply({"sampling_session_id": sampler_id})
 
 
 @router.post("/join_sampling_session")
 async def join(call: Caller) -> Response:
     request = await call.read(requests.OfSampler)
-    client_number = await call.engine.samplers.join(call.owner, request.sampling_session_id)
+    runtime = call.engine.bases.holding(request.sampling_session_id)
+    client_number = await runtime.samplers.join(call.owner, request.sampling_session_id)
     return reply({"client_counter": client_number})
 
 
 @router.get("/samplers/{sampler_id}")
 async def get(call: Caller, sampler_id: str) -> Response:
-    sampler = call.engine.samplers.get(call.owner, sampler_id)
-    return reply({"sampler_id": sampler.id, "base_model": call.engine.base_model, "model_path": sampler.path})
+    runtime = call.engine.bases.holding(sampler_id)
+    sampler = runtime.samplers.get(call.owner, sampler_id)
+    return reply({"sampler_id": sampler.id, "base_model": runtime.name, "model_path": sampler.path})

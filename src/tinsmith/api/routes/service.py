@@ -1,4 +1,4 @@
-"""What a client asks before it works: health, flags, the model, and who it is."""
+"""What a client asks before it works: health, flags, the base models, and who it is."""
 
 import asyncio
 from collections.abc import Mapping
@@ -72,14 +72,16 @@ async def client_dynamic_config(call: Caller) -> Response:
 
 @router.get("/get_server_capabilities")
 async def get_server_capabilities(call: Caller) -> Response:
-    architecture = call.engine.arch
-    model = {
-        "model_name": call.engine.base_model,
-        "max_context_length": architecture.context_length,
-        "trainable": True,
-        "sampleable": not architecture.classifier,
-    }
-    return reply({"supported_models": [model]})
+    models = [
+        {
+            "model_name": runtime.name,
+            "max_context_length": runtime.arch.context_length,
+            "trainable": True,
+            "sampleable": not runtime.arch.classifier,
+        }
+        for runtime in call.engine.bases
+    ]
+    return reply({"supported_models": models})
 
 
 @router.post("/telemetry")

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Response
 
 from tinsmith.api.call import PREFIX, Call, Caller, reply
 from tinsmith.engine.requests import Forward, Load, MakeSampler, Optimize, Rejected, SaveCheckpoint, Span
+from tinsmith.engine.runtime import Runtime
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.wire import limits, messages, requests
@@ -22,8 +23,8 @@ router = APIRouter(prefix=PREFIX)
 Work = Forward | Optimize | SaveCheckpoint | MakeSampler | Load
 
 
-async def _submit(call: Call, turn: requests.Turn, work: Work | Rejected) -> Response:
-    request_id = await call.engine.training.submit(call.owner, turn.model_id, turn.seq_id, work)
+async def _submit(call: Call, runtime: Runtime, turn: requests.Turn, work: Work | Rejected) -> Response:
+    request_id = await runtime.training.submit(call.owner, turn.model_id, turn.seq_id, work)
     return reply({"request_id": request_id, "model_id": turn.model_id})
 
 
@@ -49,7 +50,7 @@ def _read_protobuf(body: bytes, arch: ModelDescription, backward: bool) -> tuple
 
 async def _submit_json(call: Call, body: bytes, validate: Callable[[bytes], Work]) -> Response:
     turn, work = await call.decode(_read_json, body, validate)
-    return await _submit(call, turn, work)
+    return await _submit(call, call.engine.bases.holding(turn.model_id), turn, work)
 
 
 def _forward(message: messages.Message, arch: ModelDescription, backward: bool) -> Forward:
@@ -62,14 +63,25 @@ def _json_forward(body: bytes, arch: ModelDescription, backward: bool) -> Forwar
     return _forward(parse(JsonPassRequest, body).message(), arch, backward)
 
 
+def _model_id_in_json(body: bytes) -> str:
+    return parse(requests.Turn, body).model_id
+
+
+def _model_id_in_protobuf(body: bytes) -> str:
+    return parse_pass(body).model_id
+
+
 async def _submit_forward(call: Call, backward: bool) -> Response:
-    arch = call.engine.arch
     if "protobuf" not in call.request.headers.get("content-type", ""):
         async with call.receive(limits.JSON_BYTES) as body:
-            return await _submit_json(call, body, partial(_json_forward, arch=arch, backward=backward))
+            runtime = await call.base_of(_model_id_in_json, body)
+            validate = partial(_json_forward, arch=runtime.arch, backward=backward)
+            turn, work = await call.decode(_read_json, body, validate)
+            return await _submit(call, runtime, turn, work)
     async with call.receive(limits.BODY_BYTES) as body:
-        turn, work = await call.decode(_read_protobuf, body, arch, backward, protobuf=True)
-        return await _submit(call, turn, work)
+        runtime = await call.base_of(_model_id_in_protobuf, body, protobuf=True)
+        turn, work = await call.decode(_read_protobuf, body, runtime.arch, backward, protobuf=True)
+        return await _submit(call, runtime, turn, work)
 
 
 @router.post("/forward_backward")
@@ -131,8 +143,9 @@ async def load_weights(call: Caller) -> Response:
     if target.model_id is not None:
         return await _submit_json(call, body, _load)
     new = await call.decode(partial(parse, requests.ResumeModel), body)
-    call.check_base_model(new.base_model)
-    request_id = await call.engine.training.resume(
+    runtime = await call.engine.bases.of_checkpoint(call.owner, new.path, new.base_model)
+    call.engine.bases.require_new_model(call.owner, new.session_id, new.model_seq_id, runtime)
+    request_id = await runtime.training.resume(
         call.owner, new.session_id, new.model_seq_id, new.path, new.optimizer, new.user_metadata, new.head()
     )
     return reply({"request_id": request_id})
@@ -141,20 +154,20 @@ async def load_weights(call: Caller) -> Response:
 @router.post("/create_model")
 async def create_model(call: Caller) -> Response:
     new = await call.read(requests.CreateModel)
-    call.check_base_model(new.base_model)
+    runtime = call.engine.bases.named(new.base_model)
+    call.engine.bases.require_new_model(call.owner, new.session_id, new.model_seq_id, runtime)
     spec = new.lora_config.spec(new.head() or "logits")
-    request_id = await call.engine.training.create(
-        call.owner, new.session_id, new.model_seq_id, spec, new.user_metadata
-    )
+    request_id = await runtime.training.create(call.owner, new.session_id, new.model_seq_id, spec, new.user_metadata)
     return reply({"request_id": request_id})
 
 
 @router.post("/get_info")
 async def get_info(call: Caller) -> Response:
     model_id = (await call.read(requests.OfModel)).model_id
-    spec = call.engine.training.spec(call.owner, model_id)
-    name = call.engine.base_model
-    model_data = {"model_name": name, "tokenizer_id": name, "arch": call.engine.arch.family}
+    runtime = call.engine.bases.holding(model_id)
+    spec = runtime.training.spec(call.owner, model_id)
+    name = runtime.name
+    model_data = {"model_name": name, "tokenizer_id": runtime.source, "arch": runtime.arch.family}
     lora = {"is_lora": spec.is_lora, "lora_rank": spec.rank or None}
     return reply({"model_id": model_id, "model_name": name, "model_data": model_data, **lora})
 
@@ -162,5 +175,6 @@ async def get_info(call: Caller) -> Response:
 @router.post("/unload_model")
 async def unload_model(call: Caller) -> Response:
     request = await call.read(requests.OfModel)
-    request_id = await call.engine.training.unload(call.owner, request.model_id)
+    runtime = call.engine.bases.holding(request.model_id)
+    request_id = await runtime.training.unload(call.owner, request.model_id)
     return reply({"request_id": request_id})

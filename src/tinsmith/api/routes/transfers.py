@@ -97,8 +97,8 @@ def _attachment(name: str) -> str:
 @router.post("/external_weights_upload_start")
 async def start_upload(call: Caller) -> Response:
     request = await call.read(requests.StartUpload)
-    call.check_base_model(request.base_model)
-    upload = await call.engine.uploads.start(call.owner, request.lora_config.spec(), request.destination_project_id)
+    runtime = call.engine.bases.named(request.base_model)
+    upload = await runtime.uploads.start(call.owner, request.lora_config.spec(), request.destination_project_id)
     links = {name: _link(call, UPLOAD, upload.expires, id=upload.id, file=name) for name in upload.files}
     urls = {name: {"url": link, "headers": {}} for name, link in links.items()}
     return reply({"upload_id": upload.id, "urls_v2": urls, "expires": upload.expires})
@@ -108,12 +108,14 @@ async def start_upload(call: Caller) -> Response:
 async def upload(request: Request, token: str) -> Response:
     engine: Engine = request.app.state.engine
     claims = verify(engine.secret, UPLOAD, token)
-    await engine.uploads.receive(claims["sub"], claims["id"], claims["file"], arriving_chunks(request))
+    runtime = engine.bases.of_upload(claims["id"])
+    await runtime.uploads.receive(claims["sub"], claims["id"], claims["file"], arriving_chunks(request))
     return reply({})
 
 
 @router.post("/external_weights_upload_finish")
 async def finish_upload(call: Caller) -> Response:
     request = await call.read(requests.FinishUpload)
-    path = await call.engine.uploads.finish(call.owner, request.upload_id)
+    runtime = call.engine.bases.of_upload(request.upload_id)
+    path = await runtime.uploads.finish(call.owner, request.upload_id)
     return reply({"tinker_path": path})

@@ -18,6 +18,7 @@ from tinsmith.backends.jax.layout import FSDP, TP, Layout, Sizes, power_of_two
 from tinsmith.batching.packed import round_up
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
+from tinsmith.protocol.device_share import OWN_DEVICES
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.weights.parameters import count_weights
 
@@ -74,6 +75,10 @@ def choose_layout(settings: WorkerSettings, arch: ModelDescription) -> tuple[Lay
     config = settings.config
     mesh = _mesh(config, arch)
     device = mesh.local_devices[0]
+    if settings.devices and device.platform != "gpu":
+        raise UserError(f"Its devices are {list(settings.devices)}, and JAX finds no such GPU.")
+    if settings.device_shares and device.platform != "cpu":  # JAX takes most of a device's memory for itself.
+        raise UserError(f"A base model on the jax backend cannot share a device with another; {OWN_DEVICES}.")
     default_dtype = "float32" if device.platform == "cpu" else "bfloat16"
     dtype = jnp.dtype(settings.dtype or default_dtype)
     kernels = not config.enforce_eager and _suits_kernels(device, arch, dtype)

@@ -26,7 +26,7 @@ def pin_base_model(settings: EngineSettings, db: Database, journal_id: str) -> t
     commit = None
     if table.has_active_sessions(journal_id):
         pin = table.get(journal_id)
-        if pin and settings.revision in (None, pin.revision):
+        if pin and pin.base_identity.name == name and settings.revision in (None, pin.revision):
             wanted = pin.revision
             commit = pin.base_identity.commit
         elif pin is None and wanted is None and not is_folder(name):
@@ -50,7 +50,7 @@ def _refuse_unless_allowed(settings: EngineSettings, pinned: BaseIdentity, found
     if settings.allow_other_base:
         log.warning("%s They go on with this one, as --allow-other-base is given.", problem)
         return
-    remedy = "Leave out --revision" if pinned.commit else "Put the earlier model back"
+    remedy = "Leave out --revision" if pinned.commit and pinned.name == found.name else "Put the earlier model back"
     raise UserError(
         f"{problem} {remedy} to let them go on, or give another --state-dir, "
         "or give --allow-other-base to move them onto this one. Nothing was changed."

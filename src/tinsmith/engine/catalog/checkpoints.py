@@ -68,6 +68,8 @@ class Checkpoints:
     """The catalog of named checkpoints: each is a record in the database and a blob of files in the store.
 
     Files are stored before their record is committed, and removed after it is deleted, so no record lacks its files.
+    Each base model has an object of this class. All see the same catalog, and each saves and loads for its own model,
+    whose source is `base_model`. Clients know it by `name`, if that is given.
     """
 
     def __init__(
@@ -79,7 +81,9 @@ class Checkpoints:
         arch: ModelDescription,
         base_identity: BaseIdentity | None = None,
         allow_other_base: bool = False,
+        name: str | None = None,
     ) -> None:
+        self._name = name or base_model
         self._table = CheckpointTable(db)
         self._blobs = blobs
         self._state = state
@@ -154,7 +158,7 @@ class Checkpoints:
         new = NewCheckpoint(
             "external_weights", "upload", blob=key, size=size, base_identity=self._base_identity, checksums=checksums
         )
-        return await self._table.add_upload(holder, self._base_model, spec, new)
+        return await self._table.add_upload(holder, self._name, spec, new)
 
     async def adopted(self, owner: str, key: str) -> str:
         """The path of what `adopt` made. Raises `NotFoundError` if it has not."""
@@ -173,17 +177,25 @@ class Checkpoints:
             raise UserError(f"{path} holds no optimiser state; load it without the optimiser.")
         return checkpoint
 
+    def is_own(self, checkpoint: Checkpoint) -> bool:
+        """Whether a checkpoint was trained on this base model."""
+        try:
+            self._require_own_base(checkpoint)
+        except UserError:
+            return False
+        return True
+
     def _require_own_base(self, checkpoint: Checkpoint) -> None:
         """A checkpoint that records no identity goes by the name. So may a whole model, which replaces every weight."""
         trained_on = checkpoint.base_identity
-        same_name = model_identity(checkpoint.base_model) == model_identity(self._base_model)
+        same_name = model_identity(checkpoint.base_model) in map(model_identity, [self._name, self._base_model])
         if same_name and not checkpoint.spec.is_lora:
             return
         if trained_on and self._base_identity:
             require_same_base(checkpoint.path, trained_on, self._base_identity)
         elif not same_name:
             raise UserError(
-                f"{checkpoint.path} was trained on {checkpoint.base_model}, and this server runs {self._base_model}. "
+                f"{checkpoint.path} was trained on {checkpoint.base_model}, and this server runs {self._name}. "
                 "Start the server with that --base-model, or with --allow-other-base to use it on this one."
             )
 

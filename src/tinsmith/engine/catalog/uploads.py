@@ -77,6 +77,9 @@ class Uploads:
                 self._open[upload.id] = upload
         self._state.discard_all_but(self._state.uploads, {*self._open, *self._damaged})
 
+    def __contains__(self, upload_id: str) -> bool:
+        return upload_id in self._open or upload_id in self._damaged
+
     async def start(self, owner: str, spec: ModelSpec, project_id: str | None = None) -> Upload:
         most = self._settings.config.max_lora_rank
         if not 1 <= spec.rank <= most:

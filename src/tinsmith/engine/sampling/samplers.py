@@ -58,7 +58,9 @@ class Samplers:
         checkpoints: Checkpoints,
         records: StabilityRecords,
         journal: Journal,
+        journal_id: str | None = None,
     ) -> None:
+        self._journal_id = journal_id
         self._sessions = sessions
         self._snapshots = snapshots
         self._checkpoints = checkpoints
@@ -98,6 +100,10 @@ class Samplers:
 
     def __getitem__(self, name: str) -> Sampler:
         return self._all[name]
+
+    def knows(self, name: str) -> bool:
+        """Also of a sampler whose entry in the journal is damaged."""
+        return name in self._all or name in self._damaged
 
     def of_session(self, session_id: str) -> list[str]:
         return list(self._by_session.get(session_id, ()))
@@ -160,6 +166,8 @@ class Samplers:
         if path:
             snapshot = await self.named_snapshot(owner, path)
             sampler = Sampler(name, snapshot.id, snapshot.full, snapshot.source)
+        if self._journal_id:
+            await self._sessions.attach(session, self._journal_id)
         await self._journal.write({(name, SAMPLER): sampler})
         self._sessions.admit(owner, session_id)  # It may have ended meanwhile.
         self.add(sampler)
@@ -181,6 +189,7 @@ class Samplers:
         if name not in self._all:
             raise NotFoundError(
                 f"The sampler {name} does not exist, or was evicted as its model keeps {UNNAMED_KEPT}; {KEEP_THEM}."
+                + self._sessions.missing_work(name)
             )
         return self._all[name]
 

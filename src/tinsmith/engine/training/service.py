@@ -14,7 +14,7 @@ from tinsmith.engine.outcomes import Failure, Unloaded
 from tinsmith.engine.requests import Rejected, Request
 from tinsmith.engine.sampling.samplers import Sampler
 from tinsmith.engine.sampling.stability import StabilityRecords
-from tinsmith.engine.sessions import Sessions, model_id_of, session_of
+from tinsmith.engine.sessions import LiveSession, Sessions, model_id_of, session_of
 from tinsmith.engine.settings import EngineSettings
 from tinsmith.engine.supervisor.worker import Worker
 from tinsmith.engine.tasks import Tasks
@@ -130,6 +130,10 @@ class Training:
             self._futures.open(request_id)
             self._futures.resolve(request_id, Failure(cause, by_user=False))
 
+    def __contains__(self, model_id: str) -> bool:
+        """Also while the model is being created, and if it could not be recovered."""
+        return model_id in self.models or model_id in self._creating or model_id in self._unreadable
+
     @property
     def logs(self) -> list[RequestLog]:
         return [driver.log for driver in self.models.values()]
@@ -179,8 +183,8 @@ class Training:
         first: Request,
         metadata: Mapping[str, str] | None,
     ) -> str:
-        session_id = self._sessions.admit(owner, session_id).id
-        model_id = model_id_of(session_id, number)
+        session = self._sessions.admit(owner, session_id)
+        model_id = model_id_of(session.id, number)
         self._require_readable(model_id)
         request_id = f"{model_id}:0"
         is_repeat = model_id in self.models or model_id in self._creating or request_id in self._futures
@@ -190,14 +194,14 @@ class Training:
             run = Run(
                 id=model_id,
                 owner=owner,
-                session_id=session_id,
-                base_model=self._settings.worker.base_model,
+                session_id=session.id,
+                base_model=self._settings.served_name,
                 base_identity=self._settings.worker.base_identity,
                 spec=spec,
                 user_metadata=metadata,
             )
             self._new_specs[model_id] = spec
-            self._creating[model_id] = self._tasks.spawn(self._create(run, first))
+            self._creating[model_id] = self._tasks.spawn(self._create(session, run, first))
         if model_id in self._creating:
             await asyncio.shield(self._creating[model_id])
         return request_id
@@ -215,8 +219,9 @@ class Training:
         if spec.head == "value" and not capabilities.value_heads:
             raise UserError(f"The {backend} backend, as set up here, cannot train a value head.")
 
-    async def _create(self, run: Run, first: Request) -> None:
+    async def _create(self, session: LiveSession, run: Run, first: Request) -> None:
         try:
+            await self._sessions.attach(session, self._state.journal_id)
             activity = await self._runs.create(run)
             log = self._new_log(run.id, Origin(run.spec, uuid.uuid4().hex))
             job = log.job(0, first)
@@ -235,7 +240,8 @@ class Training:
         self._sessions.touch_active(owner, model_id)
         self._require_readable(model_id)
         if model_id not in self.models:
-            raise NotFoundError(f"The model {model_id} does not exist, or has been unloaded.")
+            elsewhere = self._sessions.missing_work(model_id)
+            raise NotFoundError(f"The model {model_id} does not exist, or has been unloaded.{elsewhere}")
         return self.models[model_id].tenant
 
     def spec(self, owner: str, model_id: str) -> ModelSpec:

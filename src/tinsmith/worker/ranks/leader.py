@@ -10,7 +10,13 @@ from tinsmith.protocol.commands import Ready
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.worker.link import EngineLink
 from tinsmith.worker.loop import Loop
-from tinsmith.worker.process import PassTooLargeError, build_backend, explain_start, fetch_base_model
+from tinsmith.worker.process import (
+    PassTooLargeError,
+    build_backend,
+    explain_start,
+    fetch_base_model,
+    hide_other_devices,
+)
 from tinsmith.worker.ranks.group import RankGroup
 from tinsmith.worker.ranks.relay import relayed
 
@@ -19,6 +25,7 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
     """The whole life of rank 0: form the group, build the backend, and serve the engine's calls."""
     link = EngineLink(connection)
     try:
+        hide_other_devices(settings)
         folder = fetch_base_model(settings)
         group = RankGroup(settings, link)
         backend = build_backend(settings, folder, group.ranks)

@@ -40,14 +40,18 @@ export class Watch {
   }
 }
 
+function workerProblem(worker, { ready, worker_silent_seconds: silence }, requests) {
+  if (!ready) return `${worker} is starting or stopping, so ${requests} are waiting.`;
+  if (silence < SILENT_WORKER_SECONDS) return "";
+  return `${worker} has been silent for ${duration(Math.floor(silence))}. It is in a long computation, or hung.`;
+}
+
 /** `complaint` is what `healthz` has against the server, such as a full disk. */
-export function reportHealth({ ready, worker_silent_seconds: silence }, complaint) {
-  reportedProblem = complaint;
-  if (!ready) {
-    reportedProblem = "The worker is starting or stopping, so requests are waiting.";
-  } else if (silence >= SILENT_WORKER_SECONDS) {
-    reportedProblem = `The worker has been silent for ${duration(Math.floor(silence))}. It is in a long computation, or hung.`;
-  }
+export function reportHealth(stats, complaint) {
+  const problems = stats.base_models
+    ? Object.entries(stats.base_models).map(([name, own]) => workerProblem(`The worker of ${name}`, own, "its requests"))
+    : [workerProblem("The worker", stats, "requests")];
+  reportedProblem = problems.filter(Boolean).join(" ") || complaint;
 }
 
 function describeOutage({ outage, answeredAt }) {

@@ -1,7 +1,7 @@
-// Throughput, queue and memory of the whole server, since this page was opened.
+// Throughput, queue and memory of the whole server since this page was opened, and of each base model if it has several.
 
 import { $, element, muted, show } from "./dom.js";
-import { bytes, counted, number } from "./format.js";
+import { bytes, counted, number, whole } from "./format.js";
 import { reportHealth } from "./health.js";
 import { get } from "./server.js";
 
@@ -46,10 +46,34 @@ function tile([title, read, spell]) {
   return element("div", { className: "tile card" }, muted(title), element("b", {}, spell(latest)), sparkline(known));
 }
 
+/** The same figures as the tiles, for one base model. */
+function baseModelRow(name, columns) {
+  const own = (reading) => ({ ...reading.base_models?.[name], time: reading.time });
+  const now = own(readings.at(-1));
+  const before = own(readings[Math.max(0, readings.length - 1 - READINGS_PER_RATE)]);
+  const cells = columns.map(([, read, spell]) => {
+    const value = read(now, before);
+    return element("td", { className: "number" }, Number.isFinite(value) ? spell(value) : "–");
+  });
+  const state = element("td", { className: now.ready ? "" : "bad" }, now.ready ? "ready" : "not ready");
+  const restarts = element("td", { className: "number" }, whole(now.worker_restarts_total));
+  return element("tr", {}, element("td", {}, name), state, restarts, ...cells);
+}
+
+function baseModelTable(baseModels) {
+  const columns = TILES.filter(([, read]) => Object.values(baseModels).some((own) => read(own, own) !== undefined));
+  const figures = ["Restarts", ...columns.map(([title]) => title)].map((title) => element("th", { className: "number" }, title));
+  const head = element("tr", {}, element("th", {}, "Base model"), element("th", {}, "Worker"), ...figures);
+  const rows = Object.keys(baseModels).map((name) => baseModelRow(name, columns));
+  return element("table", {}, element("thead", {}, head), element("tbody", {}, ...rows));
+}
+
 export async function refreshLoad() {
   const [stats, complaint] = await Promise.all([get("stats"), get("healthz").then(() => "", (error) => error.message)]);
   readings.push({ ...stats, time: performance.now() / 1000 });
   if (readings.length > READINGS_KEPT) readings.shift();
   show($("#load"), ...TILES.map(tile));
+  $("#base-models").hidden = !stats.base_models;
+  if (stats.base_models) show($("#base-models"), baseModelTable(stats.base_models));
   reportHealth(stats, complaint);
 }

@@ -7,12 +7,15 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from tinsmith.backends import BackendName
 from tinsmith.errors import UserError
+
+if TYPE_CHECKING:
+    from tinsmith.engine import Engine
 
 # The panels of `--help`.
 SAMPLER = "Sampler"
@@ -22,7 +25,10 @@ LIMITS = "Limits"
 
 
 def command(
-    base_model: Annotated[str, Option(help="A Hugging Face name, or a folder.", show_default=False)],
+    base_model: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]SOURCE", help="A Hugging Face name, or a folder. Repeat it for several."),
+    ] = None,
     backend: Annotated[BackendName, Option(help="The trainer.")] = "fsdp",
     backend_config: Annotated[str, Option(metavar="JSON", help="Parallel layout and batch sizes.")] = "{}",
     dtype: Annotated[
@@ -88,8 +94,11 @@ def command(
     adapter_memory_gb: Annotated[
         float | None, Option(min=0, help="Host memory for adapters; by default half.", rich_help_panel=LIMITS)
     ] = None,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="A TOML file of base models, each with its own devices and layout.")
+    ] = None,
 ) -> None:
-    """Serve a base model to clients of the Tinker SDK."""
+    """Serve base models to clients of the Tinker SDK."""
     started = time.monotonic()
     _log_to_terminal()
     if stop_on_eof:
@@ -99,11 +108,23 @@ def command(
     from tinsmith.api.call import is_loopback
     from tinsmith.api.keys import KeyFile
     from tinsmith.api.routes.service import parse_client_flags
+    from tinsmith.cli.serve.base_models import choose_base_models
     from tinsmith.engine import Engine, EngineSettings
-    from tinsmith.protocol.settings import BackendConfig, VllmSettings, WorkerSettings
+    from tinsmith.protocol.settings import BackendConfig
 
-    vllm = VllmSettings.from_flags(sampler, external_inference_url or (), vllm_python, vllm_args)
-    worker = WorkerSettings(base_model, backend, BackendConfig.parse(backend_config), dtype, vllm=vllm)
+    if isinstance(base_model, str):  # From a program that calls this function.
+        base_model = [base_model]
+    flags = {
+        "revision": revision or None,
+        "backend": backend,
+        "backend_config": BackendConfig.parse(backend_config),
+        "dtype": dtype,
+        "sampler": sampler,
+        "external_inference_url": external_inference_url,
+        "vllm_python": vllm_python,
+        "vllm_args": vllm_args,
+    }
+    bases = choose_base_models(base_model or (), config, flags)
     client_flags = parse_client_flags(client_config)
     keys = None
     if api_keys:
@@ -112,7 +133,8 @@ def command(
     elif not is_loopback(host) and not allow_no_keys:
         raise UserError(f"Anyone who reaches {host} could use this server; add --api-keys FILE, or --allow-no-keys.")
     settings = EngineSettings(
-        worker=worker,
+        **vars(bases[0]),
+        further_bases=tuple(bases[1:]),
         state_dir=state_dir.expanduser().resolve(),
         database_url=database_url,
         checkpoints_base=checkpoints_base,
@@ -122,17 +144,19 @@ def command(
         replay_seconds=replay_seconds,
         snapshot_budget_gb=snapshot_budget_gb,
         adapter_memory_gb=adapter_memory_gb,
-        revision=revision,
         allow_other_base=allow_other_base,
     )
     with server.listen(host, port) as listener:
         url = server.url_of(listener)
         log = logging.getLogger("tinsmith")
-        log.info("Opening %s and reading %s", settings.state_dir, base_model)
+        sources = ", ".join(base.worker.base_model for base in bases)
+        log.info("Opening %s and reading %s", settings.state_dir, sources)
         loopback_only = keys is None and not allow_no_keys
-        app = create_app(Engine(settings), keys, client_flags, loopback_only)
-        log.info("Loading the model on the %s backend", backend)
-        server.run(app, listener, lambda ready: _welcome(base_model, ready.device, url, bool(keys), started))
+        engine = Engine(settings)
+        app = create_app(engine, keys, client_flags, loopback_only)
+        for base in bases:
+            log.info("Loading %s on the %s backend", base.name or base.worker.base_model, base.worker.backend)
+        server.run(app, listener, lambda _: _welcome(engine, url, bool(keys), started))
 
 
 def _stop_with_parent() -> None:
@@ -147,10 +171,14 @@ def _log_to_terminal() -> None:
     logging.getLogger("tinsmith").setLevel(logging.INFO)
 
 
-def _welcome(base_model: str, device: str, url: str, has_keys: bool, started: float) -> None:
+def _welcome(engine: "Engine", url: str, has_keys: bool, started: float) -> None:
     key = "<a key from tinsmith keys create>" if has_keys else "tml-local"
+    served = []
+    for runtime in engine.bases:
+        assert runtime.worker.capabilities
+        served.append(f"{runtime.name} on {runtime.worker.capabilities.device}")
     print(
-        f"\nServing {base_model} on {device}, after {time.monotonic() - started:.0f} s: {url}\n\n"
+        f"\nServing {', and '.join(served)}, after {time.monotonic() - started:.0f} s: {url}\n\n"
         f"For a client:\n\n  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY={key}\n",
         flush=True,
     )

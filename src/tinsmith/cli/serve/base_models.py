@@ -1,0 +1,107 @@
+"""Which base models a server runs, and how: from `--base-model` and the other flags, and from the `--config` file."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+
+from tinsmith.backends import BackendName
+from tinsmith.engine.settings import BaseSettings
+from tinsmith.errors import UserError
+from tinsmith.launch import split_base_model
+from tinsmith.protocol.settings import BackendConfig, VllmSettings, WorkerSettings
+from tinsmith.rl.config_file import explain_invalid, read_settings
+
+FOR_ONE_MODEL = ("revision", "external_inference_url")
+"""The flags whose value can only be right for one base model."""
+Filled = Annotated[str, Field(min_length=1)]
+
+
+class Table(BaseModel):
+    """A `[[base_model]]` of the file. Keys that are also flags mean the same, and take the flag's value by default."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    source: Filled
+    name: Filled | None = None
+    revision: Filled | None = None
+    backend: BackendName
+    backend_config: BackendConfig
+    dtype: Literal["bfloat16", "float32"] | None = None
+    sampler: Literal["builtin", "vllm"] | None = None
+    external_inference_url: list[str] | None = None
+    vllm_python: str | None = None
+    vllm_args: str | None = None
+    devices: Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(min_length=1)] | None = None
+    memory_share: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] = 1
+
+    def settings(self) -> BaseSettings:
+        urls = self.external_inference_url or ()
+        vllm = VllmSettings.from_flags(self.sampler, urls, self.vllm_python, self.vllm_args)
+        devices = tuple(self.devices or ())
+        worker = WorkerSettings(self.source, self.backend, self.backend_config, self.dtype, vllm=vllm, devices=devices)
+        return BaseSettings(worker, self._own_name(), self.revision, self.memory_share)
+
+    def _own_name(self) -> str | None:
+        if self.name is None or os.path.normpath(self.name) == os.path.normpath(self.source):
+            return None
+        if ";" in self.name or "://" in self.name or not self.name.isprintable():
+            raise UserError(f"{self.name!r} cannot name a base model; leave out ; and :// and control characters.")
+        return self.name
+
+
+def choose_base_models(arguments: Sequence[str], file: Path | None, flags: Mapping[str, Any]) -> list[BaseSettings]:
+    """Those of `--base-model`, and then those of the file. `flags` has the other flags under the keys of a `Table`."""
+    bases = []
+    for argument in dict.fromkeys(arguments):
+        name, source = split_base_model(argument)
+        bases.append(_checked({**flags, "name": name, "source": source}, "--base-model"))
+    if file:
+        for number, table in enumerate(_read_tables(file), 1):
+            bases.append(_checked({**flags, **table}, f"{file}, base model {number}"))
+    if not bases:
+        raise UserError("Name a model to serve, with --base-model or in a --config file.")
+    if len(bases) > 1:
+        _require_nothing_shared(bases, flags)
+    return bases
+
+
+def _read_tables(file: Path) -> list[dict[str, Any]]:
+    content = read_settings(file.expanduser(), overrides=())
+    tables = content.pop("base_model", None)
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise UserError(f"{file} must have a [[base_model]] table, in double brackets, for each base model.")
+    for key in content:
+        raise UserError(f"{file} has {key} outside the [[base_model]] tables; move it into one, or give it as a flag.")
+    return tables
+
+
+def _checked(keys: Mapping[str, Any], where: str) -> BaseSettings:
+    try:
+        return Table.model_validate(keys).settings()
+    except ValidationError as error:
+        raise UserError(f"{where}: {explain_invalid(error, Table)}.") from None
+
+
+def _require_nothing_shared(bases: Sequence[BaseSettings], flags: Mapping[str, Any]) -> None:
+    for key in FOR_ONE_MODEL:
+        if flags.get(key):
+            flag = "--" + key.replace("_", "-")
+            raise UserError(f"{flag} cannot hold for several base models; give {key} for each in a --config file.")
+    for one, other in itertools.combinations([base.worker for base in bases], 2):
+        for address in _addresses(one) & _addresses(other):
+            raise UserError(
+                f"{one.base_model} and {other.base_model} cannot both use {address}; "
+                "give each its own in a --config file."
+            )
+
+
+def _addresses(worker: WorkerSettings) -> set[str]:
+    """Where its ranks meet, and the running vLLM servers that sample for it."""
+    addresses = set(worker.vllm.urls) if worker.vllm else set()
+    if worker.config.coordinator_address:
+        addresses.add(worker.config.coordinator_address)
+    return addresses
