@@ -8,13 +8,15 @@ import openai
 import psutil
 import pytest
 import tinker
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 from tinker import types
 
 from tests.api.helpers import BIG_STEP, PROMPT, TEACHER, Http, close, datum, json_pass, logprobs, text, train
 from tests.api.test_metrics import total
+from tests.support.models import tiny_model
 from tests.support.reference import Reference
-from tinsmith.launch import connect
+from tinsmith.launch import LocalServer, connect
 
 pytestmark = pytest.mark.slow
 
@@ -171,3 +173,19 @@ def test_a_kill_of_one_worker_or_of_the_server_loses_nothing(two_bases, service,
     end_step(trainers)
     for trainer, scores in zip(trainers, expected, strict=True):
         close(logprobs(trainer), scores)
+
+
+@pytest.mark.gpu
+def test_two_base_models_train_and_sample_on_one_gpu():
+    folders = [tiny_model("qwen3"), tiny_model("llama")]
+    with LocalServer(str(folders[0]), "--base-model", str(folders[1])) as server, Http(server) as http:
+        service = connect(server.url)
+        for folder in folders:
+            trainer = new_trainer(service, str(folder))
+            np.testing.assert_allclose(logprobs(trainer), untrained_logprobs(folder), atol=0.1)
+            train(trainer)
+            sampler = trainer.save_weights_and_get_sampling_client().result()
+            np.testing.assert_allclose(logprobs(sampler), logprobs(trainer), atol=0.1)
+        _, card_bytes = torch.cuda.mem_get_info()
+        for own in http.get("stats").json()["base_models"].values():
+            assert 0 < own["device_memory_bytes"] < card_bytes / 2

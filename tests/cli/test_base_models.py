@@ -22,9 +22,9 @@ backend_config = {tensor_parallel_size = 2}
 """
 
 
-def from_file(tmp_path, content, *arguments, encoding="utf-8"):
+def from_file(tmp_path, content, *arguments, encoding="utf-8", **flags):
     (file := tmp_path / "bases.toml").write_bytes(content.encode(encoding))
-    return choose_base_models(arguments, file, FLAGS)
+    return choose_base_models(arguments, file, FLAGS | flags)
 
 
 def test_a_name_is_split_off_unless_the_whole_is_a_folder(tmp_path):
@@ -36,7 +36,9 @@ def test_a_name_is_split_off_unless_the_whole_is_a_folder(tmp_path):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_a_tables_keys_replace_the_flags(tmp_path, encoding, newline):
-    first, student, teacher = from_file(tmp_path, FILE.replace("\n", newline), "org/a", encoding=encoding)
+    content = FILE.replace("\n", newline)
+    first, student, teacher = from_file(tmp_path, content, "org/a", encoding=encoding, revision="v1")
+    assert (first.revision, student.revision) == ("v1", None)
     assert first.worker.config == student.worker.config == BackendConfig(max_lora_rank=8)
     assert (student.name, student.memory_share, student.worker.devices) == (None, 3, ())
     assert (teacher.name, teacher.revision, teacher.worker.base_model) == ("teacher", "v2", "org/large")
@@ -70,8 +72,8 @@ def test_a_fault_in_the_file_is_named(tmp_path, old, new, sentence):
     [
         ([], {}, "Name a model"),
         (["a="], {}, "NAME=SOURCE"),
-        (["a", "b"], {"revision": "v2"}, "--revision cannot hold for several"),
-        (["a", "b"], {"external_inference_url": ["http://127.0.0.1:9"]}, "--external-inference-url cannot hold"),
+        (["a", "b"], {"revision": "v2"}, "--revision goes with exactly one"),
+        (["a", "b"], {"external_inference_url": ["http://127.0.0.1:9"]}, "--external-inference-url goes with"),
         (["a", "b"], {"backend_config": BackendConfig(coordinator_address="127.0.0.1:9")}, "cannot both use"),
     ],
 )

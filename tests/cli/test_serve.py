@@ -55,9 +55,12 @@ def test_the_server_process_imports_no_framework():
         (["--base-model", "{folder}/misspelt"], "misspelt is neither a folder nor a model"),
         (["--client-config", '{{"fast": true}}'], "--client-config has no key fast"),
         (["--backend-config", '{{"pipeline_parallel_size": 2}}'], "pipeline_parallel_size"),
+        (["--config", "{folder}/bases.toml"], "second cannot be served."),
     ],
 )
 def test_a_bad_start_ends_in_one_sentence(tmp_path, flags, sentence):
+    second = f"[[base_model]]\nname = 'second'\nsource = '{tiny_model('llama')}'\ndevices = [99]"
+    (tmp_path / "bases.toml").write_text(second)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         names = {"taken": taken.getsockname()[1], "folder": tmp_path}
         usual = "--base-model", tiny_model("qwen3"), "--port", 0, "--state-dir", tmp_path / "state"

@@ -170,7 +170,7 @@ async def test_samples_push_out_no_training_outcome(rig, monkeypatch):
 
 
 async def test_unfetched_outcomes_are_bounded_in_bytes(rig, monkeypatch):
-    monkeypatch.setattr(futures, "UNCLAIMED_BYTES", 50)
+    monkeypatch.setattr(futures, "UNCLAIMED_BYTES", 100)  # Each has 80 bytes of scores and losses.
     model = await rig.model()
     oldest, *others = [await rig.submit(model, forward([1] * 10)) for _ in range(3)]
     await rig.settled()

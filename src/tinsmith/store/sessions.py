@@ -165,7 +165,9 @@ def abandon_journal(sql: Transaction, journal_ids: Collection[str], cause: str) 
     ended = 0
     for entry in sql.scalars(sa.select(SessionJournal).where(SessionJournal.journal.in_(journal_ids))).all():
         sql.delete(entry)
-        session = sql.get_one(Session, entry.session_id)
+        session = sql.get(Session, entry.session_id)
+        if session is None:  # A database that was rebuilt after damage may lack it.
+            continue
         ended_by_other_damage = session.journal == ABANDONED and session.status == "errored"
         session.journal = ABANDONED  # Also one that has ended, as its client may still be waiting for a save.
         session.detail = f"{session.detail or ''} {cause}".strip()

@@ -16,7 +16,7 @@ from tinsmith.protocol.settings import BackendConfig, VllmSettings, WorkerSettin
 from tinsmith.rl.config_file import explain_invalid, read_settings
 
 FOR_ONE_MODEL = ("revision", "external_inference_url")
-"""The flags whose value can only be right for one base model."""
+"""The flags whose value can only be right for one base model. They go with `--base-model`, and never with a table."""
 Filled = Annotated[str, Field(min_length=1)]
 
 
@@ -55,27 +55,32 @@ class Table(BaseModel):
 
 def choose_base_models(arguments: Sequence[str], file: Path | None, flags: Mapping[str, Any]) -> list[BaseSettings]:
     """Those of `--base-model`, and then those of the file. `flags` has the other flags under the keys of a `Table`."""
+    distinct = list(dict.fromkeys(arguments))
+    if not distinct and not file:
+        raise UserError("Name a model to serve, with --base-model or in a --config file.")
+    for key in FOR_ONE_MODEL:
+        if flags.get(key) and len(distinct) != 1:
+            flag = "--" + key.replace("_", "-")
+            raise UserError(f"{flag} goes with exactly one --base-model; give {key} for each in a --config file.")
     bases = []
-    for argument in dict.fromkeys(arguments):
+    for argument in distinct:
         name, source = split_base_model(argument)
         bases.append(_checked({**flags, "name": name, "source": source}, "--base-model"))
     if file:
+        defaults = {key: value for key, value in flags.items() if key not in FOR_ONE_MODEL}
         for number, table in enumerate(_read_tables(file), 1):
-            bases.append(_checked({**flags, **table}, f"{file}, base model {number}"))
-    if not bases:
-        raise UserError("Name a model to serve, with --base-model or in a --config file.")
-    if len(bases) > 1:
-        _require_nothing_shared(bases, flags)
+            bases.append(_checked({**defaults, **table}, f"{file}, base model {number}"))
+    _require_own_addresses(bases)
     return bases
 
 
 def _read_tables(file: Path) -> list[dict[str, Any]]:
     content = read_settings(file.expanduser(), overrides=())
     tables = content.pop("base_model", None)
-    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+    if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise UserError(f"{file} must have a [[base_model]] table, in double brackets, for each base model.")
-    for key in content:
-        raise UserError(f"{file} has {key} outside the [[base_model]] tables; move it into one, or give it as a flag.")
+    if content:
+        raise UserError(f"{file} has {', '.join(content)} outside the [[base_model]] tables, which are all it takes.")
     return tables
 
 
@@ -86,15 +91,12 @@ def _checked(keys: Mapping[str, Any], where: str) -> BaseSettings:
         raise UserError(f"{where}: {explain_invalid(error, Table)}.") from None
 
 
-def _require_nothing_shared(bases: Sequence[BaseSettings], flags: Mapping[str, Any]) -> None:
-    for key in FOR_ONE_MODEL:
-        if flags.get(key):
-            flag = "--" + key.replace("_", "-")
-            raise UserError(f"{flag} cannot hold for several base models; give {key} for each in a --config file.")
+def _require_own_addresses(bases: Sequence[BaseSettings]) -> None:
     for one, other in itertools.combinations([base.worker for base in bases], 2):
-        for address in _addresses(one) & _addresses(other):
+        shared = _addresses(one) & _addresses(other)
+        if shared:
             raise UserError(
-                f"{one.base_model} and {other.base_model} cannot both use {address}; "
+                f"{one.base_model} and {other.base_model} cannot both use {min(shared)}; "
                 "give each its own in a --config file."
             )
 

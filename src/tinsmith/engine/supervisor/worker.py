@@ -238,7 +238,9 @@ class Worker:
                 self._start_error = problem or f"The worker {_ending(status)} while it started; is there enough memory?"
                 self._started.set()
                 return
-            log.warning("The worker %s; starting another. %s", _ending(status), problem)
+            log.warning(
+                "The worker of %s %s; starting another. %s", self._settings.base_model, _ending(status), problem
+            )
             await asyncio.sleep(min(30, 0.1 * 2 ** min(failed_starts, 9)))
 
     async def _run_process(self) -> tuple[str, int]:
@@ -345,7 +347,11 @@ class Worker:
             return
         hung = self.ready and self._silence > self._timeout
         if hung or (self._silence > FROZEN_SECONDS and self._process.frozen):
-            log.error("The worker has been silent for %.0f seconds; killing it.", self._silence)
+            log.error(
+                "The worker of %s has been silent for %.0f seconds; killing it.",
+                self._settings.base_model,
+                self._silence,
+            )
             self._process.kill()
 
 
