@@ -153,6 +153,7 @@ weights.architecture: HEADS -> families
 weights.architecture: read_json -> families.config
 weights.architecture: ROPE_TYPES Rope -> families.rope
 weights.checkpoint: NOT_COMPARED -> retired.tables
+weights.peft: CHOICES UNDERSTOOD -> weights.peft_config
 weights.parameters: Shape EMBEDDING UNEMBEDDING VALUE_HEAD lora_names -> families.tensors
 
 worker.follower -> worker.ranks.follower

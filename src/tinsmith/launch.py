@@ -48,6 +48,24 @@ def connect(url: str, api_key: str = LOCAL_KEY) -> "tinker.ServiceClient":
     return tinker.ServiceClient(base_url=url, api_key=api_key)
 
 
+def require_reachable(url: str, remedy: str) -> None:
+    """The SDK would retry for a minute before saying so."""
+    try:
+        status = httpx.get(f"{url}/api/v1/healthz", timeout=30).status_code
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise UserError(f"No server answers at {url} ({error}); {remedy}.") from None
+    if status == 404:
+        raise UserError(f"{url} is not a Tinsmith server; give the URL that `tinsmith serve` prints.")
+
+
+def reason_of(error: "tinker.TinkerError") -> str:
+    """The server's own sentence, without the SDK's wrapping."""
+    body = getattr(error, "body", None)
+    if isinstance(body, dict) and "detail" in body:
+        return str(body["detail"])
+    return re.sub(r"^Request failed: | for self\.request_id=.*", "", str(error))
+
+
 class LocalServer:
     """`tinsmith serve` as a child process on a free loopback port, for the length of a `with` block.
 

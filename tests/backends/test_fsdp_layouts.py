@@ -75,6 +75,10 @@ class TestFullWeights(parity.FullWeightsParity, parity.FullWeightsSamplerParity)
     test_a_shared_pass = trainer.FullWeightsContract.test_full_models_and_an_adapter_share_a_pass
 
 
+class TestUnevenLora(parity.UnevenLoraParity):
+    pass
+
+
 class TestValueHead(parity.ValueHeadParity):
     pass
 

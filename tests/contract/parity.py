@@ -9,6 +9,7 @@ from tests.contract.tools import (
     LORA,
     STEPS,
     TOLERANCE,
+    UNEVEN_LORA,
     VALUE,
     Contract,
     assert_all_zero,
@@ -98,3 +99,7 @@ class SamplerParity(Contract):
 
 class FullWeightsSamplerParity(SamplerParity):
     spec = FULL
+
+
+class UnevenLoraParity(LoraParity, SamplerParity):
+    spec = UNEVEN_LORA

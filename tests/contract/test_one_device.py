@@ -23,6 +23,10 @@ class TestTrainer(parity.LoraParity, trainer.TrainerContract):
     pass
 
 
+class TestUnevenLora(parity.UnevenLoraParity):
+    pass
+
+
 class TestValueHead(parity.ValueHeadParity, trainer.ValueHeadContract):
     pass
 

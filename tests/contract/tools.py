@@ -17,6 +17,20 @@ from tinsmith.weights.parameters import ModelSpec
 TOLERANCE = 1e-4
 LORA = ModelSpec(rank=8, seed=1)
 OTHER_LORA = ModelSpec(rank=3, seed=2, alpha=6.0)
+UNEVEN_LORA = ModelSpec(
+    rank=6,
+    seed=4,
+    alpha=12.0,
+    modules=(
+        ("model.layers.0.mlp.down_proj", 2, 16.0),
+        ("model.layers.1.mlp.up_proj", 6, 12.0),
+        ("model.layers.3.self_attn.q_proj", 3, 6.0),
+        ("model.layers.3.self_attn.v_proj", 4, 3.0),
+        ("model.layers.3.mlp.up_proj", 1, 5.0),
+        ("lm_head", 5, 4.0),
+    ),
+)
+"""As an upload may be: some modules of some layers, each with its own rank and scale."""
 FULL = ModelSpec(rank=0)
 VALUE = ModelSpec(rank=8, seed=3, head="value")
 FULL_VALUE = ModelSpec(rank=0, head="value")

@@ -131,7 +131,7 @@ async def test_an_upload_is_bounded_and_survives_a_restart(rig):
 
 async def test_finishing_an_upload_can_be_repeated_after_a_kill(rig, monkeypatch):
     async def chunks():
-        yield b"content"
+        yield b"{}"
 
     monkeypatch.setattr(exports, "import_files", lambda *_: ModelSpec(4))
     upload = await rig.engine.uploads.start(ME, ModelSpec(4))

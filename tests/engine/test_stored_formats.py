@@ -33,7 +33,7 @@ STORED = {
     "Load": "path optimizer",
     "Loaded": "model_id path",
     "MakeSampler": "number inflight",
-    "ModelSpec": "rank seed train_attn train_mlp train_unembed head alpha",
+    "ModelSpec": "rank seed train_attn train_mlp train_unembed head alpha modules",
     "Optimize": "adam",
     "Origin": "spec key seq parts",
     "PromptScores": "logprobs top_k targets alternatives",

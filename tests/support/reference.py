@@ -56,7 +56,11 @@ class Reference:
     def __init__(self, folder, spec=None, weights=None):
         self.head = spec.head if spec else "logits"
         self.model = trained = load_model(folder, self.head)
-        if spec and spec.rank:
+        if spec and spec.modules:
+            ranks = {name: rank for name, rank, _ in spec.modules}
+            alphas = {name: alpha for name, _, alpha in spec.modules}
+            trained = add_lora(self.model, target_modules=list(ranks), rank_pattern=ranks, alpha_pattern=alphas)
+        elif spec and spec.rank:
             unembed = ["lm_head"] * (spec.train_unembed and self.head == "logits")
             targets = ATTENTION * spec.train_attn + MLP * spec.train_mlp + unembed
             trained = add_lora(self.model, r=spec.rank, lora_alpha=spec.alpha, target_modules=targets)

@@ -105,3 +105,18 @@ def test_first_weights_depend_only_on_seed_and_name_and_have_pefts_spread():
     assert len({tensor[0, 0] for tensor in (*first.values(), *other.values())}) == 2 * len(first)
     for name, tensor in Reference(tiny_model("qwen3"), ModelSpec(32)).read().items():
         assert first.get(name, np.zeros(1)).std() == pytest.approx(tensor.std(), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("pytorch_model.bin", r"are in pytorch_model\.bin files.*save_pretrained"),
+        ("pytorch_model.bin.index.json", r"are in pytorch_model\.bin files.*save_pretrained"),
+        ("README.md", r"no model\.safetensors\. If the model comes as \.bin files"),
+    ],
+)
+def test_pickled_weights_are_named_with_the_way_to_convert_them(tmp_path, file, message):
+    (tmp_path / "config.json").write_bytes((tiny_model("qwen3") / "config.json").read_bytes())
+    (tmp_path / file).touch()
+    with pytest.raises(UserError, match=message):
+        map_weights(tmp_path, {})

@@ -1,23 +1,30 @@
 import dataclasses
 import json
+import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import peft
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from tests.contract.tools import FULL, LORA, OTHER_LORA, VALUE, trained_weights
+from tests.contract.tools import FULL, LORA, OTHER_LORA, UNEVEN_LORA, VALUE, trained_weights
 from tests.support.models import tiny_model
 from tests.support.reference import ATTENTION, MLP, Reference, add_lora, load_model
 from tests.weights.helpers import assert_is_trained, assert_same_function, trained_checkpoint
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
+from tinsmith.weights import peft_config
 from tinsmith.weights.checkpoint import map_part
 from tinsmith.weights.merge import merge
 from tinsmith.weights.parameters import ModelSpec
-from tinsmith.weights.peft import ADAPTER_FILES, CONFIG, TENSORS, UNDERSTOOD, export_adapter, import_adapter
+from tinsmith.weights.peft import ADAPTER_FILES, CONFIG, TENSORS, export_adapter, import_adapter
+from tinsmith.weights.peft_config import UNDERSTOOD
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -70,20 +77,73 @@ def test_an_adapter_made_by_peft_keeps_its_function(tmp_path, config, flags):
     assert_same_function(Reference(base, spec, weights).model, original)
 
 
+def check_every_way_through(folder, base, **config):
+    """In as PEFT made it, and out again: as an adapter of the same shapes, and merged."""
+    original = saved_by_peft(folder / "adapter", base, **config)
+    spec, weights = take_in(folder / "adapter", base)
+    stored = {name: tensor for name, tensor in load_file(folder / "adapter" / TENSORS).items() if "lora_" in name}
+    np.testing.assert_equal(weights, stored)
+    assert_same_function(Reference(base, spec, weights).model, original)
+    export_adapter(folder / "imported", folder / "exported")
+    again = peft.PeftModel.from_pretrained(load_model(base), folder / "exported").get_base_model()
+    assert_same_function(again, original)
+    assert shapes_of(again) == shapes_of(original)
+    for source in ("adapter", "imported", "exported"):
+        merge(folder / source, folder / f"merged-{source}")
+        assert_same_function(load_model(folder / f"merged-{source}"), original)
+
+
+def shapes_of(model):
+    return {name: tensor.shape for name, tensor in model.named_parameters()}
+
+
 @pytest.mark.parametrize(
-    ("config", "message"),
+    "config",
     [
-        (dict(target_modules=["q_proj", "v_proj"]), r"leaves out model\.layers\.0\.self_attn\.k_proj"),
-        (dict(target_modules=ATTENTION, lora_dropout=0.1), r"lora_dropout to 0\.1.* without dropout"),
+        dict(lora_dropout=0.1),
+        dict(target_modules=["o_proj", "up_proj"], layers_to_transform=[1, 2]),
+        dict(target_modules=r".*\.[03]\.self_attn\.[kv]_proj|lm_head", alpha_pattern={"^lm_head": 9}),
+        dict(target_modules="all-linear", rank_pattern={r"1\.mlp\..*": 7, "up_proj": 1}, use_rslora=True),
     ],
+    ids=["default", "layers", "expression", "patterns"],
 )
-def test_an_adapter_that_would_be_trained_differently_merges_but_does_not_train(tmp_path, config, message):
-    base = tiny_model("qwen2")
-    original = saved_by_peft(tmp_path / "adapter", base, **config)
-    with pytest.raises(UserError, match=message):
-        take_in(tmp_path / "adapter", base)
-    merge(tmp_path / "adapter", tmp_path / "merged")
-    assert_same_function(load_model(tmp_path / "merged"), original)
+def test_any_modules_layers_and_ranks_keep_their_function(tmp_path, config):
+    check_every_way_through(tmp_path, tiny_model("qwen2"), **config)
+
+
+NAMES = st.sampled_from(["q_proj", "v_proj", "0.self_attn.v_proj", "2.mlp.up_proj", "down_proj", "lm_head"])
+
+
+@settings(max_examples=8, deadline=None, derandomize=True)
+@given(
+    target_modules=st.lists(NAMES, min_size=1, unique=True),
+    rank_pattern=st.dictionaries(NAMES, st.integers(1, 9)),
+    alpha_pattern=st.dictionaries(NAMES, st.integers(1, 9)),
+    use_rslora=st.booleans(),
+)
+def test_drawn_adapters_keep_their_function(tmp_path_factory, **config):
+    check_every_way_through(tmp_path_factory.mktemp("drawn"), tiny_model("llama"), **config)
+
+
+@pytest.mark.parametrize(
+    ("variant", "spec"), [("llama", LORA), ("llama", UNEVEN_LORA), ("qwen3", ModelSpec(4, train_unembed=False))]
+)
+def test_the_cookbook_merges_an_export_into_the_trained_model(tmp_path, variant, spec):
+    from tinker_cookbook.weights import build_hf_model
+
+    base = tiny_model(variant)
+    export_adapter(trained_checkpoint(tmp_path / "checkpoint", base, spec), tmp_path / "adapter")
+    build_hf_model(base_model=str(base), adapter_path=str(tmp_path / "adapter"), output_path=str(tmp_path / "merged"))
+    assert_is_trained(load_model(tmp_path / "merged"), base, spec)
+
+
+def test_the_cookbook_refuses_to_merge_into_a_tied_output_layer(tmp_path):
+    from tinker_cookbook.weights import build_hf_model
+
+    base = tiny_model("qwen3")
+    export_adapter(trained_checkpoint(tmp_path / "checkpoint", base, LORA), tmp_path / "adapter")
+    with pytest.raises(Exception, match=r"lm_head\.weight.* does not exist"):
+        build_hf_model(base_model=str(base), adapter_path=str(tmp_path / "adapter"), output_path=str(tmp_path / "out"))
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +177,14 @@ def test_the_hosted_services_name_for_the_output_layer_is_understood(adapter):
         ({"use_dora": True}, None, "use_dora"),
         ({"peft_type": "IA3"}, None, "peft_type"),
         ({"init_lora_weights": "pissa"}, None, "pissa"),
-        ({"alpha_pattern": {"q_proj": 2}}, None, "alpha_pattern"),
+        ({"alpha_pattern": {"q_proj": 0}}, None, "alpha_pattern .* positive number"),
+        ({"alpha_pattern": ["q_proj"]}, None, "alpha_pattern .* must be an object"),
+        ({"rank_pattern": {"q_proj": 2.5}}, None, "rank_pattern .* positive integer"),
+        ({"rank_pattern": {"q_proj": 2}}, None, "q_proj.lora_A.weight has the shape"),
+        ({"rank_pattern": {"q_(proj": 8}}, None, "is no regular expression"),
+        ({"rank_pattern": {"(q{9999}){9999}": 8}}, None, "has braces"),
+        (None, {f"{QUERY}s.lora_A.weight": np.ones((8, 64), np.float32)}, "q_projs, which is no linear layer"),
+        (None, {"base_model.model.model.unembed_tokens.lora_A.weight": np.ones((8, 64), np.float32)}, "twice"),
         ({"not_invented_yet": 1}, None, "not_invented_yet"),
         ({"lora_alpha": None}, None, "lora_alpha"),
         ({"r": "8"}, None, "positive integer"),
@@ -134,6 +201,25 @@ def test_what_is_not_plain_lora_on_this_model_is_refused_by_name(adapter, config
     with pytest.raises(UserError, match=message):
         take_in(adapter, tiny_model("llama"))
     assert not adapter.with_name("imported").exists()
+
+
+def test_a_pattern_that_would_take_for_ever_is_refused(adapter, monkeypatch):
+    monkeypatch.setattr(peft_config, "MATCHING_SECONDS", 0.05)
+    edit(adapter, {"alpha_pattern": {r"((.|..|.?)+)+\3\4\d": 2}})
+    with pytest.raises(UserError, match="takes too long"):
+        take_in(adapter, tiny_model("llama"))
+
+
+@pytest.mark.slow
+def test_pickled_weights_are_named_with_a_command_that_converts_them(adapter):
+    weights = load_file(adapter / TENSORS)
+    torch.save({name: torch.tensor(tensor) for name, tensor in weights.items()}, adapter / "adapter_model.bin")
+    (adapter / TENSORS).unlink()
+    with pytest.raises(UserError, match=r"adapter_model\.bin, a pickle") as refusal:
+        merge(adapter, adapter.with_name("merged"))
+    (script,) = re.findall('python -c "(.*)"', str(refusal.value))
+    subprocess.run([sys.executable, "-c", script], cwd=adapter, check=True)
+    np.testing.assert_equal(take_in(adapter, tiny_model("llama"))[1], weights)
 
 
 @pytest.mark.parametrize(

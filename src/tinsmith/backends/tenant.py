@@ -194,7 +194,11 @@ class TenantState(Offloadable):
 
 
 class TrainedAdapter(TenantState):
-    """A LoRA adapter in training. Its one buffer is the adapter's matrix, so most operations are a single kernel."""
+    """A LoRA adapter in training. Its one buffer is the adapter's matrix, so most operations are a single kernel.
+
+    Where a module has a scale of its own, the kernels read its B times a ratio, and add up the gradient of that
+    product. The gradient of B itself is the ratio times as large.
+    """
 
     adapter: Adapter
 
@@ -210,6 +214,7 @@ class TrainedAdapter(TenantState):
         self.adapter = Adapter(ranks.shard.local, spec, device, dtype, layout)
         super().__init__(spec, self.adapter.layout.names, ranks)
         self.adapter.gradient = self.parts["gradients"]["matrix"]
+        self._ratios = spec.relative_scales
 
     def compute_buffers(self) -> Buffers:
         return {"matrix": self.adapter.matrix}
@@ -217,7 +222,28 @@ class TrainedAdapter(TenantState):
     def view(self, buffers: Buffers, name: str) -> torch.Tensor:
         return self.ranks.shard.unpad(name, self.adapter.layout.view(buffers["matrix"], name))
 
+    def refresh(self) -> None:
+        super().refresh()
+        for name in self._ratios.keys() & self.names:
+            self.view(self.compute_buffers(), name).copy_(self.tensor("weights", name) * self._ratios[name])
+
+    def step(self, adam: Adam, number: int) -> float:
+        for name in self._ratios.keys() & self.names:
+            self.tensor("gradients", name).mul_(self._ratios[name])
+        return super().step(adam, number)
+
+    def write_part(self, part: Part, tensors: Iterable[tuple[str, np.ndarray | torch.Tensor]]) -> None:
+        if part == "gradients" and self._ratios:
+            tensors = ((name, tensor / self._ratios.get(name, 1.0)) for name, tensor in tensors)
+        super().write_part(part, tensors)
+
     def read_part(self, part: Part) -> Iterator[tuple[str, np.ndarray]]:
+        tensors = self._read_buffer(part)
+        if part == "gradients" and self._ratios:
+            return ((name, tensor * self._ratios.get(name, 1.0)) for name, tensor in tensors)
+        return tensors
+
+    def _read_buffer(self, part: Part) -> Iterator[tuple[str, np.ndarray]]:
         if world_size() > 1:
             return super().read_part(part)
         # One copy of the whole matrix through pinned memory is several times faster than one for each tensor.

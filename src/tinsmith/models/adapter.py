@@ -13,7 +13,7 @@ from tinsmith.devices.tensors import as_tensor
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import UNEMBEDDING, VALUE_HEAD, lora_names
 from tinsmith.kernels.routing import Site, padded_rank
-from tinsmith.weights.parameters import ModelSpec, trainable_shapes
+from tinsmith.weights.parameters import ModelSpec, at_one_scale, trainable_shapes
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,13 @@ class AdapterLayout:
     ) -> None:
         sites = sites_of(arch, layers)
         places: dict[str, _Place] = {}
+        ranks = {module.name: module.rank for module in spec.modules}
 
         def place_module(module: str, site: Site, index: int) -> None:
             a_name, b_name = lora_names(module)
-            places[a_name] = _Place(site.down(index), spec.rank, transposed=True)
-            places[b_name] = _Place(site.up(index), spec.rank, transposed=False)
+            rank = ranks.get(module, spec.rank)
+            places[a_name] = _Place(site.down(index), rank, transposed=True)
+            places[b_name] = _Place(site.up(index), rank, transposed=False)
 
         numbers = range(arch.num_layers) if layers is None else layers
         for number, layer_sites in zip(numbers, sites.layers, strict=True):
@@ -114,13 +116,14 @@ class Adapter(Offloadable):
         """By default it has every layer."""
         super().__init__()
         self.layout = layout or AdapterLayout(arch, spec)
+        self._spec = spec
         self.scale = spec.scale
         self.matrix = torch.zeros(self.layout.rows, padded_rank(spec.rank, device), device=device, dtype=dtype)
         self.gradient: torch.Tensor | None = None
         """In training, the float32 buffer that the backward pass adds to."""
 
     def write(self, tensors: Iterable[tuple[str, np.ndarray | torch.Tensor]]) -> None:
-        self.layout.write(self.matrix, tensors)
+        self.layout.write(self.matrix, at_one_scale(self._spec, tensors))
 
     def move(self, device: torch.device) -> None:
         self.matrix = self.matrix.to(device)

@@ -1,7 +1,6 @@
 """Reaching the server that a config asks for: a running one, or one started for the run."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import httpx
 import tinker
 
 from tinsmith.errors import UserError
-from tinsmith.launch import LOCAL_KEY, LocalServer, connect
+from tinsmith.launch import LOCAL_KEY, LocalServer, connect, reason_of, require_reachable
 from tinsmith.rl.config.shared import Server
 
 HTTP_SECONDS = 10
@@ -35,7 +34,7 @@ def open_server(
         if server.url:
             url = server.url.rstrip("/")
             key = os.environ.get("TINKER_API_KEY", LOCAL_KEY)
-            _check_reachable(url)
+            require_reachable(url, "start one, or leave out url")
         else:
             local_server = stack.enter_context(LocalServer(model, *base_flags, *_flags(server), state_dir=state_dir))
             url = local_server.url
@@ -50,20 +49,12 @@ def open_server(
                     service.close("errored", f"{type(error).__name__}: {error}").result()
                     raise
         except tinker.TinkerError as error:
-            raise UserError(f"A request to the server for {model} failed: {_reason(error)}") from None
+            raise UserError(f"A request to the server for {model} failed: {reason_of(error)}") from None
 
 
 def pin(commit: str | None) -> list[str]:
     """The flags that hold a server to a commit."""
     return ["--revision", commit] if commit else []
-
-
-def _reason(error: tinker.TinkerError) -> str:
-    """The server's own sentence, without the SDK's wrapping."""
-    body = getattr(error, "body", None)
-    if isinstance(body, dict) and "detail" in body:
-        return str(body["detail"])
-    return re.sub(r"^Request failed: | for self\.request_id=.*", "", str(error))
 
 
 def _flags(server: Server) -> list[str]:
@@ -72,13 +63,3 @@ def _flags(server: Server) -> list[str]:
     if server.dtype:
         flags += ["--dtype", server.dtype]
     return [*flags, *server.flags]
-
-
-def _check_reachable(url: str) -> None:
-    """The SDK would retry for a minute before saying so."""
-    try:
-        status = httpx.get(f"{url}/api/v1/healthz", timeout=30).status_code
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise UserError(f"No server answers at {url} ({error}); start one, or leave out url.") from None
-    if status == 404:
-        raise UserError(f"{url} is not a Tinsmith server; give the URL that `tinsmith serve` prints.")

@@ -57,6 +57,6 @@ def _default_of(field: dataclasses.Field[Any], tag: str) -> Any:
 
 
 MODEL_SPEC = RecordFormat(
-    "ModelSpec", ModelSpec, ["rank", "seed", "train_attn", "train_mlp", "train_unembed", "head", "alpha"]
+    "ModelSpec", ModelSpec, ["rank", "seed", "train_attn", "train_mlp", "train_unembed", "head", "alpha", "modules"]
 )
 """In the database as well as in the journal."""

@@ -141,11 +141,23 @@ def map_stored_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, n
 
 def _weight_files(folder: Path) -> list[Path]:
     if not (folder / INDEX).exists():
+        if not (folder / "model.safetensors").exists():
+            raise UserError(_why_no_weights(folder))
         return [folder / "model.safetensors"]
     files = read_json(folder / INDEX).get("weight_map")
     if not isinstance(files, dict):
         raise UserError(f"{folder / INDEX} lacks its weight_map.")
     return sorted({folder / str(file) for file in files.values()})
+
+
+def _why_no_weights(folder: Path) -> str:
+    conversion = "load the model in transformers, and write it to a new folder with save_pretrained"
+    if any(folder.glob("pytorch_model*.bin*")):  # Of a hub model, only the index of such files is fetched.
+        return (
+            f"The weights in {folder} are in pytorch_model.bin files, which are pickles, and Tinsmith reads only "
+            f"safetensors. To convert them, {conversion}."
+        )
+    return f"{folder} has no model.safetensors. If the model comes as .bin files, {conversion}."
 
 
 def _require_tied(folder: Path, embedding: np.ndarray, unembedding: np.ndarray) -> None:

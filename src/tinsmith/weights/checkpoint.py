@@ -22,7 +22,7 @@ from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
 from tinsmith.weights.shards import Tensors, encode_safetensors, group_by_size
 
 VERSION = 2
-"""Version 1 has no `base_identity`."""
+"""Version 1 has no `base_identity`, and no `modules` in its spec."""
 MANIFEST = "checkpoint.json"
 SHARD_BYTES = 256 << 20
 """A larger tensor gets a shard to itself. A writer holds one shard in memory."""
@@ -157,6 +157,7 @@ def _encode(manifest: Manifest) -> dict[str, Any]:
             "train_unembed": spec.train_unembed,
             "head": spec.head,
             "alpha": spec.alpha,
+            "modules": [[module.name, module.rank, module.alpha] for module in spec.modules],
         },
         "steps": manifest.steps,
         "shards": [
@@ -176,6 +177,7 @@ def _decode(content: dict[str, Any]) -> Manifest:
         train_unembed=stored["train_unembed"],
         head=stored["head"],
         alpha=stored["alpha"],
+        modules=stored.get("modules", ()),
     )
     shards = tuple(Shard(each["name"], each["part"], each["size"], each["checksum"]) for each in content["shards"])
     base_identity = None

@@ -27,7 +27,7 @@ from tinsmith.weights.base_model import (
 )
 from tinsmith.weights.checkpoint import MANIFEST, map_part, new_folder, read_manifest
 from tinsmith.weights.identity import BaseIdentity, identity_of, require_same_base
-from tinsmith.weights.parameters import ModelSpec, base_tensors
+from tinsmith.weights.parameters import ModelSpec, at_one_scale, base_tensors
 from tinsmith.weights.shards import Tensors, group_by_size, write_safetensors
 
 SHARD_BYTES = 1 << 30
@@ -175,6 +175,7 @@ def _add_adapter(
     base: Path, arch: ModelDescription, tied: bool, spec: ModelSpec, adapter: Mapping[str, np.ndarray]
 ) -> Tensors:
     """Each tensor of the merged model: the frozen one plus its adapter's product, or a trained value head."""
+    adapter = dict(at_one_scale(spec, ((name, np.asarray(tensor, np.float32)) for name, tensor in adapter.items())))
     merged = base_tensors(dataclasses.replace(arch, tied_embeddings=tied), spec.head)
     sources = {name: name for name in merged if name not in adapter}
     if arch.tied_embeddings and UNEMBEDDING in sources:
@@ -184,7 +185,7 @@ def _add_adapter(
         tensor = adapter[name] if name in adapter else frozen[sources[name]]
         a_name, b_name = lora_names(entry.module)
         if entry.lora_group and a_name in adapter:
-            update = (spec.scale * adapter[b_name].astype(np.float32)) @ adapter[a_name].astype(np.float32)
+            update = (spec.scale * adapter[b_name]) @ adapter[a_name]
             tensor = np.add(update, tensor, out=update)
         yield name, tensor
 

@@ -2,17 +2,29 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tinsmith.families.description import ModelDescription
-from tinsmith.families.tensors import UNEMBEDDING, VALUE_HEAD, LoraGroup, Shape, TensorSpec, lora_tensors
+from tinsmith.families.tensors import UNEMBEDDING, VALUE_HEAD, LoraGroup, Shape, TensorSpec, lora_names, lora_tensors
 
 Part = Literal["weights", "first_moments", "second_moments", "gradients"]
 """The four float32 values that training keeps for each trainable number."""
+
+
+class AdaptedModule(NamedTuple):
+    """The LoRA settings of one module, such as `model.layers.0.mlp.up_proj`."""
+
+    name: str
+    rank: int
+    alpha: float
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,15 @@ class ModelSpec:
     train_unembed: bool = True
     head: Literal["logits", "value"] = "logits"
     alpha: float = 32.0
+    modules: tuple[AdaptedModule, ...] = ()
+    """All the adapted modules, for an uploaded adapter that leaves some out or gives them ranks or alphas of their own.
+
+    `rank` and `alpha` are then those of the widest, and each `train_` flag says whether any is in its group.
+    """
+
+    def __post_init__(self) -> None:
+        """Stored formats give the modules back as lists."""
+        object.__setattr__(self, "modules", tuple(AdaptedModule(*module) for module in self.modules))
 
     @property
     def is_lora(self) -> bool:
@@ -34,6 +55,15 @@ class ModelSpec:
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
+
+    @property
+    def relative_scales(self) -> dict[str, float]:
+        """For each module whose scale is not `scale`: the name of its B, and the ratio of the two.
+
+        Kernels know one scale for an adapter, so they are given that B times the ratio.
+        """
+        ratios = {lora_names(module.name)[1]: module.scale / self.scale for module in self.modules}
+        return {name: ratio for name, ratio in ratios.items() if not math.isclose(ratio, 1)}
 
     @property
     def lora_groups(self) -> set[LoraGroup]:
@@ -58,15 +88,40 @@ def base_tensors(arch: ModelDescription, head: str = "logits") -> dict[str, Tens
 
 def adapted_weights(arch: ModelDescription, spec: ModelSpec) -> list[TensorSpec]:
     """The base weights that carry this tenant's adapter."""
+    if spec.modules:
+        return [arch.tensors[f"{module.name}.weight"] for module in spec.modules]
     groups = spec.lora_groups
     return [tensor for tensor in arch.tensors.values() if tensor.lora_group in groups]
+
+
+def lora_matrices(arch: ModelDescription, spec: ModelSpec) -> list[tuple[TensorSpec, TensorSpec]]:
+    """The A and B on each of those weights."""
+    ranks = {module.name: module.rank for module in spec.modules}
+    return [lora_tensors(weight, ranks.get(weight.module, spec.rank)) for weight in adapted_weights(arch, spec)]
+
+
+def at_one_scale(spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The weights, as arrays of any library, that give the adapter's function if every module has `spec.scale`."""
+    ratios = spec.relative_scales
+    for name, tensor in tensors:
+        if name in ratios:
+            yield name, tensor * ratios[name]
+        else:
+            yield name, tensor
+
+
+def with_rank(name: str, matrix: np.ndarray, rank: int) -> np.ndarray:
+    """An A or a B, padded with zeros up to a rank."""
+    if name.endswith(".lora_A.weight"):
+        return np.pad(matrix, [(0, rank - matrix.shape[0]), (0, 0)])
+    return np.pad(matrix, [(0, 0), (0, rank - matrix.shape[1])])
 
 
 def trainable_tensors(arch: ModelDescription, spec: ModelSpec) -> dict[str, TensorSpec]:
     """Exactly the tensors that a tenant trains, saves and publishes."""
     if not spec.is_lora:
         return base_tensors(arch, spec.head)
-    tensors = [matrix for weight in adapted_weights(arch, spec) for matrix in lora_tensors(weight, spec.rank)]
+    tensors = [matrix for pair in lora_matrices(arch, spec) for matrix in pair]
     if spec.head == "value":
         tensors.append(arch.tensors[VALUE_HEAD])
     return {tensor.name: tensor for tensor in tensors}
@@ -108,8 +163,7 @@ def random_weights(arch: ModelDescription, spec: ModelSpec) -> Iterator[tuple[st
     """
     if not spec.is_lora:
         return
-    for weight in adapted_weights(arch, spec):
-        a, _ = lora_tensors(weight, spec.rank)
+    for a, _ in lora_matrices(arch, spec):
         generator = np.random.default_rng([spec.seed % 2**64, zlib.crc32(a.name.encode())])
         bound = np.float32(a.shape[1] ** -0.5)
         yield a.name, (generator.random(a.shape, np.float32) * 2 - 1) * bound

@@ -1,10 +1,9 @@
 """Adapters in PEFT's folder format: out of a checkpoint, and into one."""
 
 import json
-import math
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,14 @@ from pydantic import TypeAdapter, ValidationError
 from tinsmith.errors import UserError
 from tinsmith.families.config import read_json
 from tinsmith.families.description import ModelDescription
-from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD, Shape
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD, Shape, lora_names
 from tinsmith.weights.base_model import fetch_model, map_safetensors, map_weights, read_metadata, require_known_dtypes
 from tinsmith.weights.checkpoint import Manifest, map_part, new_folder, read_manifest, write_checkpoint
 from tinsmith.weights.identity import BaseIdentity
-from tinsmith.weights.parameters import ModelSpec, Part, trainable_shapes
+from tinsmith.weights.parameters import AdaptedModule, ModelSpec, Part, at_one_scale, trainable_shapes
+from tinsmith.weights.peft_config import CONFIG, read_modules, require_plain_lora, require_targeted
 from tinsmith.weights.shards import write_safetensors
 
-CONFIG = "adapter_config.json"
 TENSORS = "adapter_model.safetensors"
 ADAPTER_FILES = (CONFIG, TENSORS)
 BASE_IDENTITY = "tinsmith_base_identity"
@@ -30,30 +29,11 @@ PREFIX = "base_model.model."
 LORA_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 FROZEN_COPIES = {f"{PREFIX}lm_head.base_layer.weight": UNEMBEDDING, PREFIX + EMBEDDING: EMBEDDING}
 """PEFT saves these beside an adapter on the output layer."""
-CHOICES: dict[str, tuple[object, ...]] = {
-    "peft_type": ("LORA",),
-    "bias": ("none",),
-    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "nora"),  # The others change or freeze weights.
-}
-UNDERSTOOD = {
-    *("r", "lora_alpha", "use_rslora", "target_modules", "base_model_name_or_path"),
-    # The tensors show what came of these.
-    *("task_type", "modules_to_save", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    # These leave the adapter's function as it is.
-    *("peft_version", "revision", "auto_mapping", "inference_mode", "lora_dropout", "eva_config"),
-    *("megatron_core", "qalora_group_size", "runtime_config"),
-}
-VARIANTS = {
-    *CHOICES,
-    *("fan_in_fan_out", "rank_pattern", "alpha_pattern", "trainable_token_indices", "layer_replication"),
-    *("lora_bias", "target_parameters", "ensure_weight_tying", "alora_invocation_tokens"),
-    *("use_dora", "use_qalora", "use_bdlora", "megatron_config", "loftq_config", "corda_config", "astra_config"),
-    *("lora_ga_config", "velora_config", "monteclora_config", "arrow_config", "kasa_config"),
-}
-"""The other keys that PEFT reads, up to the version `KNOWN_PEFT`."""
-KNOWN_PEFT = (0, 22)
-NOTE_PREFIXES = ("unsloth_", "_")
-"""Of keys in which other tools keep notes."""
+PICKLED_TENSORS = "adapter_model.bin"
+CONVERSION = (
+    'python -c "import torch, safetensors.torch as s; '
+    f"s.save_file(torch.load('{PICKLED_TENSORS}', 'cpu'), '{TENSORS}')\""
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +42,7 @@ class PeftAdapter:
 
     spec: ModelSpec
     tensors: dict[str, np.ndarray]
-    """Some or all of the spec's `trainable_shapes`."""
+    """The spec's `trainable_shapes`."""
 
 
 def export_adapter(checkpoint: Path, folder: Path) -> None:
@@ -72,16 +52,15 @@ def export_adapter(checkpoint: Path, folder: Path) -> None:
     tensors = map_part(checkpoint, "weights")
     if not spec.is_lora:
         raise UserError("The checkpoint holds a whole model and no adapter; `tinsmith merge` exports it.")
+    tensors = dict(at_one_scale(spec, tensors.items()))
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if spec.head == "value" else "CAUSAL_LM",
         "base_model_name_or_path": manifest.base_model,
-        "r": spec.rank,
-        "lora_alpha": int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted({module.rpartition(".")[2] for module in _modules(tensors)}),
         "modules_to_save": ["score"] if spec.head == "value" else None,
+        **_describe_modules(spec, tensors),
     }
     metadata = {}
     identity = manifest.base_identity
@@ -94,9 +73,34 @@ def export_adapter(checkpoint: Path, folder: Path) -> None:
         write_safetensors(folder / TENSORS, named, metadata)
 
 
+def _describe_modules(spec: ModelSpec, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The keys of the config that say which modules are adapted, and how.
+
+    Every module gets the same scale, since vLLM and the cookbook know nothing of `alpha_pattern`.
+    """
+    ranks = {}
+    for module in _modules(tensors):
+        # The shortest end of the name that PEFT takes for exactly the adapted modules.
+        ending = module.removeprefix("model.") if spec.modules else module.rpartition(".")[2]
+        ranks[ending] = len(tensors[lora_names(module)[0]])
+    config = {"r": spec.rank, "lora_alpha": _as_written(spec.alpha), "target_modules": sorted(ranks)}
+    other_ranks = {ending: rank for ending, rank in ranks.items() if rank != spec.rank}
+    if other_ranks:
+        config["rank_pattern"] = other_ranks
+        config["alpha_pattern"] = {
+            ending: _as_written(spec.alpha * rank / spec.rank) for ending, rank in other_ranks.items()
+        }
+    return config
+
+
+def _as_written(alpha: float) -> float:
+    """Some readers take only an integer."""
+    return int(alpha) if alpha == int(alpha) else alpha
+
+
 def recorded_base(adapter: Path) -> BaseIdentity | None:
     """What an adapter was trained on, if Tinsmith exported it."""
-    text = read_metadata(adapter / TENSORS).get(BASE_IDENTITY)
+    text = read_metadata(_tensor_file(adapter)).get(BASE_IDENTITY)
     if text is None:
         return None
     try:
@@ -110,18 +114,6 @@ def import_adapter(
 ) -> Manifest:
     """Write a PEFT adapter into a new folder, as a checkpoint of weights."""
     found = read_adapter(adapter, base_model, arch, revision)
-    missing = [name for name in trainable_shapes(arch, found.spec) if name not in found.tensors]
-    if missing:
-        raise UserError(
-            f"The adapter leaves out {_modules(missing)[0]}; Tinsmith trains all attention projections or none, "
-            "and all MLP projections or none, in every layer."
-        )
-    dropout = read_json(adapter / CONFIG).get("lora_dropout")
-    if dropout:  # The SDK has no way to show a mere warning.
-        raise UserError(
-            f"{CONFIG} sets lora_dropout to {dropout!r:.60}, and Tinsmith trains without dropout; "
-            "set it to 0, which changes none of the adapter's outputs, and upload that file again."
-        )
     part: Part = "weights"
     entries = ((part, name, tensor.astype(np.float32)) for name, tensor in found.tensors.items())
     return write_checkpoint(folder, base_model, arch, found.spec, 0, entries)
@@ -130,65 +122,84 @@ def import_adapter(
 def read_adapter(adapter: Path, base_model: str, arch: ModelDescription, revision: str | None = None) -> PeftAdapter:
     """Refuses by name whatever is not plain LoRA on this base model."""
     config = read_json(adapter / CONFIG)
-    rank, alpha = _read_rank_and_alpha(config)
-    require_known_dtypes(adapter / TENSORS)
-    # The hosted service has a name of its own for the output layer.
-    tensors = {
-        name.replace("model.unembed_tokens", "lm_head").replace(PREFIX + VALUE_HEAD, VALUE_HEAD): tensor
-        for name, tensor in map_safetensors(adapter / TENSORS).items()
-    }
+    require_plain_lora(config)
+    stored = map_adapter(adapter)
+    stored_modules = read_modules(config, _modules(stored))
+    tensors = _under_own_names(stored)
     for name in FROZEN_COPIES.keys() & tensors.keys():
         _require_unchanged(name, tensors.pop(name), base_model, arch, revision)
-    modules = _modules(tensors)
-    adapted = {f"{module}.weight" for module in modules}
-    groups = {tensor.lora_group for name, tensor in arch.tensors.items() if name in adapted}
-    spec = ModelSpec(
-        rank,
-        train_attn="attn" in groups,
-        train_mlp="mlp" in groups,
-        train_unembed="unembed" in groups,
-        head="value" if VALUE_HEAD in tensors else "logits",
-        alpha=alpha,
-    )
+    modules = [module._replace(name=_own_name(module.name)) for module in stored_modules]
+    spec = _spec_of(modules, VALUE_HEAD in tensors, arch, base_model)
     _require_fit(tensors, trainable_shapes(arch, spec), base_model)
-    if not modules:
-        raise UserError(f"{TENSORS} holds no LoRA matrices.")
-    _require_targeted(modules, config.get("target_modules"))
+    require_targeted(config, _modules(stored))
     return PeftAdapter(spec, tensors)
 
 
+def map_adapter(adapter: Path) -> dict[str, np.ndarray]:
+    """The tensors of an adapter's folder, under the names that they have there."""
+    path = _tensor_file(adapter)
+    require_known_dtypes(path)
+    tensors = map_safetensors(path)
+    if not _modules(tensors):
+        raise UserError(f"{TENSORS} holds no LoRA matrices.")
+    return tensors
+
+
+def _tensor_file(adapter: Path) -> Path:
+    if (adapter / PICKLED_TENSORS).exists() and not (adapter / TENSORS).exists():
+        raise UserError(
+            f"The adapter's weights are in {PICKLED_TENSORS}, a pickle, and Tinsmith reads only safetensors. "
+            f"To convert them, run this in its folder: {CONVERSION}"
+        )
+    return adapter / TENSORS
+
+
 def _modules(names: Iterable[str]) -> list[str]:
-    return [match[1] for name in names if (match := LORA_NAME.fullmatch(name))]
+    return list(dict.fromkeys(match[1] for name in names if (match := LORA_NAME.fullmatch(name))))
 
 
-def _is_ignored_by_peft(key: str, config: dict[str, Any]) -> bool:
-    """From a newer PEFT, or one that is not named, an unknown key may turn on a variant of LoRA."""
-    if key.startswith(NOTE_PREFIXES):
-        return True
-    release = re.fullmatch(r"(\d{1,4})\.(\d{1,4})\.\d+", str(config.get("peft_version")))
-    if release is None:
-        return False
-    written_by = (int(release[1]), int(release[2]))
-    return written_by <= KNOWN_PEFT and key not in VARIANTS
+def _own_name(name: str) -> str:
+    """Of a tensor or a module. The hosted service has a name of its own for the output layer."""
+    return name.replace("model.unembed_tokens", "lm_head").replace(PREFIX + VALUE_HEAD, VALUE_HEAD)
 
 
-def _read_rank_and_alpha(config: dict[str, Any]) -> tuple[int, float]:
-    for key, value in config.items():
-        is_plain = not value or key in UNDERSTOOD or value in CHOICES.get(key, ())
-        if not is_plain and not _is_ignored_by_peft(key, config):
-            raise UserError(f"{CONFIG} sets {key} to {value!r:.60}, which is not supported: only plain LoRA is.")
-    rank = config.get("r")
-    alpha = config.get("lora_alpha")
-    if type(rank) is not int or not 0 < rank < 2**31:
-        raise UserError(f"r in {CONFIG} must be a positive integer, not {rank!r:.60}.")
-    if not isinstance(alpha, int | float) or isinstance(alpha, bool) or not 0 < alpha < 2**63:
-        raise UserError(f"lora_alpha in {CONFIG} must be a positive number, not {alpha!r:.60}.")
-    stabilised = config.get("use_rslora") or False
-    if not isinstance(stabilised, bool):
-        raise UserError(f"use_rslora in {CONFIG} must be true or false, not {stabilised!r:.60}.")
-    if stabilised:
-        return rank, alpha * math.sqrt(rank)
-    return rank, float(alpha)
+def _under_own_names(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    tensors = {}
+    for name, tensor in stored.items():
+        if _own_name(name) in tensors:
+            raise UserError(f"The adapter has {_own_name(name):.200} twice, under two names.")
+        tensors[_own_name(name)] = tensor
+    return tensors
+
+
+def _spec_of(
+    modules: Sequence[AdaptedModule], has_value_head: bool, arch: ModelDescription, base_model: str
+) -> ModelSpec:
+    """It lists the modules only if the SDK's settings cannot describe them."""
+    groups = {tensor.module: tensor.lora_group for tensor in arch.tensors.values() if tensor.lora_group}
+    if has_value_head:
+        del groups[arch.tensors[UNEMBEDDING].module]
+    by_name = {module.name: module for module in modules}
+    for name in by_name:
+        if name not in groups:
+            raise UserError(
+                f"The adapter is on {name:.200}, which is no linear layer of {base_model} that can have one."
+            )
+    in_order = tuple(by_name[name] for name in groups if name in by_name)
+    widest = max(in_order, key=lambda module: module.rank)
+    adapted_groups = {groups[name] for name in by_name}
+    spec = ModelSpec(
+        widest.rank,
+        train_attn="attn" in adapted_groups,
+        train_mlp="mlp" in adapted_groups,
+        train_unembed="unembed" in adapted_groups,
+        head="value" if has_value_head else "logits",
+        alpha=widest.alpha,
+    )
+    whole_groups = tuple(widest._replace(name=name) for name, group in groups.items() if group in adapted_groups)
+    if in_order == whole_groups:
+        return spec
+    return replace(spec, modules=in_order)
 
 
 def _require_unchanged(
@@ -207,18 +218,9 @@ def _require_fit(tensors: dict[str, np.ndarray], shapes: dict[str, Shape], base_
         if name not in shapes:
             raise UserError(f"The adapter's tensor {name:.200} is no LoRA matrix of a linear layer of {base_model}.")
         if tensor.shape != shapes[name]:
-            raise UserError(f"{name} has the shape {tensor.shape}, but r and {base_model} imply {shapes[name]}.")
+            raise UserError(f"{name} has the shape {tensor.shape}, but {CONFIG} and {base_model} imply {shapes[name]}.")
         if not np.isfinite(tensor).all():
             raise UserError(f"{name} holds NaN or infinity.")
         for partner in (name.replace("lora_A", "lora_B"), name.replace("lora_B", "lora_A")):
             if partner not in tensors:
                 raise UserError(f"The adapter lacks {partner}.")
-
-
-def _require_targeted(modules: list[str], targets: object) -> None:
-    """PEFT would ignore the tensors of other modules. A regular expression is not run: it could take for ever."""
-    if isinstance(targets, list):
-        endings = tuple(f".{target}".replace("unembed_tokens", "lm_head") for target in targets)
-        stray = [module for module in modules if not f".{module}".endswith(endings)]
-        if stray:
-            raise UserError(f"The adapter has tensors for {stray[0]}, which target_modules in {CONFIG} leaves out.")

@@ -44,6 +44,10 @@ class TestFullWeights(parity.FullWeightsParity, parity.FullWeightsSamplerParity,
     pass
 
 
+class TestUnevenLora(parity.UnevenLoraParity):
+    pass
+
+
 class TestValueHead(parity.ValueHeadParity, trainer.ValueHeadContract):
     pass
 

@@ -60,6 +60,10 @@ class TestFullWeights(parity.FullWeightsParity, parity.FullWeightsSamplerParity)
     test_a_shared_pass = trainer.FullWeightsContract.test_full_models_and_an_adapter_share_a_pass
 
 
+class TestUnevenLora(parity.UnevenLoraParity):
+    pass
+
+
 class TestValueHead(parity.ValueHeadParity):
     test_a_shared_pass = trainer.ValueHeadContract.test_critics_and_an_actor_share_a_pass
 

@@ -124,14 +124,38 @@ def by_token(scales: jax.Array, slots: jax.Array) -> Adapt:
     return adapt
 
 
+def stacked_ratios(layout: Layout, spec: ModelSpec) -> Arrays:
+    """The spec's `relative_scales`, shaped to multiply the arrays of its B matrices."""
+    stacking = stacking_of(layout)
+    ratios: Arrays = {}
+    for name, ratio in spec.relative_scales.items():
+        placement = stacking.placements[name]
+        if placement.repeat is None:
+            ratios[placement.key] = np.float32(ratio)
+        else:
+            ratios.setdefault(placement.key, np.ones((stacking.repeats, 1, 1), np.float32))[placement.repeat] = ratio
+    return ratios
+
+
+@compiled()
+def rescale(layout: Layout, weights: Arrays, ratios: Arrays) -> Arrays:
+    return layout.pin(weights | {key: weights[key] * ratio for key, ratio in ratios.items()})
+
+
 @compiled(donate=("total",))
-def add_gradients(layout: Layout, total: Arrays, of_bank: Arrays, slot: int) -> Arrays:
-    """Add one slot's gradients to its adapter's, without the padding and the modules that it does not train."""
+def add_gradients(layout: Layout, total: Arrays, of_bank: Arrays, slot: int, ratios: Arrays | None = None) -> Arrays:
+    """Add one slot's gradients to its adapter's, without the padding and the modules that it does not train.
+
+    `ratios` are those by which the adapter was rescaled on its way into the slot.
+    """
     sums = {}
     for key, array in total.items():
         padded = jax.lax.dynamic_index_in_dim(of_bank[key], slot, _slot_axis(layout, key), keepdims=False)
         unpadded = tuple(slice(size) for size in array.shape)
-        sums[key] = array + padded[unpadded]
+        gradient = padded[unpadded]
+        if ratios and key in ratios:
+            gradient = gradient * ratios[key]
+        sums[key] = array + gradient
     return layout.pin(sums)
 
 

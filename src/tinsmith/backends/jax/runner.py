@@ -31,7 +31,7 @@ from tinsmith.samplers.builtin.runner import (
     Scoring,
     common_window,
 )
-from tinsmith.weights.parameters import ModelSpec, trainable_shapes
+from tinsmith.weights.parameters import ModelSpec, at_one_scale, trainable_shapes
 
 PAGES_PER_COPY = 32
 FEWEST_EDITED_LOGITS = 1024
@@ -85,7 +85,7 @@ class JaxRunner:
         else:
             with room_for("another snapshot of all the weights"):
                 copy = ShardedTensors(layout, shapes, layout.dtype, given={})
-        for name, tensor in tensors:
+        for name, tensor in at_one_scale(spec, tensors):
             copy.write(name, tensor)
         if spec.is_lora:
             self._adapters[snapshot] = (spec, copy.arrays)

@@ -21,16 +21,16 @@ def pin_arrays(layout: Layout, arrays: Arrays) -> Arrays:
 
 
 def stacked_shapes(layout: Layout, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    """From the shapes of named tensors to those of the arrays that hold them."""
+    """From the shapes of named tensors to those of the arrays that hold them. Layers may differ in their LoRA rank."""
     stacking = stacking_of(layout)
-    stacked = {}
+    stacked: dict[str, Shape] = {}
     for name, shape in shapes.items():
         placement = stacking.placements[name]
         if placement.is_padded:
             shape = (layout.vocab_size, *shape[1:])
         if placement.repeat is not None:
             shape = (stacking.repeats, *shape)
-        stacked[placement.key] = shape
+        stacked[placement.key] = max(shape, stacked.get(placement.key, shape))
     return stacked
 
 
@@ -96,9 +96,9 @@ class AdapterTensors:
     def _view(self, host_arrays: Arrays, name: str) -> np.ndarray:
         placement = self._placements[name]
         array = host_arrays[placement.key]
-        if placement.repeat is None:
-            return array[: self._shapes[name][0]]
-        return array[placement.repeat]
+        if placement.repeat is not None:
+            array = array[placement.repeat]
+        return array[tuple(slice(size) for size in self._shapes[name])]
 
 
 class ShardedTensors:

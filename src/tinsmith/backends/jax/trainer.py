@@ -4,7 +4,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, get_args
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 
 from tinsmith import losses
 from tinsmith.backends.jax import optimizer, passes
-from tinsmith.backends.jax.adapters import AdapterSlots, add_gradients
+from tinsmith.backends.jax.adapters import AdapterSlots, add_gradients, rescale, stacked_ratios
 from tinsmith.backends.jax.devices import out_of_memory, room_for
 from tinsmith.backends.jax.layout import Layout, power_of_two
 from tinsmith.backends.jax.packing import Batch, Limits, empty_rows, plan_rows, scored_cells, stack_rows
@@ -35,6 +35,8 @@ class Tenant:
     spec: ModelSpec
     parts: Mapping[Part, Any]
     """Each is `AdapterTensors` or `ShardedTensors`."""
+    ratios: Arrays = field(default_factory=dict)
+    """From `stacked_ratios`: empty, unless some modules have scales of their own."""
 
 
 class BatchKind(NamedTuple):
@@ -84,7 +86,7 @@ class JaxTrainer:
             with room_for("another model that trains all its weights"):
                 given = {"weights": load_arrays(layout, inherited, FLOAT32)}
                 parts = {part: ShardedTensors(layout, shapes, FLOAT32, given.get(part, {})) for part in PARTS}
-        self._tenants[model_id] = Tenant(spec, parts)
+        self._tenants[model_id] = Tenant(spec, parts, stacked_ratios(layout, spec))
 
     def delete(self, model_id: str) -> None:
         del self._tenants[model_id]
@@ -180,7 +182,7 @@ class JaxTrainer:
             raise
         for model_id, total in totals.items():
             if kind.whole_model is None:
-                total = add_gradients(layout, total, gradients, slots[model_id])
+                total = add_gradients(layout, total, gradients, slots[model_id], tenants[model_id].ratios)
             else:
                 total = passes.accumulate(layout, total, gradients)
             tenants[model_id].parts["gradients"].arrays = total
@@ -225,9 +227,12 @@ class JaxTrainer:
     def _place(self, tenants: Mapping[str, Tenant]) -> dict[str, int]:
         """Put these tenants' adapters in slots."""
         self._make_resident(*tenants)
-        adapters = {
-            model_id: (tenant.parts["weights"].on_device(), tenant.spec.scale) for model_id, tenant in tenants.items()
-        }
+        adapters = {}
+        for model_id, tenant in tenants.items():
+            weights = tenant.parts["weights"].on_device()
+            if tenant.ratios:
+                weights = rescale(self._layout, weights, tenant.ratios)
+            adapters[model_id] = (weights, tenant.spec.scale)
         return self._slots.place(adapters)
 
     def _make_resident(self, *model_ids: str) -> None:

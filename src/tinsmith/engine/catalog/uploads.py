@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import uuid
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from tinsmith.engine.catalog.checkpoints import Checkpoints
 from tinsmith.errors import NotFoundError, UserError
+from tinsmith.families.config import read_json
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.store.checksums import checksum_of
@@ -21,7 +23,9 @@ from tinsmith.store.records import now
 from tinsmith.weights.disk import sync
 from tinsmith.weights.parameters import ModelSpec, base_shapes, trainable_shapes
 from tinsmith.weights.peft import ADAPTER_FILES
+from tinsmith.weights.peft_config import CONFIG, training_notes
 
+log = logging.getLogger(__name__)
 UPLOAD = "upload"
 """The kind of their journal entries, and the name that all of them are beneath."""
 LIFETIME = timedelta(hours=2)
@@ -81,13 +85,16 @@ class Uploads:
         return upload_id in self._open or upload_id in self._damaged
 
     async def start(self, owner: str, spec: ModelSpec, project_id: str | None = None) -> Upload:
-        most = self._settings.config.max_lora_rank
-        if not 1 <= spec.rank <= most:
-            raise UserError(f"An upload must be a LoRA adapter with a rank from 1 to {most}, not {spec.rank}.")
+        self._require_rank(spec.rank)
         upload = Upload(str(uuid.uuid4()), owner, spec, project_id, (now() + LIFETIME).timestamp())
         await self._journal.write({(f"{UPLOAD}:{upload.id}", UPLOAD): upload})
         self._open[upload.id] = upload
         return upload
+
+    def _require_rank(self, rank: int) -> None:
+        most = self._settings.config.max_lora_rank
+        if not 1 <= rank <= most:
+            raise UserError(f"An upload must be a LoRA adapter with a rank from 1 to {most}, not {rank}.")
 
     def _find(self, owner: str, upload_id: str) -> Upload:
         if upload_id in self._damaged:
@@ -120,7 +127,8 @@ class Uploads:
             (draft / name).replace(folder / name)
 
     def _size_limit(self, spec: ModelSpec) -> int:
-        """PEFT saves the output layer's own weights beside an adapter on it."""
+        """PEFT saves the output layer's own weights beside an adapter on it. A pattern may raise any module's rank."""
+        spec = replace(spec, rank=self._settings.config.max_lora_rank)
         largest_base_tensor = max(map(prod, base_shapes(self._arch).values()))
         adapter_weights = sum(map(prod, trainable_shapes(self._arch, spec).values()))
         return 4 * (adapter_weights + largest_base_tensor) + SLACK_BYTES
@@ -136,9 +144,13 @@ class Uploads:
                     raise UserError(f"The upload lacks {name}; put it to its URL first.")
             await asyncio.to_thread(_require_as_received, folder, upload.files)
             spec = await self._checkpoints.check_upload(folder)
+            self._require_rank(spec.rank)
             _require_as_announced(spec, upload.spec)
+            notes = training_notes(await asyncio.to_thread(read_json, folder / CONFIG))
             path = await self._checkpoints.adopt(owner, upload.id, spec, upload.project_id, folder)
             self._close(upload)
+            for note in notes:  # The SDK has no way to show a mere warning.
+                log.warning("%s: %s", path, note)
             return path
 
     def _close(self, upload: Upload) -> None:
@@ -165,8 +177,10 @@ def _require_as_received(folder: Path, names: tuple[str, ...]) -> None:
 
 
 def _require_as_announced(found: ModelSpec, announced: ModelSpec) -> None:
-    """An upload's `lora_config` says nothing of the seed, alpha or head."""
-    expected = replace(announced, seed=found.seed, alpha=found.alpha, head=found.head)
+    """An upload's `lora_config` says nothing of the seed, alpha, head or modules, whose ranks may differ."""
+    expected = replace(announced, seed=found.seed, alpha=found.alpha, head=found.head, modules=found.modules)
+    if found.modules:
+        expected = replace(expected, rank=found.rank)
     for key, value in vars(expected).items():
         if getattr(found, key) != value:
             raise UserError(f"The adapter has {key} {getattr(found, key)}, but lora_config said {value}.")

@@ -11,7 +11,7 @@ import numpy as np
 
 from tinsmith.families.description import ModelDescription
 from tinsmith.samplers.builtin.scheduler import NOT_FINITE
-from tinsmith.weights.parameters import ModelSpec, adapted_modules, trainable_shapes
+from tinsmith.weights.parameters import ModelSpec, adapted_modules, at_one_scale, trainable_shapes, with_rank
 from tinsmith.weights.peft import CONFIG, TENSORS
 from tinsmith.weights.shards import write_safetensors
 
@@ -110,6 +110,8 @@ class SnapshotStore:
         modules = sorted({module.rpartition(".")[2] for module in adapted_modules(self._arch, spec)})
         config = {"r": spec.rank, "lora_alpha": spec.alpha, "target_modules": modules}
         (folder / CONFIG).write_text(json.dumps(config))
+        if spec.modules:  # A server knows one rank and one scale for an adapter.
+            tensors = {name: with_rank(name, tensor, spec.rank) for name, tensor in at_one_scale(spec, tensors.items())}
         write_safetensors(folder / TENSORS, tensors)
 
 

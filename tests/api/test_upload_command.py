@@ -1,0 +1,86 @@
+"""`tinsmith upload`, and the life of an adapter from elsewhere on the server."""
+
+import json
+import tarfile
+
+import httpx
+import peft
+import pytest
+import tinker
+import torch
+from tinker import types
+
+from tests.api.helpers import PROMPT, close, datum, logprobs, new_trainer
+from tests.support.reference import add_lora, load_model, sequence_logits
+from tinsmith.cli.upload import command as upload
+from tinsmith.errors import UserError
+from tinsmith.launch import connect, free_port
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+def scores(model):
+    return sequence_logits(model, PROMPT[:-1]).log_softmax(-1)[range(5), PROMPT[1:]]
+
+
+@pytest.fixture
+def model(guarded, tmp_path, monkeypatch):
+    """PEFT's default modules, in two layers, with two ranks. It is saved in `tmp_path`."""
+    monkeypatch.setenv("TINKER_API_KEY", guarded.alice)
+    torch.manual_seed(0)
+    options = dict(layers_to_transform=[0, 2], rank_pattern={"v_proj": 6}, lora_dropout=0.1, init_lora_weights=False)
+    model = add_lora(load_model(guarded.base_model), r=2, lora_alpha=5, **options)
+    model.save_pretrained(tmp_path)
+    return model.eval()
+
+
+def test_an_upload_trains_resumes_samples_and_downloads_as_in_peft(guarded, model, tmp_path, capsys):
+    upload(tmp_path, guarded.url)
+    printed = capsys.readouterr()
+    assert "trains without dropout" in printed.err
+    (path,) = printed.out.splitlines()
+    service = connect(guarded.url, guarded.alice)
+    close(logprobs(service.create_sampling_client(model_path=path)), scores(model).detach())
+    with pytest.raises(tinker.RequestFailedError, match="create_training_client_from_state"):
+        new_trainer(service, guarded, rank=6, train_mlp=False, train_unembed=False).load_state(path).result()
+
+    trainer = service.create_training_client_from_state(path).result()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.95), 1e-3, weight_decay=0)
+    for step in range(2):
+        trainer.forward_backward([datum()], "cross_entropy")
+        trainer.optim_step(types.AdamParams(learning_rate=0.01, beta1=0.9, beta2=0.95, eps=1e-3, weight_decay=0))
+        (-scores(model).sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        saved = trainer.save_state(f"step-{step}").result().path
+        trainer = service.create_training_client_from_state_with_optimizer(saved).result()
+    close(logprobs(trainer), scores(model).detach())
+
+    link = service.create_rest_client().get_checkpoint_archive_url_from_tinker_path(saved).result().url
+    (tmp_path / "download.tar").write_bytes(httpx.get(link, trust_env=False).content)
+    with tarfile.open(tmp_path / "download.tar") as archive:
+        archive.extractall(tmp_path / "download", filter="data")
+    downloaded = peft.PeftModel.from_pretrained(load_model(guarded.base_model), tmp_path / "download")
+    close(scores(downloaded).detach(), scores(model).detach())
+
+
+def test_what_stops_an_upload_is_said_in_a_sentence(guarded, model, tmp_path):
+    def edit(**changes):
+        config = tmp_path / "adapter_config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+    with pytest.raises(UserError, match="is not the folder of a PEFT adapter"):
+        upload(tmp_path / "nowhere", guarded.url)
+    with pytest.raises(UserError, match=r"No server answers .* --url"):
+        upload(tmp_path, f"http://127.0.0.1:{free_port()}")
+    edit(base_model_name_or_path="another/model", rank_pattern={})
+    with pytest.raises(UserError, match=r"is for another/model, and the server runs .* --base-model"):
+        upload(tmp_path, guarded.url)
+    with pytest.raises(UserError, match=r"The upload failed: .*v_proj.lora_A.weight has the shape"):
+        upload(tmp_path, guarded.url, guarded.base_model)
+
+
+def test_a_pattern_cannot_raise_a_rank_past_the_servers_limit(guarded, model, tmp_path):
+    add_lora(load_model(guarded.base_model), r=2, rank_pattern={"0.self_attn.q_proj": 257}).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="from 1 to 256, not 257"):
+        upload(tmp_path, guarded.url)
