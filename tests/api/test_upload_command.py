@@ -6,11 +6,10 @@ import tarfile
 import httpx
 import peft
 import pytest
-import tinker
 import torch
 from tinker import types
 
-from tests.api.helpers import PROMPT, close, datum, logprobs, new_trainer
+from tests.api.helpers import PROMPT, close, datum, logprobs
 from tests.support.reference import add_lora, load_model, sequence_logits
 from tinsmith.cli.upload import command as upload
 from tinsmith.errors import UserError
@@ -41,8 +40,6 @@ def test_an_upload_trains_resumes_samples_and_downloads_as_in_peft(guarded, mode
     (path,) = printed.out.splitlines()
     service = connect(guarded.url, guarded.alice)
     close(logprobs(service.create_sampling_client(model_path=path)), scores(model).detach())
-    with pytest.raises(tinker.RequestFailedError, match="create_training_client_from_state"):
-        new_trainer(service, guarded, rank=6, train_mlp=False, train_unembed=False).load_state(path).result()
 
     trainer = service.create_training_client_from_state(path).result()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.95), 1e-3, weight_decay=0)

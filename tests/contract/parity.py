@@ -52,7 +52,10 @@ class LoraParity(Contract):
         tenant = create(self.spec, new=True)
         tenant.load(checkpoint, *parts)
         for part, tensors in parts.items():
-            np.testing.assert_equal(tenant.read(part), tensors)
+            if part == "gradients" and self.spec.relative_scales:  # They are divided by those, and multiplied again.
+                assert_tensors_close(tenant.read(part), tensors)
+            else:
+                np.testing.assert_equal(tenant.read(part), tensors)
         assert_scores_close(tenant.run(second.examples, backward=False), second.scores)
         assert tenant.step(STEPS[1]) == pytest.approx(second.norm, rel=TOLERANCE)
         assert_tensors_close(tenant.read(), second.after["weights"], since=first.after["weights"])

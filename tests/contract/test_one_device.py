@@ -1,10 +1,12 @@
 """The contract on the default backend and sampler, on one device."""
 
+import dataclasses
+
 import pytest
 
 from tests.contract import parity, sampler, trainer
 from tests.support.models import VARIANTS, tiny_model
-from tests.support.worker import Worker
+from tests.support.worker import FailedError, Worker
 
 SPLITS = {
     "qwen2": dict(max_tokens_per_micro_batch=24, gradient_checkpointing=True, sample_max_num_sequences=2),
@@ -24,7 +26,11 @@ class TestTrainer(parity.LoraParity, trainer.TrainerContract):
 
 
 class TestUnevenLora(parity.UnevenLoraParity):
-    pass
+    def test_its_checkpoint_fits_no_model_with_other_scales(self, create):
+        *others, last = self.spec.modules
+        rescaled = dataclasses.replace(self.spec, modules=(*others, last._replace(alpha=1.0)))
+        with pytest.raises(FailedError, match="ranks or alphas"):
+            create(rescaled, new=True).load(create(self.spec).save("weights"), "weights")
 
 
 class TestValueHead(parity.ValueHeadParity, trainer.ValueHeadContract):

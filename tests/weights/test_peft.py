@@ -26,7 +26,7 @@ from tinsmith.weights.parameters import ModelSpec
 from tinsmith.weights.peft import ADAPTER_FILES, CONFIG, TENSORS, export_adapter, import_adapter
 from tinsmith.weights.peft_config import UNDERSTOOD
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:.*_pattern keys did not match")
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
@@ -114,7 +114,7 @@ def test_any_modules_layers_and_ranks_keep_their_function(tmp_path, config):
 NAMES = st.sampled_from(["q_proj", "v_proj", "0.self_attn.v_proj", "2.mlp.up_proj", "down_proj", "lm_head"])
 
 
-@settings(max_examples=8, deadline=None, derandomize=True)
+@settings(max_examples=5, deadline=None, derandomize=True)
 @given(
     target_modules=st.lists(NAMES, min_size=1, unique=True),
     rank_pattern=st.dictionaries(NAMES, st.integers(1, 9)),

@@ -179,7 +179,7 @@ class Executor:
         if saved.modules != wanted.modules:
             raise UserError(
                 "The checkpoint and the model differ in the modules that they adapt, or in their ranks or alphas; "
-                "start from it with create_training_client_from_state."
+                "start from it with a current SDK's create_training_client_from_state."
             )
         same_scale = not wanted.is_lora or saved.alpha == wanted.alpha
         if same_scale and trainable_shapes(self._arch, saved) == trainable_shapes(self._arch, wanted):
