@@ -1,7 +1,6 @@
 """`tinsmith upload`, and the life of an adapter from elsewhere on the server."""
 
 import json
-import tarfile
 
 import httpx
 import peft
@@ -15,7 +14,7 @@ from tinsmith.cli.upload import command as upload
 from tinsmith.errors import UserError
 from tinsmith.launch import connect, free_port
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*is experimental")
 
 
 def scores(model):
@@ -53,10 +52,10 @@ def test_an_upload_trains_resumes_samples_and_downloads_as_in_peft(guarded, mode
         trainer = service.create_training_client_from_state_with_optimizer(saved).result()
     close(logprobs(trainer), scores(model).detach())
 
-    link = service.create_rest_client().get_checkpoint_archive_url_from_tinker_path(saved).result().url
-    (tmp_path / "download.tar").write_bytes(httpx.get(link, trust_env=False).content)
-    with tarfile.open(tmp_path / "download.tar") as archive:
-        archive.extractall(tmp_path / "download", filter="data")
+    exported = trainer.save_weights_external("out").result().path
+    (tmp_path / "download").mkdir()
+    for name, link in service.create_rest_client().get_external_weights_urls(exported).result().urls.items():
+        (tmp_path / "download" / name).write_bytes(httpx.get(link, trust_env=False).content)
     downloaded = peft.PeftModel.from_pretrained(load_model(guarded.base_model), tmp_path / "download")
     close(scores(downloaded).detach(), scores(model).detach())
 

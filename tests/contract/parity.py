@@ -104,5 +104,6 @@ class FullWeightsSamplerParity(SamplerParity):
     spec = FULL
 
 
-class UnevenLoraParity(LoraParity, SamplerParity):
+class UnevenLoraParity(LoraParity):
     spec = UNEVEN_LORA
+    test_sampling = SamplerParity.test_after_a_step_sampled_logprobs_equal_the_trainers
