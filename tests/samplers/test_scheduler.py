@@ -23,7 +23,8 @@ ADAPTER, FULL = ModelSpec(rank=1), ModelSpec(rank=0)
 class ToyRunner:
     """Two layers. The first caches tokens, and the second caches a digest of what each token sees in the first.
 
-    With `keep_pages`, it does not tell the scheduler of its window.
+    With `keep_pages`, it does not tell the scheduler of its window. With `states` among its limits, a recurrent layer
+    lies before both, whose state is a digest of all the tokens so far.
     """
 
     def __init__(self, window=None, keep_pages=False, **limits):
@@ -41,17 +42,23 @@ class ToyRunner:
 
     def sleep(self):
         self.cache = np.full((2, self.limits.pages, self.limits.page_size), -1)
+        self.states = np.full(self.limits.states, 7)
 
     def copy_pages(self, sources, targets):
         self.cache[:, list(targets)] = self.cache[:, list(sources)]
 
+    def copy_states(self, sources, targets):
+        assert len(set(targets)) == len(targets)
+        self.states[list(targets)] = self.states[list(sources)]
+
     def prefill(self, chunks):
         self._check({chunk.snapshot for chunk in chunks})
         assert sum(len(chunk.tokens) for chunk in chunks) <= self.limits.prefill_tokens
+        spans = [(c.snapshot, c.start, c.tokens, c.source_state, c.target_state) for c in chunks]
         rows = [
             (chunk.snapshot, chunk.pages, position, token)
-            for chunk in chunks
-            for position, token in enumerate(chunk.tokens, chunk.start)
+            for chunk, tokens in zip(chunks, self._recur(spans), strict=True)
+            for position, token in enumerate(tokens, chunk.start)
         ]
         self.prefilled += len(rows)
         self._forward(rows)
@@ -64,6 +71,9 @@ class ToyRunner:
         inputs = [
             self.last[slot] if token < 0 else token for slot, token in zip(batch.slots, batch.tokens, strict=True)
         ]
+        if self.limits.states:
+            spans = zip(snapshots, batch.positions, np.array(inputs)[:, None], batch.states, batch.states, strict=True)
+            inputs = [token for [token] in self._recur(list(spans))]
         self._forward(list(zip(snapshots, batch.pages, batch.positions, inputs, strict=True)))
         states = np.array([self._read(1, *row) for row in zip(batch.pages, batch.positions, strict=True)])
         tokens = ((states + (batch.keys >> 40).astype(int)) % 12).astype(np.int32)
@@ -73,6 +83,21 @@ class ToyRunner:
     def _check(self, snapshots):
         assert len({self.bases[snapshot] for snapshot in snapshots}) == 1
         assert len(snapshots - {BASE}) <= self.limits.snapshots
+
+    def _recur(self, spans):
+        """Takes (snapshot, start, tokens, source, target), and gives what stands for each of those tokens."""
+        if not self.limits.states:
+            return [tokens for _, _, tokens, _, _ in spans]
+        targets = {target for *_, target in spans}
+        assert len(targets) == len(spans)
+        assert all(source == target or source not in targets for *_, source, target in spans)
+        outputs = []
+        for snapshot, start, tokens, source, target in spans:
+            outputs.append([int(self.states[source]) if start else 0])
+            for token in tokens:
+                outputs[-1].append(zlib.crc32(np.int64([snapshot, token]), outputs[-1][-1]))
+            self.states[target] = outputs[-1][-1]
+        return [digests[1:] for digests in outputs]
 
     def _forward(self, rows):
         for snapshot, pages, position, token in rows:
@@ -156,6 +181,12 @@ def test_releasing_pages_behind_a_window_changes_no_result_and_loses_no_page(lim
     check_schedule(limits, actions, window)
 
 
+@settings(max_examples=300)
+@given(tight_limits(), ACTIONS, st.integers(4, 30))
+def test_no_schedule_mixes_up_or_loses_a_recurrent_state(limits, actions, states):
+    check_schedule(limits | dict(states=states), actions, window=None)
+
+
 def check_schedule(limits, actions, window):
     """Each job must get what it gets alone, from a roomy cache that releases nothing."""
     sampler, runner = toy(window=window, **limits)
@@ -188,7 +219,8 @@ def check_schedule(limits, actions, window):
     assert not sampler.busy and list(runner.bases) == [BASE]
     assert sampler.gauges()["kv_cache_used_fraction"] == sampler.gauges()["sequences_waiting"] == 0
     for number, request in jobs.items():
-        assert plain(results[number]) == plain(finish(toy(window=window, keep_pages=True)[0], [request])[0])
+        alone, _ = toy(window=window, keep_pages=True, states=64 if "states" in limits else 0)
+        assert plain(results[number]) == plain(finish(alone, [request])[0])
         for index, completion in enumerate(results[number].completions):
             *body, last = tokens = completion.tokens.tolist()
             assert not set(body) & set(request.stop_tokens)

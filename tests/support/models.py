@@ -35,6 +35,32 @@ VARIANTS = {
     "qwen2-windows": ("qwen2", dict(use_sliding_window=True, sliding_window=5, max_window_layers=1)),
     "mistral": ("mistral", dict(sliding_window=12)),
 }
+DELTA_NETS = dict(
+    head_dim=32,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=24,
+    # A sequence's first token reads nearly nothing if its query and key are nearly orthogonal, and the norm blows that
+    # up. At 1e-6, changing the weights' last bit moves transformers' own third update by 8e-4; at this, by under 4e-5.
+    rms_norm_eps=1e-3,
+)
+PARTIAL_ROPE = dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.25, mrope_section=[2, 1, 1])
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5", dict(DELTA_NETS, rope_parameters=PARTIAL_ROPE, tie_word_embeddings=True)),
+    "qwen3.5-text": (
+        "qwen3_5_text",
+        dict(
+            DELTA_NETS,
+            rope_parameters=PARTIAL_ROPE | YARN | dict(rope_type="yarn"),
+            layer_types=["linear_attention", "full_attention"] * 2,
+            attention_bias=True,
+        ),
+    ),
+}
+"""The variants with delta nets. The first is laid out as published, with a vision tower. The second is untied."""
+TOWER = dict(depth=2, hidden_size=32, intermediate_size=64, num_heads=2, num_position_embeddings=16)
+VISION_TOKENS = dict(vision_start_token_id=505, vision_end_token_id=506, image_token_id=507, video_token_id=508)
 CHAT_TEMPLATE = (
     "{% for message in messages %}{{ {'system': 't2', 'user': 't3', 'assistant': 't4'}[message.role] }} "
     "{{ message.content }} t0 {% endfor %}{% if add_generation_prompt %}t4 {% endif %}"
@@ -61,19 +87,33 @@ def _write(folder, variant, classifier, overrides):
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    family, settings = VARIANTS[variant]
-    settings = SIZES | settings | overrides | ({"num_labels": 1} if classifier else {})
+    family, settings = (VARIANTS | HYBRIDS)[variant]
+    settings = SIZES | settings | overrides
+    vocab_size = settings["vocab_size"]
+    kind = transformers.AutoModelForCausalLM
+    if family == "qwen3_5":
+        kind = transformers.AutoModelForImageTextToText
+        tower = TOWER | dict(out_hidden_size=settings["hidden_size"], initializer_range=0.1)
+        tied = settings["tie_word_embeddings"]
+        settings = dict(text_config=settings, vision_config=tower, tie_word_embeddings=tied, **VISION_TOKENS)
+        pixels = dict(shortest_edge=32 * 32, longest_edge=1024 * 1024)
+        colours = dict(image_mean=[0.5] * 3, image_std=[0.5] * 3)
+        transformers.Qwen2VLImageProcessorPil(patch_size=16, size=pixels, **colours).save_pretrained(folder)
+    if classifier:
+        kind = transformers.AutoModelForSequenceClassification
+        settings["num_labels"] = 1
     config = transformers.AutoConfig.for_model(family, **settings)
-    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = kind.from_config(config, dtype=torch.float32)
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # As made, a memory is gone within a token or two, which would hide mistakes.
+                parameter.copy_(torch.linspace(-5, 0, len(parameter)))
             if parameter.ndim == 1:  # Norms of ones and biases of zeros would hide mistakes.
                 parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="300KB")
 
-    words = Tokenizer(models.WordLevel({f"t{i}": i for i in range(config.vocab_size)}, unk_token="t1"))
+    words = Tokenizer(models.WordLevel({f"t{i}": i for i in range(vocab_size)}, unk_token="t1"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t0")
     tokenizer.chat_template = CHAT_TEMPLATE

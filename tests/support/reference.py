@@ -12,6 +12,7 @@ import transformers
 from tests.support.reference_losses import total_loss
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+DELTA_NET = ["in_proj_q", "in_proj_k", "in_proj_v", "in_proj_z", "out_proj"]
 MLP = ["gate_proj", "up_proj", "down_proj"]
 MOMENTS = {"first_moments": "exp_avg", "second_moments": "exp_avg_sq"}
 
@@ -21,7 +22,10 @@ def _pretrained(folder, head):
     if head == "logits":
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     kind = transformers.AutoModelForSequenceClassification
-    model, loaded = kind.from_pretrained(folder, dtype=torch.float32, num_labels=1, output_loading_info=True)
+    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    config.num_labels = 1
+    model, loaded = kind.from_pretrained(folder, config=config, dtype=torch.float32, output_loading_info=True)
+    assert set(loaded["missing_keys"]) <= {"score.weight"}
     if "score.weight" in loaded["missing_keys"]:
         torch.nn.init.zeros_(model.score.weight)
     return model
@@ -29,6 +33,35 @@ def _pretrained(folder, head):
 
 def load_model(folder, head="logits"):
     return copy.deepcopy(_pretrained(str(folder), head))
+
+
+class Joined(torch.nn.Module):
+    """Stands in for a delta net's `in_proj_qkv` or `conv1d`, whose q, k and v have become modules beside it."""
+
+    def __init__(self, delta_net, prefix, whole):
+        super().__init__()
+        self.bias, self.kernel_size = None, getattr(whole, "kernel_size", None)
+        self.parts = lambda: [getattr(delta_net, prefix + letter) for letter in "qkv"]
+        widths = [delta_net.key_dim, delta_net.key_dim, delta_net.value_dim]
+        for letter, weight in zip("qkv", whole.weight.detach().split(widths), strict=True):
+            part = torch.nn.Linear(weight.shape[1], len(weight), bias=False)
+            part.weight = torch.nn.Parameter(weight.clone())
+            setattr(delta_net, prefix + letter, part)
+
+    @property
+    def weight(self):
+        return torch.cat([part.weight for part in self.parts()])
+
+    def forward(self, x):
+        return torch.cat([part(x) for part in self.parts()], dim=-1)
+
+
+def in_sections(model):
+    """The same function, with the tensors that Tinsmith and the hosted service have. PEFT can then adapt each."""
+    for delta_net in [module for module in model.modules() if hasattr(module, "in_proj_qkv")]:
+        delta_net.in_proj_qkv = Joined(delta_net, "in_proj_", delta_net.in_proj_qkv)
+        delta_net.conv1d = Joined(delta_net, "conv1d_", delta_net.conv1d)
+    return model
 
 
 def add_lora(model, **config):
@@ -55,14 +88,15 @@ class Reference:
 
     def __init__(self, folder, spec=None, weights=None):
         self.head = spec.head if spec else "logits"
-        self.model = trained = load_model(folder, self.head)
+        self.model = trained = in_sections(load_model(folder, self.head))
         if spec and spec.modules:
             ranks = {name: rank for name, rank, _ in spec.modules}
             alphas = {name: alpha for name, _, alpha in spec.modules}
             trained = add_lora(self.model, target_modules=list(ranks), rank_pattern=ranks, alpha_pattern=alphas)
         elif spec and spec.rank:
             unembed = ["lm_head"] * (spec.train_unembed and self.head == "logits")
-            targets = ATTENTION * spec.train_attn + MLP * spec.train_mlp + unembed
+            has_delta_nets = any(isinstance(module, Joined) for module in self.model.modules())
+            targets = (ATTENTION + DELTA_NET * has_delta_nets) * spec.train_attn + MLP * spec.train_mlp + unembed
             trained = add_lora(self.model, r=spec.rank, lora_alpha=spec.alpha, target_modules=targets)
         self.parameters = {
             name.replace(".default", ""): tensor for name, tensor in trained.named_parameters() if tensor.requires_grad

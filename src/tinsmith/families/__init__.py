@@ -4,6 +4,8 @@ A family is a module of this package that is named after its `model_type`, and h
 
 - `CLASS_PREFIX`, with which the names of its classes in transformers begin, such as "Llama";
 - `read_layers(config)`, which returns a `LayerConfig` for each layer.
+
+It may also have `NORM_OFFSET`, which its RMS norms add to their weights.
 """
 
 import importlib
@@ -13,11 +15,12 @@ from pathlib import Path
 from typing import Protocol
 
 from tinsmith.errors import UserError
-from tinsmith.families.blocks import LayerConfig
-from tinsmith.families.config import Config, read_end_tokens, read_json
+from tinsmith.families.blocks import AttentionConfig
+from tinsmith.families.config import Config, decoder_config, read_end_tokens, read_json
 from tinsmith.families.description import ModelDescription
+from tinsmith.families.layer import LayerConfig
 
-HEADS = ("ForCausalLM", "ForSequenceClassification")
+HEADS = ("ForCausalLM", "ForConditionalGeneration", "ForSequenceClassification", "TextForSequenceClassification")
 """How the name of a supported class in transformers ends."""
 
 
@@ -42,22 +45,25 @@ def all_families() -> dict[str, Family]:
 
 def read_description(folder: Path) -> ModelDescription:
     """Read a model's `config.json`, and refuse by name whatever Tinsmith would not compute exactly."""
-    config = read_json(folder / "config.json")
+    config = decoder_config(read_json(folder / "config.json"))
     model_type = config.get("model_type", "unknown")
     class_name = _read_class_name(model_type, config)
     _refuse_variants(class_name, config)
     try:
-        layers = tuple(all_families()[model_type].read_layers(config))
+        family = all_families()[model_type]
+        layers = tuple(family.read_layers(config))
+        reaches = [layer.mixer.rope.reach for layer in layers if isinstance(layer.mixer, AttentionConfig)]
         return ModelDescription(
             family=model_type,
             vocab_size=config["vocab_size"],
             hidden_size=config["hidden_size"],
             layers=layers,
             norm_eps=config.get("rms_norm_eps", 1e-6),
-            context_length=max(config["max_position_embeddings"], *(layer.mixer.rope.reach for layer in layers)),
+            context_length=max(config["max_position_embeddings"], *reaches),
             tied_embeddings=bool(config.get("tie_word_embeddings")),
             end_tokens=read_end_tokens(folder, config),
             classifier=class_name.endswith("ForSequenceClassification"),
+            norm_offset=getattr(family, "NORM_OFFSET", 0.0),
         )
     except KeyError as key:
         raise UserError(f"{folder / 'config.json'} lacks the key {key}.") from None
@@ -68,7 +74,7 @@ def _read_class_name(model_type: str, config: Config) -> str:
     prefix = prefixes.get(model_type, model_type)
     class_name = (config.get("architectures") or [f"{prefix}ForCausalLM"])[0]
     if model_type not in prefixes or class_name not in [prefix + head for head in HEADS]:
-        supported = ", ".join(prefixes.values())
+        supported = ", ".join(dict.fromkeys(prefixes.values()))
         raise UserError(f"The architecture {class_name} is not supported; Tinsmith runs {supported}.")
     return class_name
 

@@ -1,12 +1,11 @@
 """The blocks that layers are made of. Each lists its own tensors, so no other code needs to know their names."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, Self
 
 from tinsmith.errors import UserError
 from tinsmith.families.rope import Rope
-from tinsmith.families.tensors import INPUTS, OUTPUTS, FusedLinear, Linear, LoraGroup, Norm, Split, TensorSpec
+from tinsmith.families.tensors import INPUTS, OUTPUTS, FusedLinear, HeadWeight, Linear, LoraGroup, Norm, Split
 
 
 class BlockConfig(Protocol):
@@ -24,6 +23,9 @@ class BlockConfig(Protocol):
         """Those within the block, which act on what tensor parallelism has split."""
 
     @property
+    def head_weights(self) -> tuple[HeadWeight, ...]: ...
+
+    @property
     def activation_width(self) -> int:
         """How many numbers the backward pass keeps for one token, besides the block's input and output."""
 
@@ -38,6 +40,17 @@ class BlockConfig(Protocol):
 
         An option that is added later is left out while it is off, so that older checkpoints still match.
         """
+
+
+def require_whole_heads(heads: int, what: str, size: int, key: str) -> None:
+    if heads % size:
+        raise UserError(f"{key} is {size}, which must divide the model's {heads} {what}.")
+
+
+def require_whole_or_copied_heads(heads: int, what: str, size: int, key: str) -> None:
+    """For heads that several others share. With more ranks than those, each rank holds a copy of one."""
+    if heads % size and size % heads:
+        raise UserError(f"{key} is {size}, which must divide the model's {heads} {what} or be a multiple.")
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,14 @@ class AttentionConfig:
     qk_norm: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
+    gated: bool = False
+    """Whether `q_proj` gives each head a gate after its query. The gate's sigmoid multiplies the head's output."""
+    rotated_dim: int | None = None
+    """How many of a head's first channels RoPE turns, if not all."""
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.rotated_dim or self.head_dim
 
     @property
     def state(self) -> KVState:
@@ -81,7 +102,8 @@ class AttentionConfig:
         hidden = self.hidden_size
         queries = self.num_heads * self.head_dim
         keys = self.num_kv_heads * self.head_dim
-        q = Linear("self_attn.q_proj", queries, hidden, Split(OUTPUTS, self.num_heads))
+        gates = queries if self.gated else 0
+        q = Linear("self_attn.q_proj", queries + gates, hidden, Split(OUTPUTS, self.num_heads))
         k = Linear("self_attn.k_proj", keys, hidden, Split(OUTPUTS, self.num_kv_heads))
         v = Linear("self_attn.v_proj", keys, hidden, Split(OUTPUTS, self.num_kv_heads))
         o = Linear("self_attn.o_proj", hidden, queries, Split(INPUTS, self.num_heads))
@@ -94,16 +116,17 @@ class AttentionConfig:
         return Norm("q_norm", "self_attn.q_norm", self.head_dim), Norm("k_norm", "self_attn.k_norm", self.head_dim)
 
     @property
+    def head_weights(self) -> tuple[HeadWeight, ...]:
+        return ()
+
+    @property
     def activation_width(self) -> int:
-        return 3 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        gating = 2 * self.num_heads if self.gated else 0
+        return (3 * (self.num_heads + self.num_kv_heads) + gating) * self.head_dim
 
     def require_divisible(self, size: int, key: str) -> None:
-        if self.num_heads % size:
-            raise UserError(f"{key} is {size}, which must divide the model's {self.num_heads} attention heads.")
-        if self.num_kv_heads % size and size % self.num_kv_heads:
-            raise UserError(
-                f"{key} is {size}, which must divide the model's {self.num_kv_heads} key-value heads or be a multiple."
-            )
+        require_whole_heads(self.num_heads, "attention heads", size, key)
+        require_whole_or_copied_heads(self.num_kv_heads, "key-value heads", size, key)
 
     def narrowed(self, size: int) -> Self:
         return replace(self, num_heads=self.num_heads // size, num_kv_heads=max(1, self.num_kv_heads // size))
@@ -120,6 +143,10 @@ class AttentionConfig:
         }
         if self.window is not None:
             settings["sliding_window"] = self.window
+        if self.gated:
+            settings["gated_attention"] = True
+        if self.rotated_dim is not None:
+            settings["rotated_dim"] = self.rotated_dim
         return settings
 
 
@@ -148,6 +175,10 @@ class MlpConfig:
         return ()
 
     @property
+    def head_weights(self) -> tuple[HeadWeight, ...]:
+        return ()
+
+    @property
     def activation_width(self) -> int:
         return 3 * self.intermediate_size
 
@@ -160,61 +191,3 @@ class MlpConfig:
 
     def stored_settings(self) -> dict[str, Any]:
         return {"intermediate_size": self.intermediate_size, "mlp_bias": self.bias}
-
-
-@dataclass(frozen=True)
-class LayerConfig:
-    """A pre-norm decoder layer: a mixer, which carries information between tokens, and then an MLP."""
-
-    mixer: AttentionConfig
-    mlp: MlpConfig
-
-    @property
-    def blocks(self) -> tuple[BlockConfig, ...]:
-        return self.mixer, self.mlp
-
-    @property
-    def norms(self) -> tuple[Norm, ...]:
-        """The one before each block."""
-        return (
-            Norm(f"{self.mixer.name}_norm", "input_layernorm", self.mixer.hidden_size),
-            Norm(f"{self.mlp.name}_norm", "post_attention_layernorm", self.mlp.hidden_size),
-        )
-
-    def narrowed(self, size: int) -> "LayerConfig":
-        return LayerConfig(self.mixer.narrowed(size), self.mlp.narrowed(size))
-
-    def tensors(self, index: int) -> Iterator[TensorSpec]:
-        """The table entries of this layer, if it is the model's layer number `index`."""
-
-        def entry(local_name: str, shape: tuple[int, ...], parameter: str, **role: Any) -> TensorSpec:
-            name = f"model.layers.{index}.{local_name}"
-            return TensorSpec(name, shape, index, local_name, f"layers.{index}.{parameter}", **role)
-
-        for block in self.blocks:
-            for projection in block.projections:
-                path = f"{block.name}.{projection.name}"
-                for linear in projection.linears:
-                    yield entry(
-                        f"{linear.module}.weight",
-                        (linear.outputs, linear.inputs),
-                        f"{path}.weight",
-                        split=linear.split,
-                        partial_gradient=True,
-                        lora_group=block.lora_group,
-                    )
-                    if projection.bias:
-                        # A row-parallel product's bias is added after the ranks' outputs have been summed.
-                        is_split = linear.split.axis == OUTPUTS
-                        yield entry(
-                            f"{linear.module}.bias",
-                            (linear.outputs,),
-                            f"{path}.bias",
-                            split=linear.split if is_split else None,
-                            partial_gradient=is_split,
-                        )
-        for norm in self.norms:
-            yield entry(f"{norm.module}.weight", (norm.size,), norm.name)
-        for block in self.blocks:
-            for norm in block.norms:
-                yield entry(f"{norm.module}.weight", (norm.size,), f"{block.name}.{norm.name}", partial_gradient=True)

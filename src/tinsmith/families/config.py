@@ -8,6 +8,16 @@ from tinsmith.errors import UserError
 
 Config = dict[str, Any]
 """The content of a `config.json`."""
+WHOLE_MODEL_KEYS = (
+    "model_type",
+    "architectures",
+    "tie_word_embeddings",
+    "eos_token_id",
+    "quantization_config",
+    "id2label",
+    "num_labels",
+)
+"""Where these stand beside a `text_config`, they take precedence over its own."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -18,6 +28,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} does not hold a JSON object.")
     return content
+
+
+def decoder_config(config: Config) -> Config:
+    """The decoder's settings. A model with a vision tower nests them under `text_config`, beside the whole model's."""
+    nested = config.get("text_config")
+    if not isinstance(nested, dict):
+        return config
+    return nested | {key: config[key] for key in WHOLE_MODEL_KEYS if config.get(key) is not None}
 
 
 def read_end_tokens(folder: Path, config: Config) -> tuple[int, ...]:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from tinsmith.errors import UserError
-from tinsmith.families.blocks import AttentionConfig, LayerConfig, MlpConfig
+from tinsmith.families.blocks import AttentionConfig, MlpConfig
 from tinsmith.families.config import Config
+from tinsmith.families.layer import LayerConfig
 from tinsmith.families.rope import read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"

@@ -6,7 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from tinsmith.errors import UserError
-from tinsmith.families.blocks import LayerConfig
+from tinsmith.families.blocks import AttentionConfig
+from tinsmith.families.delta_net import DeltaNetConfig
+from tinsmith.families.layer import LayerConfig
 from tinsmith.families.tensors import EMBEDDING, FINAL_NORM, OUTPUTS, UNEMBEDDING, VALUE_HEAD, Split, TensorSpec
 
 
@@ -28,10 +30,27 @@ class ModelDescription:
     end_tokens: tuple[int, ...]
     classifier: bool
     """The folder holds a scalar `score` layer in place of `lm_head`, as a reward model does."""
+    norm_offset: float = 0.0
+    """Added to the weight of every RMS norm but a delta net's own. It is 1 where those weights are centred on zero."""
 
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @cached_property
+    def attentions(self) -> tuple[AttentionConfig, ...]:
+        """The mixers that keep keys and values, in order."""
+        return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionConfig))
+
+    @cached_property
+    def delta_nets(self) -> tuple[DeltaNetConfig, ...]:
+        """The mixers that keep a recurrent state, in order."""
+        return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetConfig))
+
+    def mixer_index(self, layer: int) -> int:
+        """The place of a layer's mixer in `attentions` or in `delta_nets`, and so in its cache."""
+        kind = type(self.layers[layer].mixer)
+        return sum(type(earlier.mixer) is kind for earlier in self.layers[:layer])
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorSpec]:
@@ -50,6 +69,15 @@ class ModelDescription:
             TensorSpec(VALUE_HEAD, (1, self.hidden_size), None, VALUE_HEAD, "score"),
         ]
         return {spec.name: spec for spec in specs}
+
+    @cached_property
+    def sections(self) -> Mapping[str, list[TensorSpec]]:
+        """The Hugging Face tensors that the table has only in sections, each with those."""
+        sections: dict[str, list[TensorSpec]] = {}
+        for tensor in self.tensors.values():
+            if tensor.section_of is not None:
+                sections.setdefault(tensor.section_of, []).append(tensor)
+        return sections
 
     def with_layers(self, layers: Collection[LayerConfig]) -> "ModelDescription":
         """The same model with other layers, such as those of one pipeline stage."""
@@ -74,7 +102,7 @@ class ModelDescription:
         The keys are a stored format, and never change. A block's setting is one value if all layers agree, and
         otherwise a list with an entry for each layer.
         """
-        settings = {
+        settings: dict[str, Any] = {
             "family": self.family,
             "vocab_size": self.vocab_size,
             "hidden_size": self.hidden_size,
@@ -82,6 +110,8 @@ class ModelDescription:
             "norm_eps": self.norm_eps,
             "tied_embeddings": self.tied_embeddings,
         }
+        if self.norm_offset:
+            settings["norm_offset"] = self.norm_offset
         by_layer = [layer.mixer.stored_settings() | layer.mlp.stored_settings() for layer in self.layers]
         for key in dict.fromkeys(key for layer in by_layer for key in layer):
             values = [layer.get(key) for layer in by_layer]

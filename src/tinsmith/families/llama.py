@@ -1,8 +1,8 @@
 """Llama 2 and 3, and the models that use their class, such as SmolLM2."""
 
-from tinsmith.families.blocks import LayerConfig
 from tinsmith.families.config import Config
 from tinsmith.families.dense import dense_layers
+from tinsmith.families.layer import LayerConfig
 
 CLASS_PREFIX = "Llama"
 

@@ -1,8 +1,8 @@
 """Mistral: Llama's layers without biases. Attention slides over a window, unless `sliding_window` is null."""
 
-from tinsmith.families.blocks import LayerConfig
 from tinsmith.families.config import Config
 from tinsmith.families.dense import dense_layers, read_windows
+from tinsmith.families.layer import LayerConfig
 
 CLASS_PREFIX = "Mistral"
 

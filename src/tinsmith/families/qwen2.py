@@ -1,8 +1,8 @@
 """Qwen2 and Qwen2.5: queries, keys and values have biases."""
 
-from tinsmith.families.blocks import LayerConfig
 from tinsmith.families.config import Config
 from tinsmith.families.dense import dense_layers, read_windows
+from tinsmith.families.layer import LayerConfig
 
 CLASS_PREFIX = "Qwen2"
 

@@ -1,8 +1,8 @@
 """Qwen3: each head's queries and keys are normalised."""
 
-from tinsmith.families.blocks import LayerConfig
 from tinsmith.families.config import Config
 from tinsmith.families.dense import dense_layers
+from tinsmith.families.layer import LayerConfig
 from tinsmith.families.qwen2 import read_qwen_windows
 
 CLASS_PREFIX = "Qwen3"

@@ -29,13 +29,15 @@ class Split:
 
 @dataclass(frozen=True)
 class Linear:
-    """A linear module of the Hugging Face model."""
+    """A linear module of the Hugging Face model, or a section of one."""
 
     module: str
     """Its name within a layer, such as "self_attn.q_proj"."""
     outputs: int
     inputs: int
     split: Split
+    section_of: str | None = None
+    """As in `TensorSpec`, but within the layer."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class FusedLinear:
     name: str
     linears: tuple[Linear, ...]
     bias: bool
+    adapted: bool = True
+    """Whether its modules can carry adapters."""
 
     @property
     def split_axis(self) -> int:
@@ -61,6 +65,20 @@ class Norm:
     module: str
     """Its name within a layer, such as "self_attn.q_norm"."""
     size: int
+
+
+@dataclass(frozen=True)
+class HeadWeight:
+    """A tensor with some rows for each head that is no linear module's, such as a depthwise convolution's filters."""
+
+    parameter: str
+    """Its parameter in the torch block. Tensors with the same one are stacked."""
+    name: str
+    """Its name within a layer, such as "linear_attn.A_log"."""
+    shape: Shape
+    heads: int
+    section_of: str | None = None
+    """As in `TensorSpec`, but within the layer."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +99,11 @@ class TensorSpec:
     """Whether each rank that holds a copy computes only its own term of the gradient."""
     lora_group: LoraGroup | None = None
     """Set for a weight that can carry an adapter, and for that adapter's two matrices."""
+    section_of: str | None = None
+    """The larger Hugging Face tensor that this is some rows of, such as `in_proj_qkv` for `in_proj_q`.
+
+    Sections are stacked in the table's order. Each is split by its own heads, and carries its own adapter.
+    """
 
     @property
     def module(self) -> str:
@@ -109,6 +132,7 @@ def lora_tensors(weight: TensorSpec, rank: int) -> tuple[TensorSpec, TensorSpec]
             local_name=f"{weight.local_name.removesuffix('.weight')}.{kind}.weight",
             split=weight.split if is_split else None,
             partial_gradient=True,
+            section_of=None,
         )
 
     a_name, b_name = lora_names(weight.module)

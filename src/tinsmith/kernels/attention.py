@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tinsmith.kernels import refill, upload, uses_triton
 from tinsmith.kernels.attention_blocks import BLOCK, block_table
+from tinsmith.kernels.grouping import group_by_length
 
 HEAD_DIMS = (16, 32, 64, 128)
 """The head sizes that the Triton kernels take."""
@@ -18,7 +19,7 @@ class Packing:
         if uses_triton(device):
             self.blocks = upload(block_table(lengths), device)
         else:
-            groups, order = _group_by_length(lengths)
+            groups, order = group_by_length(lengths)
             self.groups = [upload(rows, device) for rows in groups]
             self.order = upload(order, device)
 
@@ -31,28 +32,6 @@ class FixedPacking(Packing):
 
     def update(self, lengths: np.ndarray) -> None:
         refill(self.blocks, block_table(lengths))
-
-
-def _group_by_length(lengths: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-    """Sequences of like length as [sequences, width] row numbers, and where each row then lies among all of those.
-
-    A shorter sequence is padded with its own last row, which causality hides and which is never another tenant's.
-    """
-    starts = np.cumsum(lengths) - lengths
-    buckets = np.ceil(2 * np.log2(lengths))
-    groups = []
-    order = np.empty(lengths.sum(), np.int64)
-    offset = 0
-    for bucket in np.unique(buckets):
-        group_starts = starts[buckets == bucket, None]
-        group_lengths = lengths[buckets == bucket, None]
-        positions = np.arange(group_lengths.max())
-        rows = group_starts + np.minimum(positions, group_lengths - 1)
-        is_real = positions < group_lengths
-        order[rows[is_real]] = offset + np.flatnonzero(is_real)
-        groups.append(rows)
-        offset += rows.size
-    return groups, order
 
 
 def packed_attention(

@@ -18,7 +18,7 @@ def lora_linear(
     routing: Routing,
 ) -> torch.Tensor:
     """`x @ weight.T` plus the adapters. Those are trained whenever `x` needs a gradient."""
-    if not routing.rank:
+    if not routing.rank or not site.adapted:
         return x @ weight.T
     if torch.is_grad_enabled() and x.requires_grad:
         return _LoraLinear.apply(x, weight, site, routing)

@@ -12,13 +12,14 @@ from tinsmith.families.description import ModelDescription
 class KVCache:
     """The keys and values of all sequences, as one tensor of [layers, 2, kv_heads, pages, page_size, head_dim].
 
-    It is allocated when first used. One token's place in it is a *cache slot*: page * page_size + offset.
+    Its layers are those with attention. It is allocated when first used.
+    One token's place in it is a *cache slot*: page * page_size + offset.
     """
 
     def __init__(
         self, arch: ModelDescription, pages: int, page_size: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        states = [layer.mixer.state for layer in arch.layers]
+        states = [attention.state for attention in arch.attentions]
         if len({(state.num_kv_heads, state.head_dim) for state in states}) > 1:
             raise ValueError("The KV cache needs key-value heads of the same number and size in every layer.")
         self.kv_heads = states[0].num_kv_heads

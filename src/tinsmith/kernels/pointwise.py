@@ -6,20 +6,23 @@ import torch.nn.functional as F
 from tinsmith.kernels import uses_triton
 
 
-def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return F.rms_norm(x, x.shape[-1:], weight, eps)
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float = 0.0) -> torch.Tensor:
+    """Scales by `offset + weight`. That sum is made in float32, as bfloat16 would round a small weight away."""
+    if not offset:
+        return F.rms_norm(x, x.shape[-1:], weight, eps)
+    return F.rms_norm(x.float(), x.shape[-1:], weight.float() + offset, eps).to(x.dtype)
 
 
 def add_norm(
-    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float, offset: float = 0.0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The RMS norm of `x + residual`, and that sum."""
     if uses_triton(x.device) and not weight.requires_grad:
         from tinsmith.kernels.pointwise_triton import AddNorm
 
-        return AddNorm.apply(x, residual, weight, eps)
+        return AddNorm.apply(x, residual, weight.float() + offset if offset else weight, eps)
     total = x + residual
-    return _rms_norm(total, weight, eps), total
+    return rms_norm(total, weight, eps, offset), total
 
 
 def split_rotate(
@@ -38,15 +41,58 @@ def split_rotate(
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if norms:
         q_norm, k_norm = norms
-        q = _rms_norm(q, q_norm, eps)
-        k = _rms_norm(k, k_norm, eps)
-    cos, sin = rotation[:, None].to(qkv.dtype).chunk(2, dim=2)
+        q = rms_norm(q, q_norm, eps)
+        k = rms_norm(k, k_norm, eps)
+    return _rotate(q, rotation), _rotate(k, rotation), v
 
-    def rotate(x: torch.Tensor) -> torch.Tensor:
-        first, second = x.chunk(2, dim=2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
 
-    return rotate(q), rotate(k), v
+def split_rotate_gated(
+    qkv: torch.Tensor,  # [tokens, (2 * heads + 2 * kv_heads) * head_dim]: each query is followed by its gate
+    kv_heads: int,
+    rotation: torch.Tensor,  # float32 [tokens, rotary_dim]
+    norms: tuple[torch.Tensor, torch.Tensor],  # the query norm's and the key norm's weight [head_dim]
+    eps: float,
+    offset: float,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`split_rotate` for gated attention: queries, keys, values and gates. Only `rotary_dim` channels are rotated."""
+    q_norm, k_norm = norms
+    heads = qkv.unflatten(1, (-1, len(q_norm)))
+    queries_and_gates, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    q, gate = queries_and_gates.unflatten(1, (-1, 2)).unbind(2)
+    q = rms_norm(q, q_norm, eps, offset)
+    k = rms_norm(k, k_norm, eps, offset)
+    return _rotate(q, rotation), _rotate(k, rotation), v, gate
+
+
+def _rotate(x: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
+    cos, sin = rotation[:, None].to(x.dtype).chunk(2, dim=2)
+    pairs = cos.shape[2]
+    first, second, unrotated = x.split([pairs, pairs, x.shape[2] - 2 * pairs], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], dim=2)
+
+
+def sigmoid_gate(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    return x * gate.sigmoid()
+
+
+def gated_norm(
+    x: torch.Tensor,  # [tokens, heads, dim]
+    gate: torch.Tensor,  # [tokens, heads * dim]
+    weight: torch.Tensor,  # [dim]
+    eps: float,
+) -> torch.Tensor:
+    """Each head's RMS norm, times the SiLU of its gate. It is shaped like `gate`."""
+    return rms_norm(x, weight, eps).flatten(1) * F.silu(gate)
+
+
+def delta_rates(
+    rates: torch.Tensor,  # [tokens, 2 * heads]: the outputs of `in_proj_a`, then those of `in_proj_b`
+    a_log: torch.Tensor,  # [heads]
+    dt_bias: torch.Tensor,  # [heads]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A delta net's `log_decay` and `beta`, in float32."""
+    a, b = rates.float().chunk(2, dim=1)
+    return -a_log.float().exp() * F.softplus(a + dt_bias), b.sigmoid()
 
 
 def swiglu(gate_up: torch.Tensor) -> torch.Tensor:

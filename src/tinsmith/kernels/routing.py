@@ -48,6 +48,8 @@ class Site:
     first_row: int
     inputs: int
     outputs: tuple[int, ...]
+    adapted: bool = True
+    """False for a module that never carries an adapter, and so has no rows in one."""
 
     @property
     def first_up_row(self) -> int:
@@ -55,6 +57,8 @@ class Site:
 
     @property
     def end_row(self) -> int:
+        if not self.adapted:
+            return self.first_row
         return self.first_up_row + sum(self.outputs)
 
     def down(self, index: int) -> slice:

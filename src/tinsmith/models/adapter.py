@@ -35,7 +35,7 @@ def sites_of(arch: ModelDescription, layers: tuple[int, ...] | None = None) -> S
         for block in arch.layers[index].blocks:
             for projection in block.projections:
                 outputs = tuple(linear.outputs for linear in projection.linears)
-                sites[projection.name] = Site(row, projection.linears[0].inputs, outputs)
+                sites[projection.name] = Site(row, projection.linears[0].inputs, outputs, projection.adapted)
                 row = sites[projection.name].end_row
         by_layer.append(sites)
     return Sites(by_layer, Site(row, arch.hidden_size, (arch.vocab_size,)))

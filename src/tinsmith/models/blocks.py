@@ -1,5 +1,6 @@
-"""The torch arithmetic of each block in `tinsmith.families.blocks`. Parameters are made from the block's own list."""
+"""The torch arithmetic of each block of `tinsmith.families`. Parameters are made from the block's own list."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,17 +8,25 @@ import torch
 from torch import nn
 
 from tinsmith.families.blocks import AttentionConfig, BlockConfig, MlpConfig
+from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.description import ModelDescription
+from tinsmith.kernels.delta_net_common import DeltaInputs
 from tinsmith.kernels.lora import lora_linear
-from tinsmith.kernels.pointwise import split_rotate, swiglu
+from tinsmith.kernels.pointwise import delta_rates, gated_norm, sigmoid_gate, split_rotate, split_rotate_gated, swiglu
 from tinsmith.kernels.routing import Routing, Site
 from tinsmith.models.adapter import sites_of
 from tinsmith.models.rotary import Rotations, rotary_key
 
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-"""(layer, queries [T, heads, dim], keys and values [T, kv_heads, dim]) -> [T, heads, dim]. Values may be strided.
+"""(index, queries [T, heads, dim], keys and values [T, kv_heads, dim]) -> [T, heads, dim]. Values may be strided.
 
-The trainer's attends within a packed batch, and the sampler's over its KV cache. Either applies the layer's window.
+The index is the block's in `arch.attentions`. The trainer's attends within a packed batch, and the sampler's over its
+KV cache. Either applies the block's window.
+"""
+Recur = Callable[[int, DeltaInputs], torch.Tensor]
+"""(index in `arch.delta_nets`, inputs) -> [T, value heads, value_dim]: a delta net's convolution and recurrence.
+
+The trainer's starts each sequence afresh, and the sampler's goes on from the states in its cache.
 """
 
 
@@ -28,6 +37,8 @@ class ForwardContext:
     rotations: Rotations
     routing: Routing
     attend: Attend
+    recur: Recur | None = None
+    """Only a model with delta nets needs it."""
 
 
 def meta_parameter(*shape: int) -> nn.Parameter:
@@ -52,7 +63,7 @@ class Projection(nn.Module):
 
 
 class Block(nn.Module):
-    """Has a `Projection` or a parameter for each projection and norm that its config lists, under their names."""
+    """Has a `Projection` or a parameter for each projection, norm and head weight of its config, under their names."""
 
     def __init__(self, config: BlockConfig, sites: dict[str, Site]) -> None:
         super().__init__()
@@ -60,6 +71,10 @@ class Block(nn.Module):
             self.add_module(projection.name, Projection(sites[projection.name], projection.bias))
         for norm in config.norms:
             self.register_parameter(norm.name, meta_parameter(norm.size))
+        rows: Counter[str] = Counter()
+        for weight in config.head_weights:
+            rows[weight.parameter] += weight.shape[0]
+            self.register_parameter(weight.parameter, meta_parameter(rows[weight.parameter], *weight.shape[1:]))
 
 
 class Attention(Block):
@@ -71,19 +86,50 @@ class Attention(Block):
     k_norm: nn.Parameter
 
     def __init__(self, arch: ModelDescription, index: int) -> None:
-        config = arch.layers[index].mixer
-        super().__init__(config, sites_of(arch).layers[index])
-        self.config = config
-        self.index = index
+        super().__init__(arch.layers[index].mixer, sites_of(arch).layers[index])
+        self.index = arch.mixer_index(index)
+        self.config = arch.attentions[self.index]
         self.eps = arch.norm_eps
+        self.norm_offset = arch.norm_offset
 
     def forward(self, x: torch.Tensor, batch: ForwardContext) -> torch.Tensor:
         config = self.config
-        norms = (self.q_norm, self.k_norm) if config.qk_norm else ()
+        qkv = self.qkv(x, batch.routing)
         rotation = batch.rotations[rotary_key(config)]
-        q, k, v = split_rotate(self.qkv(x, batch.routing), config.num_kv_heads, rotation, norms, self.eps)
-        attended = batch.attend(self.index, q, k, v)
+        if config.gated:
+            both = self.q_norm, self.k_norm
+            q, k, v, gate = split_rotate_gated(qkv, config.num_kv_heads, rotation, both, self.eps, self.norm_offset)
+            attended = sigmoid_gate(batch.attend(self.index, q, k, v), gate)
+        else:
+            norms = (self.q_norm, self.k_norm) if config.qk_norm else ()
+            q, k, v = split_rotate(qkv, config.num_kv_heads, rotation, norms, self.eps)
+            attended = batch.attend(self.index, q, k, v)
         return self.output(attended.flatten(1), batch.routing)
+
+
+class DeltaNet(Block):
+    """The gated delta net of layer `index`."""
+
+    qkv: Projection
+    gate: Projection
+    rates: Projection
+    output: Projection
+    conv: nn.Parameter
+    a_log: nn.Parameter
+    dt_bias: nn.Parameter
+    norm: nn.Parameter
+
+    def __init__(self, arch: ModelDescription, index: int) -> None:
+        super().__init__(arch.layers[index].mixer, sites_of(arch).layers[index])
+        self.index = arch.mixer_index(index)
+        self.eps = arch.norm_eps
+
+    def forward(self, x: torch.Tensor, batch: ForwardContext) -> torch.Tensor:
+        assert batch.recur is not None
+        routing = batch.routing
+        log_decay, beta = delta_rates(self.rates(x, routing), self.a_log, self.dt_bias)
+        read = batch.recur(self.index, DeltaInputs(self.qkv(x, routing), self.conv, log_decay, beta))
+        return self.output(gated_norm(read, self.gate(x, routing), self.norm, self.eps), routing)
 
 
 class Mlp(Block):
@@ -99,5 +145,9 @@ class Mlp(Block):
         return self.down(swiglu(self.gate_up(x, batch.routing)), batch.routing)
 
 
-BLOCKS: dict[type, Callable[[ModelDescription, int], Block]] = {AttentionConfig: Attention, MlpConfig: Mlp}
+BLOCKS: dict[type, Callable[[ModelDescription, int], Block]] = {
+    AttentionConfig: Attention,
+    DeltaNetConfig: DeltaNet,
+    MlpConfig: Mlp,
+}
 """The blocks that the torch decoder has, by the type of their config."""

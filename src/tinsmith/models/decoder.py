@@ -1,4 +1,4 @@
-"""The torch decoder of every family, over packed tokens. Its caller brings the attention and the routing."""
+"""The torch decoder of every family, over packed tokens. Its caller brings the routing, and what mixes tokens."""
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +10,13 @@ from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.pointwise import add_norm
 from tinsmith.kernels.routing import Routing
 from tinsmith.models.adapter import sites_of
-from tinsmith.models.blocks import BLOCKS, Attend, ForwardContext, meta_parameter
+from tinsmith.models.blocks import BLOCKS, Attend, ForwardContext, Recur, meta_parameter
 from tinsmith.models.rotary import Rotary
 from tinsmith.models.sharding import TensorShard
 
 
 class Layer(nn.Module):
-    """A pre-norm layer around any attention and any MLP.
+    """A pre-norm layer around any mixer and any MLP.
 
     It takes and returns the last block's output apart from the residual, so that their sum is fused with a norm.
     """
@@ -24,6 +24,7 @@ class Layer(nn.Module):
     def __init__(self, arch: ModelDescription, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         self.eps = arch.norm_eps
+        self.norm_offset = arch.norm_offset
         self.attention = attention
         self.mlp = mlp
         self.attention_norm = meta_parameter(arch.hidden_size)
@@ -32,9 +33,9 @@ class Layer(nn.Module):
     def forward(
         self, x: torch.Tensor, residual: torch.Tensor, batch: ForwardContext
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        x, residual = add_norm(x, residual, self.attention_norm, self.eps)
+        x, residual = add_norm(x, residual, self.attention_norm, self.eps, self.norm_offset)
         x = self.attention(x, batch)
-        x, residual = add_norm(x, residual, self.mlp_norm, self.eps)
+        x, residual = add_norm(x, residual, self.mlp_norm, self.eps, self.norm_offset)
         return self.mlp(x, batch), residual
 
 
@@ -72,10 +73,16 @@ class Decoder(nn.Module):
         return F.embedding(tokens, self.embedding)
 
     def forward(
-        self, tokens: torch.Tensor, positions: torch.Tensor, routing: Routing, attend: Attend, recompute: bool = False
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        routing: Routing,
+        attend: Attend,
+        recompute: bool = False,
+        recur: Recur | None = None,
     ) -> torch.Tensor:
         """The final, normalised states [T, hidden]. With `recompute`, the backward pass runs each layer again."""
-        context = ForwardContext(self._rotary(positions), routing, attend)
+        context = ForwardContext(self._rotary(positions), routing, attend, recur)
         residual = self.embed(tokens)
         # Adapters are trained as the gradient passes by, so it has to flow down to the first layer.
         x = torch.zeros_like(residual, requires_grad=torch.is_grad_enabled())
@@ -84,13 +91,20 @@ class Decoder(nn.Module):
                 x, residual = checkpoint(layer, x, residual, context, use_reentrant=False, preserve_rng_state=False)
             else:
                 x, residual = layer(x, residual, context)
-        hidden, _ = add_norm(x, residual, self.norm, self.arch.norm_eps)
+        hidden, _ = add_norm(x, residual, self.norm, self.arch.norm_eps, self.arch.norm_offset)
         return hidden
 
-    def hidden(self, tokens: torch.Tensor, positions: torch.Tensor, routing: Routing, attend: Attend) -> torch.Tensor:
+    def hidden(
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        routing: Routing,
+        attend: Attend,
+        recur: Recur | None = None,
+    ) -> torch.Tensor:
         """The same states, for inference."""
         with torch.no_grad():
-            return self(tokens, positions, routing, attend)
+            return self(tokens, positions, routing, attend, recur=recur)
 
     def logits(self, hidden: torch.Tensor, routing: Routing) -> torch.Tensor:
         return lora_linear(hidden, self.unembedding, self.unembedding_site, routing)

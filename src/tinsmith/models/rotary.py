@@ -8,29 +8,29 @@ from tinsmith.families.rope import Rope
 
 RotaryKey = tuple[Rope, int]
 Rotations = dict[RotaryKey, torch.Tensor]
-"""For each kind of RoPE in a model, float32 [T, head_dim]: each token's cosines, then its sines."""
+"""For each kind of RoPE in a model, float32 [T, rotary_dim]: each token's cosines, then its sines."""
 
 
 def rotary_key(attention: AttentionConfig) -> RotaryKey:
     """Layers with the same key share their rotation."""
-    return attention.rope, attention.head_dim
+    return attention.rope, attention.rotary_dim
 
 
 class Rotary:
     """A model's RoPE frequencies on a device. Called with a batch's positions, it gives all layers their rotations."""
 
     def __init__(self, arch: ModelDescription, device: torch.device) -> None:
-        keys = dict.fromkeys(rotary_key(layer.mixer) for layer in arch.layers)
+        keys = dict.fromkeys(rotary_key(attention) for attention in arch.attentions)
         self._frequencies = {
-            (rope, head_dim): torch.from_numpy(rope.frequencies(head_dim)).to(device) for rope, head_dim in keys
+            (rope, width): torch.from_numpy(rope.frequencies(width)).to(device) for rope, width in keys
         }
 
     def __call__(self, positions: torch.Tensor) -> Rotations:
         rotations = {}
-        for (rope, head_dim), frequencies in self._frequencies.items():
+        for (rope, width), frequencies in self._frequencies.items():
             angles = positions[:, None] * frequencies
             rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
             if rope.attention_factor != 1:
                 rotation *= rope.attention_factor
-            rotations[rope, head_dim] = rotation
+            rotations[rope, width] = rotation
         return rotations

@@ -42,7 +42,7 @@ class TensorShard:
     @property
     def kv_copies(self) -> int:
         """The most ranks that hold the same key-value head."""
-        return max(1, self.size // min(layer.mixer.num_kv_heads for layer in self.arch.layers))
+        return max(1, self.size // min(attention.num_kv_heads for attention in self.arch.attentions))
 
     @cached_property
     def vocabulary(self) -> slice:

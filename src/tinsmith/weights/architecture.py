@@ -5,9 +5,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tinsmith.errors import UserError
 from tinsmith.families import all_families, read_description
-from tinsmith.families.blocks import AttentionConfig, LayerConfig, MlpConfig
+from tinsmith.families.blocks import AttentionConfig, MlpConfig
 from tinsmith.families.description import ModelDescription
+from tinsmith.families.layer import LayerConfig
 from tinsmith.families.rope import Rope
 
 FAMILIES = {model_type: family.CLASS_PREFIX for model_type, family in all_families().items()}
@@ -48,9 +50,11 @@ class Architecture:
 def read_architecture(folder: Path) -> Architecture:
     """Read `config.json`, and refuse by name whatever Tinsmith would not compute exactly."""
     arch = read_description(folder)
-    attention = arch.layers[0].mixer
+    if arch.delta_nets:
+        raise UserError(f"The layers of a {arch.family} model differ; describe it with families.read_description.")
+    attention = arch.attentions[0]
     mlp = arch.layers[0].mlp
-    windows = tuple(layer.mixer.window for layer in arch.layers)
+    windows = tuple(each.window for each in arch.attentions)
     return Architecture(
         family=arch.family,
         vocab_size=arch.vocab_size,

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.families.config import read_json
-from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape
+from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape, TensorSpec
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
@@ -20,6 +20,8 @@ SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHT_FILES = "model*.safetensors"
 INDEX = "model.safetensors.index.json"
 COMPARED_ROWS = 4096
+DECODER = "model."
+NESTED_DECODER = "model.language_model."
 
 
 def is_folder(name: str) -> bool:
@@ -126,17 +128,51 @@ def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, np.nd
 
 
 def map_stored_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
-    """All the tensors of a Hugging Face folder, which must include `shapes`. Only the files' headers are read."""
+    """All the tensors of a Hugging Face folder, which must include `shapes`. Only the files' headers are read.
+
+    They go by the names of the tensor table, and so a tensor that it has in sections is there in those too.
+    """
+    sections = read_description(folder).sections
+    wanted = {*shapes, *sections, UNEMBEDDING}
     stored: dict[str, np.ndarray] = {}
     for file in _weight_files(folder):
-        require_known_dtypes(file, {*shapes, UNEMBEDDING})
-        stored |= map_safetensors(file)
+        require_known_dtypes(file, wanted | {nested_name(name) for name in wanted})
+        stored |= {table_name(name): tensor for name, tensor in map_safetensors(file).items()}
+    for name, parts in sections.items():
+        if name not in stored:
+            raise UserError(f"The weights in {folder} lack the tensor {name}.")
+        stored |= _cut_into_sections(folder, name, stored[name], parts)
     for name, shape in shapes.items():
         if name not in stored:
             raise UserError(f"The weights in {folder} lack the tensor {name}.")
         if stored[name].shape != shape:
             raise UserError(f"{name} in {folder} has the shape {stored[name].shape}, but config.json implies {shape}.")
     return stored
+
+
+def table_name(name: str) -> str:
+    """A stored tensor's name in the tensor table. A model with a vision tower nests its decoder one level deeper."""
+    if name.startswith(NESTED_DECODER):
+        return DECODER + name.removeprefix(NESTED_DECODER)
+    return name
+
+
+def nested_name(name: str) -> str:
+    """The way back: the name that a tensor of the table has in a model with a vision tower."""
+    if name.startswith(DECODER):
+        return NESTED_DECODER + name.removeprefix(DECODER)
+    return name
+
+
+def _cut_into_sections(
+    folder: Path, name: str, whole: np.ndarray, sections: Sequence[TensorSpec]
+) -> dict[str, np.ndarray]:
+    heights = [section.shape[0] for section in sections]
+    shape = (sum(heights), *sections[0].shape[1:])
+    if whole.shape != shape:
+        raise UserError(f"{name} in {folder} has the shape {whole.shape}, but config.json implies {shape}.")
+    views = np.split(whole, np.cumsum(heights)[:-1])
+    return {section.name: view for section, view in zip(sections, views, strict=True)}
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -119,4 +119,6 @@ class FsdpBuilder:
         config = self._config
         if self._device.type != "cuda" or config.enforce_eager or config.gradient_checkpointing:
             return []
+        if self.arch.delta_nets:  # The shapes of their tensors depend on a batch's lengths.
+            return []
         return capture_graphs(self._decoder, self._plan.activation_tokens // GRAPH_SHARE, config.max_lora_rank)

@@ -9,6 +9,8 @@ import torch
 from tinsmith.batching.packed import PackedBatch
 from tinsmith.kernels import refill, upload
 from tinsmith.kernels.attention import FixedPacking, Packing, packed_attention
+from tinsmith.kernels.delta_net import DeltaPacking, pack_for_delta_nets, packed_delta_net
+from tinsmith.kernels.delta_net_common import DeltaInputs
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
 from tinsmith.models.decoder import Decoder
 
@@ -35,8 +37,9 @@ def run_eagerly(
     inputs = upload(_inputs(batch), decoder.device)
     routing = Routing(runs, decoder.device)
     packing = Packing(batch.lengths, decoder.device)
+    delta_packing = pack_for_delta_nets(decoder.arch, batch.lengths, decoder.device)
     with torch.set_grad_enabled(backward):
-        hidden = _run_layers(decoder, inputs, routing, packing, recompute and backward)
+        hidden = _run_layers(decoder, inputs, routing, packing, recompute and backward, delta_packing)
     return Activations(hidden.detach(), hidden.backward)
 
 
@@ -101,10 +104,21 @@ def _inputs(batch: PackedBatch) -> np.ndarray:
 
 
 def _run_layers(
-    decoder: Decoder, inputs: torch.Tensor, routing: Routing, packing: Packing, recompute: bool
+    decoder: Decoder,
+    inputs: torch.Tensor,
+    routing: Routing,
+    packing: Packing,
+    recompute: bool,
+    delta_packing: DeltaPacking | None = None,
 ) -> torch.Tensor:
-    def attend(layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        return packed_attention(q, k, v, packing, decoder.arch.layers[layer].mixer.window)
+    arch = decoder.arch
+
+    def attend(index: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return packed_attention(q, k, v, packing, arch.attentions[index].window)
+
+    def recur(index: int, delta_inputs: DeltaInputs) -> torch.Tensor:
+        assert delta_packing is not None
+        return packed_delta_net(arch.delta_nets[index], delta_inputs, delta_packing)
 
     tokens, positions = inputs.unbind(1)
-    return decoder(tokens, positions, routing, attend, recompute)
+    return decoder(tokens, positions, routing, attend, recompute, recur)

@@ -1,4 +1,4 @@
-"""The JAX implementation of each block that `tinsmith.families.blocks` describes.
+"""The JAX implementation of each block that `tinsmith.families` describes.
 
 A block is made for one batch, outside the scan over the layers. Its weights come with each call, by local name.
 Activations are [rows, tokens, channels].
@@ -10,12 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tinsmith.backends.jax import attention, kv_cache
-from tinsmith.backends.jax.kv_cache import Cache
+from tinsmith.backends.jax import attention, delta_net, kv_cache
+from tinsmith.backends.jax.delta_net import DeltaInputs, StateRows
+from tinsmith.backends.jax.kv_cache import KV_ARRAYS, Cache
 from tinsmith.backends.jax.layout import Layout
-from tinsmith.backends.jax.operations import Adapt, lora_factors, product, rms_norm
+from tinsmith.backends.jax.operations import Adapt, lora_factors, product, rms_norm, unit_rms
 from tinsmith.backends.jax.stacking import Arrays
 from tinsmith.families.blocks import AttentionConfig, MlpConfig
+from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.tensors import FusedLinear
 
 
@@ -56,7 +58,7 @@ class Block:
         for linear in projection.linears:
             name = f"{linear.module}.weight"
             y = product(x, weights[name].astype(x.dtype))
-            factors = lora_factors(self._layout, weights, name, x, self._adapt)
+            factors = lora_factors(self._layout, weights, name, x, self._adapt) if projection.adapted else None
             if factors is not None:
                 y += product(*factors).reshape(y.shape)
             if projection.bias:
@@ -75,7 +77,7 @@ class Attention(Block):
         super().__init__(layout, adapt)
         self._config = config
         self._qkv, self._output = config.projections
-        angles = positions[..., None, None].astype(jnp.float32) * config.rope.frequencies(config.head_dim)
+        angles = positions[..., None, None].astype(jnp.float32) * config.rope.frequencies(config.rotary_dim)
         self._cos = jnp.cos(angles) * config.rope.attention_factor
         self._sin = jnp.sin(angles) * config.rope.attention_factor
 
@@ -94,42 +96,98 @@ class Attention(Block):
 
         The forward pass gives `None` for `saved`. The backward pass gives what was saved, and differentiates the call.
         """
-        qkv = self._queries_keys_values(weights, x)
+        qkv, gate = self._queries_keys_values(weights, x)
         starts, stops = attention.within_window(sequences.starts, sequences.stops, sequences.window)
         if saved is None:
             saved = attention.packed(self._layout, starts, *qkv)
         attended = attention.saved_outputs(self._layout, starts, stops, qkv, saved)
-        return self._project_output(weights, attended), saved
+        return self._project_output(weights, attended, gate), saved
 
     def paged(self, weights: Arrays, x: jax.Array, sequences: PagedSequences, cache: Cache) -> tuple[jax.Array, Cache]:
         """The output, and the cache with these tokens in it."""
-        q, k, v = self._queries_keys_values(weights, x)
-        cache = kv_cache.store(self._layout, cache, sequences.cells, [k, v])
-        keys, values = cache
+        (q, k, v), gate = self._queries_keys_values(weights, x)
+        keys, values = kv_cache.store(self._layout, cache[:KV_ARRAYS], sequences.cells, [k, v])
         attended = attention.paged(
             self._layout, q, keys, values, sequences.pages, sequences.positions, sequences.window
         )
-        return self._project_output(weights, attended), cache
+        return self._project_output(weights, attended, gate), [keys, values, *cache[KV_ARRAYS:]]
 
-    def _queries_keys_values(self, weights: Arrays, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each is [rows, tokens, heads, head_dim]."""
+    def _queries_keys_values(self, weights: Arrays, x: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
+        """Those three, and the gates if there are any. Each is [rows, tokens, heads, head_dim]."""
         config = self._config
         by_head = (*x.shape[:2], -1, config.head_dim)
         q, k, v = (y.reshape(by_head) for y in self._project(weights, self._qkv, x))
+        gate = None
+        if config.gated:
+            q, gate = jnp.split(q.reshape(*x.shape[:2], config.num_heads, -1), 2, axis=-1)
         if config.qk_norm:
             q_norm, k_norm = config.norms
             q = rms_norm(self._layout, q, weights[f"{q_norm.module}.weight"])
             k = rms_norm(self._layout, k, weights[f"{k_norm.module}.weight"])
         copies = self._layout.kv_heads // config.num_kv_heads
-        return self._rotate(q), self._rotate(k).repeat(copies, axis=2), v.repeat(copies, axis=2)
+        return (self._rotate(q), self._rotate(k).repeat(copies, axis=2), v.repeat(copies, axis=2)), gate
 
     def _rotate(self, x: jax.Array) -> jax.Array:
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+        pairs = self._config.rotary_dim // 2
+        first, second, unrotated = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
         halves = [first * self._cos - second * self._sin, second * self._cos + first * self._sin]
-        return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+        return jnp.concatenate([*halves, unrotated], axis=-1).astype(x.dtype)
 
-    def _project_output(self, weights: Arrays, attended: jax.Array) -> jax.Array:
+    def _project_output(self, weights: Arrays, attended: jax.Array, gate: jax.Array | None) -> jax.Array:
+        if gate is not None:
+            attended *= jax.nn.sigmoid(gate)
         (y,) = self._project(weights, self._output, attended.reshape(*attended.shape[:2], -1))
+        return y
+
+
+class DeltaNet(Block):
+    """A gated delta net, over packed rows in training and over cached states in sampling. It has no use for RoPE."""
+
+    saved_axes = ()
+
+    def __init__(self, layout: Layout, config: DeltaNetConfig, positions: jax.Array, adapt: Adapt) -> None:
+        super().__init__(layout, adapt)
+        self._config = config
+        self._qkv, self._gate, self._rates, self._output = config.projections
+        *self._filters, self._a_log, self._dt_bias = (weight.name for weight in config.head_weights)
+
+    @staticmethod
+    def split_counts(config: DeltaNetConfig) -> dict[str, int]:
+        """What tensor parallelism must divide."""
+        keys, _, _ = config.qkv_widths
+        return {"linear value heads": config.num_value_heads, "linear key channels": keys}
+
+    @staticmethod
+    def saved_width(config: DeltaNetConfig) -> int:
+        """Nothing is saved: the backward pass runs the recurrence again."""
+        return 0
+
+    def packed(self, weights: Arrays, x: jax.Array, sequences: PackedSequences, saved: Any) -> tuple[jax.Array, Any]:
+        filters, inputs = self._inputs(weights, x)
+        read = delta_net.packed(self._config, filters, inputs, sequences.starts, self._layout.sizes.tile)
+        return self._project_output(weights, x, read), ()
+
+    def paged(self, weights: Arrays, x: jax.Array, sequences: StateRows, cache: Cache) -> tuple[jax.Array, Cache]:
+        """The output, and the cache with these tokens in its states."""
+        filters, inputs = self._inputs(weights, x)
+        read, states = delta_net.cached(self._config, filters, inputs, sequences, cache[KV_ARRAYS:])
+        return self._project_output(weights, x, read), cache[:KV_ARRAYS] + self._layout.pin(states, attention.CACHE)
+
+    def _inputs(self, weights: Arrays, x: jax.Array) -> tuple[jax.Array, DeltaInputs]:
+        """The convolution's filters, and what each token gives."""
+        qkv = jnp.concatenate(self._project(weights, self._qkv, x), axis=-1)
+        a, b = (y.astype(jnp.float32) for y in self._project(weights, self._rates, x))
+        rate = jnp.exp(weights[self._a_log].astype(jnp.float32))
+        log_decay = -rate * jax.nn.softplus(a + weights[self._dt_bias].astype(jnp.float32))
+        filters = jnp.concatenate([weights[name] for name in self._filters])
+        return filters, DeltaInputs(qkv, log_decay, jax.nn.sigmoid(b))
+
+    def _project_output(self, weights: Arrays, x: jax.Array, read: jax.Array) -> jax.Array:
+        (norm,) = self._config.norms
+        (gate,) = self._project(weights, self._gate, x)
+        normed = unit_rms(self._layout, read) * weights[f"{norm.module}.weight"].astype(jnp.float32)
+        gated = normed.reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
+        (y,) = self._project(weights, self._output, gated.astype(x.dtype))
         return y
 
 
@@ -152,6 +210,6 @@ class Mlp(Block):
         return y
 
 
-MIXERS = {AttentionConfig: Attention}
+MIXERS: dict[type, Any] = {AttentionConfig: Attention, DeltaNetConfig: DeltaNet}
 MLPS = {MlpConfig: Mlp}
 """The blocks that this backend has, by the type of their config."""

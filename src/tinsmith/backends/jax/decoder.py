@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from tinsmith.backends.jax.blocks import MIXERS, MLPS, PackedSequences, PagedSequences
+from tinsmith.backends.jax.delta_net import StateRows
 from tinsmith.backends.jax.kv_cache import Cache
 from tinsmith.backends.jax.layout import Layout
 from tinsmith.backends.jax.operations import Adapt, float32_product, lora_factors, rms_norm
 from tinsmith.backends.jax.stacking import Arrays, stacking_of
-from tinsmith.families.blocks import LayerConfig
+from tinsmith.families.layer import LayerConfig
 from tinsmith.families.tensors import EMBEDDING, FINAL_NORM, UNEMBEDDING
 
 
@@ -31,7 +32,9 @@ class DecoderLayer:
         mixed, saved = self.mixer.packed(weights, normed, sequences, saved)
         return self._add_mlp(weights, x + mixed), saved
 
-    def paged(self, weights: Arrays, x: jax.Array, sequences: PagedSequences, cache: Cache) -> tuple[jax.Array, Cache]:
+    def paged(
+        self, weights: Arrays, x: jax.Array, sequences: PagedSequences | StateRows, cache: Cache
+    ) -> tuple[jax.Array, Cache]:
         """In sampling: the output, and the cache with these tokens in it."""
         normed = rms_norm(self._layout, x, weights[self._mixer_norm])
         mixed, cache = self.mixer.paged(weights, normed, sequences, cache)

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 
 from tinsmith.backends.jax import attention
 from tinsmith.backends.jax.adapters import SCALES, by_token
-from tinsmith.backends.jax.blocks import PagedSequences
+from tinsmith.backends.jax.blocks import DeltaNet, PagedSequences
 from tinsmith.backends.jax.decoder import embed, final_norm, logits, period_layers
-from tinsmith.backends.jax.kv_cache import NOWHERE, Cache, pages_per_layer
+from tinsmith.backends.jax.delta_net import StateRows
+from tinsmith.backends.jax.kv_cache import KV_ARRAYS, NOWHERE, Cache, pages_per_layer
 from tinsmith.backends.jax.layout import Layout, Traced, compiled
 from tinsmith.backends.jax.stacking import Arrays, stacking_of
+from tinsmith.backends.jax.state_cache import states_per_layer
 
 
 class Rows(NamedTuple):
@@ -27,6 +29,8 @@ class Rows(NamedTuple):
     """[rows]: the slot of each row's adapter."""
     sequence_slots: Traced
     """[rows]: the slot of each row's sequence in the running batch."""
+    states: Traced | None = None
+    """[rows, 2]: the recurrent state that each row goes on from, and the one that it ends in."""
 
 
 @compiled(donate=("cache",))
@@ -44,19 +48,29 @@ def advance(
     cells = jnp.take_along_axis(rows.pages, positions // page_size, axis=1) * page_size + positions % page_size
     layers = period_layers(layout, positions, by_token(outer[SCALES], rows.slots[:, None]))
 
+    def paged_sequences(cache_layer: jax.Array, window: jax.Array | None) -> PagedSequences:
+        first_page = cache_layer * pages_per_layer(layout, cache)
+        layer_cells = jnp.where(is_padding, NOWHERE, first_page * page_size + cells)
+        return PagedSequences(rows.positions, first_page + rows.pages, layer_cells, window)
+
+    def state_rows(cache_layer: jax.Array) -> StateRows:
+        sources, targets = (cache_layer * states_per_layer(layout, cache[KV_ARRAYS:]) + rows.states).T
+        return StateRows(rows.positions, sources, jnp.where(is_padding[:, 0], NOWHERE, targets))
+
     def run_period(carry: tuple[jax.Array, Cache], inputs: Any) -> tuple[tuple[jax.Array, Cache], None]:
         x, cache = carry
-        for layer, layer_weights, window, first_page in zip(layers, *inputs, strict=True):
-            layer_cells = jnp.where(is_padding, NOWHERE, first_page * page_size + cells)
-            sequences = PagedSequences(rows.positions, first_page + rows.pages, layer_cells, window)
-            x, cache = layer.paged(layer_weights, x, sequences, cache)
+        for layer, layer_weights, window, cache_layer in zip(layers, *inputs, strict=True):
+            if isinstance(layer.mixer, DeltaNet):
+                x, cache = layer.paged(layer_weights, x, state_rows(cache_layer), cache)
+            else:
+                x, cache = layer.paged(layer_weights, x, paged_sequences(cache_layer, window), cache)
             x = layout.pin(x)
         return (x, cache), None
 
-    first_pages = jnp.arange(layout.arch.num_layers) * pages_per_layer(layout, cache)
-    stacked_first_pages = [first_pages[index :: len(layers)] for index in range(len(layers))]
+    cache_layers = jnp.array([layout.arch.mixer_index(index) for index in range(layout.arch.num_layers)])
+    stacked_cache_layers = [cache_layers[index :: len(layers)] for index in range(len(layers))]
     x = layout.pin(embed(layout, outer, tokens))
-    (x, cache), _ = jax.lax.scan(run_period, (x, cache), (stacked, stacking.windows, stacked_first_pages))
+    (x, cache), _ = jax.lax.scan(run_period, (x, cache), (stacked, stacking.windows, stacked_cache_layers))
     return layout.pin(final_norm(layout, outer, x)), layout.pin(cache, attention.CACHE)
 
 

@@ -143,7 +143,7 @@ def _require_divides(key: str, size: int, counts: dict[str, int]) -> None:
 
 def _suits_kernels(device: jax.Device, arch: ModelDescription, dtype: np.dtype) -> bool:
     ampere_or_later = device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
-    heads_suit = all(layer.mixer.state.head_dim in KERNEL_HEAD_DIMS for layer in arch.layers)
+    heads_suit = all(attention.head_dim in KERNEL_HEAD_DIMS for attention in arch.attentions)
     return ampere_or_later and dtype == jnp.bfloat16 and heads_suit
 
 
@@ -168,6 +168,7 @@ def _row_tokens(arch: ModelDescription, dtype: np.dtype, budget: int) -> int:
     saved = sum(arch.hidden_size + MIXERS[type(layer.mixer)].saved_width(layer.mixer) for layer in arch.layers)
     # One layer at a time is recomputed, partly in float32, and its gradients are as large again.
     recomputed = 4 * max(layer.mlp.activation_width for layer in arch.layers) + 32 * arch.hidden_size
+    recomputed += 4 * max((delta_net.activation_width for delta_net in arch.delta_nets), default=0)
     tokens = budget // ((saved + recomputed) * dtype.itemsize)
     return max(1, power_of_two(tokens + 1) // 2)
 

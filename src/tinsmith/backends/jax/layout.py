@@ -78,7 +78,7 @@ class Layout:
     @functools.cached_property
     def kv_shape(self) -> tuple[int, int]:
         """The [kv_heads, head_dim] of one token's key or value. All layers share one array of each."""
-        states = [layer.mixer.state for layer in self.arch.layers]
+        states = [attention.state for attention in self.arch.attentions]
         shapes = {(math.lcm(state.num_kv_heads, self.mesh.shape[TP]), state.head_dim) for state in states}
         if len(shapes) > 1:
             raise UserError("The jax backend needs key-value heads of the same number and size in every layer.")

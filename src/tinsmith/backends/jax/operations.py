@@ -14,9 +14,17 @@ Adapt = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 def rms_norm(layout: Layout, x: jax.Array, weight: jax.Array) -> jax.Array:
+    """It scales by the weight plus the model's `norm_offset`."""
+    scale = weight.astype(jnp.float32)
+    if layout.arch.norm_offset:
+        scale += layout.arch.norm_offset
+    return (unit_rms(layout, x) * scale).astype(x.dtype)
+
+
+def unit_rms(layout: Layout, x: jax.Array) -> jax.Array:
+    """In float32, and without a weight."""
     wide = x.astype(jnp.float32)
-    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + layout.arch.norm_eps)
-    return (normed * weight.astype(jnp.float32)).astype(x.dtype)
+    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + layout.arch.norm_eps)
 
 
 def lora_factors(

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from tinsmith.backends.jax import decoding, drawing, kv_cache
+from tinsmith.backends.jax import decoding, drawing, kv_cache, state_cache
 from tinsmith.backends.jax.adapters import NO_SLOT, AdapterSlots
 from tinsmith.backends.jax.decoding import Rows
 from tinsmith.backends.jax.devices import room_for
 from tinsmith.backends.jax.drawing import Draws, Edits
-from tinsmith.backends.jax.kv_cache import NOWHERE, Cache
-from tinsmith.backends.jax.layout import Layout, power_of_two
+from tinsmith.backends.jax.kv_cache import KV_ARRAYS, NOWHERE, Cache
+from tinsmith.backends.jax.layout import TP, Layout, power_of_two
 from tinsmith.backends.jax.stacking import Arrays
 from tinsmith.backends.jax.tensors import AdapterTensors, ShardedTensors, zeros
 from tinsmith.protocol.sampling import PromptScores, TokenScores
@@ -31,9 +31,11 @@ from tinsmith.samplers.builtin.runner import (
     Scoring,
     common_window,
 )
+from tinsmith.samplers.builtin.sizing import room_for_states
 from tinsmith.weights.parameters import ModelSpec, at_one_scale, trainable_shapes
 
 PAGES_PER_COPY = 32
+STATES_PER_COPY = 8
 FEWEST_EDITED_LOGITS = 1024
 """Their number is padded to a power of two, and to at least this, so that few shapes are compiled."""
 
@@ -61,9 +63,12 @@ class JaxRunner:
         self._adapters: dict[int, tuple[ModelSpec, Arrays]] = {}
         self._adapter_slots = AdapterSlots(layout, layout.dtype, slots)
         self._cache: Cache = []
-        max_sequences = sizes.decode_sizes[-1]
+        room = room_for_states(
+            arch.narrowed(layout.mesh.shape[TP]), layout.dtype.itemsize, sizes.decode_sizes[-1], cache_bytes
+        )
+        max_sequences = room.max_sequences
         self._last_drawn = zeros(layout, (max_sequences,), np.dtype(np.int32))
-        affordable_pages = cache_bytes // kv_cache.page_bytes(layout)
+        affordable_pages = room.page_bytes // kv_cache.page_bytes(layout)
         usable_pages = max_sequences * (arch.context_length // sizes.page + 2)
         self.limits = Limits(
             pages=max(2, min(affordable_pages, usable_pages)),
@@ -74,6 +79,7 @@ class JaxRunner:
             context_length=arch.context_length,
             overlap=layout.platform != "cpu",
             window=common_window(arch),
+            states=room.states,
         )
 
     def publish(self, snapshot: int, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> int:
@@ -121,11 +127,21 @@ class JaxRunner:
         return scores
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        pairs = np.array([sources, targets], np.int32).T
-        for first in range(0, len(pairs), PAGES_PER_COPY):
-            source_pages, target_pages = _padded(pairs[first : first + PAGES_PER_COPY], PAGES_PER_COPY, -1).T
-            contents = kv_cache.read_pages(self._layout, self._cache, source_pages)
-            self._cache = kv_cache.write_pages(self._layout, self._cache, target_pages, contents)
+        pages = self._cache[:KV_ARRAYS]
+        for source_pages, target_pages in _in_batches(sources, targets, PAGES_PER_COPY):
+            contents = kv_cache.read_pages(self._layout, pages, source_pages)
+            pages = kv_cache.write_pages(self._layout, pages, target_pages, contents)
+        self._cache[:KV_ARRAYS] = pages
+
+    def copy_states(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        layout = self._layout
+        states = self._allocated_cache()[KV_ARRAYS:]
+        batches = _in_batches(sources, targets, STATES_PER_COPY)
+        for layer in np.arange(len(layout.arch.delta_nets), dtype=np.int32):
+            contents = [state_cache.read_states(layout, states, numbers, layer) for numbers, _ in batches]
+            for (_, numbers), content in zip(batches, contents, strict=True):
+                states = state_cache.write_states(layout, states, numbers, layer, content)
+        self._cache[KV_ARRAYS:] = states
 
     def decode(self, batch: DecodeBatch) -> Callable[[], DecodeOutput]:
         return self.decode_steered(batch)(())
@@ -142,6 +158,8 @@ class JaxRunner:
         rows.pages[:count, : batch.pages.shape[1]] = batch.pages
         rows.slots[:count] = np.repeat(adapter_slots, run_lengths)
         rows.sequence_slots[:count] = batch.slots
+        if rows.states is not None and batch.states is not None:
+            rows.states[:count] = batch.states[:, None]
         logits = decoding.output_layer(layout, weights, self._advance(weights, rows), rows.slots)
         return partial(self._draw, batch, logits, rows.sequence_slots)
 
@@ -196,6 +214,7 @@ class JaxRunner:
             pages=np.zeros((count, pages_per_sequence), np.int32),
             slots=np.full(count, NO_SLOT, np.int32),
             sequence_slots=np.full(count, NOWHERE, np.int32),
+            states=np.zeros((count, 2), np.int32) if self.limits.states else None,
         )
 
     def _prefill_rows(
@@ -209,12 +228,19 @@ class JaxRunner:
             rows.positions[row, :count] = chunk.start + tile.offset + np.arange(count)
             rows.pages[row, : len(chunk.pages)] = chunk.pages
             rows.slots[row] = adapter_slots[tile.chunk]
+            if rows.states is not None:
+                source = chunk.target_state if tile.offset else chunk.source_state
+                rows.states[row] = source, chunk.target_state
         return rows
 
-    def _advance(self, weights: Arrays, rows: Rows) -> jax.Array:
+    def _allocated_cache(self) -> Cache:
         if not self._cache:
             self._cache = kv_cache.allocate(self._layout, self.limits.pages)
-        hidden, self._cache = decoding.advance(self._layout, weights, self._cache, self._last_drawn, rows)
+            self._cache += state_cache.allocate(self._layout, self.limits.states)
+        return self._cache
+
+    def _advance(self, weights: Arrays, rows: Rows) -> jax.Array:
+        hidden, self._cache = decoding.advance(self._layout, weights, self._allocated_cache(), self._last_drawn, rows)
         return hidden
 
     def _size_for(self, count: int) -> int:
@@ -300,6 +326,12 @@ def _draws(size: int, keys: np.ndarray, temperature: np.ndarray, top_k: np.ndarr
         top_k=_padded(top_k.astype(np.int32), size),
         top_p=_padded(top_p.astype(np.float32), size),
     )
+
+
+def _in_batches(sources: Sequence[int], targets: Sequence[int], size: int) -> list[np.ndarray]:
+    """Each is [2, size]: some sources and their targets, padded with -1."""
+    pairs = np.array([sources, targets], np.int32).T
+    return [_padded(pairs[first : first + size], size, -1).T for first in range(0, len(pairs), size)]
 
 
 def _padded(array: np.ndarray, rows: int, filler: int = 0) -> np.ndarray:

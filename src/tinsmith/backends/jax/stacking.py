@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from tinsmith.backends.jax.layout import FSDP, TP, Axes, Layout
-from tinsmith.families.blocks import AttentionConfig, LayerConfig
+from tinsmith.families.blocks import AttentionConfig
 from tinsmith.families.description import ModelDescription
-from tinsmith.families.tensors import TensorSpec, lora_tensors
+from tinsmith.families.layer import LayerConfig
+from tinsmith.families.tensors import OUTPUTS, TensorSpec, lora_tensors
 
 Arrays = dict[str, Any]
 """By key: a tensor's `local_name`, or for a layer's tensor the `layer_key`."""
@@ -119,19 +120,14 @@ def _without_window(layer: LayerConfig) -> LayerConfig:
 
 
 def _stack_windows(layers: Sequence[LayerConfig]) -> np.ndarray | None:
-    windows = [layer.mixer.window for layer in layers]
+    windows = [layer.mixer.window for layer in layers if isinstance(layer.mixer, AttentionConfig)]
     if all(window is None for window in windows):
         return None
     return np.array([min(window or NO_WINDOW, NO_WINDOW) for window in windows], np.int32)
 
 
 def _mesh_axes(tensor: TensorSpec) -> Axes:
-    """A matrix that tensor parallelism splits one way is split by FSDP the other way. Norms and biases stay whole."""
-    dimensions = len(tensor.shape)
-    if tensor.split is None or dimensions < 2:
+    """A matrix that tensor parallelism splits one way is split by FSDP the other way. Other tensors stay whole."""
+    if tensor.split is None or len(tensor.shape) != 2:
         return ()
-    other_axes = [axis for axis in range(dimensions) if axis != tensor.split.axis]
-    axes: list[str | None] = [None] * dimensions
-    axes[tensor.split.axis] = TP
-    axes[other_axes[-1]] = FSDP
-    return tuple(axes)
+    return (TP, FSDP) if tensor.split.axis == OUTPUTS else (FSDP, TP)

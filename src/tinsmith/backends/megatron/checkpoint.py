@@ -59,6 +59,11 @@ def write_converted(source: Path, folder: Path) -> None:
         raise UserError(f"{source} is a Megatron checkpoint already.")
     arch = read_description(source)
     require_supported(arch)
+    if arch.delta_nets:
+        raise UserError(
+            f"A {arch.family} model cannot be converted, because its delta nets have no converted layout; "
+            "the megatron backend loads its Hugging Face folder as it is."
+        )
     shapes = stored_shapes(arch)
     stored = map_weights(source, shapes)
     state = _sharded_state(TensorShard(arch), {name: stored[name] for name in shapes})
@@ -126,7 +131,7 @@ def _chunks(shard: TensorShard, tensor: TensorSpec, fused: list[TensorSpec], val
 def _count_groups(arch: ModelDescription, tensor: TensorSpec) -> int:
     """megatron-core keeps each key-value head together with its queries. Other fused tensors are simply stacked."""
     if tensor.layer is not None and layer_parameter(tensor).startswith(LINEARS["qkv"]):
-        return arch.layers[tensor.layer].mixer.num_kv_heads
+        return arch.attentions[tensor.layer].num_kv_heads
     return 1
 
 

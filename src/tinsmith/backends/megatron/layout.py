@@ -41,6 +41,11 @@ def transformer_config(arch: ModelDescription, config: BackendConfig, dtype: tor
     """megatron-core's configuration of a model in a layout. What cannot work is refused with the numbers."""
     require_supported(arch)
     require_divisible(arch, config.tensor_parallel_size, "tensor_parallel_size")
+    if arch.delta_nets and config.context_parallel_size > 1:
+        raise UserError(
+            f"context_parallel_size is {config.context_parallel_size}, but the delta nets of a {arch.family} model "
+            "need each sequence whole on one rank; use tensor_parallel_size or pipeline_parallel_size."
+        )
     overrides = config.override_transformer_config
     if config.gradient_checkpointing is not None and "recompute_granularity" in overrides:
         raise UserError("Set either gradient_checkpointing or recompute_granularity, not both.")
@@ -79,8 +84,8 @@ def start_groups(config: TransformerConfig, device: torch.device) -> None:
 
 
 def _model_fields(arch: ModelDescription, config: BackendConfig, dtype: torch.dtype) -> dict[str, Any]:
-    """The first layer stands for all. Windows and RoPE are no fields here: each layer's modules have their own."""
-    mixer = arch.layers[0].mixer
+    """The first block of each kind stands for all. Windows and RoPE are no fields here: each layer has its own."""
+    mixer = arch.attentions[0]
     mlp = arch.layers[0].mlp
     return dict(
         num_layers=arch.num_layers,
@@ -92,6 +97,8 @@ def _model_fields(arch: ModelDescription, config: BackendConfig, dtype: torch.dt
         kv_channels=mixer.head_dim,
         normalization="RMSNorm",
         layernorm_epsilon=arch.norm_eps,
+        layernorm_zero_centered_gamma=bool(arch.norm_offset),
+        attention_output_gate=mixer.gated,
         qk_layernorm=mixer.qk_norm,
         add_bias_linear=mlp.bias,
         add_qkv_bias=mixer.qkv_bias,

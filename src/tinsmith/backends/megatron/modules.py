@@ -1,4 +1,4 @@
-"""The parts that plug into megatron-core's layer spec where TransformerEngine's would: LoRA and packed attention.
+"""The parts that plug into megatron-core's layer spec where TransformerEngine's would: LoRA and packed mixers.
 
 megatron-core's activations are [tokens, batch, width]. A packed micro-batch has a batch of 1, which the kernels drop.
 """
@@ -20,12 +20,16 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import nn
 
-from tinsmith.backends.megatron.names import LINEARS
-from tinsmith.families.blocks import AttentionConfig, LayerConfig
+from tinsmith.backends.megatron.names import DELTA_NET_LINEARS, LINEARS
+from tinsmith.families.blocks import AttentionConfig
+from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.description import ModelDescription
+from tinsmith.families.layer import LayerConfig, MixerConfig
 from tinsmith.kernels.attention import Packing, packed_attention
+from tinsmith.kernels.delta_net import DeltaPacking, packed_delta_net
+from tinsmith.kernels.delta_net_common import DeltaInputs
 from tinsmith.kernels.lora import lora_linear
-from tinsmith.kernels.pointwise import split_rotate, swiglu
+from tinsmith.kernels.pointwise import delta_rates, gated_norm, rms_norm, split_rotate, split_rotate_gated, swiglu
 from tinsmith.kernels.routing import Routing, Site
 from tinsmith.models.rotary import Rotations, rotary_key
 
@@ -35,9 +39,10 @@ class Packed:
     """A micro-batch as the layers see it. It travels through megatron-core as `packed_seq_params`."""
 
     packing: Packing
-    """Of all the tokens. The other two cover this context-parallel rank's."""
+    """Of all the tokens. The next two cover this context-parallel rank's."""
     routing: Routing
     rotations: Rotations
+    delta_packing: DeltaPacking | None = None
     qkv_format = "thd"
 
 
@@ -93,9 +98,11 @@ class Norm(nn.RMSNorm):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        self.offset = float(config.layernorm_zero_centered_gamma)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x.to(self.weight.dtype))  # The residual may be float32.
+        assert self.eps is not None
+        return rms_norm(x.to(self.weight.dtype), self.weight, self.eps, self.offset)  # The residual may be float32.
 
 
 class Attention(SelfAttention):
@@ -111,10 +118,54 @@ class Attention(SelfAttention):
     def get_query_key_value_tensors(self, x: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
         qkv, _bias = self.linear_qkv(x)
         rotation = self.linear_qkv.batch.rotations[rotary_key(self.block)]
-        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.block.qk_norm else ()
         kv_heads = self.num_query_groups_per_partition
-        q, k, v = split_rotate(qkv.squeeze(1), kv_heads, rotation, norms, self.config.layernorm_epsilon)
-        return q.unsqueeze(1), k.unsqueeze(1), v.unsqueeze(1)
+        eps = self.config.layernorm_epsilon
+        parts: tuple[torch.Tensor, ...]
+        if self.block.gated:  # megatron-core applies the gate, which comes fourth.
+            both = self.q_layernorm.weight, self.k_layernorm.weight
+            parts = split_rotate_gated(qkv.squeeze(1), kv_heads, rotation, both, eps, self.q_layernorm.offset)
+        else:
+            norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.block.qk_norm else ()
+            parts = split_rotate(qkv.squeeze(1), kv_heads, rotation, norms, eps)
+        return tuple(part.unsqueeze(1) for part in parts)
+
+
+class DeltaNet(nn.Module):
+    """A gated delta net in attention's place. Tensor parallelism gives each rank some of its heads."""
+
+    def __init__(self, config: TransformerConfig, block: DeltaNetConfig, **_: Any) -> None:
+        super().__init__()
+        ranks = config.tensor_model_parallel_size
+        self.block = block.narrowed(ranks)
+        self.eps = config.layernorm_epsilon
+        hidden = block.hidden_size
+        heads = self.block.num_value_heads
+        channels = sum(self.block.qkv_widths)
+        values = heads * block.value_dim
+
+        common = dict(config=config, init_method=config.init_method, has_bias=False)
+        self.linear_qkv = Column(hidden, ranks * channels, **common)
+        self.linear_gate = Column(hidden, ranks * values, **common)
+        self.linear_rates = Column(hidden, ranks * 2 * heads, **common)
+        self.linear_proj = Row(ranks * values, hidden, input_is_parallel=True, **common)
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
+
+        self.conv = parameter(channels, 1, block.conv_width)
+        self.a_log = parameter(heads)
+        self.dt_bias = parameter(heads)
+        self.norm = parameter(block.value_dim)
+
+    def forward(self, x: torch.Tensor, packed_seq_params: Packed, **_: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        packing = packed_seq_params.delta_packing
+        assert packing is not None
+        qkv, gate, rates = (
+            linear(x)[0].squeeze(1) for linear in (self.linear_qkv, self.linear_gate, self.linear_rates)
+        )
+        log_decay, beta = delta_rates(rates, self.a_log, self.dt_bias)
+        read = packed_delta_net(self.block, DeltaInputs(qkv, self.conv, log_decay, beta), packing)
+        return self.linear_proj(gated_norm(read, gate, self.norm, self.eps).unsqueeze(1))
 
 
 class CoreAttention(nn.Module):
@@ -182,7 +233,8 @@ class Layer(TransformerLayer):
     @cached_property
     def projections(self) -> dict[str, Column | Row]:
         """By the name of the `FusedLinear`."""
-        return {name: self.get_submodule(path) for name, path in LINEARS.items()}
+        paths = LINEARS | DELTA_NET_LINEARS if isinstance(self.self_attention, DeltaNet) else LINEARS
+        return {name: self.get_submodule(path) for name, path in paths.items()}
 
     def forward(self, *args: Any, packed_seq_params: Packed, **kwargs: Any) -> Any:
         # Recomputation comes through here again, so each module sees the right micro-batch then too.
@@ -203,8 +255,9 @@ def block_spec(arch: ModelDescription, layers: int, first_layer: int = 0) -> Tra
     return TransformerBlockSubmodules(specs, layer_norm=Norm)
 
 
-def _layer_spec(layer: LayerConfig) -> ModuleSpec:
-    mixer = layer.mixer
+def _mixer_spec(mixer: MixerConfig) -> ModuleSpec:
+    if isinstance(mixer, DeltaNetConfig):
+        return ModuleSpec(DeltaNet, {"block": mixer})
     head_norm = Norm if mixer.qk_norm else None
     attention = SelfAttentionSubmodules(
         linear_qkv=partial(Column, has_bias=mixer.qkv_bias),
@@ -213,13 +266,17 @@ def _layer_spec(layer: LayerConfig) -> ModuleSpec:
         q_layernorm=head_norm,
         k_layernorm=head_norm,
     )
+    return ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal, "block": mixer}, attention)
+
+
+def _layer_spec(layer: LayerConfig) -> ModuleSpec:
     mlp = MLPSubmodules(
         linear_fc1=partial(Column, has_bias=layer.mlp.bias),
         linear_fc2=partial(Row, has_bias=layer.mlp.bias),
     )
     submodules = TransformerLayerSubmodules(
         input_layernorm=Norm,
-        self_attention=ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal, "block": mixer}, attention),
+        self_attention=_mixer_spec(layer.mixer),
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=Norm,
         mlp=partial(Mlp.as_mlp_submodule, submodules=mlp),

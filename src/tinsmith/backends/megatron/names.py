@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from tinsmith.errors import UserError
 from tinsmith.families.blocks import AttentionConfig, MlpConfig
+from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import EMBEDDING, FINAL_NORM, UNEMBEDDING, VALUE_HEAD, TensorSpec
 
-BLOCKS = (AttentionConfig, MlpConfig)
+BLOCKS = (AttentionConfig, DeltaNetConfig, MlpConfig)
 """The blocks that this backend has."""
 
 OUTER_KEYS = {
@@ -26,6 +27,8 @@ LINEARS = {
     "down": "mlp.linear_fc2",
 }
 """The module of a megatron-core layer, by the name of the `FusedLinear`."""
+DELTA_NET_LINEARS = {"gate": "self_attention.linear_gate", "rates": "self_attention.linear_rates"}
+"""The further ones of a layer with a delta net."""
 
 LAYER_PARAMETERS = {
     "attention_norm": "input_layernorm.weight",
@@ -35,6 +38,12 @@ LAYER_PARAMETERS = {
     "attention.k_norm": "self_attention.k_layernorm.weight",
     "attention.output.weight": "self_attention.linear_proj.weight",
     "attention.output.bias": "self_attention.linear_proj.bias",
+    "attention.gate.weight": "self_attention.linear_gate.weight",
+    "attention.rates.weight": "self_attention.linear_rates.weight",
+    "attention.conv": "self_attention.conv",
+    "attention.a_log": "self_attention.a_log",
+    "attention.dt_bias": "self_attention.dt_bias",
+    "attention.norm": "self_attention.norm",
     "mlp_norm": "pre_mlp_layernorm.weight",
     "mlp.gate_up.weight": "mlp.linear_fc1.weight",
     "mlp.gate_up.bias": "mlp.linear_fc1.bias",
@@ -51,12 +60,14 @@ STORED_AS = {
 
 
 def require_supported(arch: ModelDescription) -> None:
-    """megatron-core has one set of sizes for all layers. So those may differ only in their window and their RoPE."""
+    """megatron-core has one set of sizes for all MLPs, and one for all attention. Only windows and RoPE may differ."""
     arch.require_blocks(BLOCKS, "megatron")
-    first = arch.layers[0]
+    attention = arch.attentions[0]
     for index, layer in enumerate(arch.layers):
-        mixer = replace(layer.mixer, window=first.mixer.window, rope=first.mixer.rope)
-        if replace(layer, mixer=mixer) != first:
+        differs = layer.mlp != arch.layers[0].mlp
+        if isinstance(layer.mixer, AttentionConfig):
+            differs |= replace(layer.mixer, window=attention.window, rope=attention.rope) != attention
+        if differs:
             raise UserError(
                 f"The megatron backend cannot run this {arch.family} model: layers 0 and {index} differ in shape."
             )

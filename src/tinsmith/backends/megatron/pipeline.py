@@ -21,6 +21,7 @@ from tinsmith.devices.collectives import sum_together
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels import upload
 from tinsmith.kernels.attention import Packing
+from tinsmith.kernels.delta_net import pack_for_delta_nets
 from tinsmith.kernels.routing import Routing, Run
 from tinsmith.losses import LOSSES, evaluate
 from tinsmith.models.scoring import OutputLayer, SplitOutputLayer, score_values
@@ -77,7 +78,9 @@ class PipelineRun:
         device = self.stage.device
         rows = self._own_rows(batch)
         rotations = self.stage.rotary(upload(batch.positions[rows], device))
-        packed = Packed(Packing(batch.lengths, device), Routing(self._runs(batch, rows), device), rotations)
+        routing = Routing(self._runs(batch, rows), device)
+        delta_packing = pack_for_delta_nets(self.stage.arch, batch.lengths, device)
+        packed = Packed(Packing(batch.lengths, device), routing, rotations, delta_packing)
         embedded = None
         if chunk.pre_process:
             embedded = chunk.embedding(upload(batch.tokens[None, rows], device), None)

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -145,6 +145,7 @@ class Admission:
             return []
         groups = sorted(chunks, key=lambda group: group.job.snapshot.handle)
         results = self._runner.prefill([chunks[group] for group in groups])
+        self._cache.finish_prefill()
         scored = []
         for group, scores in zip(groups, results, strict=True):
             self._cache.slide_window(self._started[group], group.cached)
@@ -209,9 +210,12 @@ class Admission:
                 break
             if group.ready:  # The prefix cache had all of it.
                 continue
+            chunk = self._next_chunk(group, budget)
+            if chunk is None:
+                continue
             base = group.job.snapshot.base
-            chunks[group] = self._next_chunk(group, budget)
-            budget -= len(chunks[group].tokens)
+            chunks[group] = chunk
+            budget -= len(chunk.tokens)
             if budget == 0:
                 break
         return chunks
@@ -239,20 +243,13 @@ class Admission:
         while (group := self._start_next(skipped=stocked)) is not None:
             yield group
 
-    def _next_chunk(self, group: SequenceGroup, budget: int) -> PrefillChunk:
-        reservation = self._started[group]
-        start = group.cached
-        end = min(len(group.tokens), start + budget)
-        group.cached = end
-        # Cached before it is computed, so that equal prompts which arrive together are computed once.
-        self._cache.cache_prefix(reservation, group.tokens[:end])
-        return PrefillChunk(
-            snapshot=group.job.snapshot.handle,
-            tokens=group.tokens[start:end],
-            start=start,
-            pages=self._cache.prefill_pages(reservation, end),
-            scoring=group.job.scoring_through(end),
-        )
+    def _next_chunk(self, group: SequenceGroup, budget: int) -> PrefillChunk | None:
+        end = min(len(group.tokens), group.cached + budget)
+        chunk = self._cache.plan_chunk(self._started[group], group.tokens, group.cached, end)
+        if chunk is None:
+            return None
+        group.cached += len(chunk.tokens)
+        return replace(chunk, scoring=group.job.scoring_through(group.cached))
 
     def _start_next(self, skipped: Container[str]) -> SequenceGroup | None:
         """Start the next group, if it fits. None overtakes one that does not, so a long prompt cannot starve."""

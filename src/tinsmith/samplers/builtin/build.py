@@ -11,6 +11,7 @@ from tinsmith.protocol.settings import BackendConfig
 from tinsmith.samplers.builtin.graphs import Graphs
 from tinsmith.samplers.builtin.runner import Limits, common_window
 from tinsmith.samplers.builtin.scheduler import Scheduler
+from tinsmith.samplers.builtin.sizing import room_for_states
 from tinsmith.samplers.builtin.torch_runner import TorchRunner
 
 PAGE_SIZE = 16
@@ -25,20 +26,22 @@ ADAPTER_BYTES_PER_CACHE_BYTE = 0.25
 
 
 def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_bytes: int) -> Scheduler:
-    """`folder` holds the tokenizer, and `cache_bytes` is the most that the KV cache may take."""
+    """`folder` holds the tokenizer, and `cache_bytes` is the most that pages and recurrent states may take."""
     arch = decoder.arch
     on_gpu = decoder.device.type == "cuda"
     default_max_sequences = GPU_MAX_SEQUENCES if on_gpu else CPU_MAX_SEQUENCES
     max_sequences = config.sample_max_num_sequences or default_max_sequences
+    room = room_for_states(arch, decoder.dtype.itemsize, max_sequences, cache_bytes)
     limits = Limits(
-        pages=_count_pages(decoder, max_sequences, cache_bytes),
+        pages=_count_pages(decoder, room.max_sequences, room.page_bytes),
         page_size=PAGE_SIZE,
-        max_sequences=max_sequences,
+        max_sequences=room.max_sequences,
         snapshots=config.max_lora_adapters or SNAPSHOTS,
         prefill_tokens=GPU_PREFILL_TOKENS if on_gpu else CPU_PREFILL_TOKENS,
         context_length=arch.context_length,
         overlap=on_gpu,
         window=common_window(arch),
+        states=room.states,
     )
     graphs = None
     if on_gpu and not config.enforce_eager:
@@ -57,8 +60,8 @@ def _least_in_replica(ranks: int, own: int) -> int:
 
 
 def _count_pages(decoder: Decoder, max_sequences: int, cache_bytes: int) -> int:
-    """How many pages the scheduler gets. A page holds every layer's state for `PAGE_SIZE` tokens."""
-    numbers_per_token = sum(layer.mixer.state.numbers_per_token for layer in decoder.arch.layers)
+    """How many pages the scheduler gets. A page holds all the keys and values of `PAGE_SIZE` tokens."""
+    numbers_per_token = sum(attention.state.numbers_per_token for attention in decoder.arch.attentions)
     page_bytes = PAGE_SIZE * numbers_per_token * decoder.dtype.itemsize
     affordable = cache_bytes // page_bytes - 1  # The runner keeps one page for itself.
     if affordable < 2:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinsmith.samplers.builtin.pages import PagePool
-from tinsmith.samplers.builtin.runner import Runner
+from tinsmith.samplers.builtin.runner import PrefillChunk, Runner
 
 UNREAD_PAGE = 0
 """Fills the entries of a page list that lie before the window. Any valid page number would do."""
@@ -100,13 +100,18 @@ class SequenceCache:
         pages = [UNREAD_PAGE] * first_held + prefix.pages + self._pool.take(missing)
         return Reservation(prefix.snapshot, length, pages, first_held)
 
-    def cache_prefix(self, reservation: Reservation, tokens: np.ndarray) -> None:
-        """Let `match_prefix` find the start of a context, which is filled by the next prefill at the latest."""
-        self._pool.remember(reservation.snapshot, tokens, reservation.pages, reservation.first_held)
+    def plan_chunk(self, reservation: Reservation, tokens: np.ndarray, start: int, end: int) -> PrefillChunk | None:
+        """The chunk of a context's `tokens` from `start` to at most `end`, which the next prefill must compute.
 
-    def prefill_pages(self, reservation: Reservation, end: int) -> np.ndarray:
-        """The `PrefillChunk.pages` of a chunk that ends before position `end`."""
-        return np.array(reservation.pages[: self._pool.pages_for(end)], np.int32)
+        `None` means that the context has to wait for the prefill after that one.
+        """
+        # Cached before it is computed, so that equal prompts which arrive together are computed once.
+        self._pool.remember(reservation.snapshot, tokens[:end], reservation.pages, reservation.first_held)
+        pages = np.array(reservation.pages[: self._pool.pages_for(end)], np.int32)
+        return PrefillChunk(reservation.snapshot, tokens[start:end], start, pages)
+
+    def finish_prefill(self) -> None:
+        """The planned chunks have been launched."""
 
     def slide_window(self, reservation: Reservation, position: int) -> None:
         """Release what no token from `position` on will read.
@@ -164,14 +169,21 @@ class SequenceCache:
         """The `DecodeBatch.pages` of a step of these slots."""
         return self._pages[slots, : self._page_counts[slots].max()]
 
+    def decode_states(self, slots: np.ndarray) -> np.ndarray | None:
+        """The `DecodeBatch.states` of a step of these slots."""
+        return None
+
     def release(self, reservation: Reservation) -> None:
         self._pool.release(reservation.pages[reservation.first_held :])
 
-    def release_slot(self, slot: int, snapshot: int, tokens: np.ndarray) -> None:
-        """Give up a slot's room. `tokens` are those computed in it, which `match_prefix` finds until it is reused."""
+    def release_slot(self, slot: int, snapshot: int, context: np.ndarray, position: int) -> None:
+        """Give up a slot's room. `match_prefix` finds what was computed in it, until that room is reused.
+
+        `context` is its prompt and the reply so far. Steps have been launched for all the positions before `position`.
+        """
         pages = self._pages[slot, : self._page_counts[slot]].tolist()
         first_held = int(self._first_held[slot])
-        self._pool.remember(snapshot, tokens, pages, first_held)
+        self._pool.remember(snapshot, context[:-1], pages, first_held)
         self._pool.release(pages[first_held:])
 
     def forget(self, snapshot: int | None = None) -> None:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from tinsmith.kernels import upload, uses_triton
+from tinsmith.kernels.delta_net import CachedDeltaNet
+from tinsmith.kernels.delta_net_common import StateCache, StateSpans
 from tinsmith.kernels.paged_attention import ReferenceAttention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
 from tinsmith.kernels.sampling import draw, top_logits
 from tinsmith.kernels.sampling_common import Draws, inverse_temperature
-from tinsmith.models.blocks import Attend
+from tinsmith.models.blocks import Attend, Recur
 from tinsmith.models.decoder import Decoder
 from tinsmith.protocol.sampling import TokenScores
 from tinsmith.samplers.builtin.graphs import Graphs
@@ -97,11 +99,20 @@ class DecodeSteps:
     that each size can be a CUDA graph. The cache must have a spare page after those of `limits`.
     """
 
-    def __init__(self, decoder: Decoder, cache: KVCache, limits: Limits, max_rank: int, graphs: Graphs | None) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        cache: KVCache,
+        limits: Limits,
+        max_rank: int,
+        graphs: Graphs | None,
+        states: StateCache | None = None,
+    ) -> None:
         device = decoder.device
         rows = bucket_of(limits.max_sequences)
         self._decoder = decoder
         self._cache = cache
+        self._states = states
         self._limits = limits
         self._max_rank = max_rank
         self._graphs = graphs
@@ -159,7 +170,11 @@ class DecodeSteps:
         else:
             page_starts = batch.pages.shape[1] * np.arange(rows)
             spans = Spans(batch.positions, np.ones(rows, np.int64), batch.pages.ravel(), page_starts)
-            logits = self._compute(rows, Routing(runs, self._decoder.device), ReferenceAttention(self._cache, spans))
+            recur = None
+            if self._states is not None and batch.states is not None:
+                recur = CachedDeltaNet(self._states, StateSpans(spans.starts, spans.counts, batch.states, batch.states))
+            attend = ReferenceAttention(self._cache, spans)
+            logits = self._compute(rows, Routing(runs, self._decoder.device), attend, recur)
         return logits
 
     def _report(self, batch: DecodeBatch, logits: Tensor | None) -> Callable[[], DecodeOutput]:
@@ -201,12 +216,12 @@ class DecodeSteps:
         routing_key = routing if routing.rank else None
         self._graphs.run((rows, routing_key), work)
 
-    def _compute(self, rows: int, routing: Routing, attend: Attend) -> Tensor:
+    def _compute(self, rows: int, routing: Routing, attend: Attend, recur: Recur | None = None) -> Tensor:
         """Run the model on the first `rows` of the inputs, and draw into the output buffers. Returns the logits."""
         inputs = {name: column[:rows] for name, column in self._inputs.columns.items()}
         slots = inputs["slots"].long()
         tokens = torch.where(inputs["tokens"] < 0, self._last_drawn[slots], inputs["tokens"])
-        hidden = self._decoder.hidden(tokens, inputs["positions"], routing, attend)
+        hidden = self._decoder.hidden(tokens, inputs["positions"], routing, attend, recur)
         logits = self._decoder.logits(hidden, routing)
         drawn, logprobs = draw(logits, Draws(inputs["keys"], inputs["temperature"], inputs["top_k"], inputs["top_p"]))
         self._last_drawn.index_copy_(0, slots, drawn)

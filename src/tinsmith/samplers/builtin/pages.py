@@ -3,12 +3,12 @@
 import hashlib
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 Key = tuple[int, bytes]
-"""A snapshot, and a digest of all tokens up to the end of a page."""
+"""A snapshot, and a digest of all the tokens of a prefix."""
 
 
 class PagePool:
@@ -80,9 +80,16 @@ class PagePool:
         """Cache those of a sequence's `pages` that `tokens` fill. The caller holds those from index `first_held` on."""
         filled = zip(self._keys(snapshot, tokens), pages, strict=False)
         for key, page in itertools.islice(filled, first_held, None):
-            if key not in self._page_of:
-                self._page_of[key] = page
-                self._key_of[page] = key
+            self.cache(key, page)
+
+    def look_up(self, key: Key) -> int | None:
+        return self._page_of.get(key)
+
+    def cache(self, key: Key, page: int) -> None:
+        """Let `look_up` find a held page, unless it has one for this key already."""
+        if key not in self._page_of:
+            self._page_of[key] = page
+            self._key_of[page] = key
 
     def forget(self, snapshot: int | None = None) -> None:
         """Empty the prefix cache of one snapshot, or of all."""
@@ -98,10 +105,17 @@ class PagePool:
 
     def _keys(self, snapshot: int, tokens: np.ndarray) -> Iterator[Key]:
         """The key of each page that `tokens` fill."""
-        # A cryptographic digest, as a collision would hand one user another's context.
-        digest = hashlib.sha256()
-        content = tokens.astype(np.int32, copy=False).tobytes()
-        page_bytes = 4 * self.page_size
-        for end in range(page_bytes, len(content) + 1, page_bytes):
-            digest.update(content[end - page_bytes : end])
-            yield snapshot, digest.digest()
+        return prefix_keys(snapshot, tokens, range(self.page_size, len(tokens) + 1, self.page_size))
+
+
+def prefix_keys(snapshot: int, tokens: np.ndarray, lengths: Iterable[int]) -> Iterator[Key]:
+    """The key of the prefix of each of these lengths, which ascend."""
+    # A cryptographic digest, as a collision would hand one user another's context.
+    digest = hashlib.sha256()
+    content = tokens.astype(np.int32, copy=False).tobytes()
+    start = 0
+    for length in lengths:
+        end = 4 * length
+        digest.update(content[start:end])
+        start = end
+        yield snapshot, digest.digest()

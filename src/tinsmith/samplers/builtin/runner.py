@@ -40,6 +40,8 @@ class Limits:
     The scheduler then gives a sequence's earlier pages to others. Their entries stay in its page list, so positions
     are looked up as before, but those pages may hold anything, NaN included. `None` keeps every page.
     """
+    states: int = 0
+    """How many recurrent states there is room for, numbered from 0. It is 0 unless the model has delta nets."""
 
     @property
     def max_tokens(self) -> int:
@@ -50,10 +52,10 @@ class Limits:
 def common_window(arch: ModelDescription) -> int | None:
     """A model's `Limits.window`: its largest window, if every layer has one. A page holds the keys of all layers."""
     windows = []
-    for layer in arch.layers:
-        if layer.mixer.state.window is None:
+    for attention in arch.attentions:
+        if attention.window is None:
             return None
-        windows.append(layer.mixer.state.window)
+        windows.append(attention.window)
     return max(windows)
 
 
@@ -80,6 +82,10 @@ class PrefillChunk:
     pages: np.ndarray
     """int32: the sequence's pages, from position 0 through the last of these tokens."""
     scoring: Scoring | None = None
+    source_state: int = 0
+    """The recurrent state before these tokens. At position 0 that is zero, whatever this one holds."""
+    target_state: int = 0
+    """Where to leave the recurrent state after them."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,8 @@ class DecodeBatch:
     top_p: np.ndarray
     top_k_logprobs: int
     """The most that any row wants."""
+    states: np.ndarray | None = None
+    """Each row's recurrent state, if the model has any, to be updated in place. At position 0 it counts as zero."""
 
 
 @dataclass(frozen=True)
@@ -157,10 +165,14 @@ class Runner(Protocol):
         """Cache the chunks, of which those of one snapshot are adjacent, and score those that ask for it.
 
         A chunk may read pages that another one fills, so each layer must store all its keys and values first.
+        No chunk's target state is another's source.
         """
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy the contents of each source page to its target page, in every layer."""
+
+    def copy_states(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """The same for recurrent states. Every source is read before any target is written."""
 
     def decode(self, batch: DecodeBatch) -> Callable[[], DecodeOutput]:
         """Launch a step, and return a function that waits for it. At most two steps are unread at any time."""

@@ -126,7 +126,7 @@ class RunningBatch:
         self.admission_ids[slot] = 0
         sequence.tokens = self._tokens[:generated, slot].copy()
         sequence.logprobs = self._logprobs[:generated, slot].copy()
-        self._cache.release_slot(slot, sequence.job.snapshot.handle, sequence.context[:-1])
+        self._cache.release_slot(slot, sequence.job.snapshot.handle, sequence.context, int(self._position[slot]))
         return sequence
 
     def unfinished(self) -> np.ndarray:
@@ -157,6 +157,7 @@ class RunningBatch:
             tokens=self._token[slots],
             positions=self._position[slots],
             pages=self._cache.decode_pages(slots),
+            states=self._cache.decode_states(slots),
             keys=mix(self._key[slots], self._position[slots]),
             temperature=self._temperature[slots],
             top_k=self._top_k[slots],

@@ -14,6 +14,7 @@ from tinsmith.samplers.base import Event
 from tinsmith.samplers.builtin.admission import Admission, SequenceGroup
 from tinsmith.samplers.builtin.cache import SequenceCache
 from tinsmith.samplers.builtin.compiling import CompileQueue, Least
+from tinsmith.samplers.builtin.hybrid_cache import HybridCache
 from tinsmith.samplers.builtin.jobs import Job, Snapshot, StopReason
 from tinsmith.samplers.builtin.runner import BASE, DecodeBatch, DecodeOutput, Runner, SteerableRunner
 from tinsmith.samplers.builtin.running import RunningBatch
@@ -49,7 +50,7 @@ class Scheduler:
         self._vocabulary = Vocabulary(folder)
         self._handles = itertools.count(BASE + 1)
         self._snapshots: dict[str | None, Snapshot] = {None: Snapshot(BASE, BASE)}
-        self._cache = SequenceCache(runner)
+        self._cache = HybridCache(runner) if self.limits.states else SequenceCache(runner)
         self._running = RunningBatch(self.limits, self._cache)
         self._admission = Admission(runner, self._cache, self._running)
         self._compiling = CompileQueue(folder, least)

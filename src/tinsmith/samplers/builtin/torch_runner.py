@@ -12,6 +12,8 @@ from tinsmith.devices.device import require_room
 from tinsmith.devices.offload import DeviceCache
 from tinsmith.errors import UserError
 from tinsmith.kernels import upload
+from tinsmith.kernels.delta_net import CachedDeltaNet
+from tinsmith.kernels.delta_net_common import StateCache, StateSpans
 from tinsmith.kernels.paged_attention import prefill_attention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.routing import SMALL_BATCH, Routing, Run
@@ -36,7 +38,7 @@ class Weights:
 
 
 class TorchRunner:
-    """A `Runner` on the torch decoder. It holds the KV cache's memory and the published snapshots.
+    """A `Runner` on the torch decoder. It holds the KV cache, any recurrent states, and the published snapshots.
 
     A LoRA snapshot is an adapter on the shared base weights. At most `limits.snapshots` of them stay on the device,
     and idle ones are offloaded beyond `adapter_bytes` too. A full-weight snapshot is a decoder of its own.
@@ -52,11 +54,14 @@ class TorchRunner:
     ) -> None:
         self.limits = limits
         self._decoder = decoder
-        # The page after the scheduler's is a spare, for rows of padding to write to.
+        # The page and the state after the scheduler's are spares, for rows of padding to write to.
         self._cache = KVCache(decoder.arch, limits.pages + 1, limits.page_size, decoder.device, decoder.dtype)
+        self._states: StateCache | None = None
+        if limits.states:
+            self._states = StateCache(decoder.arch, limits.states + 1, decoder.device, decoder.dtype)
         self._max_rank = max_rank
         self._graphs = graphs
-        self._weights = {BASE: Weights(decoder, DecodeSteps(decoder, self._cache, limits, max_rank, graphs))}
+        self._weights = {BASE: self._with_steps(decoder, graphs)}
         self._spare: Weights | None = None
         """The last full snapshot that was dropped. The next one overwrites it, and so inherits its graphs."""
         self._adapters: dict[int, Adapter] = {}
@@ -69,7 +74,7 @@ class TorchRunner:
         adapter = Adapter(decoder.arch, ModelSpec(rank=1), decoder.device, decoder.dtype)
         for rows in (SMALL_BATCH, SMALL_BATCH + 1):
             spare_pages = np.full(rows, self.limits.pages, np.int32)
-            chunk = PrefillChunk(BASE, np.zeros(rows, np.int32), 0, spare_pages)
+            chunk = PrefillChunk(BASE, np.zeros(rows, np.int32), 0, spare_pages, target_state=self.limits.states)
             self._forward([chunk], [(adapter, rows)])
 
     def publish(self, snapshot: int, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> int:
@@ -112,6 +117,10 @@ class TorchRunner:
         source_pages, target_pages = upload(np.array([sources, targets], np.int64), self._decoder.device)
         self._cache.copy_pages(source_pages, target_pages)
 
+    def copy_states(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        assert self._states is not None
+        self._states.copy_states(*upload(np.array([sources, targets], np.int64), self._decoder.device))
+
     def decode(self, batch: DecodeBatch) -> Callable[[], DecodeOutput]:
         first_snapshot, _ = batch.runs[0]
         return self._weights_of(first_snapshot).steps.launch(batch, self._route(batch.runs))
@@ -122,6 +131,8 @@ class TorchRunner:
 
     def sleep(self) -> None:
         self._cache.free()
+        if self._states is not None:
+            self._states.free()
 
     def _weights_of(self, snapshot: int) -> Weights:
         """A full-weight snapshot's own, and for any other the base model's."""
@@ -134,6 +145,8 @@ class TorchRunner:
         if self._spare is None:
             needed_bytes = count_weights(base.arch) * base.dtype.itemsize
             self._cache.allocate()  # A sleeping cache's memory is not free to take.
+            if self._states is not None:
+                self._states.allocate()
         # Replicas drop a snapshot at different times, so only some may have a spare. All must agree on a refusal.
         require_room(
             needed_bytes,
@@ -145,7 +158,10 @@ class TorchRunner:
             return self._spare
         decoder = allocate(make_decoder(base.shard, base.device, base.dtype))
         graphs = self._graphs.sibling() if self._graphs else None
-        return Weights(decoder, DecodeSteps(decoder, self._cache, self.limits, self._max_rank, graphs))
+        return self._with_steps(decoder, graphs)
+
+    def _with_steps(self, decoder: Decoder, graphs: Graphs | None) -> Weights:
+        return Weights(decoder, DecodeSteps(decoder, self._cache, self.limits, self._max_rank, graphs, self._states))
 
     def _forward(self, chunks: Sequence[PrefillChunk], runs: Sequence[Run]) -> torch.Tensor:
         """Cache the chunks, and return the final hidden state of each of their tokens."""
@@ -160,7 +176,11 @@ class TorchRunner:
         packed_tokens = np.concatenate([chunk.tokens for chunk in chunks])
         tokens, positions = upload(np.stack([packed_tokens, spans.positions]), device)
         decoder = self._weights_of(chunks[0].snapshot).decoder
-        return decoder.hidden(tokens, positions, Routing(runs, device), prefill_attention(self._cache, spans))
+        recur = None
+        if self._states is not None:
+            sources, targets = np.array([(chunk.source_state, chunk.target_state) for chunk in chunks]).T
+            recur = CachedDeltaNet(self._states, StateSpans(spans.starts, spans.counts, sources, targets))
+        return decoder.hidden(tokens, positions, Routing(runs, device), prefill_attention(self._cache, spans), recur)
 
     def _route(self, runs: Sequence[tuple[int, int]]) -> list[Run]:
         """Turn (snapshot, rows) into (adapter, rows), and bring those adapters to the device."""

@@ -1,0 +1,72 @@
+"""A delta net's inputs, the memory of its recurrent states in sampling, and which of those a batch reads and writes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tinsmith.families.description import ModelDescription
+
+
+class DeltaInputs(NamedTuple):
+    """What one delta net has worked out for each token by itself."""
+
+    qkv: Tensor
+    """[tokens, channels], before the convolution."""
+    filters: Tensor
+    """[channels, 1, conv_width]. The last entry multiplies the token itself."""
+    log_decay: Tensor
+    """float32 [tokens, value heads]"""
+    beta: Tensor
+    """[tokens, value heads]: the fraction by which the memory is corrected."""
+
+
+class StateCache:
+    """Room for `count` recurrent states, each with a part in every delta net. It is allocated when first used."""
+
+    def __init__(self, arch: ModelDescription, count: int, device: torch.device, dtype: torch.dtype) -> None:
+        if len(set(arch.delta_nets)) != 1:
+            raise ValueError("The state cache needs delta nets of the same sizes in every layer.")
+        self.config = arch.delta_nets[0]
+        self.device = device
+        self.dtype = dtype
+        self._outer_shape = (len(arch.delta_nets), count)
+        self._tensors: tuple[Tensor, Tensor] | None = None
+
+    def allocate(self) -> tuple[Tensor, Tensor]:
+        """The memories and the convolutions' inputs, each as [delta nets, states, ...]."""
+        if self._tensors is None:
+            # Left unwritten, so that on a CPU only the states in use are committed.
+            state = self.config.state
+            memory = torch.empty(self._outer_shape + state.memory_shape, dtype=torch.float32, device=self.device)
+            conv_inputs = torch.empty(self._outer_shape + state.conv_shape, dtype=self.dtype, device=self.device)
+            self._tensors = memory, conv_inputs
+        return self._tensors
+
+    def free(self) -> None:
+        self._tensors = None
+
+    def layer(self, index: int) -> tuple[Tensor, Tensor]:
+        memory, conv_inputs = self.allocate()
+        return memory[index], conv_inputs[index]
+
+    def copy_states(self, sources: Tensor, targets: Tensor) -> None:
+        """A layer at a time, since all the sources are read before any target is written."""
+        for tensor in self.allocate():
+            for layer in tensor:
+                layer.index_copy_(0, targets, layer.index_select(0, sources))
+
+
+@dataclass(frozen=True)
+class StateSpans:
+    """Sequence i has `counts[i]` consecutive rows from position `starts[i]`. They lead from one state to another.
+
+    At position 0 the state is zero, whatever the source holds.
+    """
+
+    starts: np.ndarray
+    counts: np.ndarray
+    sources: np.ndarray
+    targets: np.ndarray

@@ -1,0 +1,44 @@
+"""Dividing the sampler's memory between KV pages and recurrent states."""
+
+import math
+from dataclasses import dataclass
+
+from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
+from tinsmith.samplers.builtin.hybrid_cache import FEWEST_STATES
+
+STATE_SHARE = 0.7
+"""The most that recurrent states take. One is as large as the keys and values of about 1,500 tokens in Qwen3.5."""
+RUNNING_SHARE = 0.875
+"""Of the states, how many the running batch may hold. The others are left for prefills and saved prefixes."""
+
+
+@dataclass(frozen=True)
+class StateRoom:
+    """How many recurrent states the scheduler gets, and what follows from that."""
+
+    states: int
+    max_sequences: int
+    page_bytes: int
+    """What is left for the KV pages."""
+
+
+def state_bytes(arch: ModelDescription, itemsize: int) -> int:
+    """The size of one sequence's recurrent state, over all layers. `itemsize` is that of the model's number type."""
+    states = [delta_net.state for delta_net in arch.delta_nets]
+    float32_numbers = sum(math.prod(state.memory_shape) for state in states)
+    return 4 * float32_numbers + itemsize * sum(math.prod(state.conv_shape) for state in states)
+
+
+def room_for_states(arch: ModelDescription, itemsize: int, max_sequences: int, cache_bytes: int) -> StateRoom:
+    """`arch` is one device's part of the model. The runner keeps one more state for itself."""
+    if not arch.delta_nets:
+        return StateRoom(0, max_sequences, cache_bytes)
+    each = state_bytes(arch, itemsize)
+    affordable = int(cache_bytes * STATE_SHARE) // each - 1
+    if affordable < FEWEST_STATES:
+        needed = math.ceil((FEWEST_STATES + 1) * each / STATE_SHARE)
+        raise UserError(f"The sampler's cache needs at least {needed} bytes, and only {cache_bytes} are free.")
+    # Each sequence may have a saved prompt and a saved reply beside its own state.
+    states = min(affordable, 3 * max_sequences + FEWEST_STATES)
+    return StateRoom(states, min(max_sequences, int(states * RUNNING_SHARE)), cache_bytes - (states + 1) * each)
