@@ -128,3 +128,5 @@ class WorkerSettings:
     """The GPUs of its ranks, counted among those that the server sees. Without any, it takes the first ones."""
     device_shares: Mapping[int, DeviceShare] = field(default_factory=dict, hash=False)
     """By local rank, its part of each device that the workers of other base models use too."""
+    random_weights: bool = False
+    """Whether to draw the base model's weights, and read only its config and tokenizer."""

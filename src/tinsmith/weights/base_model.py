@@ -14,6 +14,7 @@ from tinsmith.families import read_description
 from tinsmith.families.config import read_json
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape, TensorSpec
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
+from tinsmith.weights.random_model import is_random, random_model, random_tensors
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -44,6 +45,16 @@ def fetch_model(name: str, *, weights: bool = True, revision: str | None = None)
     read_description(snapshot)
     patterns = [*SMALL_FILES, WEIGHT_FILES] if weights else SMALL_FILES
     return _download(name, patterns, snapshot.name)  # That is its commit; a branch may have moved meanwhile.
+
+
+def fetch_served_model(name: str, revision: str | None, random_weights: bool) -> Path:
+    """The folder that a server reads. With `random_weights`, no weights are needed or downloaded."""
+    if not random_weights:
+        return fetch_model(name, revision=revision)
+    source = fetch_model(name, weights=False, revision=revision)
+    if is_converted(source):
+        raise UserError(f"{name} is a Megatron checkpoint; give --random-weights the Hugging Face model.")
+    return random_model(source, SMALL_FILES)
 
 
 def cached_commit(name: str) -> str | None:
@@ -121,6 +132,9 @@ def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, np.nd
     """The named tensors of a Hugging Face folder, sharded or not, as memory maps in their stored type."""
     if is_converted(folder):
         return ConvertedWeights(folder, shapes)
+    if is_random(folder):
+        drawn = random_tensors(read_description(folder))
+        return {name: drawn[name] for name in shapes}
     stored = map_stored_weights(folder, shapes)
     if EMBEDDING in shapes and UNEMBEDDING in stored and read_description(folder).tied_embeddings:
         _require_tied(folder, stored[EMBEDDING], stored[UNEMBEDDING])

@@ -16,6 +16,7 @@ from tinsmith.families.tensors import Shape
 from tinsmith.weights.base_model import is_folder, map_stored_weights
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
 from tinsmith.weights.parameters import stored_shapes
+from tinsmith.weights.random_model import MARKER, is_random
 
 RUNS_PER_TENSOR = 4
 RUN_LENGTH = 1024
@@ -97,6 +98,9 @@ def fingerprint(folder: Path) -> str:
     arch = read_description(folder)
     settings = json.loads(json.dumps(arch.stored_settings()), parse_int=float)  # A config may say 10000 or 10000.0.
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
+    if is_random(folder):
+        digest.update(MARKER.encode())
+        return digest.hexdigest()
     for values in _sampled_values(folder, stored_shapes(arch)):
         digest.update(values.astype("<f4").tobytes())
     return digest.hexdigest()

@@ -20,7 +20,7 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Failed, OutOfMemory
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.protocol.training import Segment
-from tinsmith.weights.base_model import fetch_model
+from tinsmith.weights.base_model import fetch_served_model
 
 OUT_OF_MEMORY = ("MemoryError", "out of memory", "RESOURCE_EXHAUSTED", "can't allocate memory")
 """How Python, torch and JAX say it."""
@@ -72,8 +72,8 @@ def fetch_base_model(settings: WorkerSettings) -> Path:
     """This rank's folder of the very model that the server started with."""
     identity = settings.base_identity
     if identity is None:
-        return fetch_model(settings.base_model)
-    folder = fetch_model(settings.base_model, revision=identity.commit)
+        return fetch_served_model(settings.base_model, None, settings.random_weights)
+    folder = fetch_served_model(settings.base_model, identity.commit, settings.random_weights)
     identity.require_in(folder)
     return folder
 

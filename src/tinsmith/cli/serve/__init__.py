@@ -97,6 +97,9 @@ def command(
     config: Annotated[
         Path | None, Option(metavar="FILE", help="A TOML file of base models, each with its own devices and layout.")
     ] = None,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Draw the weights from the config alone, to measure speed and memory.")
+    ] = False,
 ) -> None:
     """Serve base models to clients of the Tinker SDK."""
     started = time.monotonic()
@@ -123,6 +126,7 @@ def command(
         "external_inference_url": external_inference_url,
         "vllm_python": vllm_python,
         "vllm_args": vllm_args,
+        "random_weights": random_weights,
     }
     bases = choose_base_models(base_model or (), config, flags)
     client_flags = parse_client_flags(client_config)
@@ -172,11 +176,14 @@ def _log_to_terminal() -> None:
 
 
 def _welcome(engine: "Engine", url: str, has_keys: bool, started: float) -> None:
+    from tinsmith.weights.random_model import is_random
+
     key = "<a key from tinsmith keys create>" if has_keys else "tml-local"
     served = []
     for runtime in engine.bases:
         assert runtime.worker.capabilities
-        served.append(f"{runtime.name} on {runtime.worker.capabilities.device}")
+        warning = " WITH RANDOM WEIGHTS" if is_random(runtime.folder) else ""
+        served.append(f"{runtime.name}{warning} on {runtime.worker.capabilities.device}")
     print(
         f"\nServing {', and '.join(served)}, after {time.monotonic() - started:.0f} s: {url}\n\n"
         f"For a client:\n\n  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY={key}\n",

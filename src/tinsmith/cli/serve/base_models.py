@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
 from tinsmith.backends import BackendName
 from tinsmith.engine.settings import BaseSettings
@@ -37,12 +37,22 @@ class Table(BaseModel):
     vllm_args: str | None = None
     devices: Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(min_length=1)] | None = None
     memory_share: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] = 1
+    random_weights: StrictBool = False
 
     def settings(self) -> BaseSettings:
         urls = self.external_inference_url or ()
         vllm = VllmSettings.from_flags(self.sampler, urls, self.vllm_python, self.vllm_args)
-        devices = tuple(self.devices or ())
-        worker = WorkerSettings(self.source, self.backend, self.backend_config, self.dtype, vllm=vllm, devices=devices)
+        if vllm and self.random_weights:
+            raise UserError("vLLM would not have the same --random-weights; use the built-in sampler.")
+        worker = WorkerSettings(
+            self.source,
+            self.backend,
+            self.backend_config,
+            self.dtype,
+            vllm=vllm,
+            devices=tuple(self.devices or ()),
+            random_weights=self.random_weights,
+        )
         return BaseSettings(worker, self._own_name(), self.revision, self.memory_share)
 
     def _own_name(self) -> str | None:

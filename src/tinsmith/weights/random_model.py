@@ -1,0 +1,69 @@
+"""A base model of random weights, made from a config alone, for benchmarks and capacity planning.
+
+Its folder has the real model's config and tokenizer, and a marker in place of the weights. Every process that reads it
+gets the same values, so trainer, sampler and a restarted worker agree.
+"""
+
+import contextlib
+import os
+import zlib
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import xxhash
+from numpy.lib.stride_tricks import as_strided
+
+from tinsmith.families.description import ModelDescription
+from tinsmith.families.tensors import TensorSpec
+
+MARKER = "random-weights-1"
+"""An empty file. Its number is the version of the values, which a checkpoint's fingerprint depends on."""
+DEVIATION = 0.02
+ROW_STEP = 37
+"""Each row of a matrix starts this many numbers after the one before, in one stream of random numbers."""
+START_RANGE = 1 << 20
+
+
+def is_random(folder: Path) -> bool:
+    return (folder / MARKER).exists()
+
+
+def random_model(source: Path, patterns: list[str]) -> Path:
+    """The folder of a random model like `source`, with links to those of its files that match the `patterns`."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    # The last part keeps its name, which for a hub model is the commit.
+    folder = caches / "tinsmith" / "random-weights" / xxhash.xxh3_64_hexdigest(bytes(source)) / source.name
+    folder.mkdir(parents=True, exist_ok=True)
+    for pattern in patterns:
+        for path in source.glob(pattern):
+            with contextlib.suppress(FileExistsError):  # From an earlier start, or from another rank.
+                (folder / path.name).symlink_to(path)
+    (folder / MARKER).touch()
+    return folder
+
+
+def random_tensors(arch: ModelDescription) -> dict[str, np.ndarray]:
+    """Every tensor of the table. A matrix is a view whose rows overlap, so the largest model takes a few megabytes."""
+    longest = max(ROW_STEP * tensor.shape[0] + tensor.shape[-1] for tensor in arch.tensors.values())
+    numbers = np.random.default_rng(0).standard_normal(START_RANGE + longest, np.float32)
+    stream = (numbers * DEVIATION).astype(ml_dtypes.bfloat16)
+    tensors = {}
+    for name, tensor in arch.tensors.items():
+        if len(tensor.shape) == 1:
+            tensors[name] = np.full(tensor.shape, _neutral_value(arch, tensor), stream.dtype)
+        else:
+            start = zlib.crc32(name.encode()) % START_RANGE
+            steps = [ROW_STEP] + [1] * (len(tensor.shape) - 1)
+            tensors[name] = as_strided(stream[start:], tensor.shape, [step * stream.itemsize for step in steps])
+    return tensors
+
+
+def _neutral_value(arch: ModelDescription, vector: TensorSpec) -> float:
+    """The weight with which a norm scales by 1, and 0 for a bias or a rate."""
+    if not vector.name.endswith(".weight"):
+        return 0.0
+    plain_norms = {f"{norm.module}.weight" for delta_net in arch.delta_nets for norm in delta_net.norms}
+    if vector.local_name in plain_norms:
+        return 1.0
+    return 1.0 - arch.norm_offset
