@@ -12,7 +12,7 @@ from tinsmith.kernels.paged_attention import ReferenceAttention, prefill_attenti
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 
 PAGE, LAYER = 16, 1
-SHAPES = [(4, 2, 128), (3, 1, 24)]
+SHAPES = [(4, 2, 128), (3, 1, 24), (2, 1, 256)]
 SHAPES_AND_WINDOWS = [*((shape, None) for shape in SHAPES), (SHAPES[0], 40), (SHAPES[1], 1), (SHAPES[1], 100)]
 
 
@@ -31,7 +31,7 @@ class Case:
         pages = 1 + np.random.default_rng(0).permutation(page_counts.sum()).astype(np.int32)  # Page 0 stays NaN.
         self.spans = Spans(np.array(starts), np.array(counts), pages, np.cumsum(page_counts) - page_counts)
         mixers = [SimpleNamespace(state=KVState(kv_heads, dim, each)) for each in (None, window)]
-        arch = SimpleNamespace(layers=[SimpleNamespace(mixer=mixer) for mixer in mixers])
+        arch = SimpleNamespace(attentions=mixers)
         self.cache = KVCache(arch, 1 + len(pages), PAGE, device, dtype)
         self.cache.allocate().fill_(torch.nan)
 

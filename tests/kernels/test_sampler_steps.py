@@ -31,10 +31,14 @@ def count_adapters():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("variant", "options"), [("qwen3", {}), ("mistral", dict(sliding_window=5))])
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [("qwen3", {}), ("mistral", dict(sliding_window=5)), ("qwen3.5", dict(full_attention_interval=2))],
+)
 def test_padded_and_replayed_steps_match_one_pass(device, variant, options, monkeypatch):
     on_gpu = device.type == "cuda"
-    folder = tiny_model(variant, **options) if on_gpu else tiny_model(variant, num_hidden_layers=1, **options)
+    layers = 4 if on_gpu else options.get("full_attention_interval", 1)
+    folder = tiny_model(variant, num_hidden_layers=layers, **options)
     decoder = load_decoder(folder, read_description(folder), device, torch.float32)
     sampler, adapters = make_sampler(
         decoder, Graphs(device) if on_gpu else Replays(), max_sequences=12 if on_gpu else 7, overlap=True

@@ -67,7 +67,7 @@ def heads_for(lengths, heads, kv_heads, dim):
     return torch.randn(sum(lengths), heads + 2 * kv_heads, dim), [heads, kv_heads, kv_heads]
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 1, 128), (3, 3, 32)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 1, 128), (3, 3, 32), (1, 1, 256)])
 def test_attention(check, device, heads, kv_heads, dim):
     lengths = np.array([1, 131, 7] + [128, 700, 257] * (device.type == "cuda"))
     qkv, split = heads_for(lengths, heads, kv_heads, dim)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from tests.support.models import tiny_model
+from tinsmith.kernels.delta_net import pack_for_delta_nets, packed_delta_net
 from tinsmith.kernels.routing import Routing
 from tinsmith.models.adapter import Adapter
 from tinsmith.protocol.sampling import PromptScoring, SampleJob, SampleProgress
@@ -25,6 +26,7 @@ def random_adapter(arch, rank):
 
 def make_sampler(decoder, graphs=None, adapter_bytes=2**40, **limits):
     """A sampler with the snapshots "a" to "d", and their adapters."""
+    limits |= dict(states=40 if decoder.arch.delta_nets else 0)
     runner = TorchRunner(
         decoder, Limits(**LIMITS | limits, window=common_window(decoder.arch)), 64, graphs, adapter_bytes
     )
@@ -64,14 +66,18 @@ def finish(sampler, jobs, between=lambda step: None):
 
 def one_pass(decoder, adapter, tokens):
     def attend(layer, *states):
-        window = decoder.arch.layers[layer].mixer.window or len(tokens)
+        window = decoder.arch.attentions[layer].window or len(tokens)
         visible = torch.ones(len(tokens), len(tokens), dtype=torch.bool, device=decoder.device).tril().triu(1 - window)
         heads_first = (state.transpose(0, 1)[None] for state in states)
         attended = torch.nn.functional.scaled_dot_product_attention(*heads_first, attn_mask=visible, enable_gqa=True)
         return attended[0].transpose(0, 1)
 
+    def recur(layer, inputs):
+        return packed_delta_net(decoder.arch.delta_nets[layer], inputs, packing)
+
+    packing = pack_for_delta_nets(decoder.arch, np.array([len(tokens)]), decoder.device)
     routing, tokens = Routing([(adapter, len(tokens))], decoder.device), torch.tensor(tokens, device=decoder.device)
-    hidden = decoder.hidden(tokens, torch.arange(len(tokens), device=decoder.device), routing, attend)
+    hidden = decoder.hidden(tokens, torch.arange(len(tokens), device=decoder.device), routing, attend, recur)
     return decoder.logits(hidden, routing).float().cpu()
 
 

@@ -37,8 +37,6 @@ def open_device(settings: WorkerSettings, arch: ModelDescription, local_rank: in
     count = torch.cuda.device_count()
     if local_rank >= count:
         raise UserError(f"The layout needs at least {local_rank + 1} GPUs on this machine, which has {count}.")
-    if arch.delta_nets:
-        raise UserError(f"{arch.family} models run only on a CPU.")
     for head_dim in {attention.head_dim for attention in arch.attentions}:
         if head_dim not in HEAD_DIMS:
             raise UserError(f"On a GPU the attention heads must be {HEAD_DIMS} wide; this model's are {head_dim}.")

@@ -8,7 +8,7 @@ from tinsmith.kernels import refill, upload, uses_triton
 from tinsmith.kernels.attention_blocks import BLOCK, block_table
 from tinsmith.kernels.grouping import group_by_length
 
-HEAD_DIMS = (16, 32, 64, 128)
+HEAD_DIMS = (16, 32, 64, 128, 256)
 """The head sizes that the Triton kernels take."""
 
 

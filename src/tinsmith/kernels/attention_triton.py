@@ -20,6 +20,10 @@ FORWARD = dict(TILE=64, STEP=64, num_warps=4, num_stages=3)
 QUERY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=4)
 KEY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=3)
 FLOAT32 = dict(TILE=32, STEP=32, num_warps=4, num_stages=1)
+WIDEST_TUNED = 128
+WIDE = dict(TILE=32, STEP=32, num_warps=4, num_stages=2)
+WIDE_FLOAT32 = dict(TILE=16, STEP=16, num_warps=4, num_stages=1)
+"""For wider heads, whose tiles take twice the registers and shared memory."""
 
 
 class Attention(torch.autograd.Function):
@@ -70,9 +74,11 @@ def _launch(
     *others: torch.Tensor,
 ) -> None:
     """Run one program for each of `grid_heads` heads and each tile of each block."""
-    if q.dtype == torch.float32:
-        settings = FLOAT32
     _, heads, dim = q.shape
+    if q.dtype == torch.float32:
+        settings = WIDE_FLOAT32 if dim > WIDEST_TUNED else FLOAT32
+    elif dim > WIDEST_TUNED:
+        settings = WIDE
     tiles = attention_blocks.BLOCK // settings["TILE"] * len(blocks)
     constants = dict(HEADS=heads, KV_HEADS=k.shape[1], DIM=dim, SCALE=dim**-0.5, WINDOW=window)
     kernel[(grid_heads * tiles,)](blocks, q, k, v, lse, *others, v.stride(0), lse.stride(0), **constants, **settings)

@@ -1,8 +1,10 @@
-"""A gated delta net's convolution and recurrence over sequences packed end to end, in plain torch.
+"""A gated delta net's convolution and recurrence over sequences packed end to end.
 
+It is plain torch, but for the recurrence in bfloat16 on a GPU, which `delta_net_fla` has.
 No sequence's rows enter another's arithmetic, not even times zero, since a tenant's numbers may be NaN.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,15 +22,6 @@ CHUNK = 64
 """How many tokens the recurrence takes in one step."""
 
 
-class States(NamedTuple):
-    """One layer's recurrent state for each sequence of a batch."""
-
-    memory: Tensor
-    """float32 [sequences, value heads, key_dim, value_dim]"""
-    conv_inputs: Tensor
-    """[sequences, conv_width - 1, channels]"""
-
-
 class _Group(NamedTuple):
     """Sequences of like length, which are computed side by side."""
 
@@ -44,13 +37,15 @@ class DeltaPacking:
 
     def __init__(self, lengths: np.ndarray, conv_width: int, device: torch.device) -> None:
         self.count = len(lengths)
+        self._lengths = lengths
+        self._device = device
         starts = np.cumsum(lengths) - lengths
         sequence_of_row = np.repeat(np.arange(self.count), lengths)
         positions = np.arange(lengths.sum()) - starts[sequence_of_row]
         earlier = conv_width - 1
 
         def conv_rows(sequences: np.ndarray, positions: np.ndarray) -> Tensor:
-            """Rows of the batch. Positions before 0 lie after the batch, among the states' `conv_inputs`."""
+            """Rows of the batch. Positions before 0 lie after the batch, among the inputs that the states hold."""
             in_state = len(sequence_of_row) + (sequences + 1) * earlier + positions
             return upload(np.where(positions < 0, in_state, starts[sequences] + positions), device)
 
@@ -59,13 +54,23 @@ class DeltaPacking:
         self.last_inputs = conv_rows(np.arange(self.count)[:, None], lengths[:, None] + np.arange(-earlier, 0))
         """[sequences, conv_width - 1]: what the next token's convolution will need."""
 
-        groups, order = group_by_length(lengths)
-        self.order = upload(order, device)
-        self.groups = []
-        for rows in groups:
+    @cached_property
+    def offsets(self) -> tuple[Tensor, Tensor]:
+        """Where each sequence starts, and where the last one ends: on the device, and on the host."""
+        offsets = np.concatenate([[0], np.cumsum(self._lengths)]).astype(np.int64)
+        return upload(offsets, self._device), torch.from_numpy(offsets)
+
+    @cached_property
+    def groups(self) -> tuple[list[_Group], Tensor]:
+        """The groups, and where each row of the batch lies among all of theirs."""
+        sequence_of_row = np.repeat(np.arange(self.count), self._lengths)
+        all_rows, order = group_by_length(self._lengths)
+        groups = []
+        for rows in all_rows:
             sequences = sequence_of_row[rows[:, 0]]
-            is_real = np.arange(rows.shape[1]) < lengths[sequences, None]
-            self.groups.append(_Group(*(upload(part, device) for part in (sequences, rows, is_real[..., None]))))
+            is_real = np.arange(rows.shape[1]) < self._lengths[sequences, None]
+            groups.append(_Group(*(upload(part, self._device) for part in (sequences, rows, is_real[..., None]))))
+        return groups, upload(order, self._device)
 
 
 def pack_for_delta_nets(arch: ModelDescription, lengths: np.ndarray, device: torch.device) -> DeltaPacking | None:
@@ -77,10 +82,9 @@ def pack_for_delta_nets(arch: ModelDescription, lengths: np.ndarray, device: tor
 
 def packed_delta_net(config: DeltaNetConfig, inputs: DeltaInputs, packing: DeltaPacking) -> Tensor:
     """What each token reads from the memory, as [tokens, value heads, value_dim]. Every sequence starts afresh."""
-    state = config.state
-    memory = inputs.log_decay.new_zeros(1).expand(packing.count, *state.memory_shape)
-    conv_inputs = inputs.qkv.new_zeros(1).expand(packing.count, *state.conv_shape)
-    output, _ = _continue_sequences(config, inputs, packing, States(memory, conv_inputs), keep_states=False)
+    zeros = inputs.qkv.new_zeros(packing.count, *config.state.conv_shape)
+    mixed = _convolve(torch.cat([inputs.qkv, zeros.flatten(0, 1)]), inputs.filters, packing.taps)
+    output, _ = _recur(config, mixed, inputs, packing, memory=None)
     return output
 
 
@@ -98,41 +102,53 @@ class CachedDeltaNet:
         self._fresh = upload(np.flatnonzero(spans.starts == 0), cache.device)
 
     def __call__(self, index: int, inputs: DeltaInputs) -> Tensor:
-        stored = self._cache.layer(index)
-        before = States(*(part.index_select(0, self._sources).index_fill_(0, self._fresh, 0) for part in stored))
-        output, after = _continue_sequences(self._cache.config, inputs, self._packing, before, keep_states=True)
-        for part, values in zip(stored, after, strict=True):
-            part.index_copy_(0, self._targets, values)
+        memories, stored_inputs = self._cache.layer(index)
+        conv_inputs = torch.cat([inputs.qkv, self._read(stored_inputs).flatten(0, 1)])
+        stored_inputs.index_copy_(0, self._targets, conv_inputs[self._packing.last_inputs])
+        mixed = _convolve(conv_inputs, inputs.filters, self._packing.taps)
+        output, memory = _recur(self._cache.config, mixed, inputs, self._packing, self._read(memories))
+        assert memory is not None
+        memories.index_copy_(0, self._targets, memory)
         return output
 
+    def _read(self, stored: Tensor) -> Tensor:
+        return stored.index_select(0, self._sources).index_fill_(0, self._fresh, 0)
 
-def _continue_sequences(
-    config: DeltaNetConfig, inputs: DeltaInputs, packing: DeltaPacking, states: States, keep_states: bool
-) -> tuple[Tensor, States]:
-    """The output, and with `keep_states` the states after each sequence's last token. It overwrites the memory then."""
-    conv_inputs = torch.cat([inputs.qkv, states.conv_inputs.flatten(0, 1)])
-    q, k, v = _convolve(conv_inputs, inputs.filters, packing.taps).split(config.qkv_widths, dim=1)
+
+def _recur(
+    config: DeltaNetConfig,
+    mixed: Tensor,  # float32 [tokens, channels]: the convolution's output
+    inputs: DeltaInputs,
+    packing: DeltaPacking,
+    memory: Tensor | None,  # float32 [sequences, value heads, key_dim, value_dim]. It may be overwritten.
+) -> tuple[Tensor, Tensor | None]:
+    """What each token reads. Given the `memory` that each sequence starts with, also the one that it ends with."""
+    dtype = inputs.qkv.dtype
+    if mixed.is_cuda and dtype == torch.bfloat16:  # In float32, fla's products would be rounded to TF32.
+        from tinsmith.kernels.delta_net_fla import delta_rule
+
+        return delta_rule(config, mixed.to(dtype), inputs, packing.offsets, memory)
+
+    q, k, v = mixed.split(config.qkv_widths, dim=1)
     q = _unit_heads(q, config) * config.key_dim**-0.5
     k = _unit_heads(k, config)
     v = v.unflatten(1, (config.num_value_heads, config.value_dim))
-
+    groups, order = packing.groups
     outputs = []
-    for sequences, rows, is_real in packing.groups:
+    for sequences, rows, is_real in groups:
         # Padding neither decays the memory nor writes to it.
         log_decay = torch.where(is_real, inputs.log_decay[rows], 0)
-        beta = torch.where(is_real, inputs.beta[rows].float(), 0)
+        beta = torch.where(is_real, inputs.beta[rows], 0)
         by_head = [x.transpose(1, 2) for x in (q[rows], k[rows], v[rows], log_decay, beta)]
-        memory = states.memory[sequences]
+        own_memory = q.new_zeros(len(rows), *config.state.memory_shape) if memory is None else memory[sequences]
         read = []
         for chunk in zip(*(x.split(CHUNK, dim=2) for x in by_head), strict=True):
-            output, memory = _delta_rule(memory, *chunk)
+            output, own_memory = _delta_rule(own_memory, *chunk)
             read.append(output)
         outputs.append(torch.cat(read, dim=2).transpose(1, 2).flatten(0, 1))
-        if keep_states:
-            states.memory[sequences] = memory
-    if keep_states:
-        states = States(states.memory, conv_inputs[packing.last_inputs])
-    return torch.cat(outputs).index_select(0, packing.order).to(inputs.qkv.dtype), states
+        if memory is not None:
+            memory[sequences] = own_memory
+    return torch.cat(outputs).index_select(0, order).to(dtype), memory
 
 
 def _convolve(conv_inputs: Tensor, filters: Tensor, taps: Tensor) -> Tensor:

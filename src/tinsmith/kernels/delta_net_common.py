@@ -20,7 +20,7 @@ class DeltaInputs(NamedTuple):
     log_decay: Tensor
     """float32 [tokens, value heads]"""
     beta: Tensor
-    """[tokens, value heads]: the fraction by which the memory is corrected."""
+    """float32 [tokens, value heads]: the fraction by which the memory is corrected."""
 
 
 class StateCache:
@@ -32,6 +32,9 @@ class StateCache:
         self.config = arch.delta_nets[0]
         self.device = device
         self.dtype = dtype
+        self.count = count
+        self.addresses = torch.zeros(2, dtype=torch.int64, device=device)
+        """Kernels find both tensors through this, so that CUDA graphs stay valid when they are freed and made anew."""
         self._outer_shape = (len(arch.delta_nets), count)
         self._tensors: tuple[Tensor, Tensor] | None = None
 
@@ -43,6 +46,7 @@ class StateCache:
             memory = torch.empty(self._outer_shape + state.memory_shape, dtype=torch.float32, device=self.device)
             conv_inputs = torch.empty(self._outer_shape + state.conv_shape, dtype=self.dtype, device=self.device)
             self._tensors = memory, conv_inputs
+            self.addresses.copy_(torch.tensor([memory.data_ptr(), conv_inputs.data_ptr()]))
         return self._tensors
 
     def free(self) -> None:

@@ -16,6 +16,10 @@ DECODE_PROGRAMS = 512
 """A small batch splits each context until about this many programs run."""
 MAX_SPLITS = 16
 PREFILL = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 2}
+WIDEST_TUNED = 128
+WIDE_DECODE = {"KEYS": 16, "num_warps": 2, "num_stages": 3}
+WIDE_PREFILL = PREFILL | {"KEYS": 16, "num_warps": 8}
+"""For wider heads, whose tiles take twice the registers and shared memory."""
 
 
 class PrefillAttention:
@@ -52,7 +56,7 @@ class PrefillAttention:
             layer,
             WINDOW=cache.windows[layer],
             **_geometry(cache, heads),
-            **PREFILL,
+            **(WIDE_PREFILL if cache.head_dim > WIDEST_TUNED else PREFILL),
         )
         return output
 
@@ -98,7 +102,7 @@ class DecodeAttention:
             WINDOW=cache.windows[layer],
             ROWS=max(16, triton.next_power_of_2(geometry["GROUP"])),
             **geometry,
-            **DECODE,
+            **(WIDE_DECODE if head_dim > WIDEST_TUNED else DECODE),
         )
         if splits > 1:
             _merge[(rows * heads,)](parts, log_totals, output, splits, head_dim, geometry["WIDTH"], MAX_SPLITS)

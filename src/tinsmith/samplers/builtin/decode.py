@@ -25,7 +25,7 @@ from tinsmith.samplers.builtin.runner import DecodeBatch, DecodeOutput, FinishLa
 
 FEW_RUNS = 3
 """Routing tables come in two sizes, as each unused entry costs a little in every LoRA kernel."""
-WORDS = ("slots", "tokens", "positions", "page_starts", "top_k")
+WORDS = ("slots", "tokens", "positions", "page_starts", "top_k", "states")
 """The int32 columns of `Inputs`."""
 FLOATS = ("temperature", "top_p")
 """Its float32 columns."""
@@ -54,9 +54,10 @@ class Inputs:
         self.columns = self._columns_of(self._buffer)
         self.pages = self._buffer[self._header_size :]
 
-        # A row of padding draws greedily into a spare slot, and caches its one token in the spare page.
+        # A row of padding draws greedily into a spare slot, and caches its one token in the spare page and state.
         self._padding = torch.zeros(self._header_size + 1, dtype=torch.int32)
         self._columns_of(self._padding)["slots"][:] = limits.max_sequences
+        self._columns_of(self._padding)["states"][:] = limits.states
         self._padding[-1] = limits.pages
         self._buffer[: len(self._padding)] = self._padding
 
@@ -72,6 +73,7 @@ class Inputs:
             "positions": batch.positions,
             "page_starts": 1 + width * np.arange(rows),
             "top_k": batch.top_k,
+            "states": 0 if batch.states is None else batch.states,
             "temperature": batch.temperature,
             "top_p": batch.top_p,
         }
@@ -96,7 +98,7 @@ class DecodeSteps:
     """Launches the decode steps of one decoder.
 
     With Triton, a batch is padded to one of a few sizes. Its inputs and outputs are in buffers that never move, so
-    that each size can be a CUDA graph. The cache must have a spare page after those of `limits`.
+    that each size can be a CUDA graph. The caches must have a spare page and state after those of `limits`.
     """
 
     def __init__(
@@ -125,9 +127,15 @@ class DecodeSteps:
         self._routings: dict[tuple[int, int], FixedRouting] = {}
         """By padded size and the most runs that each takes."""
 
+    def allocate(self) -> None:
+        """Make the caches anew, if they were freed."""
+        self._cache.allocate()
+        if self._states is not None:
+            self._states.allocate()
+
     def warm_up(self) -> None:
         """Capture the usual graphs, on padding alone. The largest comes first, so that the others fit in its memory."""
-        self._cache.allocate()
+        self.allocate()
         sizes = {bucket_of(rows) for rows in range(1, self._limits.max_sequences + 1)}
         for rows in sorted(sizes, reverse=True):
             self._run_padded(rows, self._fixed_routing(rows, FEW_RUNS))
@@ -158,7 +166,7 @@ class DecodeSteps:
     def _start(self, batch: DecodeBatch, runs: Sequence[Run], keep_logits: bool) -> Tensor | None:
         """Run the model, and draw into the output buffers."""
         rows = len(batch.slots)
-        self._cache.allocate()
+        self.allocate()
         self._inputs.upload(batch)
         logits = None
         if uses_triton(self._decoder.device):
@@ -204,11 +212,15 @@ class DecodeSteps:
         return self._routings[rows, max_runs]
 
     def _run_padded(self, rows: int, routing: Routing) -> None:
+        from tinsmith.kernels.delta_net_triton import DecodeDeltaNet
         from tinsmith.kernels.paged_attention_triton import DecodeAttention
 
         columns = self._inputs.columns
         attend = DecodeAttention(self._cache, columns["positions"], self._inputs.pages, columns["page_starts"])
-        work = partial(self._compute, rows, routing, attend)
+        recur = None
+        if self._states is not None:
+            recur = DecodeDeltaNet(self._states, columns["positions"], columns["states"])
+        work = partial(self._compute, rows, routing, attend, recur)
         if self._graphs is None:
             work()
             return

@@ -144,9 +144,7 @@ class TorchRunner:
         needed_bytes = 0
         if self._spare is None:
             needed_bytes = count_weights(base.arch) * base.dtype.itemsize
-            self._cache.allocate()  # A sleeping cache's memory is not free to take.
-            if self._states is not None:
-                self._states.allocate()
+            self._weights[BASE].steps.allocate()  # A sleeping cache's memory is not free to take.
         # Replicas drop a snapshot at different times, so only some may have a spare. All must agree on a refusal.
         require_room(
             needed_bytes,
