@@ -6,6 +6,7 @@ import numpy as np
 from yardstick import GROUP, rollout_lengths, sft_lengths
 
 from tinsmith.families.description import ModelDescription
+from tinsmith.samplers.builtin.sizing import state_bytes
 from tinsmith.weights.parameters import ModelSpec, adapted_modules, trainable_shapes
 
 
@@ -39,7 +40,7 @@ class Floors:
     def _training(self, lengths: list[int]) -> float:
         """A frozen weight takes two products and a trained one three. Causal attention takes six half-sized ones."""
         operations = sum(lengths) * (4 * self._frozen + 6 * self._adapter)
-        for attention in (layer.mixer for layer in self.arch.layers):
+        for attention in self.arch.attentions:
             # A window leaves out the pairs of tokens that lie further apart.
             pairs = sum(n**2 - max(0, n - (attention.window or n)) ** 2 for n in lengths)
             operations += 6 * attention.num_heads * attention.head_dim * pairs
@@ -52,7 +53,8 @@ class Floors:
         running = GROUP * (steps < replies)
         weights = self._frozen + self._adapter
         cached = 0
-        for state in (layer.mixer.state for layer in self.arch.layers):
+        for state in (attention.state for attention in self.arch.attentions):
             cached += state.numbers_per_token * (running * (prompts + steps).clip(max=state.window)).sum(1)
-        reading = (weights + cached) * self.itemsize / self.bytes_per_second
+        states = 2 * state_bytes(self.arch, self.itemsize) * running.sum(1)  # Each is read and written.
+        reading = ((weights + cached) * self.itemsize + states) / self.bytes_per_second
         return float(np.maximum(reading, 2 * weights * running.sum(1) / self.flops).sum())

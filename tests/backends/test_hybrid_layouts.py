@@ -1,10 +1,15 @@
 """Models with delta nets in the layouts of the torch backends."""
 
 import pytest
+import torch
 
 from tests.contract import hybrid, parity, trainer
 from tests.support.models import tiny_model
 from tests.support.worker import Worker
+from tinsmith.backends.megatron import import_megatron
+from tinsmith.errors import UserError
+from tinsmith.families import read_description
+from tinsmith.protocol.settings import BackendConfig
 
 pytestmark = pytest.mark.slow
 LAYOUTS = {
@@ -44,3 +49,15 @@ class TestValueHead(parity.ValueHeadParity):
 @pytest.mark.long
 class TestWholeContract(parity.FullWeightsSamplerParity):
     test_a_shared_pass = trainer.TrainerContract.test_tenants_ranks_losses_and_widths_share_a_pass
+
+
+def test_megatron_refuses_context_parallelism_and_converting_by_name(tmp_path):
+    import_megatron()
+    from tinsmith.backends.megatron.checkpoint import write_converted
+    from tinsmith.backends.megatron.layout import transformer_config
+
+    folder = tiny_model("qwen3.5")
+    with pytest.raises(UserError, match="context_parallel_size is 2, but the delta nets"):
+        transformer_config(read_description(folder), BackendConfig(context_parallel_size=2), torch.float32)
+    with pytest.raises(UserError, match="qwen3_5 model cannot be converted"):
+        write_converted(folder, tmp_path / "converted")

@@ -5,6 +5,10 @@ import pytest
 from tests.contract import hybrid, parity, sampler, trainer
 from tests.support.models import tiny_model
 from tests.support.worker import Worker
+from tinsmith.backends.base import Ranks
+from tinsmith.errors import UserError
+from tinsmith.protocol.settings import VllmSettings, WorkerSettings
+from tinsmith.worker.with_vllm import build_with_vllm
 
 pytestmark = pytest.mark.slow
 
@@ -38,3 +42,9 @@ class TestUntiedAndSplit(parity.LoraParity, parity.SamplerParity):
         splits = dict(max_tokens_per_micro_batch=24, gradient_checkpointing=True, sample_max_num_sequences=2)
         with Worker(tiny_model("qwen3.5-text"), **splits) as worker:
             yield worker
+
+
+def test_vllm_is_refused_by_name():
+    settings = WorkerSettings("model", vllm=VllmSettings())
+    with pytest.raises(UserError, match="vLLM cannot yet sample for a qwen3_5 model"):
+        build_with_vllm(None, settings, tiny_model("qwen3.5"), Ranks())

@@ -4,12 +4,15 @@ import shutil
 import huggingface_hub
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import save_file
+from tinker_cookbook.hyperparam_utils import get_lora_param_count
 
 from tests.contract.tools import FULL, FULL_VALUE, LORA, VALUE
-from tests.support.models import VARIANTS, tiny_model
+from tests.support.models import HYBRIDS, VARIANTS, tiny_model
 from tests.support.reference import Reference, load_model
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING
 from tinsmith.weights.architecture import read_architecture
 from tinsmith.weights.base_model import fetch_model, map_weights
@@ -120,3 +123,29 @@ def test_pickled_weights_are_named_with_the_way_to_convert_them(tmp_path, file, 
     (tmp_path / file).touch()
     with pytest.raises(UserError, match=message):
         map_weights(tmp_path, {})
+
+
+@pytest.mark.parametrize("variant", HYBRIDS)
+def test_a_hybrid_models_tensors_are_read_in_sections(variant):
+    arch = read_description(folder := tiny_model(variant))
+    for spec in (LORA, FULL, VALUE):
+        expected = Reference(folder, spec).read()
+        assert trainable_shapes(arch, spec) == {name: tensor.shape for name, tensor in expected.items()}
+    np.testing.assert_equal(map_weights(folder, base_shapes(arch)), Reference(folder).read())
+
+
+def test_a_tensor_with_more_rows_than_its_sections_is_refused(tmp_path):
+    folder = shutil.copytree(tiny_model("qwen3.5-text"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"linear_key_head_dim": 8}))
+    with pytest.raises(UserError, match=r"in_proj_qkv.weight .* \(160, 64\), but config.json implies \(128, 64\)"):
+        map_weights(folder, base_shapes(read_description(folder)))
+
+
+def test_an_adapter_on_the_published_4b_shape_has_the_hosted_services_size(tmp_path):
+    from benchmarks.make_model import SHAPES
+
+    family, sizes = SHAPES["qwen3.5-4b"]
+    transformers.AutoConfig.for_model(family, **sizes).save_pretrained(tmp_path)
+    shapes = trainable_shapes(read_description(tmp_path), ModelSpec(rank=32))
+    assert sum(rows * columns for rows, columns in shapes.values()) == get_lora_param_count("Qwen/Qwen3.5-4B", 32)

@@ -32,6 +32,8 @@ def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks:
     assert vllm
     if arch.classifier:
         raise UserError("The base model is a classifier, which cannot be sampled from; leave out the vLLM flags.")
+    if arch.delta_nets:  # vLLM would pass over the adapters on a delta net's q, k and v, which it has as one module.
+        raise UserError(f"vLLM cannot yet sample for a {arch.family} model; use the built-in sampler.")
     if vllm.urls and config.sampler_tensor_parallel_size != 1:
         raise UserError("A running vLLM cannot honour sampler_tensor_parallel_size; give it --tensor-parallel-size.")
 
