@@ -42,8 +42,8 @@ DELTA_NETS = dict(
     linear_key_head_dim=16,
     linear_value_head_dim=24,
     # A sequence's first token reads nearly nothing if its query and key are nearly orthogonal, and the norm blows that
-    # up. At 1e-6, changing the weights' last bit moves transformers' own third update by 8e-4; at this, by under 4e-5.
-    rms_norm_eps=1e-3,
+    # up. At 1e-6, changing the weights' last bit moves transformers' own third update by 8e-4, beyond the tolerance.
+    rms_norm_eps=1e-2,
 )
 PARTIAL_ROPE = dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.25, mrope_section=[2, 1, 1])
 HYBRIDS = {

@@ -55,13 +55,13 @@ class Decoder:
 
     @classmethod
     def at(cls, layout: Layout, positions: jax.Array, adapt: Adapt) -> "Decoder":
-        attention = layout.arch.layers[0].mixer
+        attention = layout.arch.attentions[0]
         angles = positions[..., None, None].astype(jnp.float32) * attention.rope.frequencies(attention.head_dim)
         return cls(layout, jnp.cos(angles), jnp.sin(angles), adapt)
 
     def before_attention(self, layer: Arrays, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Queries, keys and values, each [rows, tokens, heads, head_dim]."""
-        attention = self.layout.arch.layers[0].mixer
+        attention = self.layout.arch.attentions[0]
         x = rms_norm(self.layout, x, layer["input_layernorm.weight"])
         q, k, v = (
             self._linear(layer, f"self_attn.{name}_proj", x).reshape(*x.shape[:2], -1, attention.head_dim)

@@ -54,6 +54,7 @@ def advance(
         return PagedSequences(rows.positions, first_page + rows.pages, layer_cells, window)
 
     def state_rows(cache_layer: jax.Array) -> StateRows:
+        assert rows.states is not None
         sources, targets = (cache_layer * states_per_layer(layout, cache[KV_ARRAYS:]) + rows.states).T
         return StateRows(rows.positions, sources, jnp.where(is_padding[:, 0], NOWHERE, targets))
 
