@@ -18,7 +18,7 @@ PREFERENCES = [  # A question, the chosen reply and the rejected one.
 ]
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("--url", default="http://127.0.0.1:8000")
+parser.add_argument("--url", default=os.environ.get("TINKER_BASE_URL") or "http://127.0.0.1:8000")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=8)
 args = parser.parse_args()

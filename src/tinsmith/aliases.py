@@ -23,6 +23,9 @@ from typing import Any
 TABLE = """
 api.openai.choices: Piece -> api.openai.choices: ChoiceDelta
 api.openai.choices: Speller -> api.openai.choices: Detokenizer
+api.openai.requests: PlainText -> api.openai.tools: ResponseFormat
+api.openai.requests: StreamOptions -> api.openai.generation
+api.openai.requests: TextPart -> api.openai.messages
 
 backends.fsdp.budget -> backends.fsdp.memory
 backends.fsdp.budget: UNFUSED FEW_TOKENS -> backends.memory

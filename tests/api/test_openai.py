@@ -4,7 +4,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.api.helpers import PROMPT, close, logprobs, trained
+from tests.api.helpers import PROMPT, close, logprobs, new_trainer, trained
 from tests.support.models import VOCAB
 from tinsmith.launch import connect
 
@@ -78,6 +78,19 @@ def test_a_checkpoint_is_listed_and_scores_its_echo(client, guarded):
         close(choice.logprobs.token_logprobs[1:], logprobs(trainer))
 
 
+def test_every_checkpoint_that_answers_is_listed(guarded):
+    alice, bob = (openai.OpenAI(base_url=f"{guarded.url}/v1", api_key=key) for key in (guarded.alice, guarded.bob))
+    service = connect(guarded.url, guarded.alice)
+    state = new_trainer(service, guarded).save_state("with-optimiser").result().path
+    assert state in {model.id for model in alice.models.list()}
+    assert state not in {model.id for model in bob.models.list()}
+    service.create_rest_client().publish_checkpoint_from_tinker_path(state).result()
+    assert state in {model.id for model in bob.models.list()}
+    assert bob.completions.create(model=state, prompt=PROMPT, max_tokens=1).usage.completion_tokens == 1
+    service.create_rest_client().delete_checkpoint_from_tinker_path(state).result()
+    assert state not in {model.id for model in alice.models.list()}
+
+
 def test_the_end_token_ends_a_reply_and_is_not_shown(client, guarded):
     request = {"prompt": "t5", "n": 128, "max_tokens": 16, "temperature": 100, "seed": 1, "stop": "never"}
     choices = client.completions.create(model=guarded.base_model, **request).choices
@@ -91,10 +104,10 @@ def test_the_end_token_ends_a_reply_and_is_not_shown(client, guarded):
         ({"model": "gpt-4o"}, openai.NotFoundError, "gpt-4o.* is not served here"),
         ({"model": "tinker://a/weights/b", "stream": True}, openai.NotFoundError, "does not exist"),
         ({"max_tokens": 2048}, openai.BadRequestError, "context length of 2048"),
-        ({"frequency_penalty": 0.5}, openai.BadRequestError, "frequency_penalty"),
-        ({"logit_bias": {"5": VOCAB}}, openai.BadRequestError, "logit_bias"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, openai.BadRequestError, "tools"),
-        ({"response_format": {"type": "json_object"}}, openai.BadRequestError, "response_format"),
+        ({"logit_bias": {str(VOCAB): 5}}, openai.BadRequestError, "logit_bias"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, openai.BadRequestError, "has no tools"),
+        ({"response_format": {"type": "json_object"}}, openai.BadRequestError, "tokenizer cannot be held to a format"),
+        ({"store": True}, openai.BadRequestError, "store"),
     ],
 )
 def test_what_would_be_ignored_is_refused(client, guarded, options, error, message):

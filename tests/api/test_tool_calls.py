@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.models import tiny_model
-from tinsmith.api.openai.requests import Message
+from tinsmith.api.openai.messages import Message
 from tinsmith.errors import UserError
 from tinsmith.weights.tokenizer import Tokenizer
 
@@ -35,3 +35,11 @@ def test_a_template_that_expects_text_gets_the_clients(expression):
 def test_arguments_that_are_no_object_are_refused(given):
     with pytest.raises(UserError, match="tool call must be a JSON object"):
         rendered({"function": {"name": "weather", "arguments": given}})
+
+
+def test_a_message_from_openais_client_reaches_the_template_as_the_model_wrote_it():
+    function = {"arguments": "{}", "name": "weather", "parsed_arguments": {}}
+    template = "{{ messages[0].tool_calls[0].function | tojson }}"
+    assert rendered({"function": function}, template) == '{"name": "weather", "arguments": {}}'
+    message = Message(role="assistant", content="Hi", reasoning="Hm", tool_calls=[]).for_template()
+    assert (message["reasoning_content"], "tool_calls" in message) == ("Hm", False)

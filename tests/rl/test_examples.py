@@ -14,7 +14,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.parametrize("name", ["sft", "rl", "dpo"])
 def test_a_script_lowers_what_it_prints(name, small_server, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [name, "--url", small_server.url, "--model", small_server.base_model])
+    monkeypatch.setenv("TINKER_BASE_URL", small_server.url)
+    monkeypatch.setattr(sys, "argv", [name, "--model", small_server.base_model])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     figures = [float(figure) for figure in re.findall(r"step \d+: .* (\S+)", capsys.readouterr().out)]
     assert len(figures) == 8

@@ -33,7 +33,18 @@ def compile_grammar(folder: Path, grammar: Grammar) -> LLMatcher:
 
 def raise_if_failed(matcher: LLMatcher, grammar: Grammar) -> None:
     if matcher.is_error():
-        raise UserError(f"{grammar.option} cannot be enforced: {_reason(matcher.get_error())}.")
+        error = matcher.get_error()
+        raise UserError(f"{_at_fault(error, grammar)} cannot be enforced: {_reason(error)}.")
+
+
+def _at_fault(error: str, grammar: Grammar) -> str:
+    """A rule with a schema has a comment above it, which names that schema."""
+    place = re.match(r"at (\d+)\(", error)
+    if place:
+        line_above = grammar.lark.split("\n")[int(place[1]) - 2]
+        if line_above.startswith("// "):
+            return line_above.removeprefix("// ")
+    return grammar.option
 
 
 def _reason(error: str) -> str:

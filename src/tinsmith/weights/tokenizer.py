@@ -22,6 +22,7 @@ DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
 OLDER_ROLES = {"developer": "system", "ipython": "tool"}
 """Roles that only some templates know, and what the others call them."""
 _TAG = "tinsmithmessage"
+_END_TAG = "tinsmithend"
 
 
 class Tokenizer:
@@ -52,6 +53,10 @@ class Tokenizer:
     def end_of_turn(self) -> int | None:
         """The tokenizer's `eos_token`. Chat models often end a turn with it, though `config.json` may not list it."""
         return self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
+
+    def token_id(self, text: str) -> int | None:
+        """The token that stands for exactly this marker, such as `<think>`, if there is one."""
+        return self._tokenizer.token_to_id(text)
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """With `special`, the tokenizer adds its own tokens, such as the one that begins a text."""
@@ -84,6 +89,17 @@ class Tokenizer:
                 raise UserError(f"The model's chat template {problem}; change its role, or join it to another.")
             warnings.warn(f"The given chat template {problem}.", stacklevel=1)
         return text
+
+    def render_unfinished(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """The prompt that goes on from the text of the last message, in place of a new turn."""
+        *earlier, last = messages
+        # The space after the tag shows whether the template trims the text.
+        tagged = {**last, "content": f"{last['content']}{_END_TAG} "}
+        text = self.render([*earlier, tagged], {**variables, "add_generation_prompt": False})
+        prompt, found, rest = text.rpartition(_END_TAG)
+        if not found:
+            raise UserError("The model's chat template leaves out the last message's text, so it cannot be continued.")
+        return prompt if rest.startswith(" ") else prompt.rstrip()
 
     def _dropped_messages(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
         """The indices of the messages whose text does not reach the prompt.

@@ -12,12 +12,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from tinsmith.weights.schemas import bare_text, json_types, properties, type_of
+
 Schemas = Mapping[str, Mapping[str, Any]]
 """The JSON schema of each tool's arguments, by the tool's name."""
 
 CALL_ID_LENGTH = 9
 """Mistral's templates accept nothing but nine letters and digits."""
-MOST_SCHEMAS_IN_A_UNION = 256
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 """Qwen3.5's template prints these values as Python does, and so the model may too."""
 
@@ -76,8 +77,8 @@ class TaggedParameters(CallForm):
     openers = ("<tool_call>",)
     closer = "</tool_call>"
     block = re.compile(r"(?:<parameter=.*?(?:</parameter>|\Z)|(?!</tool_call>).)*+</tool_call>", re.DOTALL)
-    _function = re.compile(r"<tool_call>\s*<function=([^>\n]+)>\s*(.*)</function>\s*(?:</tool_call>)?", re.DOTALL)
-    _parameter = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+    _function = re.compile(r"<tool_call>\s*+<function=([^>\n]+)>\s*+(.*)</function>\s*+(?:</tool_call>)?", re.DOTALL)
+    _parameter = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*+(?=<parameter=|\Z)", re.DOTALL)
 
     def read(self, block: str, schemas: Schemas) -> list[ToolCall]:
         function = self._function.fullmatch(block)
@@ -92,7 +93,7 @@ class TaggedParameters(CallForm):
             if parameter is None:
                 raise ValueError("The function holds something other than parameters.")
             key, text = parameter.groups()
-            arguments[key] = _typed_value(text, json_types(properties(schema).get(key), schema))
+            arguments[key] = _typed_value(text, properties(schema).get(key, schema.get("additionalProperties")), schema)
             position = parameter.end()
         return [ToolCall(name, arguments)]
 
@@ -133,68 +134,12 @@ class JsonList(CallForm):
 FORMS = (TaggedJson(), TaggedParameters(), JsonList(), BareJson())
 
 
-def properties(schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The schema of each property of an object."""
-    found = schema.get("properties")
-    return found if isinstance(found, dict) else {}
-
-
-def alternatives(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The schemas that a value may follow, once unions and references into `root` have been opened."""
-    found: list[Mapping[str, Any]] = []
-    unopened = [schema]
-    for _ in range(MOST_SCHEMAS_IN_A_UNION):  # References may form a loop.
-        if not unopened:
-            break
-        one = unopened.pop()
-        if not isinstance(one, dict):
-            found.append({})
-            continue
-        members = one.get("anyOf") or one.get("oneOf") or one.get("allOf")
-        if "type" not in one and isinstance(one.get("$ref"), str):
-            unopened.append(_referenced(one["$ref"], root))
-        elif "type" not in one and isinstance(members, list):
-            unopened.extend(reversed(members))
-        else:
-            found.append(one)
-    return found
-
-
-def json_types(schema: object, root: Mapping[str, Any]) -> set[str]:
-    """The types that a schema allows, where an integer is a `number`. It is empty if the schema does not say."""
-    types: set[str] = set()
-    for one in alternatives(schema, root):
-        declared = one.get("type")
-        if isinstance(declared, str):
-            types.add(declared)
-        elif isinstance(declared, list):
-            types.update(name for name in declared if isinstance(name, str))
-        elif "const" in one:
-            types.add(type_of(one["const"]))
-        elif isinstance(one.get("enum"), list):
-            types.update(type_of(value) for value in one["enum"])
-        else:
-            return set()
-    return {"number" if name == "integer" else name for name in types}
-
-
-def type_of(value: object) -> str:
-    """JSON's name for the type of a value."""
-    names = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
-    return names.get(type(value), "object")
-
-
-def _referenced(reference: str, root: Mapping[str, Any]) -> object:
-    target: object = root
-    for key in reference.split("/")[1:]:
-        target = target.get(key) if isinstance(target, dict) else None
-    return target
-
-
-def _typed_value(text: str, types: set[str]) -> Any:
-    """The value that a parameter's text stands for. What fits none of its other types is a string."""
-    if types == {"string"}:
-        return text
+def _typed_value(text: str, schema: object, root: Mapping[str, Any]) -> Any:
+    """The value that a parameter's text stands for. What fits none of its schema's types is a string."""
+    bare = bare_text(schema, root)
+    if bare is not None:
+        return None if bare.nullable and text in ("null", "None") else text
+    types = json_types(schema, root)
     try:
         value = _load(PYTHON_WORDS.get(text.strip(), text))
     except ValueError:

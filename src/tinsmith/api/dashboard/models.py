@@ -9,12 +9,10 @@ from fastapi import APIRouter, Response
 from tinsmith.api.call import PREFIX, Call, Caller, reply
 from tinsmith.api.dashboard import requests
 from tinsmith.api.routes.checkpoints import describe_checkpoint
-from tinsmith.engine import Engine
+from tinsmith.api.sampleable import is_sampleable
 from tinsmith.errors import UserError
-from tinsmith.store.errors import StoreError
 from tinsmith.store.records import Checkpoint
 from tinsmith.store.run_overviews import CheckpointListing
-from tinsmith.weights import peft
 from tinsmith.weights.tokenizer import Tokenizer
 
 router = APIRouter(prefix=f"{PREFIX}/dashboard")
@@ -64,7 +62,7 @@ async def find_checkpoints(call: Caller) -> Response:
 
 async def _describe(call: Call, checkpoint: Checkpoint, run_name: str) -> dict[str, object]:
     sampled_on = None
-    if await _is_sampleable(call, checkpoint):
+    if await is_sampleable(call, checkpoint):
         sampled_on = call.engine.bases.trained_on(checkpoint).name
     return describe_checkpoint(checkpoint) | {
         "name": checkpoint.name,
@@ -73,27 +71,3 @@ async def _describe(call: Call, checkpoint: Checkpoint, run_name: str) -> dict[s
         "run_name": run_name,
         "sampled_on": sampled_on,
     }
-
-
-@functools.lru_cache(1)
-def _sampleable(engine: Engine) -> dict[str, bool]:
-    """What has been found out about the engine's checkpoints, by their ids."""
-    return {}
-
-
-async def _is_sampleable(call: Call, checkpoint: Checkpoint) -> bool:
-    """A checkpoint never changes, so each is looked into once."""
-    known = _sampleable(call.engine)
-    if checkpoint.id not in known:
-        try:
-            runtime = call.engine.bases.trained_on(checkpoint)
-            await runtime.samplers.named_snapshot(call.owner, checkpoint.path)
-            usable = True
-            if checkpoint.kind == "external_weights":  # Neither an encrypted export nor a whole model can be loaded.
-                usable = peft.CONFIG in await call.engine.checkpoints.files(call.owner, checkpoint.path)
-        except StoreError:  # The store may be back for the next listing.
-            return False
-        except UserError:
-            usable = False
-        known[checkpoint.id] = usable
-    return known[checkpoint.id]

@@ -1,7 +1,7 @@
 """From sampled tokens to the text and logprobs of OpenAI's choices, whole or as a stream of deltas."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tinsmith.protocol.sampling import Completion, PromptScores, SampleJob, TokenScores
 from tinsmith.weights.tokenizer import Tokenizer
@@ -33,6 +33,8 @@ class ChoiceDelta:
     text: str
     tokens: list[Token]
     finish_reason: str | None
+    token_ids: list[int] = field(default_factory=list)
+    """All that were sampled, with those of the stop."""
 
 
 class Detokenizer:
@@ -103,7 +105,7 @@ class Choice:
         finished = bool(piece.stop_reason)
         if finished:
             self._held_text += self._detokenizer.peek()
-        return self._release(self._releasable_length(finished), piece.stop_reason)
+        return self._release(self._releasable_length(finished), piece)
 
     def _releasable_length(self, finished: bool) -> int:
         """How much of the held text lies before a stop string, or before what may still become one."""
@@ -118,11 +120,11 @@ class Choice:
                     return start
         return len(text)
 
-    def _release(self, length: int, finish_reason: str | None) -> ChoiceDelta:
+    def _release(self, length: int, piece: Completion) -> ChoiceDelta:
         tokens = self._held_tokens
         if length < len(self._held_text):
             tokens = [token for token in tokens if token.offset < self._offset + length]
-        delta = ChoiceDelta(self._index, self._held_text[:length], tokens, finish_reason)
+        delta = ChoiceDelta(self._index, self._held_text[:length], tokens, piece.stop_reason, piece.tokens.tolist())
         self._held_text = self._held_text[length:]
         self._held_tokens = self._held_tokens[len(tokens) :]
         self._offset += length

@@ -9,6 +9,7 @@ import orjson
 
 from tinsmith.api.openai.choices import Choice, ChoiceDelta, Detokenizer, Token, echo
 from tinsmith.api.openai.requests import ChatRequest, CompletionRequest
+from tinsmith.api.openai.turns import Turn
 from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult
 from tinsmith.weights.tokenizer import Tokenizer
 
@@ -32,7 +33,12 @@ class Reply:
         self._jobs = jobs
         self._tokenizer = tokenizer
         self._chat = isinstance(request, ChatRequest)
-        if self._chat:
+        self._prompt_ids: Json = {}
+        """A chat has them at the top of its reply, or of its first chunk. A completion has them in each choice."""
+        if isinstance(request, ChatRequest):
+            self._make_turn = request.turn_maker(tokenizer, jobs[0])
+            if request.return_token_ids:
+                self._prompt_ids = {"prompt_token_ids": jobs[0].prompt.tolist()}
             self._with_logprobs = bool(request.logprobs)
             id_prefix = "chatcmpl"
             kind = "chat.completion.chunk" if request.stream else "chat.completion"
@@ -43,16 +49,17 @@ class Reply:
         reply_id = f"{id_prefix}-{uuid.uuid4().hex}"
         self._header: Json = {"id": reply_id, "object": kind, "created": int(time.time()), "model": request.model}
         self._streamed: dict[int, Choice] = {}
+        self._turns: dict[int, Turn] = {}
 
     def whole(self, results: Sequence[SampleResult]) -> Json:
         choices = []
         for number, result in enumerate(results):
             choices += [self._choice_json(delta, first=True) for delta in self._whole_choices(number, result)]
-        return self._header | {"choices": choices, "usage": self._usage(results)}
+        return self._header | self._prompt_ids | {"choices": choices, "usage": self._usage(results)}
 
     def whole_in_pieces(self, results: Sequence[SampleResult]) -> Iterator[bytes]:
         """The JSON of `whole`, made one choice at a time, so that only one is ever in memory."""
-        opening = orjson.dumps(self._header | {"usage": self._usage(results)}).removesuffix(b"}")
+        opening = orjson.dumps(self._header | self._prompt_ids | {"usage": self._usage(results)}).removesuffix(b"}")
         yield opening + b',"choices":['
         separator = b""
         for number, result in enumerate(results):
@@ -72,11 +79,12 @@ class Reply:
     def chunk(self, number: int, progress: SampleProgress) -> Json:
         """One chunk of a stream, for the progress of the job with this number."""
         index = number * self._jobs[number].num_samples + progress.index
+        header = self._header if self._streamed else self._header | self._prompt_ids
         first = index not in self._streamed
         if first:
             self._streamed[index] = self._new_choice(number, progress.index)
         delta = self._streamed[index].extend(progress.piece)
-        return self._header | {"choices": [self._choice_json(delta, first)]}
+        return header | {"choices": [self._choice_json(delta, first)]}
 
     def last_chunk(self, results: Sequence[SampleResult]) -> Json:
         return self._header | {"choices": [], "usage": self._usage(results)}
@@ -107,15 +115,20 @@ class Reply:
 
     def _choice_json(self, delta: ChoiceDelta, first: bool) -> Json:
         choice: Json = {"index": delta.index, "finish_reason": delta.finish_reason, "logprobs": None}
+        if self._request.return_token_ids:
+            choice["token_ids"] = delta.token_ids
         if not self._chat:
             if self._with_logprobs:
                 choice["logprobs"] = _text_logprobs(delta.tokens)
+            if self._request.return_token_ids and first:
+                job = self._jobs[delta.index // self._jobs[0].num_samples]
+                choice["prompt_token_ids"] = job.prompt.tolist()
             return choice | {"text": delta.text}
         if self._with_logprobs:
             choice["logprobs"] = _chat_logprobs(delta.tokens)
-        message = {"content": delta.text}
         if first:
-            message = {"role": "assistant", **message}
+            self._turns[delta.index] = self._make_turn()
+        message, choice["finish_reason"] = self._turns[delta.index].extend(delta.text, delta.finish_reason)
         if self._request.stream:
             return choice | {"delta": message}
         return choice | {"message": message}

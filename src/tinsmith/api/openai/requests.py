@@ -1,65 +1,38 @@
 """OpenAI's requests, and the sampling jobs that they ask for. An option that would be ignored is refused."""
 
-import json
+import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from functools import partial
+from typing import Annotated, Any, Literal, Self
 
-import numpy as np
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
+from tinsmith.api.openai.generation import Generation
+from tinsmith.api.openai.grammars import reply_grammar
+from tinsmith.api.openai.messages import Message
+from tinsmith.api.openai.prompts import joined_variables, thinking_variables
+from tinsmith.api.openai.tools import CallRules, ToolChoice, read_call_rules
+from tinsmith.api.openai.turns import Turn
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import PromptScoring, SampleJob
 from tinsmith.protocol.wire import limits
-from tinsmith.protocol.wire.bodies import parse
-from tinsmith.protocol.wire.fields import Options, Request, Text, Tokens
+from tinsmith.protocol.wire.fields import Tokens
 from tinsmith.protocol.wire.samples import (
-    Samples,
-    SamplingParams,
-    StopString,
-    StopStrings,
     check_result_size,
-    plain_job,
     result_cells,
 )
+from tinsmith.weights.replies import END_THINK, THINK, ReplyFormat, ReplyParser, Thinking, schemas_of
 from tinsmith.weights.tokenizer import Tokenizer
 
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 CHARACTERS_PER_TOKEN = 128
 """Generous, and a bound on the text that is worth tokenising."""
-
-
-class StreamOptions(Request):
-    include_usage: bool | None = None
-
-
-class Generation(Options):
-    """The options that chat and completion requests share."""
-
-    model: Text
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
-    n: Samples | None = None
-    stop: StopString | StopStrings | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    # These change no reply.
-    user: Any = None
-    metadata: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
-
-    def _job(
-        self, prompt: list[int], max_tokens: int | None, top: int, arch: ModelDescription, context: int
-    ) -> SampleJob:
-        """Unlike Tinker's, OpenAI's stop strings come on top of the end tokens."""
-        given = self.model_dump(include={"temperature", "top_p", "top_k", "seed", "stop"}, exclude_none=True)
-        params = parse(SamplingParams, given | {"max_tokens": max_tokens})
-        job = plain_job(np.array(prompt, np.int32), params, self.n or 1, top, arch, context)
-        return replace(job, stop_tokens=arch.end_tokens, stream=bool(self.stream))
+ENDING_TOKENS = 32
+"""How many of a prompt's last tokens show whether it has opened or closed the thinking."""
+SHAPES_THE_TURN = {"tools", "tool_choice", "parallel_tool_calls", "separate_reasoning", "continue_final_message"}
+_reply_format = functools.lru_cache(16)(ReplyFormat.of)
 
 
 def _encode(tokenizer: Tokenizer, text: str, context: int, special: bool) -> list[int]:
@@ -68,69 +41,10 @@ def _encode(tokenizer: Tokenizer, text: str, context: int, special: bool) -> lis
     return tokenizer.encode(text, special=special)
 
 
-class TextPart(Request):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Request):
-    """One message of a chat."""
-
-    model_config = ConfigDict(extra="allow")  # Such as `name` and `tool_calls`, which are the template's business.
-
-    role: str
-    content: Annotated[list[TextPart], Field(fail_fast=True)] | str | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        """The message as chat templates expect it: with one text, and with `developer` called `system`."""
-        message = self.model_dump(exclude_none=True)
-        if isinstance(self.content, list):
-            message["content"] = "".join(part.text for part in self.content)
-        else:
-            message["content"] = self.content or ""
-        if self.role == "developer":
-            message["role"] = "system"
-        if isinstance(message.get("tool_calls"), list):
-            for call in message["tool_calls"]:
-                if isinstance(call, dict):
-                    _decode_arguments(call.get("function", call))
-        _decode_arguments(message.get("function_call"))
-        return message
-
-
-class _Arguments(dict[str, Any]):
-    """A tool call's arguments. For the templates that print them or join them to a text, they are the client's text."""
-
-    def __init__(self, decoded: dict[str, Any], text: str) -> None:
-        super().__init__(decoded)
-        self._text = text
-
-    def __str__(self) -> str:
-        return self._text
-
-    def __add__(self, following: str) -> str:
-        return self._text + following
-
-    def __radd__(self, preceding: str) -> str:
-        return preceding + self._text
-
-
-def _decode_arguments(function: object) -> None:
-    """Clients send a call's arguments as JSON text, and most templates expect an object, which they encode."""
-    if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
-        return
-    text = function["arguments"]
-    try:
-        arguments = json.loads(text.strip() or "{}")
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise UserError(f"The arguments of an earlier tool call must be a JSON object, not {text[:80]!r}.")
-    function["arguments"] = _Arguments(arguments, text)
-
-
-class PlainText(Request):
-    type: Literal["text"]
+def _end_of_turn_tokens(tokenizer: Tokenizer, arch: ModelDescription) -> tuple[int, ...]:
+    if tokenizer.end_of_turn is None or tokenizer.end_of_turn in arch.end_tokens:
+        return tuple(arch.end_tokens)
+    return (*arch.end_tokens, tokenizer.end_of_turn)
 
 
 class ChatRequest(Generation):
@@ -140,25 +54,77 @@ class ChatRequest(Generation):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
+    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=limits.TOOLS)] | None = None
+    """As they were sent, since the order of their keys shows in the prompt."""
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", False, True] | None = None
+    separate_reasoning: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    response_format: PlainText | None = None
-    tool_choice: Literal["none"] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     def jobs(self, tokenizer: Tokenizer, arch: ModelDescription, context: int) -> list[SampleJob]:
         if self.top_logprobs and not self.logprobs:
             raise UserError("top_logprobs needs logprobs=true.")
-        messages = [message.for_template() for message in self.messages]
-        text = tokenizer.render(messages, self.chat_template_kwargs or {})
-        prompt = _encode(tokenizer, text, context, special=False)
+        reply_format = _reply_format(tokenizer)
+        rules = read_call_rules(self.tools or [], self.tool_choice or "auto", self._several_calls(reply_format))
+        text = self._prompt(tokenizer, reply_format, rules)
+        prompt = _encode(tokenizer, text, context, special=bool(self.add_special_tokens))
         job = self._job(prompt, self.max_completion_tokens or self.max_tokens, self.top_logprobs or 0, arch, context)
-        end_tokens = set(job.stop_tokens)
-        if tokenizer.end_of_turn is not None:
-            end_tokens.add(tokenizer.end_of_turn)
-        return [replace(job, stop_tokens=tuple(end_tokens))]
+
+        end_tokens = _end_of_turn_tokens(tokenizer, arch)
+        thinking = self._thinking(tokenizer, job)
+        answer = self._answer_schema()
+        grammar = reply_grammar(tokenizer, arch.vocab_size, end_tokens, answer, thinking, rules, reply_format.calls)
+        if grammar and self.continue_final_message:
+            raise UserError(f"{grammar.option} cannot be enforced with continue_final_message, in mid-reply.")
+        return [replace(job, stop_tokens=self._stop_tokens(end_tokens, arch), steering=self._steering(arch, grammar))]
 
     def most_entries(self, job: SampleJob, sampled: int) -> int:
         """How many tokens and top logprobs a job's choices list, if they come to `sampled` tokens in all."""
         return sampled * (1 + job.top_k_logprobs) if self.logprobs else 0
+
+    def for_reply(self) -> Self:
+        kept = {name: getattr(self, name) for name in SHAPES_THE_TURN}
+        if self.continue_final_message:
+            kept["messages"] = [Message(role=self.messages[-1].role, content=self.messages[-1].text)]
+        return super().for_reply().model_copy(update=kept)
+
+    def turn_maker(self, tokenizer: Tokenizer, job: SampleJob) -> Callable[[], Turn]:
+        """What makes the `Turn` of each choice."""
+        reply_format = _reply_format(tokenizer)
+        thinking = Thinking.OVER if self.separate_reasoning is False else self._thinking(tokenizer, job)
+        form = reply_format.calls if self.tools and self.tool_choice != "none" else None
+        make_parser = partial(ReplyParser, thinking, form, schemas_of(self.tools or []))
+        return lambda: Turn(make_parser(), self._several_calls(reply_format), bool(self.stream))
+
+    def _several_calls(self, reply_format: ReplyFormat) -> bool:
+        return reply_format.parallel_calls and self.parallel_tool_calls is not False
+
+    def _prompt(self, tokenizer: Tokenizer, reply_format: ReplyFormat, rules: CallRules | None) -> str:
+        variables = thinking_variables(self.reasoning_effort, tokenizer, reply_format)
+        if rules:
+            if reply_format.calls is None:
+                raise UserError("This model's chat template has no tools in a form that Tinsmith can read.")
+            variables["tools"] = self.tools
+        if self.add_generation_prompt is not None:
+            variables["add_generation_prompt"] = self.add_generation_prompt
+        variables = joined_variables(self.chat_template_kwargs or {}, variables)
+        messages = [message.for_template() for message in self.messages]
+        if not self.continue_final_message:
+            return tokenizer.render(messages, variables)
+        if variables.get("add_generation_prompt"):
+            raise UserError("continue_final_message cannot be combined with add_generation_prompt.")
+        return tokenizer.render_unfinished(messages, variables)
+
+    def _thinking(self, tokenizer: Tokenizer, job: SampleJob) -> Thinking:
+        """Where the thinking stands when the reply begins."""
+        reply_format = _reply_format(tokenizer)
+        begun = self.messages[-1].text if self.continue_final_message else ""
+        if reply_format.thinks and begun.strip():
+            return Thinking.OPEN if THINK in begun.rpartition(END_THINK)[2] else Thinking.OVER
+        return reply_format.thinking_after(tokenizer.decode(job.prompt[-ENDING_TOKENS:].tolist()))
 
 
 class CompletionRequest(Generation):
@@ -168,7 +134,6 @@ class CompletionRequest(Generation):
     max_tokens: Annotated[int, Field(ge=0)] | None = 16
     logprobs: TopLogprobs | None = None
     echo: bool | None = None
-    best_of: Literal[1] | None = None
 
     def jobs(self, tokenizer: Tokenizer, arch: ModelDescription, context: int) -> list[SampleJob]:
         prompts = self._prompts()
@@ -182,22 +147,28 @@ class CompletionRequest(Generation):
         encoded = []
         for prompt in prompts:
             if isinstance(prompt, str):
-                prompt = _encode(tokenizer, prompt, context, special=True)
+                prompt = _encode(tokenizer, prompt, context, special=self.add_special_tokens is not False)
             encoded.append(prompt)
+
+        grammar = reply_grammar(tokenizer, arch.vocab_size, _end_of_turn_tokens(tokenizer, arch), self._answer_schema())
+        stop_tokens = self._stop_tokens(grammar.end_tokens if grammar else tuple(arch.end_tokens), arch)
+        steering = self._steering(arch, grammar)
         jobs = []
         for tokens in encoded:
             job = self._job(tokens, max_tokens, self.logprobs or 0, arch, context)
             if self.echo and self.logprobs is not None and len(tokens) > 1:
                 job = replace(job, scoring=PromptScoring(top_k=self.logprobs))
-            jobs.append(job)
+            jobs.append(replace(job, stop_tokens=stop_tokens, steering=steering))
         return jobs
 
     def most_entries(self, job: SampleJob, sampled: int) -> int:
         """How many tokens and top logprobs a job's choices list or echo, if they come to `sampled` tokens in all."""
-        echoed = job.num_samples * len(job.prompt) if self.echo else 0
+        prompts = job.num_samples * len(job.prompt)
+        echoed = prompts if self.echo else 0
+        listed_ids = prompts if self.return_token_ids else 0
         if self.logprobs is None:
-            return echoed
-        return (echoed + sampled) * (1 + self.logprobs)
+            return echoed + listed_ids
+        return (echoed + sampled) * (1 + self.logprobs) + listed_ids
 
     def _prompts(self) -> list[Any]:
         """Each is a text, or a list of token ids."""

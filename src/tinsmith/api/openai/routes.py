@@ -13,29 +13,32 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from tinsmith.api.call import THREAD_JSON_BYTES, Call, Caller, reply
+from tinsmith.api.openai.grammar_check import GrammarCheck
 from tinsmith.api.openai.model_names import base_model_of, find_model
+from tinsmith.api.openai.options import read_body
 from tinsmith.api.openai.replies import Json, Reply
 from tinsmith.api.openai.requests import ChatRequest, CompletionRequest, check_reply_size
+from tinsmith.api.sampleable import is_sampleable
 from tinsmith.engine.errors import WorkerError
 from tinsmith.engine.runtime import Runtime
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult
 from tinsmith.protocol.wire import limits
-from tinsmith.protocol.wire.bodies import parse
 from tinsmith.weights.tokenizer import Tokenizer
 
 router = APIRouter()
 PREFIXES = ("/v1", "/oai/api/v1")
 LISTED_CHECKPOINTS = 1000
+"""How many are read from the database at a time."""
 Events = AsyncGenerator[tuple[int, SampleProgress | SampleResult], None]
 """What each job, by its number, reports."""
 AnyRequest = ChatRequest | CompletionRequest
-SHAPES_THE_REPLY = ("model", "stream", "stream_options", "logprobs", "echo", "max_tokens")
 SMALL_REPLY_ENTRIES = 2**14
 """A reply with more tokens and top logprobs is made and sent one choice at a time."""
 MOST_UNREAD_EVENTS = 2**16
 _LARGE_REPLIES = ThreadPoolExecutor(1, "large-replies")
+_GRAMMAR_CHECK = GrammarCheck()
 _tokenizer = functools.cache(Tokenizer)
 
 
@@ -56,12 +59,16 @@ async def complete(call: Caller) -> Response:
 
 @router.get("/models")
 async def list_models(call: Caller) -> Response:
-    names = [runtime.name for runtime in call.engine.bases]
-    saved = await call.engine.checkpoints.search(
-        call.owner, kind="sampler_weights", base_models=names, limit=LISTED_CHECKPOINTS
-    )
-    models = [_model(one.path, one.owner, one.created.timestamp()) for one in saved]
-    return reply({"object": "list", "data": [*map(_model, names), *models]})
+    """The base models that can be sampled, and then the caller's own and the published checkpoints, newest first."""
+    models = [_model(runtime.name) for runtime in call.engine.bases if not runtime.arch.classifier]
+    search = functools.partial(call.engine.checkpoints.search, call.owner, published_too=True, limit=LISTED_CHECKPOINTS)
+    after = None
+    while page := await search(after=after):
+        for checkpoint in page:
+            if await is_sampleable(call, checkpoint):
+                models.append(_model(checkpoint.path, checkpoint.owner, checkpoint.created.timestamp()))
+        after = page[-1].created, page[-1].id
+    return reply({"object": "list", "data": models})
 
 
 @router.get("/models/{name:path}")
@@ -81,15 +88,14 @@ def _read(
     body: bytes, kind: type[AnyRequest], folder: Path, arch: ModelDescription, context: int
 ) -> tuple[AnyRequest, list[SampleJob] | UserError]:
     """The request without its large parts, and its jobs or what is wrong with them."""
-    request = parse(kind, body)
-    options = {name: getattr(request, name) for name in SHAPES_THE_REPLY if name in kind.model_fields}
-    slim_request = kind.model_construct(**options)
+    request = read_body(kind, body)
     try:
         jobs = request.jobs(_tokenizer(folder), arch, context)
         check_reply_size(request, jobs)
     except UserError as error:
-        return slim_request, UserError(str(error)[:1000])  # A template may quote a whole message.
-    return slim_request, jobs
+        problem = UserError(str(error)[:1000])  # A template may quote a whole message.
+        return kind.model_construct(model=request.model), problem
+    return request.for_reply(), jobs
 
 
 async def _receive(call: Call, kind: type[AnyRequest]) -> tuple[Runtime, AnyRequest, list[SampleJob] | UserError]:
@@ -108,8 +114,11 @@ async def _answer(call: Call, kind: type[AnyRequest]) -> Response:
     _, path = await find_model(call, request.model)
     if isinstance(jobs, UserError):
         raise jobs
+    steering = jobs[0].steering  # A request's jobs share it.
+    if steering and steering.grammar:
+        await _GRAMMAR_CHECK.require(call.owner, runtime.folder, steering.grammar)
     tokenizer = await asyncio.to_thread(_tokenizer, runtime.folder)
-    answer = Reply(request, jobs, tokenizer)
+    answer = await asyncio.to_thread(Reply, request, jobs, tokenizer)
     events = _run(call, runtime, path, jobs)
     if request.stream:
         include_usage = bool(request.stream_options and request.stream_options.include_usage)

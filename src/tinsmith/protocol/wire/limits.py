@@ -25,6 +25,14 @@ OPENAI_ENTRIES = 2**22
 """The tokens that an OpenAI reply echoes or lists with logprobs, each with its top logprobs."""
 STOPS = 256
 STOP_LENGTH = 1024
+BIASES = 4096
+"""The tokens in `logit_bias`."""
+TOOLS = 512
+SCHEMA_CHARACTERS = 2**19
+"""Of a request's tools, or of its `response_format`, as JSON."""
+GRAMMAR_CHARACTERS = 2**22
+GRAMMAR_SECONDS = 2
+"""Processor time to compile a grammar."""
 METADATA_CHARACTERS = 2**16
 
 
