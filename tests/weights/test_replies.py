@@ -131,3 +131,19 @@ def test_replies(models, family, reply, expected):
 
 def test_a_prompt_that_closes_the_thinking_leaves_only_an_answer(models):
     assert parsed(models["qwen3.5"], "Yes.", enable_thinking=False) == ReplyParts(answer="Yes.")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["string", "null"]}, '"quoted"', '"quoted"'),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string", "pattern": "1"}, "12", "12"),
+        ({"type": "integer"}, "many", "many"),
+        ({"anyOf": [{"$ref": "#/properties/a"}, {"type": "boolean"}]}, "True", True),
+        ({"oneOf": [{"const": number} for number in range(300)]}, "299", 299),
+    ],
+)
+def test_a_parameters_text_gets_the_type_of_its_schema(schema, text, value):
+    block = f"<tool_call><function=f><parameter=a>\n{text}\n</parameter></function></tool_call>"
+    assert TaggedParameters().read(block, {"f": {"properties": {"a": schema}}}) == [ToolCall("f", {"a": value})]

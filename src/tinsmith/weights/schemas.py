@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 MOST_SCHEMAS_IN_A_UNION = 256
+TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+}
 END_PARAMETER = "</parameter>"
 ANNOTATIONS = {
     "title",
@@ -81,10 +89,14 @@ def _alternatives(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, 
     """The schemas that a value may follow, once unions and references into `root` have been opened."""
     found: list[Mapping[str, Any]] = []
     unopened = [schema]
-    for _ in range(MOST_SCHEMAS_IN_A_UNION):  # References may form a loop.
+    opened: set[int] = set()  # References may form a loop.
+    for _ in range(MOST_SCHEMAS_IN_A_UNION):
         if not unopened:
-            break
+            return found
         one = unopened.pop()
+        if id(one) in opened:
+            continue
+        opened.add(id(one))
         if not isinstance(one, dict):
             found.append({})
             continue
@@ -95,7 +107,7 @@ def _alternatives(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, 
             unopened.extend(reversed(members))
         else:
             found.append(one)
-    return found
+    return [{}]  # There are too many to look through for each value, so it may be anything.
 
 
 def json_types(schema: object, root: Mapping[str, Any]) -> set[str]:
@@ -110,7 +122,7 @@ def json_types(schema: object, root: Mapping[str, Any]) -> set[str]:
         elif "const" in one:
             types.add(type_of(one["const"]))
         elif isinstance(one.get("enum"), list):
-            types.update(type_of(value) for value in one["enum"])
+            types.update(TYPE_NAMES.get(kind, "object") for kind in set(map(type, one["enum"])))
         else:
             return set()
     return {"number" if name == "integer" else name for name in types}
@@ -118,8 +130,7 @@ def json_types(schema: object, root: Mapping[str, Any]) -> set[str]:
 
 def type_of(value: object) -> str:
     """JSON's name for the type of a value."""
-    names = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
-    return names.get(type(value), "object")
+    return TYPE_NAMES.get(type(value), "object")
 
 
 def _referenced(reference: str, root: Mapping[str, Any]) -> object:

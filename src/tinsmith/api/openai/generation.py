@@ -39,7 +39,6 @@ class Generation(KnownOptions):
     """The options that chat and completion requests share."""
 
     harmless: ClassVar = {
-        "audio": [{}],
         "bad_words": [[]],
         "echo": [False],
         "function_call": ["none", "auto"],
