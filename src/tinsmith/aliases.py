@@ -117,7 +117,10 @@ rl.config: Located Files Fraction Beta Section Server Learner Checkpoint Logging
 rl.config: Data Rollout Reward Actor Critic Ppo Grpo Update Kl Validation Config -> rl.config.reinforcement
 rl.learners: Metrics -> rl.algorithm
 rl.learners: open_model adam -> rl.models
+rl.rewards: Scorer -> rl.judging
+rl.rewards: SLOW_REWARD_SECONDS CONCURRENT_REWARDS function_scorer -> rl.reward_functions
 rl.trainer: Outcome timed -> rl.algorithm
+rl.trainer: Task -> rl.collector
 rl.text_files: MARKS -> retired.tables
 
 samplers.builtin.admission: Group -> samplers.builtin.admission: SequenceGroup

@@ -97,6 +97,17 @@ def ppo_kl(
         capped = (advantages < 0) & (terms > cap)
         terms = np.where(capped, cap, terms)
         gradient = np.where(capped, 0.0, gradient)
+    return _weighted_with_kl((terms, gradient), scores, weights, reference_logprobs, kl_coefficients)
+
+
+def _weighted_with_kl(
+    policy: Terms,
+    scores: np.ndarray,
+    weights: np.ndarray,
+    reference_logprobs: np.ndarray,
+    kl_coefficients: Mapping[str, float],
+) -> Terms:
+    terms, gradient = policy
     for estimator, coefficient in kl_coefficients.items():
         if coefficient:
             penalty, slope = kl_estimate(estimator, scores, reference_logprobs)
@@ -115,6 +126,21 @@ def cispo(
     """REINFORCE, weighted by the clipped ratio, through which no gradient flows."""
     ratio = np.exp(scores - logprobs).clip(clip_low_threshold, clip_high_threshold)
     return cross_entropy(scores, ratio * advantages)
+
+
+def cispo_kl(
+    scores: np.ndarray,
+    logprobs: np.ndarray,
+    advantages: np.ndarray,
+    weights: np.ndarray,
+    reference_logprobs: np.ndarray,
+    clip_low_threshold: float,
+    clip_high_threshold: float,
+    **kl_coefficients: float,
+) -> Terms:
+    """`cispo` with a weight for each token, and a KL penalty."""
+    policy = cispo(scores, logprobs, advantages, clip_low_threshold, clip_high_threshold)
+    return _weighted_with_kl(policy, scores, weights, reference_logprobs, kl_coefficients)
 
 
 def dro(scores: np.ndarray, logprobs: np.ndarray, advantages: np.ndarray, beta: float) -> Terms:
@@ -138,6 +164,23 @@ def gspo(
     log_ratio_sums = np.add.reduceat((scores - logprobs) * sequence_ratio_mask, starts)
     datum_ratios = np.exp(log_ratio_sums / np.where(counts == 0, 1, counts))
     return _clipped(datum_ratios.repeat(lengths, axis=0), advantages, clip_low_threshold, clip_high_threshold)
+
+
+def gspo_kl(
+    scores: np.ndarray,
+    logprobs: np.ndarray,
+    advantages: np.ndarray,
+    weights: np.ndarray,
+    reference_logprobs: np.ndarray,
+    clip_low_threshold: float,
+    clip_high_threshold: float,
+    lengths: np.ndarray,
+    **kl_coefficients: float,
+) -> Terms:
+    """`gspo` with a weight for each token, and a KL penalty. A datum's ratio is over its tokens that have a weight."""
+    counted = (weights != 0).astype(scores.dtype)
+    policy = gspo(scores, logprobs, advantages, counted, clip_low_threshold, clip_high_threshold, lengths)
+    return _weighted_with_kl(policy, scores, weights, reference_logprobs, kl_coefficients)
 
 
 def stable_reinforce(
@@ -174,6 +217,8 @@ SMALLEST_TAIL = 1e-6
 LARGEST_K3 = 10.0
 """k3 grows exponentially, so that without a cap one unlikely token could outweigh its whole batch."""
 POLICY = ("logprobs", "advantages")
+_WEIGHTED_POLICY = (*POLICY, "weights", "reference_logprobs")
+_NO_KL = {"k1": 0.0, "k2": 0.0, "k3": 0.0}
 
 
 def _clip(low: float, high: float) -> dict[str, float]:
@@ -184,14 +229,12 @@ LOSSES = {
     "cross_entropy": Loss(cross_entropy, ("weights",), wide=True),
     "importance_sampling": Loss(importance_sampling, POLICY),
     "ppo": Loss(ppo, POLICY, config=_clip(0.8, 1.2)),
-    "ppo_kl": Loss(
-        ppo_kl,
-        (*POLICY, "weights", "reference_logprobs"),
-        config=_clip(0.8, 1.2) | {"dual_clip": 0.0, "k1": 0.0, "k2": 0.0, "k3": 0.0},
-    ),
+    "ppo_kl": Loss(ppo_kl, _WEIGHTED_POLICY, config=_clip(0.8, 1.2) | {"dual_clip": 0.0} | _NO_KL),
     "cispo": Loss(cispo, POLICY, config=_clip(0.0, 4.0)),
+    "cispo_kl": Loss(cispo_kl, _WEIGHTED_POLICY, config=_clip(0.0, 4.0) | _NO_KL),
     "dro": Loss(dro, POLICY, config={"beta": 0.05}),
     "gspo": Loss(gspo, (*POLICY, "sequence_ratio_mask"), config=_clip(1 - 3e-4, 1 + 4e-4), whole_datums=True),
+    "gspo_kl": Loss(gspo_kl, _WEIGHTED_POLICY, config=_clip(1 - 3e-4, 1 + 4e-4) | _NO_KL, whole_datums=True),
     "stable_reinforce": Loss(stable_reinforce, POLICY, needs_sampler_top_k=True),
     "value": Loss(value, ("returns", "weights"), {"values": np.nan}, {"clip_range": 0.5}, head="value"),
 }

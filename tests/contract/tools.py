@@ -46,6 +46,8 @@ CONFIGS = {
     "ppo": dict(clip_low_threshold=0.7, clip_high_threshold=1.1),
     "cispo": dict(clip_low_threshold=0.8, clip_high_threshold=1.3),
     "gspo": dict(clip_low_threshold=0.95, clip_high_threshold=1.05),
+    "cispo_kl": dict(clip_low_threshold=0.8, clip_high_threshold=1.3, k3=0.3),
+    "gspo_kl": dict(clip_low_threshold=0.95, clip_high_threshold=1.05, k3=0.3),
     "dro": dict(beta=0.4),
     "value": dict(clip_range=0.2),
 }

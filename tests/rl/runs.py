@@ -19,6 +19,31 @@ def compute_score(solution_str, ground_truth):
     words = solution_str.split()
     return sum(int(word[1:]) % 2 == int(ground_truth) for word in words) / max(len(words), 1)
 """
+EPISODES = """
+import random
+
+class Environment:
+    def __init__(self, seed):
+        self.opening = f"t{5 + seed % 10}"
+
+    def reset(self):
+        return self.opening
+
+    def step(self, reply):
+        return "t5 t6", random.random(), False
+
+def successor(word: str):
+    return f"t{int(word[1:]) + 1}"
+"""
+ENVIRONMENT = ("environment.file=episodes.py", "environment.max_turns=3", "rollout.max_tokens=40")
+TOOLS = (
+    "tools.file=episodes.py",
+    "tools.functions=successor",
+    r"tools.call_pattern=(?P<word>t1\d)$",
+    "rollout.max_tokens=30",
+    'rollout.stop=["t12", "t13", "t14"]',
+    "data.chat_template='{% for m in messages %}t3 {{ m.content }} t0 {% endfor %}t4 '",
+)
 # With a large eps, Adam does not blow the rounding noise in a near-zero gradient up into a full step.
 CONFIG = f"""
 algorithm = "grpo"
@@ -47,6 +72,7 @@ def write_task(folder):
         rows = [{"prompt": " ".join(f"t{first + i}" for i in range(1 + first % 4)), "answer": 0} for first in firsts]
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "reward.py").write_text(REWARD)
+    (folder / "episodes.py").write_text(EPISODES)
     (folder / "run.toml").write_text(CONFIG)
     return folder / "run.toml"
 

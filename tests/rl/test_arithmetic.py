@@ -49,6 +49,51 @@ def test_equal_rewards_give_exactly_no_advantage(reward, size):
     assert not advantages.group_advantages(np.full(size, reward), size).any()
 
 
+def test_rloo_compares_a_reply_with_the_others():
+    rewards = np.array([1, 0, 0, 6, 2, 1.0])
+    same(advantages.leave_one_out_advantages(rewards, 3), [1, -0.5, -0.5, 6 - 1.5, 2 - 3.5, 1 - 4])
+
+
+def test_groups_that_vary():
+    assert advantages.groups_that_vary(np.array([1, 1, 0, 0, 0, 1.0]), 2).tolist() == [False, False, True]
+
+
+def test_the_overlong_penalty_rises_through_the_buffer():
+    same(advantages.overlong_penalties(np.array([1, 16, 17, 19, 20]), max_tokens=20, buffer=4), [0, 0, 0.25, 0.75, 1])
+
+
+def test_pass_at_k():
+    # Of the six pairs among four replies, three hold the one that passes, and five hold one of two.
+    passed = np.array([[0, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 0]], bool)
+    same([advantages.pass_at_k(passed, k) for k in (1, 2, 4)], [1 / 4, (3 / 6 + 5 / 6) / 3, 2 / 3])
+
+
+def test_aggregation_by_a_constant_and_of_replies_without_a_token():
+    mask = np.array([[1, 0, 1], [0, 0, 0], [1, 0, 0]], bool)
+    same(advantages.token_weights(mask, "constant", max_tokens=5), mask / 15)
+    same(advantages.token_weights(mask, "sequence-mean"), [[1 / 4, 0, 1 / 4], [0, 0, 0], [1 / 2, 0, 0]])
+    for aggregation in ("token-mean", "sequence-mean"):
+        same(advantages.token_weights(mask[1:2], aggregation), [[0, 0, 0]])
+
+
+def test_gspo_takes_its_ratio_from_the_weighted_tokens_of_each_reply():
+    # The first reply's ratios are 8, 100 (no weight) and 1/2, so its own is 2. The second's is 2 too, and is clipped.
+    scores = np.log([0.8, 0.9, 0.1, 0.4])
+    old = scores - np.log([8, 100, 0.5, 2])
+    inputs = np.array([-1, -1, -1, 1]), np.array([0.25, 0, 0.25, 0.5]), scores - 1
+    terms, gradient = losses.gspo_kl(scores, old, *inputs, 0.9, 1.1, lengths=np.array([3, 1]), k2=0.4)
+    same(terms, [0.25 * (2 + 0.2), 0, 0.25 * (2 + 0.2), 0.5 * (-1.1 + 0.2)])
+    same(gradient, [0.25 * (2 + 0.4), 0, 0.25 * (2 + 0.4), 0.5 * 0.4])
+
+
+def test_cispo_keeps_the_gradient_of_a_clipped_token():
+    scores = np.array([-1.0, -2.0])
+    old = scores - np.log([8, 0.5])
+    terms, gradient = losses.cispo_kl(scores, old, np.array([1, -2]), np.array([0.5, 0.25]), scores - 1, 0, 4, k2=0.4)
+    same(terms, [0.5 * (4 + 0.2), 0.25 * (-2 + 0.2)])
+    same(gradient, [0.5 * (-4 + 0.4), 0.25 * (1 + 0.4)])
+
+
 def test_aggregation():
     mask = np.array([[1, 1, 1], [1, 0, 0]], bool)
     same(advantages.token_weights(mask, "token-mean"), [[1 / 4] * 3, [1 / 4, 0, 0]])

@@ -118,7 +118,7 @@ def keys_of(section):
 
 
 def test_the_manual_has_every_key():
-    pages = [ROOT / "docs" / f"{name}.md" for name in ("trainer", "rl")]
+    pages = [ROOT / "docs" / f"{name}.md" for name in ("trainer", "rl", "rewards", "tools")]
     manual = "".join(page.read_text() for page in pages)
     keys = {key for schema in SCHEMAS.values() for key in keys_of(schema)}
     assert [key for key in keys if not re.search(rf"`(\w+\.)?{key}`|\[{key}\]", manual)] == []

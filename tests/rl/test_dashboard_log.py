@@ -8,7 +8,7 @@ from rich.console import Console
 
 from tests.api.helpers import Http
 from tests.rl.runs import rows, run
-from tinsmith.rl import rewards
+from tinsmith.rl import rl_job
 from tinsmith.rl.dashboard import DashboardLog
 
 
@@ -35,7 +35,7 @@ def test_rewards_validation_and_rollouts_reach_the_actors_run_also_after_a_resum
 
 
 def test_a_run_that_fails_tells_the_server_why(tmp_path, small_server, on_server, monkeypatch):
-    monkeypatch.setattr(rewards, "function_scorer", lambda *_: lambda *_: 1 / 0)
+    monkeypatch.setattr(rl_job, "function_scorer", lambda *_: lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run(tmp_path, "broken", *on_server)
     with Http(small_server) as http:

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-from tests.rl.runs import MAX_TOKENS, PPO, exported, reward_model, rows, run
+from tests.rl.runs import ENVIRONMENT, MAX_TOKENS, PPO, exported, reward_model, rows, run, small_model
+from tinsmith.rl import batches
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +26,12 @@ def episodes(output_dir, base):
             yield torch.tensor([prompt + reply]), len(reply), row["reward"]
 
 
-def logprobs(model, tokens, length):
-    return model(tokens[:, :-1]).logits[0].log_softmax(-1).gather(1, tokens[0, 1:, None])[-length:, 0]
+def distributions(model, tokens, length, temperature=1):
+    return (model(tokens[:, :-1]).logits[0, -length:] / temperature).log_softmax(-1)
+
+
+def logprobs(model, tokens, length, temperature=1):
+    return distributions(model, tokens, length, temperature).gather(1, tokens[0, -length:, None])[:, 0]
 
 
 def gradient_norm(loss, model):
@@ -51,8 +56,8 @@ def test_grpo_with_kl_in_the_loss(tmp_path, small_server, on_server, temperature
     advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)).flatten()
     losses, kls = [], []
     for (tokens, length, _), advantage in zip(batch, advantages, strict=True):
-        now = logprobs(actor, tokens, length)
-        gap = logprobs(reference, tokens, length).detach() - now
+        now = logprobs(actor, tokens, length, temperature)
+        gap = logprobs(reference, tokens, length, temperature).detach() - now
         kls.append((gap.exp() - gap - 1).mean())
         losses.append(-advantage * (now - now.detach()).exp().mean() + 0.3 * kls[-1])
     loss, kl = torch.stack(losses).mean(), torch.stack(kls).mean().item()
@@ -116,3 +121,66 @@ def test_ppo_with_a_reward_model_and_kl_in_the_reward(tmp_path, small_server, on
         "actor/grad_norm": gradient_norm(policy_loss, actor),
     }
     assert_logged(tmp_path / "out", expected | norms)
+
+
+@pytest.mark.parametrize("loss", ["gspo", "cispo"])
+def test_rloo_with_an_entropy_bonus_and_dapos_lengths(tmp_path, small_server, on_server, loss):
+    settings = (
+        f"actor.lora_rank=0 actor.loss={loss} grpo.baseline=leave-one-out update.aggregation=constant kl.coefficient=0 "
+        "actor.entropy_coefficient=0.2 rollout.temperature=1.3 rollout.samples_per_prompt=8 "
+        "dapo.overlong_buffer=6 dapo.overlong_penalty=0.5 dapo.mask_cut_off=true"
+    )
+    run(tmp_path, "out", *on_server, *EXPORTING, *settings.split())
+    actor = load(transformers.AutoModelForCausalLM, exported(tmp_path / "out", 1))
+    batch = list(episodes(tmp_path / "out", small_server.base_model))
+    groups = torch.tensor([reward - 0.5 * max(length - 2, 0) / 6 for _, length, reward in batch]).view(3, 8)
+    advantages = (groups - (groups.sum(1, keepdim=True) - groups) / 7).flatten()
+
+    terms, entropies = [], []
+    for (tokens, length, _), advantage in zip(batch, advantages, strict=True):
+        if tokens[0, -1] == 0:
+            everything = distributions(actor, tokens, length, 1.3)
+            entropies.append(-(everything.exp() * everything).sum(1))
+            terms.append(-advantage * logprobs(actor, tokens, length, 1.3) - 0.2 * entropies[-1])
+    assert 1 < len(terms) < len(batch)
+    norm = gradient_norm(torch.cat(terms).sum() / (24 * MAX_TOKENS), actor)
+    assert_logged(tmp_path / "out", {"actor/grad_norm": norm, "actor/entropy": torch.cat(entropies).mean().item()})
+
+
+def test_distillation_from_another_model(tmp_path, small_server, on_server):
+    folder = small_model("qwen3")
+    settings = "algorithm=distill", f"teacher.model={folder}", "actor.lora_rank=0", "rollout.temperature=0.8"
+    run(tmp_path, "out", *on_server, *EXPORTING, *settings, "kl.coefficient=0")
+    student = load(transformers.AutoModelForCausalLM, exported(tmp_path / "out", 1))
+    teacher = load(transformers.AutoModelForCausalLM, folder)
+    batch = list(episodes(tmp_path / "out", small_server.base_model))
+    own, taught = (torch.cat([logprobs(model, *reply[:2], 0.8) for reply in batch]) for model in (student, teacher))
+    kl = (own - taught).detach()
+    assert kl.mean() > 0.1
+    norm = gradient_norm((kl * own).mean(), student)
+    assert_logged(tmp_path / "out", {"kl/teacher": kl.mean().item(), "actor/grad_norm": norm})
+
+
+def test_only_the_models_own_tokens_of_an_episode_carry_loss(tmp_path, small_server, on_server, monkeypatch):
+    seen = []
+    monkeypatch.setattr(batches, "examples", lambda batch, *_: seen.append(batch) or [])
+    run(tmp_path, "out", *on_server, *EXPORTING, *ENVIRONMENT, "actor.lora_rank=0", "grpo.divide_by_std=false")
+    actor = load(transformers.AutoModelForCausalLM, exported(tmp_path / "out", 1))
+    reference = load(transformers.AutoModelForCausalLM, small_server.base_model)
+    rollouts = seen[1].rollouts
+    groups = torch.tensor(seen[1].rewards).view(3, 4)
+
+    terms = []
+    for index, advantage in enumerate((groups - groups.mean(1, keepdim=True)).flatten()):
+        reply, own = rollouts.replies[index], []
+        while len(own) < len(reply):
+            own.append(True)
+            if reply[len(own) - 1] == 0 and len(own) < len(reply):
+                assert reply[len(own) : len(own) + 5] == [3, 5, 6, 0, 4]  # The user says "t5 t6".
+                own += [False] * 5
+        tokens = torch.tensor([rollouts.tokens(index)])
+        now = logprobs(actor, tokens, len(reply))[own]
+        gap = logprobs(reference, tokens, len(reply))[own].detach() - now
+        terms.append(-advantage * now + 0.3 * (gap.exp() - gap - 1))
+    assert rows(tmp_path / "out")[2]["episodes/turns"] > 1.2
+    assert_logged(tmp_path / "out", {"actor/grad_norm": gradient_norm(torch.cat(terms).mean(), actor), "actor/kl": 0})

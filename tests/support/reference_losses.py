@@ -22,12 +22,27 @@ def ppo(lp, logprobs, advantages, clip_low_threshold, clip_high_threshold):
 def ppo_kl(
     lp, logprobs, advantages, weights, reference_logprobs, clip_low_threshold, clip_high_threshold, dual_clip, **kl
 ):
-    ratio, gap = (lp - logprobs).exp(), reference_logprobs - lp
+    ratio = (lp - logprobs).exp()
     gain = torch.minimum(ratio * advantages, ratio.clamp(clip_low_threshold, clip_high_threshold) * advantages)
     if dual_clip:
         gain = torch.where(advantages < 0, torch.maximum(gain, dual_clip * advantages), gain)
-    penalty = -kl["k1"] * gap + kl["k2"] * gap.square() / 2 + kl["k3"] * (gap.exp() - gap - 1).clamp(max=10)
-    return (weights * (penalty - gain)).sum()
+    return (weights * (_penalty(reference_logprobs - lp, **kl) - gain)).sum()
+
+
+def _penalty(gap, k1, k2, k3):
+    return -k1 * gap + k2 * gap.square() / 2 + k3 * (gap.exp() - gap - 1).clamp(max=10)
+
+
+def cispo_kl(lp, logprobs, advantages, weights, reference_logprobs, clip_low_threshold, clip_high_threshold, **kl):
+    gain = (lp - logprobs).exp().clamp(clip_low_threshold, clip_high_threshold).detach() * lp * advantages
+    return (weights * (_penalty(reference_logprobs - lp, **kl) - gain)).sum()
+
+
+def gspo_kl(lp, logprobs, advantages, weights, reference_logprobs, clip_low_threshold, clip_high_threshold, **kl):
+    counted = (lp - logprobs)[weights != 0].detach()
+    ratio = (lp - lp.detach() + (counted.mean() if len(counted) else 0.0)).exp()
+    gain = torch.minimum(ratio * advantages, ratio.clamp(clip_low_threshold, clip_high_threshold) * advantages)
+    return (weights * (_penalty(reference_logprobs - lp, **kl) - gain)).sum()
 
 
 def cispo(lp, logprobs, advantages, clip_low_threshold, clip_high_threshold):

@@ -40,11 +40,39 @@ def group_advantages(rewards: np.ndarray, group_size: int, divide_by_std: bool =
     return (centred / (std + 1e-6)).ravel()
 
 
-def token_weights(mask: np.ndarray, aggregation: str) -> np.ndarray:
-    """The weights that turn the server's sum over tokens into a mean over tokens, or over the replies' own means."""
+def leave_one_out_advantages(rewards: np.ndarray, group_size: int) -> np.ndarray:
+    """RLOO: each reply's reward minus the mean of the others in its group."""
+    return group_advantages(rewards, group_size, divide_by_std=False) * group_size / (group_size - 1)
+
+
+def groups_that_vary(rewards: np.ndarray, group_size: int) -> np.ndarray:
+    """For each group, whether any reply has an advantage over another."""
+    return np.ptp(rewards.reshape(-1, group_size), axis=1) > 0
+
+
+def overlong_penalties(lengths: np.ndarray, max_tokens: int, buffer: int) -> np.ndarray:
+    """DAPO's soft limit: from 0 where the last `buffer` tokens begin, up to 1 at `max_tokens`."""
+    return np.maximum(lengths - (max_tokens - buffer), 0) / buffer
+
+
+def pass_at_k(passed: np.ndarray, k: int) -> float:
+    """The chance that one of k replies passes, from [prompts, replies]. The unbiased estimate of Chen et al., 2021."""
+    replies = passed.shape[1]
+    all_fail = [math.comb(replies - int(count), k) / math.comb(replies, k) for count in passed.sum(axis=1)]
+    return 1 - float(np.mean(all_fail))
+
+
+def token_weights(mask: np.ndarray, aggregation: str, max_tokens: int = 1) -> np.ndarray:
+    """The weights that turn the server's sum over tokens into a mean over tokens, or over the replies' own means.
+
+    `constant` is Dr. GRPO's: it divides by the most tokens that the replies could have had.
+    """
+    if aggregation == "constant":
+        return mask / (len(mask) * max_tokens)
     if aggregation == "token-mean":
-        return mask / mask.sum()
-    return mask / mask.sum(axis=1, keepdims=True) / len(mask)
+        return mask / max(mask.sum(), 1)
+    counts = mask.sum(axis=1, keepdims=True)
+    return mask / counts.clip(min=1) / max(np.count_nonzero(counts), 1)
 
 
 def adapt_kl_coefficient(coefficient: float, kl: float, target: float, replies: int, horizon: int) -> float:

@@ -79,8 +79,11 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
             raise UserError(f"The override {override} has no value, and the config has no {key} to remove.")
     elif text.startswith(("[", "{", '"', "'")) or "backend_config" in sections:
         table[name] = _parse_value(text)
+    elif {"chat_template_kwargs", "kwargs"} & set(sections):
+        # Nothing declares these keys' types, and as text "false" would count as true.
+        table[name] = _parse_value(text.lower() if text in ("True", "False") else text)
     else:
-        # Every key outside backend_config converts plain text to its own type.
+        # Every other key converts plain text to its own type.
         table[name] = text
 
 

@@ -9,7 +9,7 @@ import tinker
 
 from tinsmith.rl.advantages import token_weights
 from tinsmith.rl.algorithm import Metrics
-from tinsmith.rl.config.reinforcement import Config
+from tinsmith.rl.config.reinforcement import Actor, Config
 from tinsmith.rl.rollouts import Rollouts
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ Pending = Callable[[], Metrics]
 # The SDK's type lists the vendor's losses, but it sends any name.
 PPO_KL = cast("LossFnType", "ppo_kl")
 VALUE = cast("LossFnType", "value")
+_POLICY_LOSSES = {"ppo": PPO_KL, "gspo": cast("LossFnType", "gspo_kl"), "cispo": cast("LossFnType", "cispo_kl")}
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,12 @@ def update_actor(
     """Send one optimiser step on the replies at `indices`."""
     rollouts = experience.rollouts
     actor = config.actor
-    weights = dict(zip(indices, token_weights(rollouts.mask[indices], config.update.aggregation), strict=True))
-    # A reply with no advantage and no KL term has no gradient. It still counts in the weights of the others.
-    sent = [index for index in indices if kl_coefficient or experience.advantages[index].any()]
+    weights = _loss_weights(config, rollouts, indices)
+    with_entropy = actor.entropy_coefficient > 0 or config.logging.entropy
+    # A reply with no advantage, KL term or entropy has no gradient. It still counts in the weights of the others.
+    sent = [index for index in indices if weights[index].any()]
+    if not (kl_coefficient or with_entropy):
+        sent = [index for index in sent if experience.advantages[index].any()]
     if not sent:
         sent = [indices[0]]  # A pass needs a datum, and the optimiser takes its step all the same.
     datums = [
@@ -72,33 +76,50 @@ def update_actor(
         )
         for index in sent
     ]
-    low = 1 - actor.clip_low
-    high = 1 + actor.clip_high
     loss_config = {
-        "clip_low_threshold": low,
-        "clip_high_threshold": high,
-        "dual_clip": actor.dual_clip,
+        "clip_low_threshold": 1 - actor.clip_low,
+        "clip_high_threshold": 1 + actor.clip_high,
         config.kl.estimator: kl_coefficient,
     }
-    pass_future = client.forward_backward(datums, PPO_KL, loss_config)
+    if actor.loss == "ppo":
+        loss_config["dual_clip"] = actor.dual_clip
+    if rollouts.temperature != 1:
+        loss_config["temperature"] = rollouts.temperature
+    if with_entropy:
+        loss_config["entropy_coefficient"] = actor.entropy_coefficient
+    pass_future = client.forward_backward(datums, _POLICY_LOSSES[actor.loss], loss_config)
     step_future = client.optim_step(params)
 
     def wait() -> Metrics:
-        mask = rollouts.mask[sent]
-        new_logprobs = _reply_outputs(pass_future.result(), "logprobs", rollouts.lengths[sent])
-        log_ratio = new_logprobs - experience.logprobs[sent][mask]
-        ratio = np.exp(log_ratio)
-        advantages = experience.advantages[sent][mask]
-        clipped = ((advantages > 0) & (ratio > high)) | ((advantages < 0) & (ratio < low))
-        dual_clipped = (advantages < 0) & (ratio > (actor.dual_clip or np.inf))
-        tokens = rollouts.lengths[indices].sum()
-        return _step_metrics(pass_future.result(), step_future.result(), params) | {
-            "clip_fraction": clipped.sum() / tokens,
-            "dual_clip_fraction": dual_clipped.sum() / tokens,
-            "kl": (ratio - 1 - log_ratio).mean(),
-        }
+        result = pass_future.result()
+        counted = weights[sent] > 0
+        log_ratio = (_outputs(result, "logprobs", rollouts, sent) - experience.logprobs[sent]) * counted
+        metrics = _step_metrics(result, step_future.result(), params)
+        metrics["kl"] = _mean((np.expm1(log_ratio) - log_ratio)[counted])
+        for name, clipped in _clipped_tokens(actor, log_ratio, experience.advantages[sent], counted).items():
+            metrics[name] = clipped[counted].sum() / max(np.count_nonzero(weights), 1)
+        if with_entropy:
+            metrics["entropy"] = _mean(_outputs(result, "entropy", rollouts, sent)[counted])
+        return metrics
 
     return wait
+
+
+def _clipped_tokens(
+    actor: Actor, log_ratio: np.ndarray, advantages: np.ndarray, counted: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Where the loss clips the ratio, under the name of the metric that counts those tokens."""
+    if actor.loss == "gspo":
+        log_ratio = log_ratio.sum(axis=1, keepdims=True) / counted.sum(axis=1, keepdims=True).clip(min=1)
+    ratio = np.exp(log_ratio)
+    above = ratio > 1 + actor.clip_high
+    below = ratio < 1 - actor.clip_low
+    if actor.loss == "cispo":
+        return {"clip_fraction": (advantages != 0) & (above | below)}
+    clipped = {"clip_fraction": ((advantages > 0) & above) | ((advantages < 0) & below)}
+    if actor.loss == "ppo":
+        clipped["dual_clip_fraction"] = (advantages < 0) & (ratio > (actor.dual_clip or np.inf))
+    return clipped
 
 
 def update_critic(
@@ -111,30 +132,48 @@ def update_critic(
     """Send one optimiser step on the replies at `indices`."""
     rollouts = experience.rollouts
     clip_range = config.critic.clip_range
-    mask = rollouts.mask[indices]
+    weights = _loss_weights(config, rollouts, indices)
     datums = [
-        rollouts.datum(i, targets=False, weights=weights, returns=experience.returns[i], values=experience.values[i])
-        for i, weights in zip(indices, token_weights(mask, config.update.aggregation), strict=True)
+        rollouts.datum(i, targets=False, weights=weights[i], returns=experience.returns[i], values=experience.values[i])
+        for i in indices
     ]
     pass_future = client.forward_backward(datums, VALUE, {"clip_range": clip_range})
     step_future = client.optim_step(params)
 
     def wait() -> Metrics:
-        values = _reply_outputs(pass_future.result(), "values", rollouts.lengths[indices])
-        old_values = experience.values[indices][mask]
-        returns = experience.returns[indices][mask]
+        values = _outputs(pass_future.result(), "values", rollouts, indices.tolist())
+        old_values = experience.values[indices]
+        returns = experience.returns[indices]
         clipped_values = values.clip(old_values - clip_range, old_values + clip_range)
         # The loss takes the larger of the two errors.
         clipped = abs(clipped_values - returns) > abs(values - returns)
-        return _step_metrics(pass_future.result(), step_future.result(), params) | {"clip_fraction": clipped.mean()}
+        clip_fraction = _mean(clipped[weights[indices] > 0])
+        return _step_metrics(pass_future.result(), step_future.result(), params) | {"clip_fraction": clip_fraction}
 
     return wait
 
 
-def _reply_outputs(result: tinker.ForwardBackwardOutput, name: str, lengths: np.ndarray) -> np.ndarray:
-    """One output of the loss for all the replies' tokens, end to end and without the prompts'."""
-    outputs = zip(result.loss_fn_outputs, lengths, strict=True)
-    return np.concatenate([output[name].to_numpy()[-length:] for output, length in outputs], dtype=np.float64)
+def _loss_weights(config: Config, rollouts: Rollouts, indices: np.ndarray) -> np.ndarray:
+    """[replies, tokens]: each token's share in the loss of the mini-batch at `indices`, and 0 outside it."""
+    mask = rollouts.mask
+    if config.dapo.mask_cut_off:
+        mask = mask & np.array(rollouts.finished)[:, None]
+    weights = np.zeros(mask.shape)
+    weights[indices] = token_weights(mask[indices], config.update.aggregation, config.rollout.max_tokens)
+    return weights
+
+
+def _outputs(result: tinker.ForwardBackwardOutput, name: str, rollouts: Rollouts, sent: Sequence[int]) -> np.ndarray:
+    """One output of the loss as [sent replies, tokens], without the prompts'."""
+    matrix = np.zeros((len(sent), rollouts.mask.shape[1]))
+    for row, output, length in zip(matrix, result.loss_fn_outputs, rollouts.lengths[list(sent)], strict=True):
+        row[:length] = output[name].to_numpy()[-length:]
+    return matrix
+
+
+def _mean(values: np.ndarray) -> float:
+    """0 if no token counts, as when every reply was cut off and masked."""
+    return float(values.mean()) if len(values) else 0.0
 
 
 def _step_metrics(

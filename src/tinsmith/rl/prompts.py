@@ -1,8 +1,10 @@
 """Problems as tokens, and the order in which training meets them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -25,16 +27,26 @@ class Prompt:
 class Chat:
     """Turns chat messages into a model's tokens, and its replies into text.
 
-    A `template` replaces the model's own. `setting` is the config key that gives one, for messages.
+    A `template` replaces the model's own. `setting` is the config key that gives one, for messages. The template is
+    also given the `variables`, such as `enable_thinking` or `tools`.
     """
 
     def __init__(
-        self, model: str, template: str | None = None, setting: str = "data.chat_template", revision: str | None = None
+        self,
+        model: str,
+        template: str | None = None,
+        setting: str = "data.chat_template",
+        revision: str | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> None:
         self.folder = fetch_model(model, weights=False, revision=revision)
-        self._tokenizer = Tokenizer(self.folder, template)
-        if not self._tokenizer.has_template:
+        self.tokenizer = Tokenizer(self.folder, template)
+        if not self.tokenizer.has_template:
             raise UserError(f"{model} has no chat template; give one as {setting}.")
+        self.variables = dict(variables or {})
+        for name in self.variables:
+            if not re.search(rf"\b{re.escape(name)}\b", self.tokenizer.template_source):
+                raise UserError(f"data.chat_template_kwargs.{name} has no effect, as the chat template never reads it.")
 
     @cached_property
     def stop_tokens(self) -> list[int]:
@@ -43,18 +55,27 @@ class Chat:
         By itself a server stops only at those of the model's config, which may lack the one that ends a turn.
         """
         arch = read_description(self.folder)
-        named = {*arch.end_tokens, self._tokenizer.end_of_turn}
+        named = {*arch.end_tokens, self.tokenizer.end_of_turn}
         return sorted(token for token in named if token is not None and 0 <= token < arch.vocab_size)
 
+    def stops(self, strings: Sequence[str]) -> list[int] | list[str]:
+        """What to sample with. The SDK takes tokens or strings, so beside strings the end tokens are spelt out."""
+        if not strings:
+            return self.stop_tokens
+        end_texts = [self.tokenizer.decode([token]) for token in self.stop_tokens]
+        return [*strings, *filter(None, end_texts)]
+
+    def render(self, messages: Messages, *, reply_follows: bool = True) -> str:
+        return self.tokenizer.render(messages, self.variables | {"add_generation_prompt": reply_follows})
+
     def encode(self, messages: Messages, *, reply_follows: bool = True) -> list[int]:
-        text = self._tokenizer.render(messages, {"add_generation_prompt": reply_follows})
-        return self._tokenizer.encode(text, special=False)
+        return self.tokenizer.encode(self.render(messages, reply_follows=reply_follows), special=False)
 
     def decode(self, tokens: list[int]) -> str:
         """A reply's text, without special tokens. The end of the turn is one, whatever tokenizer.json says."""
-        if tokens and tokens[-1] == self._tokenizer.end_of_turn:
+        if tokens and tokens[-1] == self.tokenizer.end_of_turn:
             tokens = tokens[:-1]
-        return self._tokenizer.decode(tokens, special=False)
+        return self.tokenizer.decode(tokens, special=False)
 
 
 def encode_prompts(problems: Sequence[Problem], chat: Chat, data: Data) -> list[Prompt]:

@@ -16,6 +16,9 @@ VERSION = 1
 CURVES = {
     "Reward": ("reward/mean", "validation/reward"),
     "KL": ("kl/reference", "actor/kl"),
+    "KL to the teacher": ("kl/teacher", "validation/teacher_kl"),
+    "Entropy": ("actor/entropy",),
+    "Groups without an advantage": ("groups/no_advantage_fraction",),
     "Clip fraction": ("actor/clip_fraction", "critic/clip_fraction"),
     "Value loss": ("critic/loss",),
     "Gradient norm": ("actor/grad_norm", "critic/grad_norm"),

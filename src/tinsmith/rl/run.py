@@ -29,7 +29,10 @@ HEADLINES = {
     "reward/mean": "reward",
     "length/reply_mean": "reply tokens",
     "kl/reference": "KL",
+    "kl/teacher": "KL to the teacher",
+    "episodes/tool_calls": "tool calls",
     "critic/loss": "value loss",
+    "validation/teacher_kl": "validation KL",
     "validation/reward": "validation reward",
     "time/step": "seconds",
 }
