@@ -5,7 +5,8 @@ A family is a module of this package that is named after its `model_type`, and h
 - `CLASS_PREFIX`, with which the names of its classes in transformers begin, such as "Llama";
 - `read_layers(config)`, which returns a `LayerConfig` for each layer.
 
-It may also have `NORM_OFFSET`, which its RMS norms add to their weights.
+It may also have `NORM_OFFSET`, which its RMS norms add to their weights, and `DEFAULTS`, the values that transformers
+gives the keys which a config leaves out.
 """
 
 import importlib
@@ -51,6 +52,7 @@ def read_description(folder: Path) -> ModelDescription:
     _refuse_variants(class_name, config)
     try:
         family = all_families()[model_type]
+        config = getattr(family, "DEFAULTS", {}) | config
         layers = tuple(family.read_layers(config))
         reaches = [layer.mixer.rope.reach for layer in layers if isinstance(layer.mixer, AttentionConfig)]
         return ModelDescription(
@@ -83,10 +85,19 @@ def _refuse_variants(class_name: str, config: Config) -> None:
     is_classifier = class_name.endswith("ForSequenceClassification")
     variants = {
         "quantised weights": config.get("quantization_config"),
-        f"the activation {config.get('hidden_act')}": config.get("hidden_act", "silu") != "silu",
+        f"the activation {config.get('hidden_act')}": config.get("hidden_act", "silu") not in ("silu", "swish"),
         "attention dropout": config.get("attention_dropout"),
-        "more than one label": is_classifier and len(config.get("id2label", "01")) != 1,
+        "more than one label": is_classifier and _count_labels(config) != 1,
     }
     for variant, present in variants.items():
         if present:
             raise UserError(f"{class_name} with {variant} is not supported.")
+
+
+def _count_labels(config: Config) -> int:
+    """As in transformers, `num_labels` comes before `id2label`, and a config with neither has two."""
+    if config.get("num_labels") is not None:
+        return config["num_labels"]
+    if config.get("id2label") is not None:
+        return len(config["id2label"])
+    return 2

@@ -5,6 +5,7 @@ from tinsmith.families.dense import dense_layers
 from tinsmith.families.layer import LayerConfig
 
 CLASS_PREFIX = "Llama"
+DEFAULTS = {"max_position_embeddings": 2048}
 
 
 def read_layers(config: Config) -> list[LayerConfig]:

@@ -5,6 +5,7 @@ from tinsmith.families.dense import dense_layers, read_windows
 from tinsmith.families.layer import LayerConfig
 
 CLASS_PREFIX = "Mistral"
+DEFAULTS = {"max_position_embeddings": 131_072, "num_key_value_heads": 8}
 
 
 def read_layers(config: Config) -> list[LayerConfig]:

@@ -5,6 +5,7 @@ from tinsmith.families.dense import dense_layers, read_windows
 from tinsmith.families.layer import LayerConfig
 
 CLASS_PREFIX = "Qwen2"
+DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32}
 
 
 def read_layers(config: Config) -> list[LayerConfig]:

@@ -6,6 +6,7 @@ from tinsmith.families.layer import LayerConfig
 from tinsmith.families.qwen2 import read_qwen_windows
 
 CLASS_PREFIX = "Qwen3"
+DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32}
 
 
 def read_layers(config: Config) -> list[LayerConfig]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinsmith.errors import UserError
-from tinsmith.families import all_families, read_description
+from tinsmith.families import read_description
 from tinsmith.families.config import read_json
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, lora_names
@@ -23,11 +23,14 @@ from tinsmith.weights.base_model import (
     is_folder,
     map_safetensors,
     map_weights,
+    nested_name,
     require_known_dtypes,
+    table_name,
 )
 from tinsmith.weights.checkpoint import MANIFEST, map_part, new_folder, read_manifest
 from tinsmith.weights.identity import BaseIdentity, identity_of, require_same_base
 from tinsmith.weights.parameters import ModelSpec, at_one_scale, base_tensors
+from tinsmith.weights.published import has_tower, published_config, published_tensors
 from tinsmith.weights.shards import Tensors, group_by_size, write_safetensors
 
 SHARD_BYTES = 1 << 30
@@ -62,6 +65,8 @@ def merge(
         name = str(base_model or _locate(manifest.base_model, trained_on))
         revision = revision or _recorded_commit(name, trained_on)
         base = fetch_model(name, weights=manifest.spec.is_lora, revision=revision)
+        if has_tower(base):  # Even a whole checkpoint lacks that.
+            base = fetch_model(name, revision=revision)
         arch = read_description(base)
         manifest.require(arch)
         spec = manifest.spec
@@ -85,8 +90,9 @@ def merge(
 
     # An adapter on the output layer leaves the embedding alone, so the two can no longer be one tensor.
     tied = arch.tied_embeddings and lora_names("lm_head")[0] not in trained
-    config = _merged_config(base, arch, spec) | {"dtype": dtype, "tie_word_embeddings": tied}
-    tensors = _add_adapter(base, arch, tied, spec, trained) if spec.is_lora else trained.items()
+    config = published_config(base, arch, spec.head, dtype, tied)
+    decoder = _add_adapter(base, arch, tied, spec, trained) if spec.is_lora else trained.items()
+    tensors = published_tensors(base, arch, decoder)
     write_model(folder, base, config, ((name, tensor.astype(dtype, copy=False)) for name, tensor in tensors))
 
 
@@ -162,15 +168,6 @@ def _restore_converted(source: Path, folder: Path, base_model: str | Path | None
     write_model(folder, source, config, tensors)
 
 
-def _merged_config(base: Path, arch: ModelDescription, spec: ModelSpec) -> dict[str, Any]:
-    config = read_json(base / "config.json")
-    config.pop("torch_dtype", None)
-    if spec.head == "value" and not arch.classifier:
-        config["architectures"] = [f"{all_families()[arch.family].CLASS_PREFIX}ForSequenceClassification"]
-        config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-    return config
-
-
 def _add_adapter(
     base: Path, arch: ModelDescription, tied: bool, spec: ModelSpec, adapter: Mapping[str, np.ndarray]
 ) -> Tensors:
@@ -184,7 +181,7 @@ def _add_adapter(
     for name, entry in merged.items():
         tensor = adapter[name] if name in adapter else frozen[sources[name]]
         a_name, b_name = lora_names(entry.module)
-        if entry.lora_group and a_name in adapter:
+        if name.endswith(".weight") and a_name in adapter:
             update = (spec.scale * adapter[b_name]) @ adapter[a_name]
             tensor = np.add(update, tensor, out=update)
         yield name, tensor
@@ -193,10 +190,11 @@ def _add_adapter(
 def _map_model(folder: Path) -> dict[str, np.ndarray]:
     """A tied output layer counts as present, whether or not the files repeat it."""
     arch = read_description(folder)
+    names = [*arch.tensors, *arch.sections]
     tensors: dict[str, np.ndarray] = {}
     for path in folder.glob(WEIGHT_FILES):
-        require_known_dtypes(path, arch.tensors)
-        tensors |= map_safetensors(path)
+        require_known_dtypes(path, {*names, *map(nested_name, names)})
+        tensors |= {table_name(name): tensor for name, tensor in map_safetensors(path).items()}
     if arch.tied_embeddings and not arch.classifier and EMBEDDING in tensors:
         tensors.setdefault(UNEMBEDDING, tensors[EMBEDDING])
     return tensors

@@ -14,11 +14,20 @@ from tinsmith.errors import UserError
 from tinsmith.families.config import read_json
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, VALUE_HEAD, Shape, lora_names
-from tinsmith.weights.base_model import fetch_model, map_safetensors, map_weights, read_metadata, require_known_dtypes
+from tinsmith.weights.base_model import (
+    fetch_model,
+    map_safetensors,
+    map_weights,
+    nested_name,
+    read_metadata,
+    require_known_dtypes,
+    table_name,
+)
 from tinsmith.weights.checkpoint import Manifest, map_part, new_folder, read_manifest, write_checkpoint
 from tinsmith.weights.identity import BaseIdentity
-from tinsmith.weights.parameters import AdaptedModule, ModelSpec, Part, at_one_scale, trainable_shapes
-from tinsmith.weights.peft_config import CONFIG, read_modules, require_plain_lora, require_targeted
+from tinsmith.weights.parameters import AdaptedModule, ModelSpec, Part, adapted_weights, at_one_scale, trainable_shapes
+from tinsmith.weights.peft_config import CONFIG, read_modules, read_rank, require_plain_lora, require_targeted
+from tinsmith.weights.peft_sections import cut_into_sections, join_sections
 from tinsmith.weights.shards import write_safetensors
 
 TENSORS = "adapter_model.safetensors"
@@ -29,6 +38,8 @@ PREFIX = "base_model.model."
 LORA_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 FROZEN_COPIES = {f"{PREFIX}lm_head.base_layer.weight": UNEMBEDDING, PREFIX + EMBEDDING: EMBEDDING}
 """PEFT saves these beside an adapter on the output layer."""
+CLASSIFIERS_WITH_TOWER = ("qwen3_5",)
+"""The families whose classifier in transformers has the decoder beside a tower. Their causal LM has no tower."""
 PICKLED_TENSORS = "adapter_model.bin"
 CONVERSION = (
     'python -c "import torch, safetensors.torch as s; '
@@ -52,7 +63,7 @@ def export_adapter(checkpoint: Path, folder: Path) -> None:
     tensors = map_part(checkpoint, "weights")
     if not spec.is_lora:
         raise UserError("The checkpoint holds a whole model and no adapter; `tinsmith merge` exports it.")
-    tensors = dict(at_one_scale(spec, tensors.items()))
+    tensors = join_sections(dict(at_one_scale(spec, tensors.items())))
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if spec.head == "value" else "CAUSAL_LM",
@@ -67,7 +78,10 @@ def export_adapter(checkpoint: Path, folder: Path) -> None:
     if identity:
         config["revision"] = identity.commit
         metadata[BASE_IDENTITY] = json.dumps(identity.to_json())
-    named = {PREFIX + name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
+    named = {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
+    if spec.head == "value" and manifest.architecture["family"] in CLASSIFIERS_WITH_TOWER:
+        named = {nested_name(name): tensor for name, tensor in named.items()}
+    named = {PREFIX + name: tensor for name, tensor in named.items()}
     with new_folder(folder):
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         write_safetensors(folder / TENSORS, named, metadata)
@@ -114,6 +128,12 @@ def import_adapter(
 ) -> Manifest:
     """Write a PEFT adapter into a new folder, as a checkpoint of weights."""
     found = read_adapter(adapter, base_model, arch, revision)
+    for weight in adapted_weights(arch, found.spec):
+        if weight.lora_group is None:
+            raise UserError(
+                f"The adapter is on {weight.module}, on which Tinsmith runs no adapter. "
+                "`tinsmith merge` makes a model of it, which can be served and trained on."
+            )
     part: Part = "weights"
     entries = ((part, name, tensor.astype(np.float32)) for name, tensor in found.tensors.items())
     return write_checkpoint(folder, base_model, arch, found.spec, 0, entries)
@@ -129,6 +149,7 @@ def read_adapter(adapter: Path, base_model: str, arch: ModelDescription, revisio
     for name in FROZEN_COPIES.keys() & tensors.keys():
         _require_unchanged(name, tensors.pop(name), base_model, arch, revision)
     modules = [module._replace(name=_own_name(module.name)) for module in stored_modules]
+    modules, tensors = cut_into_sections(modules, tensors, arch, read_rank(config))
     spec = _spec_of(modules, VALUE_HEAD in tensors, arch, base_model)
     _require_fit(tensors, trainable_shapes(arch, spec), base_model)
     require_targeted(config, _modules(stored))
@@ -160,6 +181,9 @@ def _modules(names: Iterable[str]) -> list[str]:
 
 def _own_name(name: str) -> str:
     """Of a tensor or a module. The hosted service has a name of its own for the output layer."""
+    if name.startswith(PREFIX):
+        name = PREFIX + table_name(name.removeprefix(PREFIX))
+    name = table_name(name)
     return name.replace("model.unembed_tokens", "lm_head").replace(PREFIX + VALUE_HEAD, VALUE_HEAD)
 
 
@@ -176,15 +200,14 @@ def _spec_of(
     modules: Sequence[AdaptedModule], has_value_head: bool, arch: ModelDescription, base_model: str
 ) -> ModelSpec:
     """It lists the modules only if the SDK's settings cannot describe them."""
-    groups = {tensor.module: tensor.lora_group for tensor in arch.tensors.values() if tensor.lora_group}
+    linears = [tensor for tensor in arch.tensors.values() if tensor.layer is not None and len(tensor.shape) == 2]
+    groups = {tensor.module: tensor.lora_group for tensor in (*linears, arch.tensors[UNEMBEDDING])}
     if has_value_head:
         del groups[arch.tensors[UNEMBEDDING].module]
     by_name = {module.name: module for module in modules}
     for name in by_name:
         if name not in groups:
-            raise UserError(
-                f"The adapter is on {name:.200}, which is no linear layer of {base_model} that can have one."
-            )
+            raise UserError(f"The adapter is on {name:.200}, which is no linear layer of the decoder of {base_model}.")
     in_order = tuple(by_name[name] for name in groups if name in by_name)
     widest = max(in_order, key=lambda module: module.rank)
     adapted_groups = {groups[name] for name in by_name}
@@ -197,7 +220,7 @@ def _spec_of(
         alpha=widest.alpha,
     )
     whole_groups = tuple(widest._replace(name=name) for name, group in groups.items() if group in adapted_groups)
-    if in_order == whole_groups:
+    if in_order == whole_groups and None not in adapted_groups:
         return spec
     return replace(spec, modules=in_order)
 

@@ -131,6 +131,7 @@ class Uploads:
         spec = replace(spec, rank=self._settings.config.max_lora_rank)
         largest_base_tensor = max(map(prod, base_shapes(self._arch).values()))
         adapter_weights = sum(map(prod, trainable_shapes(self._arch, spec).values()))
+        adapter_weights *= 2  # Adapters that are joined into one are padded with zeros.
         return 4 * (adapter_weights + largest_base_tensor) + SLACK_BYTES
 
     async def finish(self, owner: str, upload_id: str) -> str:
@@ -145,11 +146,11 @@ class Uploads:
             await asyncio.to_thread(_require_as_received, folder, upload.files)
             spec = await self._checkpoints.check_upload(folder)
             self._require_rank(spec.rank)
-            _require_as_announced(spec, upload.spec)
-            notes = training_notes(await asyncio.to_thread(read_json, folder / CONFIG))
+            config = await asyncio.to_thread(read_json, folder / CONFIG)
+            _require_as_announced(spec, upload.spec, ranks_may_differ=bool(config.get("rank_pattern")))
             path = await self._checkpoints.adopt(owner, upload.id, spec, upload.project_id, folder)
             self._close(upload)
-            for note in notes:  # The SDK has no way to show a mere warning.
+            for note in training_notes(config):  # The SDK has no way to show a mere warning.
                 log.warning("%s: %s", path, note)
             return path
 
@@ -176,10 +177,10 @@ def _require_as_received(folder: Path, names: tuple[str, ...]) -> None:
                 raise UserError(f"{name} was damaged on the server's disk; put it to its URL again.")
 
 
-def _require_as_announced(found: ModelSpec, announced: ModelSpec) -> None:
-    """An upload's `lora_config` says nothing of the seed, alpha, head or modules, whose ranks may differ."""
+def _require_as_announced(found: ModelSpec, announced: ModelSpec, ranks_may_differ: bool) -> None:
+    """An upload's `lora_config` says nothing of the seed, alpha, head or modules."""
     expected = replace(announced, seed=found.seed, alpha=found.alpha, head=found.head, modules=found.modules)
-    if found.modules:
+    if ranks_may_differ:
         expected = replace(expected, rank=found.rank)
     for key, value in vars(expected).items():
         if getattr(found, key) != value:
