@@ -8,17 +8,25 @@ import pytest
 import torch
 from tinker import types
 
-from tests.api.helpers import PROMPT, close, datum, logprobs
+from tests.api.helpers import PROMPT, close, datum, logprobs, train, trained
+from tests.support.models import tiny_model
 from tests.support.reference import add_lora, load_model, sequence_logits
 from tinsmith.cli.upload import command as upload
 from tinsmith.errors import UserError
-from tinsmith.launch import connect, free_port
+from tinsmith.launch import LocalServer, connect, free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*is experimental")
 
 
 def scores(model):
     return sequence_logits(model, PROMPT[:-1]).log_softmax(-1)[range(5), PROMPT[1:]]
+
+
+def download(service, trainer, folder):
+    exported = trainer.save_weights_external("out").result().path
+    folder.mkdir(exist_ok=True)
+    for name, link in service.create_rest_client().get_external_weights_urls(exported).result().urls.items():
+        (folder / name).write_bytes(httpx.get(link, trust_env=False).content)
 
 
 @pytest.fixture
@@ -52,12 +60,27 @@ def test_an_upload_trains_resumes_samples_and_downloads_as_in_peft(guarded, mode
         trainer = service.create_training_client_from_state_with_optimizer(saved).result()
     close(logprobs(trainer), scores(model).detach())
 
-    exported = trainer.save_weights_external("out").result().path
-    (tmp_path / "download").mkdir()
-    for name, link in service.create_rest_client().get_external_weights_urls(exported).result().urls.items():
-        (tmp_path / "download" / name).write_bytes(httpx.get(link, trust_env=False).content)
+    download(service, trainer, tmp_path / "download")
     downloaded = peft.PeftModel.from_pretrained(load_model(guarded.base_model), tmp_path / "download")
     close(scores(downloaded).detach(), scores(model).detach())
+
+
+@pytest.mark.long
+def test_a_qwen3_5_download_is_uploaded_and_trains_on_like_the_original(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("TINKER_API_KEY", raising=False)
+    with LocalServer(str(tiny_model("qwen3.5"))) as server:
+        service = connect(server.url)
+        original = trained(service, server)
+        download(service, original, tmp_path)
+        downloaded = peft.PeftModel.from_pretrained(load_model(server.base_model), tmp_path)
+        close(scores(downloaded).detach(), logprobs(original))
+        upload(tmp_path, server.url)
+        paths = (capsys.readouterr().out.strip(), original.save_state("weights").result().path)
+        uploaded, resumed = (service.create_training_client_from_state(path).result() for path in paths)
+        for trainer in (uploaded, resumed):
+            train(trainer)
+        close(logprobs(uploaded), logprobs(resumed))
+        assert abs(logprobs(uploaded) - logprobs(original)).max() > 0.01
 
 
 def test_what_stops_an_upload_is_said_in_a_sentence(guarded, model, tmp_path):

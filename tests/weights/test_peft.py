@@ -19,6 +19,7 @@ from tests.support.reference import ATTENTION, MLP, Reference, add_lora, load_mo
 from tests.weights.helpers import assert_is_trained, assert_same_function, trained_checkpoint
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
+from tinsmith.samplers.remote.snapshots import SnapshotStore
 from tinsmith.weights import peft_config
 from tinsmith.weights.checkpoint import map_part
 from tinsmith.weights.merge import merge
@@ -135,6 +136,18 @@ def test_the_cookbook_merges_an_export_into_the_trained_model(tmp_path, variant,
     export_adapter(trained_checkpoint(tmp_path / "checkpoint", base, spec), tmp_path / "adapter")
     build_hf_model(base_model=str(base), adapter_path=str(tmp_path / "adapter"), output_path=str(tmp_path / "merged"))
     assert_is_trained(load_model(tmp_path / "merged"), base, spec)
+
+
+def test_an_inference_server_is_given_the_same_function_at_one_rank_and_scale(tmp_path):
+    base = tiny_model("llama")
+    store = SnapshotStore(tmp_path, read_description(base))
+    folder = store.write(UNEVEN_LORA, trained_weights(base, UNEVEN_LORA).items()).adapter
+    config = json.loads((folder / CONFIG).read_text())
+    assert_is_trained(
+        peft.PeftModel.from_pretrained(load_model(base), folder, config=peft.LoraConfig(**config)).get_base_model(),
+        base,
+        UNEVEN_LORA,
+    )
 
 
 def test_the_cookbook_refuses_to_merge_into_a_tied_output_layer(tmp_path):
