@@ -1,10 +1,13 @@
 """A step's numbers, worked out again with transformers and autograd from the models that the step before exported."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 import transformers
 
 from tests.rl.runs import ENVIRONMENT, MAX_TOKENS, PPO, exported, reward_model, rows, run, small_model
+from tinsmith.launch import LocalServer
 from tinsmith.rl import batches
 
 pytestmark = pytest.mark.slow
@@ -147,10 +150,15 @@ def test_rloo_with_an_entropy_bonus_and_dapos_lengths(tmp_path, small_server, on
     assert_logged(tmp_path / "out", {"actor/grad_norm": norm, "actor/entropy": torch.cat(entropies).mean().item()})
 
 
-def test_distillation_from_another_model(tmp_path, small_server, on_server):
+@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_distillation_from_another_model(tmp_path, small_server, on_server, shared):
     folder = small_model("qwen3")
     settings = "algorithm=distill", f"teacher.model={folder}", "actor.lora_rank=0", "rollout.temperature=0.8"
-    run(tmp_path, "out", *on_server, *EXPORTING, *settings, "kl.coefficient=0")
+    with ExitStack() as stack:
+        if shared:
+            both = stack.enter_context(LocalServer(small_server.base_model, "--base-model", str(folder)))
+            settings += f"server.url={both.url}", f"teacher.server.url={both.url}"
+        run(tmp_path, "out", *on_server, *EXPORTING, *settings, "kl.coefficient=0")
     student = load(transformers.AutoModelForCausalLM, exported(tmp_path / "out", 1))
     teacher = load(transformers.AutoModelForCausalLM, folder)
     batch = list(episodes(tmp_path / "out", small_server.base_model))

@@ -28,7 +28,7 @@ class Toolbox:
         """The tools, as chat templates take them."""
         for name in names:
             function = getattr(module, name, None)
-            if not inspect.isfunction(function):
+            if not callable(function):
                 raise UserError(f"{file} has no function {name}; name yours in tools.functions.")
             try:
                 checker = _argument_checker(function)
