@@ -4,13 +4,13 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 from tinker import types
 
 from tests.api.helpers import close, logprobs, text, trained
+from tests.support.packages import installed
 from tinsmith.launch import connect
 
 pytestmark = pytest.mark.slow
@@ -25,21 +25,13 @@ sampler.sample(tinker.ModelInput.from_ints([5]), 1, tinker.SamplingParams(max_to
 """
 
 
-def installed(version):
-    """The SDK alone, in a folder that later runs reuse. Its dependencies are those of the current one."""
-    folder = Path(tempfile.gettempdir(), "tinsmith-test-sdks", f"{sys.implementation.cache_tag}-{version}")
-    if not folder.exists():
-        folder.parent.mkdir(exist_ok=True)
-        draft = tempfile.mkdtemp(dir=folder.parent)
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", draft]
-        subprocess.run([*pip, f"tinker=={version}"], check=True)
-        Path(draft).rename(folder)
-    return folder
-
-
 @pytest.mark.parametrize("version", EXTRAS)
 def test_train_sample_save_and_resume(guarded, version):
-    env = {"PYTHONPATH": str(installed(version)), "TINKER_BASE_URL": guarded.url, "TINKER_API_KEY": guarded.alice}
+    env = {
+        "PYTHONPATH": str(installed("tinker", version)),
+        "TINKER_BASE_URL": guarded.url,
+        "TINKER_API_KEY": guarded.alice,
+    }
     script = [sys.executable, "-P", str(Path(__file__).with_name("any_sdk_script.py")), guarded.base_model]
     seen = json.loads(subprocess.check_output(script, env=os.environ | env))
     assert seen.keys() == {"version", "trained", "scored", "sampled", "resumed"} | EXTRAS[version]
@@ -58,7 +50,11 @@ def test_train_sample_save_and_resume(guarded, version):
 
 
 def test_an_sdk_that_is_too_old_is_told_to_upgrade(guarded):
-    env = {"PYTHONPATH": str(installed("0.18.0")), "TINKER_BASE_URL": guarded.url, "TINKER_API_KEY": guarded.alice}
+    env = {
+        "PYTHONPATH": str(installed("tinker", "0.18.0")),
+        "TINKER_BASE_URL": guarded.url,
+        "TINKER_API_KEY": guarded.alice,
+    }
     script = [sys.executable, "-P", "-c", ONE_SAMPLE, guarded.base_model]
     done = subprocess.run(script, env=os.environ | env, capture_output=True, text=True)
     assert f"Upgrade to {min(EXTRAS)} or later" in done.stderr
