@@ -15,6 +15,8 @@ RUN useradd --uid 1000 --create-home tinsmith && install --directory --owner tin
 USER 1000
 WORKDIR /data
 VOLUME /data
+# Where GKE mounts the node's driver. It sets no library path itself.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 ENV HF_HOME=/data/huggingface
 EXPOSE 8000
 ENTRYPOINT ["tinsmith"]

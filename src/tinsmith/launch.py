@@ -1,5 +1,6 @@
 """Running a server as a child process, for the commands that bring their own."""
 
+import math
 import os
 import re
 import signal
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Self
 import httpx
 
 from tinsmith.errors import UserError
+from tinsmith.protocol.settings import UNUSED_GPU
 
 if TYPE_CHECKING:
     import tinker
@@ -101,9 +103,12 @@ class LocalServer:
                 self._command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self._env, start_new_session=True
             )
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, timeout: float = math.inf) -> None:
+        deadline = time.monotonic() + timeout
         with httpx.Client(trust_env=False) as http:
             while self.process.poll() is None:
+                if time.monotonic() > deadline:
+                    raise TimeoutError
                 try:
                     if http.get(f"{self.url}/api/v1/healthz").json()["status"] != "starting":
                         return
@@ -115,6 +120,18 @@ class LocalServer:
         if refusal and "Traceback" not in ending:
             raise UserError(f"The server did not start: {refusal[1]}")
         raise UserError(f"The server did not start. Its log ends:\n{ending}")
+
+    def device_report(self) -> list[str]:
+        """Of a server that is ready: any warning of a GPU that it cannot use, and then what it computes on."""
+        while True:  # The line comes a moment after the server is ready.
+            log = self.log.read_text(errors="replace")
+            serving = re.search(r"^(Serving .*), after \d+ s", log, re.MULTILINE)
+            if serving:
+                warnings = dict.fromkeys(line for line in log.splitlines() if line.startswith(UNUSED_GPU))
+                return [*warnings, serving[1]]
+            if self.process.poll() is not None:
+                raise UserError("The server ended as soon as it had started.")
+            time.sleep(0.05)
 
     def stop(self) -> None:
         self.process.send_signal(signal.SIGTERM)

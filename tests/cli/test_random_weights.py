@@ -32,7 +32,7 @@ def test_the_weights_are_repeatable_and_never_taken_for_the_real_ones(bare):
     assert all(np.array_equal(again[name].astype(np.float32), tensor) for name, tensor in tensors.items())
 
     first, second = (tensors[f"model.layers.{layer}.mlp.up_proj.weight"] for layer in (0, 1))
-    assert first.std() == pytest.approx(0.02, rel=0.1)
+    assert first.std() == pytest.approx(0.1, rel=0.1)
     assert np.linalg.matrix_rank(first) == 64 and not np.array_equal(first, second)
     assert (tensors["model.norm.weight"] == 0).all() and (tensors["model.layers.0.linear_attn.norm.weight"] == 1).all()
 

@@ -18,7 +18,7 @@ from tinsmith.weights.checkpoint import read_manifest
 from tinsmith.weights.identity import identity_of
 from tinsmith.weights.parameters import ModelSpec
 from tinsmith.worker.process import start_rank
-from tinsmith.worker.ranks.follower import Assignment
+from tinsmith.worker.ranks.follower import START, Assignment, Fetched
 
 
 def worker_on(identity, **config):
@@ -57,3 +57,18 @@ def test_a_follower_whose_machine_has_other_weights_at_that_path_says_so(tmp_pat
         while isinstance(reply := receive(ours), Alive):
             pass
         assert "holds another model" in reply.message
+
+
+def test_a_follower_fetches_the_model_before_any_rank_builds_its_backend(hub, tmp_path):
+    hub.push(tiny_model("qwen3"))
+    ours, theirs = socket.socketpair()
+    with start_rank(theirs), ours:
+        send(ours, Assignment(WorkerSettings(NAME, backend="missing"), Ranks(rank=1, size=2)))
+        while isinstance(reply := receive(ours), Alive):
+            pass
+        assert reply == Fetched() and list(tmp_path.glob("hub-cache/*/snapshots/*/*.safetensors"))
+        assert isinstance(receive(ours), Alive)  # Without leave to start, it has not yet found that it has no backend.
+        send(ours, START)
+        while isinstance(reply := receive(ours), Alive):
+            pass
+        assert "no backend named missing" in reply.message

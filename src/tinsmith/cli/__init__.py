@@ -34,11 +34,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(callback=_tinsmith, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for module in pkgutil.iter_modules(__path__):
-        command = importlib.import_module(f"{__name__}.{module.name}").command
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=module.name)
+        loaded = importlib.import_module(f"{__name__}.{module.name}")
+        if isinstance(loaded.command, typer.Typer):
+            app.add_typer(loaded.command, name=module.name)
         else:
-            app.command(module.name)(command)
+            app.command(module.name, context_settings=getattr(loaded, "CONTEXT_SETTINGS", None))(loaded.command)
     try:
         app(prog_name="tinsmith")
     except UserError as error:

@@ -1,6 +1,7 @@
 """Choosing the device and the number type that a torch worker computes with, and checking its free memory."""
 
 import ctypes
+import logging
 import os
 import platform
 import sys
@@ -8,12 +9,15 @@ import sys
 import psutil
 import torch
 
+from tinsmith.devices import diagnosis
 from tinsmith.devices.collectives import largest, smallest, world_size
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.kernels.attention import HEAD_DIMS
 from tinsmith.protocol.device_share import OWN_DEVICES, DeviceShare
-from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.protocol.settings import UNUSED_GPU, WorkerSettings
+
+log = logging.getLogger(__name__)
 
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
@@ -23,13 +27,13 @@ _shares: dict[torch.device, DeviceShare] = {}
 
 
 def open_device(settings: WorkerSettings, arch: ModelDescription, local_rank: int) -> tuple[torch.device, torch.dtype]:
-    """This rank's GPU if there is one, or else the CPU. Call it before anything is allocated."""
+    """This rank's GPU or the CPU, as the settings ask. Call it before anything is allocated."""
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # Batches of ever new sizes would fragment fixed segments.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # NCCL must not register the buffers of a captured collective, as expandable segments may move them.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     share = settings.device_shares.get(local_rank)
-    if not torch.cuda.is_available():
-        if settings.devices:
-            raise UserError(f"Its devices are {list(settings.devices)}, and torch finds no such GPU.")
+    if not _uses_gpu(settings):
         if share:
             _shares[torch.device("cpu")] = share
         _keep_freed_memory()
@@ -40,11 +44,27 @@ def open_device(settings: WorkerSettings, arch: ModelDescription, local_rank: in
     for head_dim in {attention.head_dim for attention in arch.attentions}:
         if head_dim not in HEAD_DIMS:
             raise UserError(f"On a GPU the attention heads must be {HEAD_DIMS} wide; this model's are {head_dim}.")
+    diagnosis.require_c_compiler()
     torch.cuda.set_device(local_rank)
     device = torch.device("cuda", local_rank)
     if share:
         _limit_to_share(settings, device, share)
     return device, getattr(torch, settings.dtype or "bfloat16")
+
+
+def _uses_gpu(settings: WorkerSettings) -> bool:
+    """The CPU stands in for a GPU that cannot be used only under `auto`, and never without a word."""
+    if settings.device == "cpu":
+        return False
+    if torch.cuda.is_available():
+        return True
+    if settings.devices:
+        raise UserError(f"Its devices are {list(settings.devices)}, and torch finds no such GPU.")
+    if settings.device == "cuda":
+        raise UserError(f"--device is cuda, but no GPU can be used: {diagnosis.why_no_gpu()}.")
+    if diagnosis.has_unused_gpu():
+        log.warning("%s: %s. Give --device cpu if that is meant.", UNUSED_GPU, diagnosis.why_no_gpu())
+    return False
 
 
 def _limit_to_share(settings: WorkerSettings, device: torch.device, share: DeviceShare) -> None:

@@ -13,6 +13,9 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.device_share import DeviceShare
 from tinsmith.weights.identity import BaseIdentity
 
+UNUSED_GPU = "WARNING: This machine has a GPU, but training runs on the CPU"
+"""How the line begins that a worker logs in that case. A command that starts a server repeats it."""
+
 
 class BackendConfig(BaseModel):
     """The keys of `--backend-config`: the parallel layout and the limits of a worker.
@@ -130,3 +133,7 @@ class WorkerSettings:
     """By local rank, its part of each device that the workers of other base models use too."""
     random_weights: bool = False
     """Whether to draw the base model's weights, and read only its config and tokenizer."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` is an accelerator if one can be used, and otherwise the CPU."""
+    tiny_layers: int | None = None
+    """With `random_weights`: serve a narrow model of the same family with this many layers, for `tinsmith check`."""

@@ -14,7 +14,7 @@ from tinsmith.families import read_description
 from tinsmith.families.config import read_json
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape, TensorSpec
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
-from tinsmith.weights.random_model import is_random, random_model, random_tensors
+from tinsmith.weights.random_model import is_random, random_model, random_tensors, tiny_random_model
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -47,13 +47,15 @@ def fetch_model(name: str, *, weights: bool = True, revision: str | None = None)
     return _download(name, patterns, snapshot.name)  # That is its commit; a branch may have moved meanwhile.
 
 
-def fetch_served_model(name: str, revision: str | None, random_weights: bool) -> Path:
+def fetch_served_model(name: str, revision: str | None, random_weights: bool, tiny_layers: int | None = None) -> Path:
     """The folder that a server reads. With `random_weights`, no weights are needed or downloaded."""
     if not random_weights:
         return fetch_model(name, revision=revision)
     source = fetch_model(name, weights=False, revision=revision)
     if is_converted(source):
         raise UserError(f"{name} is a Megatron checkpoint; give --random-weights the Hugging Face model.")
+    if tiny_layers:
+        return tiny_random_model(source, tiny_layers)
     return random_model(source, SMALL_FILES)
 
 
@@ -133,7 +135,7 @@ def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, np.nd
     if is_converted(folder):
         return ConvertedWeights(folder, shapes)
     if is_random(folder):
-        drawn = random_tensors(read_description(folder))
+        drawn = random_tensors(folder)
         return {name: drawn[name] for name in shapes}
     stored = map_stored_weights(folder, shapes)
     if EMBEDDING in shapes and UNEMBEDDING in stored and read_description(folder).tied_embeddings:

@@ -5,7 +5,9 @@ gets the same values, so trainer, sampler and a restarted worker agree.
 """
 
 import contextlib
+import json
 import os
+import uuid
 import zlib
 from pathlib import Path
 
@@ -14,6 +16,8 @@ import numpy as np
 import xxhash
 from numpy.lib.stride_tricks import as_strided
 
+from tinsmith.families import read_description
+from tinsmith.families.config import decoder_config, read_json
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import TensorSpec
 
@@ -23,6 +27,15 @@ DEVIATION = 0.02
 ROW_STEP = 37
 """Each row of a matrix starts this many numbers after the one before, in one stream of random numbers."""
 START_RANGE = 1 << 20
+TINY_VOCABULARY = 1031
+TINY = {
+    "vocab_size": TINY_VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "initializer_range": 0.05,  # Large enough for every block to change the logprobs.
+    "eos_token_id": 0,
+    "architectures": None,
+}
 
 
 def is_random(folder: Path) -> bool:
@@ -31,23 +44,43 @@ def is_random(folder: Path) -> bool:
 
 def random_model(source: Path, patterns: list[str]) -> Path:
     """The folder of a random model like `source`, with links to those of its files that match the `patterns`."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    # The last part keeps its name, which for a hub model is the commit.
-    folder = caches / "tinsmith" / "random-weights" / xxhash.xxh3_64_hexdigest(bytes(source)) / source.name
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = _new_folder(source, "whole")
     for pattern in patterns:
         for path in source.glob(pattern):
             with contextlib.suppress(FileExistsError):  # From an earlier start, or from another rank.
                 (folder / path.name).symlink_to(path)
+    return folder
+
+
+def tiny_random_model(source: Path, layers: int) -> Path:
+    """The folder of a narrow one, without a tokenizer. It keeps the heads, which decide its kernels and layouts."""
+    config = decoder_config(read_json(source / "config.json"))
+    config |= TINY | {"num_hidden_layers": layers, "head_dim": read_description(source).attentions[0].head_dim}
+    if config.get("layer_types"):
+        config["layer_types"] = config["layer_types"][:layers]
+    folder = _new_folder(source, f"tiny-{layers}")
+    draft = folder / f"config-{uuid.uuid4()}"  # Another rank may be reading the file.
+    draft.write_text(json.dumps(config))
+    draft.replace(folder / "config.json")
+    return folder
+
+
+def _new_folder(source: Path, size: str) -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    # The last part keeps its name, which for a hub model is the commit.
+    folder = caches / "tinsmith" / "random-weights" / f"{xxhash.xxh3_64_hexdigest(bytes(source))}-{size}" / source.name
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
     return folder
 
 
-def random_tensors(arch: ModelDescription) -> dict[str, np.ndarray]:
+def random_tensors(folder: Path) -> dict[str, np.ndarray]:
     """Every tensor of the table. A matrix is a view whose rows overlap, so the largest model takes a few megabytes."""
+    arch = read_description(folder)
+    deviation = decoder_config(read_json(folder / "config.json")).get("initializer_range", DEVIATION)
     longest = max(ROW_STEP * tensor.shape[0] + tensor.shape[-1] for tensor in arch.tensors.values())
     numbers = np.random.default_rng(0).standard_normal(START_RANGE + longest, np.float32)
-    stream = (numbers * DEVIATION).astype(ml_dtypes.bfloat16)
+    stream = (numbers * deviation).astype(ml_dtypes.bfloat16)
     tensors = {}
     for name, tensor in arch.tensors.items():
         if len(tensor.shape) == 1:

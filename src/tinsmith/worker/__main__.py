@@ -1,5 +1,6 @@
 """`python -m tinsmith.worker FD`: one rank. The first message on the socket says which."""
 
+import faulthandler
 import os
 import signal
 import socket
@@ -11,6 +12,8 @@ from tinsmith.worker.ranks.leader import lead
 
 # Ctrl-C reaches every process, and the server needs this one to drain.
 signal.signal(signal.SIGINT, signal.SIG_IGN)
+# `kill -USR1` prints where each thread is, even if it hangs in a collective.
+faulthandler.register(signal.SIGUSR1)
 # By default torch's threads spin so long that a busy CPU halves their speed.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")

@@ -71,10 +71,10 @@ def hide_other_devices(settings: WorkerSettings) -> None:
 def fetch_base_model(settings: WorkerSettings) -> Path:
     """This rank's folder of the very model that the server started with."""
     identity = settings.base_identity
-    if identity is None:
-        return fetch_served_model(settings.base_model, None, settings.random_weights)
-    folder = fetch_served_model(settings.base_model, identity.commit, settings.random_weights)
-    identity.require_in(folder)
+    commit = identity.commit if identity else None
+    folder = fetch_served_model(settings.base_model, commit, settings.random_weights, settings.tiny_layers)
+    if identity:
+        identity.require_in(folder)
     return folder
 
 

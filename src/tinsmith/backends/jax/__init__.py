@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tinsmith.backends.assembly import assemble
 from tinsmith.backends.base import Backend, Ranks, Trainer
-from tinsmith.backends.jax.devices import choose_layout, start_jax
+from tinsmith.backends.jax.devices import choose_layout, choose_platform, start_jax
 from tinsmith.backends.jax.layout import Layout
 from tinsmith.backends.jax.runner import JaxRunner, least_of_processes
 from tinsmith.backends.jax.tensors import load_arrays
@@ -65,6 +65,7 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     config.refuse_all_but(HONOURED, "jax")
     if config.gradient_checkpointing is False:
         raise UserError("The jax backend always recomputes activations, so gradient_checkpointing cannot be false.")
+    choose_platform(settings.device)
     start_jax(config, ranks)
     layout, spare = choose_layout(settings, read_description(folder))
     return build_on(layout, spare, settings, folder)

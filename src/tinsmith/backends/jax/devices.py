@@ -1,6 +1,7 @@
 """Starting JAX, and fitting a layout to the model and to the devices that it finds."""
 
 import contextlib
+import importlib.util
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -47,6 +48,14 @@ XLA_TILE = 256
 CPU_SPARE_BYTES = 3 << 30
 MEBIBYTE = 1 << 20
 KERNEL_HEAD_DIMS = (16, 32, 64, 128)
+
+
+def choose_platform(device: str) -> None:
+    """Follow `--device`. This comes before `start_jax`. Under `auto`, JAX itself warns of a GPU that it cannot use."""
+    if device == "cuda" and not importlib.util.find_spec("jax_plugins"):
+        raise UserError("--device is cuda, but JAX has no GPU plugin; install jax[cuda13] or jax[cuda12].")
+    if device != "auto":
+        jax.config.update("jax_platforms", device)
 
 
 def start_jax(config: BackendConfig, ranks: Ranks) -> None:
@@ -132,7 +141,9 @@ def _mesh(config: BackendConfig, arch: ModelDescription) -> Mesh:
         _require_divides("tensor_parallel_size", tp_size, MIXERS[type(layer.mixer)].split_counts(layer.mixer))
         _require_divides("tensor_parallel_size", tp_size, MLPS[type(layer.mlp)].split_counts(layer.mlp))
     _require_divides("fully_sharded_data_parallel_size", fsdp_size, {"hidden channels": arch.hidden_size})
-    return Mesh(mesh_utils.create_device_mesh((fsdp_size, tp_size), devices[:needed]), (FSDP, TP))
+    # A TPU pod's own axes, such as 4 x 4, seldom equal a layout's, such as 8 x 2.
+    grid = mesh_utils.create_device_mesh((fsdp_size, tp_size), devices[:needed], allow_split_physical_axes=True)
+    return Mesh(grid, (FSDP, TP))
 
 
 def _require_divides(key: str, size: int, counts: dict[str, int]) -> None:

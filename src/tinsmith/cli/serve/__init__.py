@@ -100,6 +100,10 @@ def command(
     random_weights: Annotated[
         bool, Option("--random-weights", help="Draw the weights from the config alone, to measure speed and memory.")
     ] = False,
+    device: Annotated[
+        Literal["auto", "cuda", "cpu"], Option(help="auto takes an accelerator if one can be used.")
+    ] = "auto",
+    tiny_layers: Annotated[int | None, Option(min=1, hidden=True)] = None,
 ) -> None:
     """Serve base models to clients of the Tinker SDK."""
     started = time.monotonic()
@@ -127,6 +131,8 @@ def command(
         "vllm_python": vllm_python,
         "vllm_args": vllm_args,
         "random_weights": random_weights,
+        "device": device,
+        "tiny_layers": tiny_layers,
     }
     bases = choose_base_models(base_model or (), config, flags)
     client_flags = parse_client_flags(client_config)

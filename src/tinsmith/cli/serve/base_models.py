@@ -38,12 +38,18 @@ class Table(BaseModel):
     devices: Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(min_length=1)] | None = None
     memory_share: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] = 1
     random_weights: StrictBool = False
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    tiny_layers: int | None = None
 
     def settings(self) -> BaseSettings:
         urls = self.external_inference_url or ()
         vllm = VllmSettings.from_flags(self.sampler, urls, self.vllm_python, self.vllm_args)
         if vllm and self.random_weights:
             raise UserError("vLLM would not have the same --random-weights; use the built-in sampler.")
+        if self.devices and self.device == "cpu":
+            raise UserError("devices names GPUs, but device is cpu; leave out one of the two.")
+        if self.tiny_layers and not self.random_weights:
+            raise UserError("tiny_layers is for `tinsmith check`, and needs random weights.")
         worker = WorkerSettings(
             self.source,
             self.backend,
@@ -52,6 +58,8 @@ class Table(BaseModel):
             vllm=vllm,
             devices=tuple(self.devices or ()),
             random_weights=self.random_weights,
+            device=self.device,
+            tiny_layers=self.tiny_layers,
         )
         return BaseSettings(worker, self._own_name(), self.revision, self.memory_share)
 

@@ -34,13 +34,14 @@ def pin_base_model(settings: EngineSettings, db: Database, journal_id: str) -> t
     if commit:
         log.info("Sessions are under way, so %s stays at revision %s", name, commit)
 
-    folder = fetch_served_model(name, commit or wanted, settings.worker.random_weights)
+    worker = settings.worker
+    folder = fetch_served_model(name, commit or wanted, worker.random_weights, worker.tiny_layers)
     identity = identity_of(name, folder)
     if pin and pin.base_identity.fingerprint != identity.fingerprint:
         _refuse_unless_allowed(settings, pin.base_identity, identity)
     table.put(BasePin(journal=journal_id, base_identity=identity, revision=wanted))
     log.info("The base model is %s", identity)
-    if settings.worker.random_weights:
+    if worker.random_weights:
         log.warning("RANDOM WEIGHTS: this is not the real %s. What it samples and learns means nothing.", name)
     return folder, identity
 

@@ -18,6 +18,8 @@ from tinsmith.worker.process import PassTooLargeError, build_backend, exit_now, 
 from tinsmith.worker.ranks.relay import repeat
 
 HEARTBEAT_MILLISECONDS = 1000
+START = "start"
+"""Rank 0's second message, once all ranks have the base model's files."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,20 @@ class Assignment:
     ranks: Ranks
 
 
+@dataclass(frozen=True)
+class Fetched:
+    """A follower's report that it has the base model's files."""
+
+
 def follow(connection: socket.socket, assignment: Assignment) -> NoReturn:
     """The whole life of a follower: build the backend, and repeat rank 0's calls on it."""
     settings = assignment.settings
     leader = _LeaderLink(connection)
     try:
-        backend = build_backend(settings, fetch_base_model(settings), assignment.ranks)
+        folder = fetch_base_model(settings)
+        leader.send(Fetched())
+        leader.receive()  # `START`
+        backend = build_backend(settings, folder, assignment.ranks)
     except Exception as error:
         leader.fail(explain_start(error, settings))
     leader.send(Ready(backend.capabilities))
@@ -57,7 +67,7 @@ class _LeaderLink:
         self._watcher = threading.Thread(target=self._watch, name="watcher", daemon=True)
         self._watcher.start()
 
-    def send(self, reply: Reply) -> None:
+    def send(self, reply: Reply | Fetched) -> None:
         with self._sending, contextlib.suppress(OSError):
             send(self._connection, reply)
 

@@ -17,10 +17,12 @@ from tinsmith.protocol.commands import Failed, OutOfMemory, Ready
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.worker.link import EngineLink
 from tinsmith.worker.process import start_rank
-from tinsmith.worker.ranks.follower import Assignment
+from tinsmith.worker.ranks.follower import START, Assignment, Fetched
 from tinsmith.worker.ranks.joining import Follower, admit_followers, resolve, this_machine
 
 MAX_LOCAL_RANKS = 32
+SAME_MACHINE = ""
+PROGRESS_SECONDS = 30
 SILENCE_SECONDS = 60
 """After this long without a message a rank counts as lost. Each sends a heartbeat every second, from its own thread."""
 
@@ -48,6 +50,8 @@ class RankGroup:
         self._link = link
         self._ready_followers = threading.Semaphore(0)
         self._running = False
+        self._fetched: set[int] = set()
+        self._has_fetched = threading.Condition()
 
         size = count_ranks(settings)
         coordinator_address = settings.config.coordinator_address
@@ -60,6 +64,18 @@ class RankGroup:
             rendezvous = _free_address(coordinator_address or "127.0.0.1:0")
         self.ranks = Ranks(rank=0, size=size, local_rank=0, rendezvous=rendezvous)
         self._assign(_with_absolute_folder(settings))
+
+    def start_together(self) -> None:
+        """Return once every follower has the base model's files, and has been told to build its backend.
+
+        A download may take longer than any rank would wait in the backend's rendezvous.
+        """
+        others = set(range(1, self.ranks.size))
+        with self._has_fetched:
+            while not self._has_fetched.wait_for(lambda: self._fetched == others, PROGRESS_SECONDS):
+                missing = ", ".join(map(str, sorted(others - self._fetched)))
+                print(f"These ranks are still fetching the base model: {missing}.", file=sys.stderr, flush=True)
+        self.broadcast(START)
 
     def wait_until_ready(self) -> None:
         """Return once every follower has built its backend."""
@@ -77,7 +93,7 @@ class RankGroup:
                 self._lose(rank)
 
     def _assign(self, settings: WorkerSettings) -> None:
-        machines = [this_machine()]
+        machines = [this_machine() if settings.config.coordinator_address else SAME_MACHINE]
         for rank, follower in enumerate(self._followers, 1):
             ranks = dataclasses.replace(self.ranks, rank=rank, local_rank=machines.count(follower.machine))
             machines.append(follower.machine)
@@ -91,6 +107,10 @@ class RankGroup:
                 if self._running and not readable:
                     break
                 match receive(connection):
+                    case Fetched():
+                        with self._has_fetched:
+                            self._fetched.add(rank)
+                            self._has_fetched.notify()
                     case Ready():
                         self._ready_followers.release()
                     case OutOfMemory() as report:
@@ -117,7 +137,7 @@ def _start_followers(size: int) -> list[Follower]:
     for _ in range(size - 1):
         ours, theirs = socket.socketpair()
         start_rank(theirs)
-        followers.append(Follower(ours, this_machine()))
+        followers.append(Follower(ours, SAME_MACHINE))
     return followers
 
 

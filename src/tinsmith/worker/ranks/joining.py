@@ -5,8 +5,10 @@ import hashlib
 import ipaddress
 import os
 import select
+import shutil
 import socket
 import struct
+import subprocess
 import sys
 import time
 from collections.abc import Mapping
@@ -25,6 +27,7 @@ RETRY_SECONDS = 0.5
 TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}
 UNACKNOWLEDGED_MILLISECONDS = 60_000
 """A follower ends when rank 0's machine has not taken its heartbeats for this long."""
+LIST_GPUS = ("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader")
 LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
 """The variables in which torchrun and Slurm give a task's index and the number of tasks."""
 
@@ -49,8 +52,15 @@ class Hello:
 
 
 def this_machine() -> str:
-    """Equal for the processes that choose among the same GPUs."""
-    return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+    """Equal for the processes that choose among the same GPUs.
+
+    Slurm and containers can give each task a GPU of its own, which every task then knows as number 0. So the GPUs
+    that the driver shows to this process count too.
+    """
+    shown = ""
+    if shutil.which("nvidia-smi"):
+        shown = subprocess.run(LIST_GPUS, capture_output=True, text=True, check=False).stdout
+    return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')} {shown.split()}"
 
 
 def resolve(address: str) -> tuple[socket.AddressFamily, tuple[str, int]]:

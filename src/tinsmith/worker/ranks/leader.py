@@ -28,6 +28,7 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
         hide_other_devices(settings)
         folder = fetch_base_model(settings)
         group = RankGroup(settings, link)
+        group.start_together()
         backend = build_backend(settings, folder, group.ranks)
         group.wait_until_ready()
     except Exception as error:

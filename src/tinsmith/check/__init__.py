@@ -1,0 +1,1 @@
+"""`tinsmith check`: whether Tinsmith computes the right numbers on this hardware, in this layout."""
