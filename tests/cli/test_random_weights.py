@@ -49,14 +49,14 @@ def test_vllm_is_refused():
 @pytest.mark.slow
 def test_the_server_says_so_and_its_sampler_and_trainer_agree(bare):
     with LocalServer(str(bare), "--random-weights") as server:
-        trainer = connect(server.url).create_lora_training_client(str(bare), rank=4)
+        trainer = connect(server.url).create_lora_training_client(str(bare), rank=4).result()
         tokens = list(range(5, 45))
         inputs = dict(target_tokens=tokens[1:], weights=[1.0] * 39)
         data = [tinker.Datum(model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=inputs)]
         before = trainer.forward_backward(data, "cross_entropy").result().loss_fn_outputs[0]["logprobs"].to_numpy()
         trainer.optim_step(tinker.AdamParams(learning_rate=1e-3))
         after = trainer.forward(data, "cross_entropy").result().loss_fn_outputs[0]["logprobs"].to_numpy()
-        sampler = trainer.save_weights_and_get_sampling_client()
+        sampler = trainer.save_weights_and_get_sampling_client().result()
         sampled = sampler.compute_logprobs(tinker.ModelInput.from_ints(tokens)).result()
         assert after.sum() > before.sum() + 1
         np.testing.assert_allclose(sampled[1:], after, atol=1e-4)

@@ -33,7 +33,11 @@ def count_adapters():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "options"),
-    [("qwen3", {}), ("mistral", dict(sliding_window=5)), ("qwen3.5", dict(full_attention_interval=2))],
+    [
+        ("qwen3", {}),
+        ("mistral", dict(sliding_window=5)),
+        pytest.param("qwen3.5", dict(full_attention_interval=2), marks=pytest.mark.long),
+    ],
 )
 def test_padded_and_replayed_steps_match_one_pass(device, variant, options, monkeypatch):
     on_gpu = device.type == "cuda"
