@@ -238,3 +238,40 @@ async def test_a_schema_that_compiles_for_too_long_is_refused_and_the_next_is_no
         await check.require("ada", model.folder, quick)
     finally:
         check.close()
+
+
+KEYWORDS = [
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "enum",
+    "const",
+    "anyOf",
+    "$ref",
+    "maxLength",
+    "a",
+]
+SCALARS = [None, True, False, -1, 2, 0.5, "", "string", "object", "null", "a", "#", "#/properties/a", '"\n\u2028\x7f']
+NONSENSE = st.recursive(
+    st.sampled_from(SCALARS),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=200)
+@given(st.dictionaries(st.sampled_from(KEYWORDS), NONSENSE, max_size=3), st.booleans(), st.booleans())
+def test_any_schema_is_enforced_or_refused(models, schema, strict, nested):
+    model = models["qwen3.5"]
+    tools = [tool("run", strict, **({"properties": {"a": schema}} if nested else schema))]
+    reply = written(model, ToolCall("run", {"a": 2}))
+    try:
+        allows(model, reply, tools=tools, tool_choice="required")
+    except UserError as error:
+        assert "tool" in str(error)
+    else:
+        assert calls_of(model.choice(reply, tools=tools, reasoning_effort="none")) in (
+            [("run", {"a": 2})],
+            [("run", {"a": "2"})],
+        )

@@ -148,5 +148,5 @@ def test_a_job_waits_for_the_slowest_ranks_grammar(shallow):
 def test_a_grammar_that_fails_midway_fails_its_own_job(shallow):
     dead_end = constrained('start: "ab" loop\nloop: "c" loop2\nloop2: loop2 "d"', num_samples=2)
     error, result = finish(sampler_of(shallow), [dead_end, replace(constrained(), seed=1)])
-    assert isinstance(error, UserError)
+    assert str(error) == "the_option cannot be enforced: no text can complete the reply."
     assert result.completions[0].stop_reason == "stop"

@@ -49,6 +49,8 @@ def _at_fault(error: str, grammar: Grammar) -> str:
 
 def _reason(error: str) -> str:
     """llguidance's message, without the place in the grammar and the excerpt of it, which users never saw."""
+    if error.startswith("NoExtension"):
+        return "no text can complete the reply"
     message = re.split(r"\n *\d+ \| |\n<non-verbose", error)[0]
     message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable '.*", "", message)
     return " ".join(message.split())[:LONGEST_REASON].rstrip(".")
