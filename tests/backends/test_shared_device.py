@@ -1,6 +1,5 @@
 """How base models divide a GPU, worked through on numbers with a stand-in for the card."""
 
-import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from benchmarks.make_model import SHAPES
 from tinsmith.backends.memory import plan_memory
 from tinsmith.devices import device as devices
 from tinsmith.engine import EngineSettings
@@ -19,32 +20,21 @@ from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.protocol.device_share import GIB, LEAST_WORKING_BYTES, PROCESS_BYTES, DeviceShare
 from tinsmith.protocol.settings import BackendConfig, VllmSettings, WorkerSettings
+from tinsmith.samplers.builtin.sizing import room_for_states
 from tinsmith.worker.process import hide_other_devices
 
 H100_BYTES = 81_079 << 20
-QWEN3 = dict(
-    model_type="qwen3",
-    architectures=["Qwen3ForCausalLM"],
-    vocab_size=151_936,
-    num_hidden_layers=36,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    head_dim=128,
-    max_position_embeddings=40_960,
-    rms_norm_eps=1e-6,
-    rope_theta=1e6,
-)
-STUDENT = QWEN3 | dict(hidden_size=2560, intermediate_size=9728, tie_word_embeddings=True)
-TEACHER = QWEN3 | dict(hidden_size=4096, intermediate_size=12_288, tie_word_embeddings=False)
 
 
-@pytest.fixture
-def archs(tmp_path):
+@pytest.fixture(scope="module")
+def archs(tmp_path_factory):
+    """Of a student and its teacher."""
     found = []
-    for name, config in {"student": STUDENT, "teacher": TEACHER}.items():
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "config.json").write_text(json.dumps(config))
-        found.append(read_description(tmp_path / name))
+    for shape in ("qwen3.5-4b", "qwen3.5-9b"):
+        family, sizes = SHAPES[shape]
+        folder = tmp_path_factory.mktemp("config")
+        transformers.AutoConfig.for_model(family, **sizes).save_pretrained(folder)
+        found.append(read_description(folder))
     return found
 
 
@@ -93,7 +83,7 @@ def workers(bases, archs):
 def test_a_student_and_its_teacher_fit_an_h100_with_no_flag(archs, monkeypatch):
     card = Card(monkeypatch, H100_BYTES)
     settings = workers([base(), base()], archs)
-    assert [round(weight_bytes(one, arch) / 2e9) for one, arch in zip(settings, archs, strict=True)] == [4, 8]
+    assert [round(weight_bytes(one, arch) / 2e9) for one, arch in zip(settings, archs, strict=True)] == [4, 9]
     plans, limits = [], []
     for one, arch in zip(settings, archs, strict=True):
         plans.append(card.start(one, arch))
@@ -105,15 +95,16 @@ def test_a_student_and_its_teacher_fit_an_h100_with_no_flag(archs, monkeypatch):
         planned = plan.activation_tokens * plan.token_bytes + plan.cache_bytes + plan.adapter_bytes + logits
         assert 20 * GIB < planned < limit - weight_bytes(one, arch)
         assert plan.cache_bytes > 7 * GIB and plan.micro_batch_tokens > 1024
+        assert room_for_states(arch, 2, 512, plan.cache_bytes).max_sequences >= 32
 
     card.others = limits[1] + 2 * PROCESS_BYTES  # The student starts again, beside a teacher that is full.
     assert card.start(settings[0], archs[0]) == plans[0]
 
 
 def test_a_card_that_is_too_small_is_refused_with_the_numbers(archs, monkeypatch):
-    card = Card(monkeypatch, 24 * GIB)
+    card = Card(monkeypatch, 30 * GIB)
     student, _ = workers([base(), base()], archs)
-    with pytest.raises(UserError, match=r"GPU of 24\.0 GiB, on which the weights of 2 base models take 22\.7 GiB"):
+    with pytest.raises(UserError, match=r"GPU of 30\.0 GiB, on which the weights of 2 base models take 24\.5 GiB"):
         card.start(student, archs[0])
     assert not card.own
 
