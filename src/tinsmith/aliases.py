@@ -121,6 +121,7 @@ rl.rewards: Scorer -> rl.judging
 rl.rewards: SLOW_REWARD_SECONDS CONCURRENT_REWARDS function_scorer -> rl.reward_functions
 rl.trainer: Outcome timed -> rl.algorithm
 rl.trainer: Task -> rl.collector
+rl.problems: Messages ROLES -> rl.data.messages
 rl.text_files: MARKS -> retired.tables
 
 samplers.builtin.admission: Group -> samplers.builtin.admission: SequenceGroup

@@ -79,8 +79,12 @@ def write_task(folder):
 
 def run(folder, name, *overrides):
     """Train into `folder / name`, and give what was printed."""
+    return run_config(write_task(folder), f"output_dir={folder / name}", *overrides)
+
+
+def run_config(file, *overrides):
     console = Console(file=io.StringIO(), markup=False, soft_wrap=True)
-    train(load_config(write_task(folder), [f"output_dir={folder / name}", *overrides]), console)
+    train(load_config(file, overrides), console)
     return console.file.getvalue()
 
 

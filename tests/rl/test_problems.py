@@ -25,6 +25,7 @@ def read(path, content=None, **settings):
 
 CSV = 'prompt,answer\n"One, é",42\n"Two\nlines",2.5\n'
 JSONL = '{"prompt": "One, é", "answer": "42"}\n{"prompt": "Two\\nlines", "answer": "2.5"}\n'
+FINISHED = [*user("One"), {"role": "assistant", "content": "1"}]
 SAVED_AS = {
     "clean.csv": CSV,
     "bom_crlf.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
@@ -78,6 +79,9 @@ def test_parquet_in_the_layout_of_verl(tmp_path):
             "a.jsonl",
             '{"prompt": [{"role": "User ", "content": "One", "tool_calls": null}], "answer": 1, "Data_Source": "b"}',
         ),
+        ("a.csv", 'prompt,answer,data_source\n"[{""from"": ""human"", ""value"": ""One""}]",1,b'),
+        ("a.csv", 'prompt,answer,data_source\n"{""messages"": [{""role"": ""user"", ""content"": ""One""}]}",1,b'),
+        ("a.jsonl", '{"prompt": [{"value": "One", "from": "human"}], "answer": 1, "data_source": "b"}'),
         ("a.jsonl", '{"prompt": "One", "reward_model": {"ground_truth": "1"}, "data_source": "b"}'),
         ("a.csv", 'prompt,answer,Data Source\n"[{""role"": ""user"", ""content"": ""One""}]",1,b'),
     ],
@@ -98,6 +102,11 @@ def test_spellings_of_one_conversation(tmp_path, name, content):
 )
 def test_numbers_in_a_file_with_semicolons(tmp_path, cell, answer):
     assert read(tmp_path / "a.csv", f"prompt;answer\nOne;{cell}")[0].ground_truth == answer
+
+
+def test_a_prompt_that_only_looks_like_messages_stays_text(tmp_path):
+    text = '[{"from": "Paris", "to": "Rome"}] How far?'
+    assert read(tmp_path / "a.jsonl", json.dumps({"prompt": text, "answer": 1}))[0].messages == user(text)
 
 
 def test_named_columns_with_a_system_prompt_and_a_suffix(tmp_path):
@@ -122,6 +131,9 @@ def test_named_columns_with_a_system_prompt_and_a_suffix(tmp_path):
         ("a.csv", CSV + "[{'content': 'Three'}],3", "line 5 has chat messages that are not JSON"),
         ("a.jsonl", '{"prompt": [{"role": "human", "content": "One"}], "answer": 1}', "line 1 has the role 'human'"),
         ("a.jsonl", '{"prompt": "One \\ud83d", "answer": 1}', "line 1 has half of a Unicode surrogate pair"),
+        ("a.csv", CSV + "\"[{'from': 'human', 'value': 'Three'}]\",3", "line 5 has chat messages that are not JSON"),
+        ("a.jsonl", json.dumps({"prompt": FINISHED, "answer": 1}), "line 1 ends with the assistant's turn"),
+        ("a.jsonl", '{"prompt": [{"from": "gpt", "value": "1"}], "answer": 1}', "line 1 ends with the assistant's"),
         ("a.csv", CSV.encode("cp1252"), "line 2 is not UTF-8 text"),
         ("a.jsonl", JSONL + '\n{"prompt": "Three"}\n', "line 4 has no column answer, only prompt"),
         ("a.jsonl", JSONL + '{"prompt": "Three", "answer": NaN}\n', "line 3 has an empty answer"),

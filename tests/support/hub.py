@@ -7,7 +7,7 @@ import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from huggingface_hub import constants, hf_api
 from safetensors.numpy import load_file, save_file
@@ -29,7 +29,7 @@ def fine_tuned(folder, tensor="model.layers.2.mlp.up_proj.weight"):
 
 
 class Hub(ThreadingHTTPServer):
-    """Holds one model, `NAME`."""
+    """Holds one repository, `NAME`, which answers as a model and as a data set."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -46,7 +46,9 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        route = re.fullmatch(rf"(?:/api/models)?/{NAME}(?:/(\w+)/([^/]+)/?(.*))?", urlsplit(self.path).path)
+        prefix = "(?:/api/models|/api/datasets|/datasets)?"
+        route = re.fullmatch(rf"{prefix}/{NAME}(?:/([\w-]+)/([^/]+)/?(.*))?", urlsplit(self.path).path)
+        form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
         if not route:
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         kind, revision, name = route.groups()
@@ -55,22 +57,25 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         files = self.server.commits[commit]
         etags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if name and name not in files:
+            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if kind == "resolve":
             return self.reply(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{etags[name]}"'})
-        if kind == "tree":
-            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": etags[name]} for name in files]
+        if kind in ("tree", "paths-info"):
+            names = [name for name in files if name in form.get("paths", files)]
+            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": etags[name]} for name in names]
         else:
             listing = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         return self.reply(200, json.dumps(listing).encode(), {})
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def reply(self, status, content, headers):
         self.send_response(status)
         for key, value in {**headers, "Content-Length": str(len(content))}.items():
             self.send_header(key, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(content)
 
     def log_message(self, *_):

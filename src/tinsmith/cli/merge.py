@@ -19,7 +19,8 @@ class Precision(StrEnum):
 
 def command(
     checkpoint: Annotated[
-        str, typer.Argument(help="A tinker:// path, or the folder of a checkpoint, PEFT adapter or converted model.")
+        str,
+        typer.Argument(help="A tinker:// path, or the folder of a run, checkpoint, PEFT adapter or converted model."),
     ],
     folder: Annotated[Path, typer.Argument(help="A new or empty folder for the model.")],
     verify: Annotated[
@@ -44,6 +45,7 @@ def command(
     ] = False,
 ) -> None:
     """Write a checkpoint as a whole Hugging Face model, on the CPU."""
+    from tinsmith.rl.results import fetched_result, find_result, is_run_folder
     from tinsmith.store.offline import fetched_checkpoint
     from tinsmith.weights.base_model import fetch_model
     from tinsmith.weights.merge import differences, merge
@@ -54,6 +56,12 @@ def command(
         state_dir = state_dir.expanduser().resolve()
         with fetched_checkpoint(checkpoint, state_dir, database_url, checkpoints_base) as source:
             merge(source, folder, base_model, dtype_name, revision, allow_other_base)
+    elif is_run_folder(Path(checkpoint).expanduser()):
+        with fetched_result(find_result(Path(checkpoint).expanduser())) as source:
+            if (source / "config.json").exists():
+                _keep_whole_model(source, folder, base_model or revision, dtype_name)
+            else:
+                merge(source, folder, base_model, dtype_name, revision, allow_other_base)
     else:
         merge(Path(checkpoint).expanduser(), folder, base_model, dtype_name, revision, allow_other_base)
     typer.echo(f"Wrote {folder}.")
@@ -64,3 +72,17 @@ def command(
         listed = "\n  ".join(found[:SHOWN_DIFFERENCES])
         raise UserError(f"{folder} differs from {verify} in {len(found)} of the tensors:\n  {listed}")
     typer.echo(f"It equals {verify}.")
+
+
+def _keep_whole_model(source: Path, folder: Path, base_model: str | None, dtype: str | None) -> None:
+    """A running server exports a run that has trained all the weights as a whole model, in float32."""
+    from tinsmith.families.config import read_json
+    from tinsmith.weights.base_model import WEIGHT_FILES, map_safetensors
+    from tinsmith.weights.merge import write_model
+
+    if base_model:
+        raise UserError("The run has trained a whole model, so it takes no --base-model or --revision.")
+    dtype = dtype or "float32"
+    stored = (entry for file in sorted(source.glob(WEIGHT_FILES)) for entry in map_safetensors(file).items())
+    tensors = ((name, tensor.astype(dtype, copy=False)) for name, tensor in stored)
+    write_model(folder, source, read_json(source / "config.json") | {"dtype": dtype}, tensors)

@@ -1,1 +1,1 @@
-"""`tinsmith train`, written as a client of the server: nothing here reaches past the public SDK."""
+"""`tinsmith train`, written as a client of the server: it trains and samples through the public SDK alone."""

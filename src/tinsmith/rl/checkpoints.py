@@ -13,11 +13,12 @@ import tinker
 
 from tinsmith.errors import UserError
 from tinsmith.rl.config.shared import RunConfig
+from tinsmith.weights import peft
 from tinsmith.weights.disk import sync
 from tinsmith.weights.merge import merge
 
 VERSION = 2
-"""Of `state.json`, whose keys are in `_encode_state` and `_read_state`."""
+"""Of `state.json`, whose keys are in `_encode_state` and `read_state`."""
 STATE = "state.json"
 UNCOMMITTED_TTL_SECONDS = 24 * 3600
 """What an interrupted run leaves on the server, and no state names, goes away by itself."""
@@ -53,10 +54,10 @@ class Checkpoints:
 
     def latest(self, identity: Mapping[str, Any]) -> State | None:
         """The state to resume from. One from a different run is refused."""
-        folders = self._committed_folders()
+        folders = committed_folders(self._config.output_dir)
         if not folders:
             return None
-        state = _read_state(folders[-1])
+        state = read_state(folders[-1])
         for key, value in identity.items():
             if state.identity.get(key) != value:
                 raise UserError(
@@ -79,10 +80,8 @@ class Checkpoints:
         for role, client in models.items():
             folder = self._folder(step) / role
             download = folder.with_name(f"{role}-adapter")
-            path = client.save_weights_external(f"export-{step}", UNCOMMITTED_TTL_SECONDS).result().path
-            _download(rest.get_external_weights_urls(path).result().urls, download)
-            rest.delete_checkpoint_from_tinker_path(path).result()
-            if getattr(self._config, role).lora_rank:
+            download_model(client, rest, f"export-{step}", download)
+            if (download / peft.CONFIG).exists():
                 merge(download, folder, self._config.model)
             else:
                 download.rename(folder)
@@ -98,12 +97,12 @@ class Checkpoints:
             rest.set_checkpoint_ttl_from_tinker_path(path, None).result()
         draft.replace(folder / STATE)
         sync(folder, self._root, self._config.output_dir)
-        for old in self._committed_folders()[: -self._config.checkpoint.keep]:
+        for old in committed_folders(self._config.output_dir)[: -self._config.checkpoint.keep]:
             self._delete(old, rest)
 
     def _delete(self, folder: Path, rest: tinker.RestClient) -> None:
         """The state goes last, so that an interrupted removal is taken up again."""
-        for path in _read_state(folder).models.values():
+        for path in read_state(folder).models.values():
             with contextlib.suppress(tinker.NotFoundError):
                 rest.delete_checkpoint_from_tinker_path(path).result()
         for export in folder.glob("*/"):
@@ -113,8 +112,10 @@ class Checkpoints:
     def _folder(self, step: int) -> Path:
         return self._root / f"step_{step:06}"
 
-    def _committed_folders(self) -> list[Path]:
-        return sorted(path.parent for path in self._root.glob(f"step_*/{STATE}"))
+
+def committed_folders(output_dir: Path) -> list[Path]:
+    """Those of a run's checkpoints, the oldest first."""
+    return sorted(path.parent for path in output_dir.glob(f"checkpoints/step_*/{STATE}"))
 
 
 def _encode_state(state: State) -> str:
@@ -133,7 +134,7 @@ def _encode_state(state: State) -> str:
     )
 
 
-def _read_state(folder: Path) -> State:
+def read_state(folder: Path) -> State:
     try:
         stored = json.loads((folder / STATE).read_bytes())
         version = stored["version"]
@@ -150,6 +151,13 @@ def _read_state(folder: Path) -> State:
         )
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{folder / STATE} is damaged; delete its folder to resume from the one before.") from None
+
+
+def download_model(client: tinker.TrainingClient, rest: tinker.RestClient, name: str, folder: Path) -> None:
+    """Write a PEFT adapter or a whole Hugging Face model into a new folder. `name` is free again afterwards."""
+    path = client.save_weights_external(name, UNCOMMITTED_TTL_SECONDS).result().path
+    _download(rest.get_external_weights_urls(path).result().urls, folder)
+    rest.delete_checkpoint_from_tinker_path(path).result()
 
 
 def _download(urls: Mapping[str, str], folder: Path) -> None:

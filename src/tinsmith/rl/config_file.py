@@ -1,7 +1,6 @@
 """Reading settings from a TOML file and `key=value` overrides, and saying in one sentence what is wrong with them."""
 
 import contextlib
-import difflib
 import json
 import re
 import tomllib
@@ -13,19 +12,36 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from tinsmith.errors import UserError
+from tinsmith.rl.key_hints import hint_for
 from tinsmith.rl.text_files import read_text
 
+_LENGTHS = ("steps", "epochs")
 
-def read_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+
+def read_settings(path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
     """The file's settings with the overrides applied, as nested dicts that have not been checked."""
-    text = read_text(path)
+    text = read_text(path) if path else ""
     try:
         settings = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}{_lookalike_hint(text, error)}.") from None
+    # A length on the command line replaces the file's, in whichever unit that is.
+    given = {key.strip() for key, _, value in (override.partition("=") for override in overrides) if value}
+    removed = {override.removesuffix("=").strip() for override in overrides if override.endswith("=")}
+    if given.intersection(_LENGTHS):
+        for key in set(_LENGTHS) - removed:
+            settings.pop(key, None)
     for override in overrides:
         _apply_override(settings, override)
     return settings
+
+
+class MisplacedOverrideError(UserError):
+    """An override such as `model.path=x` treats a value as a section."""
+
+    def __init__(self, override: str, section: str) -> None:
+        super().__init__(f"The override {override} cannot apply, because {section} is not a section")
+        self.key = override.partition("=")[0].strip()
 
 
 def explain_invalid(error: ValidationError, schema: type[BaseModel]) -> str:
@@ -39,7 +55,9 @@ def explain_invalid(error: ValidationError, schema: type[BaseModel]) -> str:
         case "missing":
             return f"the key {key} is required"
         case "extra_forbidden":
-            return f"there is no key {key}{_nearest_key_hint(key, str(problem['loc'][-1]), schema)}"
+            return f"there is no key {key}{hint_for(key, problem['input'], schema)}"
+        case "string_type" if isinstance(problem["input"], dict):
+            return f"{key} is not a section{hint_for(key, problem['input'], schema)}"
         case "value_error":
             # A section's own check begins its message with the name of a key within that section.
             message = str(problem["ctx"]["error"])
@@ -73,11 +91,11 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
     for section in sections:
         table = table.setdefault(section, {})
         if not isinstance(table, dict):
-            raise UserError(f"The override {override} cannot apply, because {section} is not a section.")
+            raise MisplacedOverrideError(override, section)
     if not text:
         if table.pop(name, None) is None:
             raise UserError(f"The override {override} has no value, and the config has no {key} to remove.")
-    elif text.startswith(("[", "{", '"', "'")) or "backend_config" in sections:
+    elif text.startswith(("[", "{", '"', "'")) or any(map(_is_untyped, sections)):
         table[name] = _parse_value(text)
     elif {"chat_template_kwargs", "kwargs"} & set(sections):
         # Nothing declares these keys' types, and as text "false" would count as true.
@@ -87,29 +105,15 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
         table[name] = text
 
 
+def _is_untyped(section: str) -> bool:
+    return section == "backend_config" or section.endswith("kwargs")
+
+
 def _parse_value(text: str) -> Any:
     """A value as it is written in TOML or in JSON. Anything else is a string."""
     with contextlib.suppress(ValueError):
         return tomllib.loads(f"value = {text}")["value"]
     with contextlib.suppress(ValueError):
         return json.loads(text)
-    return text
-
-
-def _nearest_key_hint(key: str, name: str, schema: type[BaseModel]) -> str:
-    """The keys of the same `name` in other sections, or else the one that is spelt most like `key`."""
-    known = _all_keys(schema)
-    nearest = [other for other in known if other.rpartition(".")[2] == name]
-    if not nearest:
-        nearest = difflib.get_close_matches(key.lower(), known, n=1)
-    if not nearest:
-        return ""
-    return f"; the nearest is {' or '.join(nearest)}"
-
-
-def _all_keys(section: type[BaseModel]) -> list[str]:
-    keys = list(section.model_fields)
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys += [f"{name}.{key}" for key in _all_keys(field.annotation)]
-    return keys
+    # As text, Python's spelling of false would be true to a template.
+    return {"True": True, "False": False}.get(text, text)

@@ -1,19 +1,15 @@
 """From rows to problems: a conversation to continue, and what the reward needs to judge the reply."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from tinsmith.errors import UserError
 from tinsmith.rl.config.reinforcement import Data
-from tinsmith.rl.tables import Row, read_rows
-
-Messages = list[dict[str, Any]]
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+from tinsmith.rl.data.messages import Messages, is_blank, is_chat_text, read_messages
+from tinsmith.rl.data.rows import Rows
+from tinsmith.rl.tables import Row
 
 
 @dataclass(frozen=True)
@@ -32,20 +28,14 @@ class Problem:
 
 def read_problems(files: Sequence[str], data: Data, *, answers: bool) -> list[Problem]:
     """The problems of all the files. With `answers`, a row must have one."""
-    problems = []
-    for file in files:
-        found = [_problem(row, Path(file).stem, data, answers) for row in read_rows(Path(file), data.prompt_column)]
-        if not found:
-            raise UserError(f"{file} has no rows.")
-        problems += found
-    return problems
+    return [read_problem(row, data, answers=answers) for row in Rows(files, [data.prompt_column])]
 
 
-def _problem(row: Row, file_name: str, data: Data, answers: bool) -> Problem:
+def read_problem(row: Row, data: Data, *, answers: bool) -> Problem:
     messages = _messages(row, data)
     prompt = row.get(data.prompt_column)
-    is_text = isinstance(prompt, str) and not _MESSAGES_AS_TEXT.match(prompt.strip())
-    source = str(row.get("data_source") or file_name)
+    is_text = isinstance(prompt, str) and not is_chat_text(prompt)
+    source = str(row.get("data_source") or row.source)
     # verl keeps the answer in a column named reward_model.
     verl_reward = row.get("reward_model")
     if isinstance(verl_reward, dict) and "answer_column" not in data.model_fields_set:
@@ -68,51 +58,23 @@ def _cell(row: Row, name: str, setting: str) -> Any:
     if column is None:
         raise UserError(f"{row.where} has no column {name}, only {', '.join(row.cells)}; see data.{setting}.")
     cell = row.cells[column]
-    if isinstance(cell, str):
-        cell = cell.strip()
-    is_nan = cell != cell  # pandas writes a missing value as NaN.
-    if is_nan or cell in (None, "", []):
+    if is_blank(cell):
         raise UserError(f"{row.where} has an empty {name}.")
-    return cell
+    return cell.strip() if isinstance(cell, str) else cell
 
 
 def _messages(row: Row, data: Data) -> Messages:
     prompt = _cell(row, data.prompt_column, "prompt_column")
-    messages = _text_as_messages(prompt, row) if isinstance(prompt, str) else prompt
-    if not isinstance(messages, list) or not all(map(_is_message, messages)):
-        raise UserError(f"{row.where}: {data.prompt_column} must be text, or a list of messages with role and content.")
-    messages = [_clean(message, row) for message in messages]
+    messages = read_messages(prompt, row, data.prompt_column)
+    if messages[-1]["role"] == "assistant":
+        raise UserError(
+            f"{row.where} ends with the assistant's turn, so the prompt would hold its own answer; "
+            'remove that turn, or learn from finished chats with algorithm = "sft".'
+        )
     if data.system_prompt is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": data.system_prompt}, *messages]
     messages[-1]["content"] += data.prompt_suffix
     return messages
-
-
-def _text_as_messages(text: str, row: Row) -> Any:
-    """A CSV cell can hold chat messages only as text, which must not become the user's words."""
-    if not _MESSAGES_AS_TEXT.match(text):
-        return [{"role": "user", "content": text}]
-    try:
-        return json.loads(text)
-    except ValueError:
-        raise UserError(
-            f"{row.where} has chat messages that are not JSON; save the data as JSONL or parquet."
-        ) from None
-
-
-def _clean(message: dict[str, Any], row: Row) -> dict[str, Any]:
-    """A checked copy of a message, with its role in lower case."""
-    role = message["role"].strip().lower()
-    if role not in ROLES:  # Some chat templates leave out such a message without a word.
-        raise UserError(f"{row.where} has the role {message['role']!r}; use one of {', '.join(ROLES)}.")
-    if re.search(r"[\ud800-\udfff]", message["content"]):
-        raise UserError(f"{row.where} has half of a Unicode surrogate pair, as text that was cut short may; remove it.")
-    # Parquet gives each message the keys of all the others, and templates test whether a key is there.
-    return {key: value for key, value in message.items() if value is not None} | {"role": role}
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
 
 
 def _answer(row: Row, column: str) -> Any:

@@ -1,12 +1,15 @@
 """The training and validation prompts of an RL run, from its data files."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tinsmith.errors import UserError
 from tinsmith.rl.config.reinforcement import Config
-from tinsmith.rl.problems import Problem, read_problems
-from tinsmith.rl.prompts import Chat, Prompt, encode_prompts
+from tinsmith.rl.data.examples import Encoding, Examples
+from tinsmith.rl.data.rows import Rows
+from tinsmith.rl.problems import Problem, read_problem
+from tinsmith.rl.prompts import Chat, Prompt
+from tinsmith.rl.tables import Row
 
 
 @dataclass(frozen=True)
@@ -25,24 +28,33 @@ class PromptSets:
 def read_prompt_sets(config: Config, chat: Chat, *, answers: bool, check: Callable[[Problem], object]) -> PromptSets:
     """With `answers`, a row must have one. `check` is given each problem, and may refuse it."""
     data = config.data
-    train_problems = read_problems(data.train, data, answers=answers)
-    validation_problems = read_problems(data.validation, data, answers=answers)
-    for problem in [*train_problems, *validation_problems]:
+
+    def encode(row: Row) -> Prompt:
+        problem = read_problem(row, data, answers=answers)
         check(problem)
-    train = encode_prompts(train_problems, chat, data)
-    validation = encode_prompts(validation_problems, chat, data)
-    longest = max([*train, *validation], key=lambda prompt: len(prompt.tokens))
-    overlong = len(train_problems) + len(validation_problems) - len(train) - len(validation)
-    validation = validation[: config.validation.max_prompts]
-    digest = hashlib.sha256()
-    for prompt in train:
-        digest.update(repr(prompt.tokens).encode())
+        try:
+            return Prompt(problem, chat.encode(problem.messages))
+        except UserError as error:
+            raise UserError(f"{row.where}: {error}") from None
+
+    encoding = Encoding(encode, _sequences, data.max_prompt_tokens, "data.max_prompt_tokens", "prompt")
+    train = Examples(Rows(data.train, [data.prompt_column]), encoding, data)
+    all_validation = Examples(Rows(data.validation, [data.prompt_column]), encoding, data)
+    validation = all_validation[: config.validation.max_prompts]
+    overlong = train.overlong + all_validation.overlong
+    counts = (
+        f"{len(train)} training and {len(validation)} validation prompts; "
+        f"{overlong} left out for having over {data.max_prompt_tokens} tokens."
+    )
     return PromptSets(
         train,
         validation,
-        longest,
-        summary=f"{len(train)} training and {len(validation)} validation prompts; "
-        f"{overlong} left out for having over {data.max_prompt_tokens} tokens.",
+        longest=max((part.longest for part in (train, all_validation) if part.longest), key=encoding.length),
+        summary="\n".join([counts, *train.notes, *all_validation.notes]),
         metrics={"data/train_prompts": len(train), "data/overlong_prompts": overlong},
-        identity={"set of training prompts": f"{len(train)} with the digest {digest.hexdigest()[:12]}"},
+        identity={"set of training prompts": train.fingerprint},
     )
+
+
+def _sequences(prompt: Prompt) -> list[list[int]]:
+    return [prompt.tokens]

@@ -14,6 +14,9 @@ from tinsmith.rl.config.shared import RunConfig
 
 VERSION = 1
 CURVES = {
+    "Loss": ("sft/loss", "dpo/loss", "validation/loss"),
+    "Accuracy": ("dpo/accuracy", "validation/accuracy"),
+    "Margin": ("dpo/margin", "validation/margin"),
     "Reward": ("reward/mean", "validation/reward"),
     "KL": ("kl/reference", "actor/kl"),
     "KL to the teacher": ("kl/teacher", "validation/teacher_kl"),

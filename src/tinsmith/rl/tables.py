@@ -1,21 +1,25 @@
 """The rows of a parquet, JSONL or CSV file, each with the place where a person can find it."""
 
 import csv
-import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tinsmith.errors import UserError
-from tinsmith.rl.text_files import read_text
+from tinsmith.rl.text_files import read_lines
 
+if TYPE_CHECKING:
+    import pyarrow
+
+SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20
 """How far down a CSV file its header may be, below a title or comments."""
+_LINES_PER_BLOCK = 1000
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,10 @@ class Row:
     cells: dict[str, Any]
     semicolons: bool = False
     """Spreadsheets separate cells with semicolons where the comma is the decimal mark."""
+    source: str = ""
+    """The name of the file, without its ending, or of the hub data set."""
+    padded: bool = False
+    """Arrow gives each object in a column the keys of all the others, as nulls."""
 
     def column(self, name: str) -> str | None:
         """This row's spelling of a column's name."""
@@ -38,16 +46,45 @@ class Row:
         return self.cells.get(self.column(name) or name)
 
 
-def read_rows(path: Path, key_column: str) -> Iterator[Row]:
-    """In a CSV file, the header is the first line that names `key_column`."""
-    match path.suffix.lower():
+def format_of(path: Path) -> str:
+    """The file's ending, without that of gzip."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_rows(path: Path, key_column: str | Sequence[str]) -> Iterator[Row]:
+    """In a CSV file, the header is the first line that names `key_column`, or one of several."""
+    match format_of(path):
         case ".parquet":
             return _parquet_rows(path)
         case ".jsonl" | ".ndjson" | ".json":
             return _json_rows(path)
         case ".csv" | ".tsv":
-            return _csv_rows(path, key_column)
+            return _csv_rows(path, [key_column] if isinstance(key_column, str) else key_column)
     raise UserError(f"{path} must be a .parquet, .jsonl or .csv file.")
+
+
+def parquet_batches(path: Path, size: int) -> Iterator["pyarrow.RecordBatch"]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        # Otherwise a whole row group is read at once, which may be the whole file.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield from file.iter_batches(size, use_threads=False)
+    except FileNotFoundError:
+        raise UserError(f"{path} cannot be read: No such file or directory.") from None
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"{path} is not a readable parquet file: {error}") from None
+
+
+def parquet_row(path: Path, number: int, cells: dict[str, Any]) -> Row:
+    return Row(f"{path}, row {number}", cells, source=_source(path), padded=True)
+
+
+def _source(path: Path) -> str:
+    if path.suffix.lower() == ".gz":
+        return Path(path.stem).stem
+    return path.stem
 
 
 def _plain(name: str) -> str:
@@ -56,47 +93,55 @@ def _plain(name: str) -> str:
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        records = pyarrow.parquet.read_table(path).to_pylist()
-    except FileNotFoundError:
-        raise UserError(f"{path} cannot be read: No such file or directory.") from None
-    except (OSError, pyarrow.ArrowException) as error:
-        raise UserError(f"{path} is not a readable parquet file: {error}") from None
+    records = (cells for batch in parquet_batches(path, 1024) for cells in batch.to_pylist())
     for number, cells in enumerate(records, 1):
-        yield Row(f"{path}, row {number}", cells)
+        yield parquet_row(path, number, cells)
 
 
 def _json_rows(path: Path) -> Iterator[Row]:
     """Objects one after another, on one line each or on several, bare or in a list."""
-    text = read_text(path)
+    lines = read_lines(path)
+    source = _source(path)
     decoder = json.JSONDecoder()
     value_start = re.compile(r"[^\s,\[\]]")
-    position = 0
     line = 1
+    text = ""  # What has been read, and not yet decoded.
     while True:
-        found = value_start.search(text, position)
-        if not found:
+        block = "".join(itertools.islice(lines, max(_LINES_PER_BLOCK, text.count("\n"))))
+        text += block
+        position = 0
+        while found := value_start.search(text, position):
+            start = found.start()
+            line += text.count("\n", position, start)
+            position = start
+            try:
+                cells, position = decoder.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                if block and error.pos == len(text):  # The object goes on in the next block.
+                    break
+                raise UserError(f"{path}, line {line} is not valid JSON: {_json_fault(error, start, line)}.") from None
+            if not isinstance(cells, dict):
+                raise UserError(f"{path}, line {line} must be a JSON object.")
+            yield Row(f"{path}, line {line}", cells, source=source)
+            line += text.count("\n", start, position)
+        if not block:
             return
-        start = found.start()
-        line += text.count("\n", position, start)
-        try:
-            cells, position = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {line} is not valid JSON: {error}.") from None
-        if not isinstance(cells, dict):
-            raise UserError(f"{path}, line {line} must be a JSON object.")
-        yield Row(f"{path}, line {line}", cells)
-        line += text.count("\n", start, position)
+        text = text[position:]
 
 
-def _csv_rows(path: Path, key_column: str) -> Iterator[Row]:
-    lines = io.StringIO(read_text(path)).readlines()
-    start, delimiter = _find_header(path, lines, key_column)
+def _json_fault(error: json.JSONDecodeError, start: int, start_line: int) -> str:
+    """The error's own line number counts from the start of a block."""
+    line = start_line + error.doc.count("\n", start, error.pos)
+    return f"{error.msg}: line {line} column {error.colno}"
+
+
+def _csv_rows(path: Path, key_columns: Sequence[str]) -> Iterator[Row]:
+    lines = read_lines(path)
+    source = _source(path)
+    top = list(itertools.islice(lines, LINES_ABOVE_HEADER))
     csv.field_size_limit(2**31 - 1)
-    records = _records(path, lines[start:], start, delimiter)
+    start, delimiter = _find_header(path, top, key_columns)
+    records = _records(path, itertools.chain(top[start:], lines), start, delimiter)
     where, header = next(records)
     names = [_plain(name) for name in header if name]
     repeated = [name for name in names if names.count(name) > 1]
@@ -110,22 +155,24 @@ def _csv_rows(path: Path, key_column: str) -> Iterator[Row]:
         # Only the first column may lack a name: pandas writes its index there.
         if any(cell and not name for name, cell in columns[1:]):
             raise UserError(f"{where} has more cells than the header; put quotes around text that holds {delimiter!r}.")
-        yield Row(where, {name: cell for name, cell in columns if name}, semicolons=delimiter == ";")
+        yield Row(where, {name: cell for name, cell in columns if name}, semicolons=delimiter == ";", source=source)
 
 
-def _find_header(path: Path, lines: list[str], key_column: str) -> tuple[int, str]:
+def _find_header(path: Path, lines: list[str], key_columns: Sequence[str]) -> tuple[int, str]:
     """The header's index among the lines, and the delimiter that cuts it into the most columns."""
-    for index, line in enumerate(lines[:LINES_ABOVE_HEADER]):
+    wanted = set(map(_plain, key_columns))
+    for index, line in enumerate(lines):
         column_counts = {}
         for delimiter in DELIMITERS:
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if _plain(key_column) in map(_plain, names):
+            if wanted.intersection(map(_plain, names)):
                 column_counts[delimiter] = len(names)
         if column_counts:
             return index, max(column_counts, key=lambda delimiter: column_counts[delimiter])
     first = next((line.strip() for line in lines if line.strip()), "")
     if not first:
         raise UserError(f"{path} is empty.")
+    key_column = " or ".join(key_columns)
     raise UserError(f"{path} has no column {key_column} (it starts with {first[:80]!r}); set data.prompt_column.")
 
 

@@ -29,6 +29,7 @@ from tinsmith.rl.learners import Experience, read_values, update_actor, update_c
 from tinsmith.rl.models import adam, open_model
 from tinsmith.rl.prompts import generator
 from tinsmith.rl.rollouts import Rollouts
+from tinsmith.rl.stopping import abandonable
 
 
 class Trainer:
@@ -54,7 +55,8 @@ class Trainer:
     def step(self, step: int) -> Outcome:
         """Sample a batch, learn from it, and give the sampler the new weights."""
         metrics: Metrics = {}
-        sampled, kept = self._collector.collect(step, self._sampler, metrics)
+        with abandonable():
+            sampled, kept = self._collector.collect(step, self._sampler, metrics)
         metrics |= batches.training_metrics(sampled, self.config) | self._signal_metrics(sampled)
         if kept:
             experience = self._make_experience(kept, metrics)
@@ -76,7 +78,7 @@ class Trainer:
         if not self.task.validation:
             return {}, []
         metrics: Metrics = {}
-        with timed(metrics, "validation"):
+        with timed(metrics, "validation"), abandonable():
             batch = self._collector.validate(self._sampler)
             if self.task.teacher:
                 metrics["validation/teacher_kl"] = _token_mean(self._teacher_kl(batch.rollouts), batch.rollouts.mask)

@@ -1,5 +1,6 @@
 """The settings that every algorithm has: one class for each section. docs/trainer.md explains each key."""
 
+import glob
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,6 +20,7 @@ from pydantic import (
 
 from tinsmith.backends import BackendName
 from tinsmith.protocol.settings import BackendConfig
+from tinsmith.rl.data.names import hub_set
 
 
 def _locate(name: str, info: ValidationInfo) -> str:
@@ -28,6 +30,18 @@ def _locate(name: str, info: ValidationInfo) -> str:
     for place in (path, config_folder / path):
         if place.exists():
             return str(place.resolve())
+    return name
+
+
+def _locate_data(name: str, info: ValidationInfo) -> str:
+    """As `_locate`, and a glob goes to the first of the two folders in which it matches."""
+    located = _locate(name, info)
+    if Path(located).exists() or not glob.has_magic(name):
+        return located
+    for folder in (Path.cwd(), Path(info.context or ".").resolve()):
+        pattern = str(Path(glob.escape(str(folder)), Path(name).expanduser()))
+        if glob.glob(pattern, recursive=True):  # noqa: PTH207 (pathlib takes no absolute pattern)
+            return pattern
     return name
 
 
@@ -41,7 +55,7 @@ def _listed(given: Any) -> Any:
 
 
 Located = Annotated[str, Field(min_length=1), AfterValidator(_locate)]
-Files = Annotated[list[Located], BeforeValidator(_listed)]
+Files = Annotated[list[Annotated[str, Field(min_length=1), AfterValidator(_locate_data)]], BeforeValidator(_listed)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 LowerCase = BeforeValidator(lambda name: str(name).lower())
@@ -84,6 +98,15 @@ class DataFiles(Section):
     chat_template: str | None = None
     overlong: Literal["filter", "refuse"] = "filter"
     shuffle: bool = True
+    check_rows: PositiveInt = 100_000
+
+    @model_validator(mode="after")
+    def _check_splits(self) -> Self:
+        for name in self.validation:
+            hub = hub_set(name)
+            if hub and not hub.split:
+                raise ValueError(f"validation is no file or folder; a hub data set needs its split, as in {name}:test")
+        return self
 
 
 class Learner(Section):
@@ -137,7 +160,10 @@ class RunConfig(Section):
     model: Located
     revision: str | None = None
     algorithm: str
-    steps: PositiveInt
+    steps: PositiveInt = 0
+    """Where `epochs` gives the length, this is 0 until the data has been read."""
+    epochs: PositiveFloat | None = None
+    start_from: Located | None = None
     output_dir: Annotated[Path, AfterValidator(Path.expanduser)]
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     data: DataFiles
@@ -149,6 +175,14 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _check_run(self) -> Self:
-        if not self.data.validation:
+        if not self.has_validation:
             self.refuse("validation", reason="without data.validation")
+        if self.steps:
+            self.refuse("epochs", reason="beside steps")
+        elif not self.epochs:
+            raise ValueError("the key steps is required, or else epochs")
         return self
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.data.validation)

@@ -1,0 +1,1 @@
+"""SFT and DPO, which learn from replies that are in the data."""
