@@ -11,6 +11,7 @@ from tinsmith.rl.config.reinforcement import Config
 from tinsmith.rl.frozen import Frozen
 from tinsmith.rl.revisions import Revisions
 from tinsmith.rl.servers import Connection, open_server, pin
+from tinsmith.rl.starting import START_FOLDER, TINKER, bring_weights
 from tinsmith.weights.base_model import fetch_model
 
 
@@ -21,7 +22,9 @@ class TeacherSource:
         self._settings = config.teacher
         self._model = config.teacher.model or config.model
         self._server: Connection | None = None
+        self._start_folder = config.output_dir / START_FOLDER
         self.folder = student_folder
+        _check_checkpoint(config)
         if config.teacher.model:
             self._commit = revisions.resolve(self._model, config.teacher.revision)
             self.folder = fetch_model(self._model, weights=False, revision=self._commit)
@@ -32,8 +35,32 @@ class TeacherSource:
             self._server = stack.enter_context(open_server(self._model, self._settings.server, None, pin(self._commit)))
 
     def open(self, students_server: Connection) -> Frozen:
+        if self._server is None and self._start_folder.exists():
+            raise UserError(
+                "start_from has trained all the weights, so this run's server lacks the base model of "
+                "teacher.checkpoint; name that as teacher.model."
+            )
         server = self._server or students_server
-        return Frozen(server.service, self._model, self._settings.checkpoint)
+        checkpoint = self._settings.checkpoint
+        path = bring_weights(checkpoint, server, self._model) if checkpoint else None
+        return Frozen(server.service, self._model, path)
+
+
+def _check_checkpoint(config: Config) -> None:
+    checkpoint = config.teacher.checkpoint
+    if checkpoint is None:
+        return
+    if not checkpoint.startswith(TINKER):
+        if not Path(checkpoint).is_dir():
+            raise UserError(f"teacher.checkpoint must be a folder or a tinker:// path, and {checkpoint} is neither.")
+        return
+    server = config.teacher.server if config.teacher.model else config.server
+    if not server.url:
+        key = "teacher.server.url" if config.teacher.model else "server.url"
+        raise UserError(
+            f"A server that is started for this run does not have {checkpoint}; "
+            f"give that of the server that has it as {key}, or its run's output_dir as teacher.checkpoint."
+        )
 
 
 def _check_tokens(model: str, folder: Path, student_folder: Path) -> None:

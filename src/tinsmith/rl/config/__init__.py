@@ -14,6 +14,14 @@ from tinsmith.rl.key_hints import all_keys, hint_for
 _CLASSES: list[type[shared.RunConfig]] = [supervised.SftConfig, supervised.DpoConfig, reinforcement.Config]
 SCHEMAS = {name: schema for schema in _CLASSES for name in get_args(schema.model_fields["algorithm"].annotation)}
 """The class for each algorithm."""
+_RECIPES = {
+    "rloo": 'grpo.baseline = "leave-one-out"',
+    "dr_grpo": 'grpo.divide_by_std = false and update.aggregation = "constant"',
+    "dapo": "dapo.dynamic_sampling = true, actor.clip_high = 0.28 and a dapo.overlong_buffer",
+    "gspo": 'actor.loss = "gspo"',
+    "cispo": 'actor.loss = "cispo"',
+}
+"""Methods that have a name of their own elsewhere, and are settings of GRPO here."""
 
 
 def load_config(path: Path | None, overrides: Sequence[str] = ()) -> shared.RunConfig:
@@ -42,7 +50,9 @@ def _explain_algorithm(settings: dict[str, Any]) -> str:
     given = settings["algorithm"]
     if isinstance(given, dict):
         return f"algorithm is not a section, but one of {names}{hint_for('algorithm', given, reinforcement.Config)}"
-    return f"algorithm should be one of {names}, but is {given!r}"
+    recipe = _RECIPES.get(str(given).lower())
+    hint = f"; for that, use grpo with {recipe}" if recipe else ""
+    return f"algorithm should be one of {names}, but is {given!r}{hint}"
 
 
 def _key_of_another_algorithm(error: ValidationError, algorithm: str) -> str | None:
