@@ -31,6 +31,13 @@ def test_the_arithmetic_files_are_right_and_disjoint():
     assert len(set(seen)) == len(seen) == 720
 
 
+def test_the_chat_files_are_what_their_generator_writes(tmp_path):
+    runpy.run_path(str(EXAMPLES / "write_chats.py"))["write"](tmp_path)
+    written = sorted(path.relative_to(tmp_path) for path in tmp_path.glob("*/*.jsonl"))
+    assert len(written) == 4
+    assert [(tmp_path / name).read_text() for name in written] == [(EXAMPLES / name).read_text() for name in written]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_demo_holds_sums_out_that_no_constant_reply_answers(seed):
     train, held_out = demo.sums(seed)
