@@ -40,15 +40,20 @@ def model(guarded, tmp_path, monkeypatch):
     return model.eval()
 
 
-def test_an_upload_trains_resumes_samples_and_downloads_as_in_peft(guarded, model, tmp_path, capsys):
+@pytest.fixture
+def alice(guarded):
+    with connect(guarded.url, guarded.alice) as service:
+        yield service
+
+
+def test_an_upload_trains_resumes_samples_and_downloads_as_in_peft(guarded, alice, model, tmp_path, capsys):
     upload(tmp_path, guarded.url)
     printed = capsys.readouterr()
     assert "trains without dropout" in printed.err
     (path,) = printed.out.splitlines()
-    service = connect(guarded.url, guarded.alice)
-    close(logprobs(service.create_sampling_client(model_path=path)), scores(model).detach())
+    close(logprobs(alice.create_sampling_client(model_path=path)), scores(model).detach())
 
-    trainer = service.create_training_client_from_state(path).result()
+    trainer = alice.create_training_client_from_state(path).result()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.95), 1e-3, weight_decay=0)
     for step in range(2):
         trainer.forward_backward([datum()], "cross_entropy")
@@ -57,10 +62,10 @@ def test_an_upload_trains_resumes_samples_and_downloads_as_in_peft(guarded, mode
         optimizer.step()
         optimizer.zero_grad()
         saved = trainer.save_state(f"step-{step}").result().path
-        trainer = service.create_training_client_from_state_with_optimizer(saved).result()
+        trainer = alice.create_training_client_from_state_with_optimizer(saved).result()
     close(logprobs(trainer), scores(model).detach())
 
-    download(service, trainer, tmp_path / "download")
+    download(alice, trainer, tmp_path / "download")
     downloaded = peft.PeftModel.from_pretrained(load_model(guarded.base_model), tmp_path / "download")
     close(scores(downloaded).detach(), scores(model).detach())
 
@@ -68,8 +73,7 @@ def test_an_upload_trains_resumes_samples_and_downloads_as_in_peft(guarded, mode
 @pytest.mark.long
 def test_a_qwen3_5_download_is_uploaded_and_trains_on_like_the_original(tmp_path, capsys, monkeypatch):
     monkeypatch.delenv("TINKER_API_KEY", raising=False)
-    with LocalServer(str(tiny_model("qwen3.5"))) as server:
-        service = connect(server.url)
+    with LocalServer(str(tiny_model("qwen3.5"))) as server, connect(server.url) as service:
         original = trained(service, server)
         download(service, original, tmp_path)
         downloaded = peft.PeftModel.from_pretrained(load_model(server.base_model), tmp_path)
