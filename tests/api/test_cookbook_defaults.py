@@ -20,7 +20,7 @@ from tinsmith.launch import LocalServer
 pytestmark = pytest.mark.long
 NAMES = ("Qwen/Qwen3.5-9B-Base", "Qwen/Qwen3.5-9B", "Qwen/Qwen3.5-4B")
 RECIPES = {
-    "sl_basic": ("dataset_builder.common_config.batch_size=2", "train_mean_nll"),
+    "sl_basic": ("learning_rate=1e-3", "train_mean_nll"),
     "sl_loop": ("batch_size=2", "train_mean_nll"),
     "chat_sl.train": ("batch_size=2", "train_mean_nll"),
     "preference.dpo.train": ("batch_size=2", "dpo_loss"),
@@ -53,8 +53,8 @@ def folder(tmp_path_factory):
         "openai/gsm8k": {"question": "What is 1 + 1?", "answer": "#### 2"},
     }
     for name, row in rows.items():
-        for split in ("train", "test"):
-            write_rows(folder / name / f"{split}.jsonl", [row] * 4)
+        for split, count in (("train", 256), ("test", 4)):  # sl_basic has no option for its batch of 128.
+            write_rows(folder / name / f"{split}.jsonl", [row] * count)
     files = [{"split": split, "path": f"{split}.jsonl"} for split in ("train", "test")]
     card = json.dumps({"configs": [{"config_name": "main", "data_files": files}]})
     (folder / "openai/gsm8k/README.md").write_text(f"---\n{card}\n---\n")

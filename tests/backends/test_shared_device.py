@@ -59,6 +59,7 @@ class Card:
         )
         for name, answer in answers.items():
             monkeypatch.setattr(torch.cuda, name, answer)
+        monkeypatch.setattr(devices.diagnosis, "require_c_compiler", lambda: None)
 
     def start(self, settings, arch):
         """The plan that a worker makes once its weights are loaded."""
@@ -157,3 +158,9 @@ def test_devices_are_counted_among_those_that_the_server_sees():
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "5,6"
     with pytest.raises(UserError, match="no device 2"):
         hide_other_devices(base(devices=(2,)).worker)
+
+
+def test_a_base_model_on_the_cpu_takes_nothing_of_a_gpu(archs):
+    teacher = base()
+    teacher = replace(teacher, worker=replace(teacher.worker, device="cpu"))
+    assert share_devices([base(), teacher], archs) == [{}, {}]

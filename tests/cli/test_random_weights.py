@@ -12,7 +12,9 @@ from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.launch import LocalServer, connect
 from tinsmith.weights.base_model import fetch_served_model, map_weights
+from tinsmith.weights.checkpoint import MANIFEST
 from tinsmith.weights.identity import fingerprint
+from tinsmith.weights.merge import merge
 from tinsmith.weights.parameters import stored_shapes
 
 
@@ -61,3 +63,7 @@ def test_the_server_says_so_and_its_sampler_and_trainer_agree(bare):
         assert after.sum() > before.sum() + 1
         np.testing.assert_allclose(sampled[1:], after, atol=1e-4)
         assert server.log.read_text().count("RANDOM WEIGHTS") == 2
+        trainer.save_state("saved").result()
+        [manifest] = (server.state_dir / "checkpoints").rglob(MANIFEST)
+        with pytest.raises(UserError, match="trained on --random-weights"):
+            merge(manifest.parent, bare.parent / "merged")

@@ -1,5 +1,6 @@
 """Several base models in one engine, and what adding, removing or damaging one does to the others."""
 
+import asyncio
 import contextlib
 import random
 import shutil
@@ -18,6 +19,7 @@ from tinsmith.engine.outcomes import Saved
 from tinsmith.engine.requests import SaveCheckpoint
 from tinsmith.engine.sampling import samplers
 from tinsmith.engine.settings import BaseSettings
+from tinsmith.engine.tasks import Tasks
 from tinsmith.engine.training import recovery
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.protocol.settings import WorkerSettings
@@ -137,7 +139,7 @@ async def test_work_on_a_base_model_that_is_left_out_waits_for_it(rig, a, b, mon
     await eventually(lambda: not rig.engine.sessions.live)
 
 
-async def test_a_session_that_ends_meanwhile_still_gets_its_checkpoint(rig, a, b, monkeypatch):
+async def test_a_session_that_ends_meanwhile_still_gets_its_checkpoint(rig, a, b, monkeypatch, tmp_path):
     monkeypatch.setattr(core, "LINGER_SECONDS", 0)
     await trained(a, 2)
     on_b = await trained(b, 5)
@@ -147,6 +149,8 @@ async def test_a_session_that_ends_meanwhile_still_gets_its_checkpoint(rig, a, b
     await rig.engine.sessions.finish(ME, rig.session, "errored")
     await eventually(lambda: not rig.engine.sessions.live)
 
+    with pytest.raises(UserError, match="Put the earlier model back"):  # The save must not replay on other weights.
+        await serve(rig, "ab", b=fine_tuned(tmp_path / "tuned"))
     await serve(rig, "ab")
     await eventually(lambda: not rig.engine.sessions.live and not rig.folders("models"))
     rig.session = await rig.engine.sessions.create(ME)
@@ -293,3 +297,24 @@ async def test_a_number_names_one_model_or_sampler_in_the_whole_server(rig, a, b
             require_new(ME, rig.session, 0, a.engine)
         with pytest.raises(NotFoundError):
             require_new(STRANGER, rig.session, 0, a.engine)
+
+
+async def test_a_whole_model_goes_to_its_weights_and_not_to_whatever_has_their_old_name(rig, a, tmp_path):
+    path = await a.save(await a.model(rank=0), "whole")
+    await rig.engine.sessions.finish(ME, rig.session, "success")
+    await eventually(lambda: not rig.folders("models") and not a.engine.journal.holds_blocking("origin"))
+    await serve(rig, "ac", a=fine_tuned(tmp_path / "tuned"))
+    assert (await rig.engine.bases.of_checkpoint(ME, path)).name == "c"
+
+
+async def test_suspects_of_different_base_models_run_apart(rig, a, b):
+    deaths = [base.engine._deaths for base in (a, b)]
+    for each, name in zip(deaths, "xy", strict=True):
+        each._deaths[name] = 3
+    ended, tasks = asyncio.Event(), Tasks()
+    await deaths[0].watch_until("x", ended, tasks)
+    second = asyncio.ensure_future(deaths[1].watch_until("y", ended, tasks))
+    assert not (await asyncio.wait([second], timeout=0.2))[0]
+    ended.set()
+    await second
+    await eventually(lambda: not deaths[1].count("y"))

@@ -70,7 +70,9 @@ class Bases:
         if not self.several:
             return self.first
         namesake = self._called(checkpoint.base_model)
-        fitting = [runtime for runtime in self if runtime.checkpoints.is_own(checkpoint)]
+        fitting = [runtime for runtime in self if runtime.checkpoints.has_weights_of(checkpoint)]
+        if not fitting:
+            fitting = [runtime for runtime in self if runtime.checkpoints.is_own(checkpoint)]
         if fitting and namesake not in fitting:
             return fitting[0]
         if namesake is None:

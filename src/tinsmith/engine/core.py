@@ -14,7 +14,9 @@ from tinsmith.engine.runtime import Runtime
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.settings import EngineSettings
 from tinsmith.engine.supervisor.device_plan import share_devices
+from tinsmith.engine.supervisor.server_deaths import Suspects
 from tinsmith.engine.tasks import Tasks
+from tinsmith.engine.training.request_log import ORIGIN
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.protocol.commands import Capabilities
@@ -90,9 +92,13 @@ class Engine:
             on_end=self._release,
             further_journals={state.journal_id: state.base_model for state in states[1:]},
         )
-        pins = [pin_base_model(base, db, state.journal_id) for base, state in zip(each_base, states, strict=True)]
+        pins = [
+            pin_base_model(base, db, state.journal_id, holds_models=journal.holds_blocking(ORIGIN))
+            for base, state, journal in zip(each_base, states, journals, strict=True)
+        ]
         archs = [read_description(folder) for folder, _ in pins]
         shares = share_devices(each_base, archs)
+        suspects = Suspects()
         runtimes = []
         for index, base in enumerate(each_base):
             folder, identity = pins[index]
@@ -107,6 +113,7 @@ class Engine:
                 blobs=blobs,
                 sessions=self.sessions,
                 runs=self.runs,
+                suspects=suspects,
             )
             runtimes.append(runtime)
         self.bases = Bases(runtimes, self.sessions)

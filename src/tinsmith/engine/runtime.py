@@ -14,7 +14,7 @@ from tinsmith.engine.sampling.snapshots import Snapshots
 from tinsmith.engine.sampling.stability import StabilityRecords
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.settings import EngineSettings
-from tinsmith.engine.supervisor.server_deaths import ServerDeaths
+from tinsmith.engine.supervisor.server_deaths import ServerDeaths, Suspects
 from tinsmith.engine.supervisor.worker import Worker
 from tinsmith.engine.tasks import Tasks
 from tinsmith.engine.training.dispatcher import Dispatcher
@@ -54,6 +54,7 @@ class Runtime:
         blobs: Blobs,
         sessions: Sessions,
         runs: Runs,
+        suspects: Suspects,
     ) -> None:
         self.name = settings.served_name
         self.source = settings.worker.base_model
@@ -63,7 +64,7 @@ class Runtime:
         self.journal = journal
         self._sessions = sessions
         self._tasks = Tasks()
-        self._deaths = ServerDeaths(journal)
+        self._deaths = ServerDeaths(journal, suspects)
         futures = Futures(sessions, journal)
         self.futures = futures
         checkpoints = Checkpoints(

@@ -216,6 +216,11 @@ class Journal:
         rows = await self._run(lambda: self._query("SELECT name FROM entries WHERE kind = :kind", kind=kind))
         return {name.partition(":")[0] for (name,) in rows}
 
+    def holds_blocking(self, kind: str) -> bool:
+        """Whether there is any entry of a kind. It is for the server's start."""
+        query = "SELECT 1 FROM entries WHERE kind = :kind LIMIT 1"
+        return bool(self._thread.submit(self._query, query, kind=kind).result())
+
     def all_roots_blocking(self) -> set[str]:
         """As `roots`, of every kind, for a caller without an event loop."""
         rows = self._thread.submit(self._query, "SELECT DISTINCT name FROM entries").result()

@@ -22,6 +22,8 @@ RUNS_PER_TENSOR = 4
 RUN_LENGTH = 1024
 """Fingerprints are stored, so neither of these numbers may ever change."""
 SHOWN_DIGITS = 12
+RANDOM = "random-"
+"""How the fingerprint of `--random-weights` begins."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,14 @@ class BaseIdentity:
         return f"{self.folder} (fingerprint {short})"
 
     @property
+    def is_random(self) -> bool:
+        return self.fingerprint.startswith(RANDOM)
+
+    @property
     def flags(self) -> str:
         """The flags that ask for this model."""
+        if self.is_random:
+            return f"--base-model {self.name} --random-weights"
         if self.commit:
             return f"--base-model {self.name} --revision {self.commit}"
         return "--base-model with a folder that holds those weights"
@@ -100,7 +108,7 @@ def fingerprint(folder: Path) -> str:
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
     if is_random(folder):
         digest.update(MARKER.encode())
-        return digest.hexdigest()
+        return RANDOM + digest.hexdigest()
     for values in _sampled_values(folder, stored_shapes(arch)):
         digest.update(values.astype("<f4").tobytes())
     return digest.hexdigest()

@@ -62,6 +62,8 @@ def merge(
     if (source / MANIFEST).exists():
         manifest = read_manifest(source)
         trained_on = manifest.base_identity
+        if trained_on and trained_on.is_random:
+            raise UserError("That was trained on --random-weights, so there is no real model to write.")
         name = str(base_model or _locate(manifest.base_model, trained_on))
         revision = revision or _recorded_commit(name, trained_on)
         base = fetch_model(name, weights=manifest.spec.is_lora, revision=revision)

@@ -14,17 +14,20 @@ from tinsmith.weights.identity import BaseIdentity, identity_of
 log = logging.getLogger(__name__)
 
 
-def pin_base_model(settings: EngineSettings, db: Database, journal_id: str) -> tuple[Path, BaseIdentity]:
+def pin_base_model(
+    settings: EngineSettings, db: Database, journal_id: str, holds_models: bool
+) -> tuple[Path, BaseIdentity]:
     """Fetch the base model, and record it as that of the journal. Returns its folder and its identity.
 
-    While the journal has active sessions, it stays the model that they were using.
+    While the journal has active sessions, it stays the model that they were using. So it does while the journal
+    `holds_models`, since an ended session's model may still have a checkpoint to save.
     """
     name = settings.worker.base_model
     table = BasePinTable(db)
     pin = None
     wanted = settings.revision
     commit = None
-    if table.has_active_sessions(journal_id):
+    if holds_models or table.has_active_sessions(journal_id):
         pin = table.get(journal_id)
         if pin and pin.base_identity.name == name and settings.revision in (None, pin.revision):
             wanted = pin.revision

@@ -177,6 +177,13 @@ class Checkpoints:
             raise UserError(f"{path} holds no optimiser state; load it without the optimiser.")
         return checkpoint
 
+    def has_weights_of(self, checkpoint: Checkpoint) -> bool:
+        """Whether a checkpoint records the very weights of this base model."""
+        trained_on = checkpoint.base_identity
+        if trained_on is None or self._base_identity is None:
+            return False
+        return trained_on.fingerprint == self._base_identity.fingerprint
+
     def is_own(self, checkpoint: Checkpoint) -> bool:
         """Whether a checkpoint was trained on this base model."""
         try:
@@ -189,7 +196,8 @@ class Checkpoints:
         """A checkpoint that records no identity goes by the name. So may a whole model, which replaces every weight."""
         trained_on = checkpoint.base_identity
         same_name = model_identity(checkpoint.base_model) in map(model_identity, [self._name, self._base_model])
-        if same_name and not checkpoint.spec.is_lora:
+        is_random = trained_on is not None and trained_on.is_random
+        if same_name and not checkpoint.spec.is_lora and not is_random:
             return
         if trained_on and self._base_identity:
             require_same_base(checkpoint.path, trained_on, self._base_identity)

@@ -14,12 +14,12 @@ from tinsmith.weights.parameters import count_weights
 def share_devices(bases: Sequence[EngineSettings], archs: Sequence[ModelDescription]) -> list[dict[int, DeviceShare]]:
     """For each base model, its share of each device that others use too, by the local rank that is on it."""
     weights = [weight_bytes(base.worker, arch) for base, arch in zip(bases, archs, strict=True)]
-    users: defaultdict[int, list[int]] = defaultdict(list)
+    users: defaultdict[tuple[bool, int], list[int]] = defaultdict(list)  # One that is kept to the CPU shares no GPU.
     for index, base in enumerate(bases):
         for device in _devices_of(base):
-            users[device].append(index)
+            users[base.worker.device == "cpu", device].append(index)
     shares: list[dict[int, DeviceShare]] = [{} for _ in bases]
-    for device, indices in users.items():
+    for (_, device), indices in users.items():
         if len(indices) == 1:
             continue
         all_weights = sum(weights[index] for index in indices)

@@ -20,6 +20,25 @@ FATAL_DEATHS = 6
 """After this many a request is never run again."""
 
 
+class Suspects:
+    """The suspects that are under way. All base models share this, since a death ends the work of them all."""
+
+    def __init__(self) -> None:
+        self._limits: dict[str, int] = {}
+        """For each, the most suspects that may be under way together with it, itself included."""
+        self._one_ended = asyncio.Event()
+
+    async def enter(self, name: str, limit: int) -> None:
+        while len(self._limits) >= min([limit, *self._limits.values()]):
+            self._one_ended.clear()
+            await self._one_ended.wait()
+        self._limits[name] = limit
+
+    def leave(self, name: str) -> None:
+        if self._limits.pop(name, None):
+            self._one_ended.set()
+
+
 class ServerDeaths:
     """Counts the server's deaths against the requests that were under way, and keeps suspects apart.
 
@@ -27,12 +46,10 @@ class ServerDeaths:
     a write, so only work that a start has found in the journal is watched. New requests never wait for a suspect.
     """
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, suspects: Suspects | None = None) -> None:
         self._journal = journal
         self._deaths: Counter[str] = Counter()
-        self._suspects: dict[str, int] = {}
-        """Those under way, each with the most suspects that may be under way together with it, itself included."""
-        self._suspect_ended = asyncio.Event()
+        self._suspects = suspects or Suspects()
 
     async def recover(self, session_ids: Iterable[str]) -> None:
         stored = await self._journal.read(session_ids, DEATHS)
@@ -55,7 +72,7 @@ class ServerDeaths:
     async def watch(self, name: str) -> AsyncIterator[None]:
         """Run something that a death would count against. If that is cancelled, its earlier deaths still count."""
         if self.is_suspect(name):
-            await self._wait_for_turn(name)
+            await self._suspects.enter(name, FEW if self._deaths[name] == SUSPECT_DEATHS else 1)
         try:
             with contextlib.suppress(StoreError):  # A full disk must not stop the replay.
                 await self._journal.write({(name, DEATHS): self._deaths[name] + 1})
@@ -64,8 +81,7 @@ class ServerDeaths:
         finally:
             self._journal.write_later({(name, DEATHS): self._deaths.get(name)})
             self._journal.flush()
-            if self._suspects.pop(name, None):
-                self._suspect_ended.set()
+            self._suspects.leave(name)
 
     async def watch_until(self, name: str, ended: asyncio.Event, tasks: Tasks) -> None:
         """As `watch`, for work that goes on in the background. Returns when it may start."""
@@ -78,13 +94,6 @@ class ServerDeaths:
 
         tasks.spawn(watch())
         await may_start.wait()
-
-    async def _wait_for_turn(self, name: str) -> None:
-        company = FEW if self._deaths[name] == SUSPECT_DEATHS else 1
-        while len(self._suspects) >= min([company, *self._suspects.values()]):
-            self._suspect_ended.clear()
-            await self._suspect_ended.wait()
-        self._suspects[name] = company
 
     def release(self, session_id: str) -> None:
         for name in [name for name in self._deaths if session_of(name) == session_id]:
