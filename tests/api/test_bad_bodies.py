@@ -110,5 +110,6 @@ def test_a_full_queue_gets_the_status_that_the_sdk_waits_on():
         raise BusyError("Too many sample requests are waiting.")
 
     sampling = SimpleNamespace(max_tokens=8, submit=busy)
-    with TestClient(create_app(SimpleNamespace(architecture=None, sampling=sampling))) as client:
+    bases = SimpleNamespace(several=False, first=SimpleNamespace(arch=None, sampling=sampling))
+    with TestClient(create_app(SimpleNamespace(bases=bases))) as client:
         assert client.post("/api/v1/asample", json={"sampling_session_id": "s", "seq_id": 0}).status_code == 429

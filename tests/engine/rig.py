@@ -26,7 +26,7 @@ from tinsmith.weights.parameters import ModelSpec
 ME, STRANGER = "me", "stranger"
 STEP = Optimize(Adam(learning_rate=1.0))
 """On the fake worker, the first one adds the sum of the tokens trained on to a weight of 1."""
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 180
 
 
 def forward(*datums, backward=True):

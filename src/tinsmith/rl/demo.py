@@ -64,6 +64,8 @@ def run_demo(seed: int, console: Console) -> None:
         train = [Prompt(problem, chat.encode(problem.messages)) for problem in train_problems]
         held_out = [Prompt(problem, chat.encode(problem.messages)) for problem in held_out_problems]
         with open_server(MODEL, Server()) as server:
+            for line in server.device_report:
+                console.print(line)
             client = server.service.create_lora_training_client(MODEL, rank=8, seed=seed, train_unembed=False).result()
             status.update(f"Trying {HELD_OUT} held-out sums")
             before = _evaluate(client, chat, held_out)

@@ -101,6 +101,8 @@ def train(config: RunConfig, console: Console) -> None:
             trainer = job.start(server, state, steps)
 
         first_step = state.step + 1 if resuming else 0
+        for line in server.device_report:
+            console.print(line)
         run = Run(trainer, server, Report(trainer.config, state.run_id, first_step, stack), console)
         if resuming:
             console.print(f"Resuming after step {state.step}.")

@@ -23,6 +23,8 @@ class Connection:
     service: tinker.ServiceClient
     rest: tinker.RestClient
     http: httpx.Client | None = None
+    device_report: Sequence[str] = ()
+    """What a server that was started for the run says of its device."""
 
 
 @contextmanager
@@ -30,6 +32,7 @@ def open_server(
     model: str, server: Server, state_dir: Path | None = None, base_flags: Sequence[str] = ()
 ) -> Iterator[Connection]:
     """Within the block, whatever the server refuses becomes a `UserError`. `base_flags` are for one that is started."""
+    device_report = []
     with ExitStack() as stack:
         if server.url:
             url = server.url.rstrip("/")
@@ -39,12 +42,13 @@ def open_server(
             local_server = stack.enter_context(LocalServer(model, *base_flags, *_flags(server), state_dir=state_dir))
             url = local_server.url
             key = LOCAL_KEY
+            device_report = local_server.device_report()
         http = httpx.Client(base_url=url, headers={"X-API-Key": key}, timeout=HTTP_SECONDS, trust_env=bool(server.url))
         stack.enter_context(http)
         try:
             with connect(url, key) as service:
                 try:
-                    yield Connection(service, tinker.RestClient(base_url=url, api_key=key), http)
+                    yield Connection(service, tinker.RestClient(base_url=url, api_key=key), http, device_report)
                 except Exception as error:  # The SDK would tell the server of the error, but not what it was.
                     service.close("errored", f"{type(error).__name__}: {error}").result()
                     raise
