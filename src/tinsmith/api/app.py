@@ -46,6 +46,7 @@ def create_app(
     app.state.loopback_only = loopback_only
     app.state.body_budget = BodyBudget()
     app.state.codec_process = CodecProcess()
+    app.state.image_process = CodecProcess()
     app.state.huge_replies = asyncio.Semaphore(futures.HUGE_REPLIES)
     for topic in TOPICS:
         app.include_router(topic.router)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import ipaddress
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +18,12 @@ from tinsmith.api.keys import Key, KeyFile, digest
 from tinsmith.api.signing import UnauthorizedError, verify
 from tinsmith.engine import Engine
 from tinsmith.engine.errors import BusyError
+from tinsmith.engine.requests import Rejected
 from tinsmith.engine.runtime import Runtime
 from tinsmith.errors import UserError
 from tinsmith.protocol.wire import limits
 from tinsmith.protocol.wire.bodies import Model, TooLargeError, brief, decompress, inflated_size, parse
+from tinsmith.protocol.wire.images import NamedImage, require_decodable
 
 T = TypeVar("T")
 PREFIX = "/api/v1"
@@ -101,6 +103,18 @@ class Call:
         if len(body) > thread_bytes:
             return await self.request.app.state.codec_process.run(self.owner, work, body, *arguments)
         return await off_the_loop(len(body), work, body, *arguments)
+
+    async def reject_undecodable(self, images: Sequence[NamedImage]) -> Rejected | None:
+        """Try to decode a request's pictures. That has a process of its own, so that no text waits for it."""
+        if not images:
+            return None
+        try:
+            await self.request.app.state.image_process.run(self.owner, require_decodable, images)
+        except BusyError:
+            raise
+        except UserError as error:
+            return Rejected(str(error))
+        return None
 
     async def read(self, model: type[Model], limit: int = limits.SMALL_BYTES) -> Model:
         async with self.receive(limit) as body:

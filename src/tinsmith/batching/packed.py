@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinsmith.batching.slices import SegmentSlice
+from tinsmith.protocol.images import Image, images_within, moved, rotary_positions
 
 ModelRun = tuple[str | None, int]
 """A model's id, or `None` for padding, and its count of consecutive rows."""
@@ -15,14 +16,14 @@ ModelRun = tuple[str | None, int]
 class PackedBatch:
     """The rows that are computed, what each of them attends to, and which of them are scored for whom.
 
-    The decoder reads `tokens`, `positions`, `lengths` and `runs`. The output layer reads `slices` and `scored_rows`.
-    Neither assumes that a computed row is a scored one.
+    The decoder reads `tokens`, `positions`, `lengths`, `runs` and `images`. The output layer reads `slices` and
+    `scored_rows`. Neither assumes that a computed row is a scored one.
     """
 
     tokens: np.ndarray
     """int32 [rows]. Padding is token 0."""
     positions: np.ndarray
-    """int32 [rows], for the rotary embeddings."""
+    """int32 [rows], for the rotary embeddings. With images it is [rows, 3]: time, row and column."""
     lengths: np.ndarray
     """int32 [sequences]. No row attends beyond its own sequence. Each stretch of padding is a sequence."""
     runs: tuple[ModelRun, ...]
@@ -31,6 +32,8 @@ class PackedBatch:
     """The datums, with their targets and losses."""
     scored_rows: np.ndarray
     """int64: for each token of the `slices` in turn, the row whose output predicts its targets."""
+    images: tuple[Image, ...] = ()
+    """Those among the rows."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -94,12 +97,26 @@ def pack(slices: Sequence[SegmentSlice], *, rows: int = 0, align: int = 1) -> Pa
 
     tokens = np.zeros(end, np.int32)
     is_scored = np.zeros(end, np.bool_)
+    images: list[Image] = []
     for part, start in zip(slices, starts, strict=True):
         tokens[start : start + len(part)] = part.examples.tokens
         is_scored[start : start + len(part)] = True
+        images += moved(part.examples.images, start)
     all_lengths = np.concatenate(lengths).astype(np.int32)
-    positions = positions_in(all_lengths).astype(np.int32)
-    return PackedBatch(tokens, positions, all_lengths, tuple(runs), tuple(slices), np.flatnonzero(is_scored))
+    positions = _positions_with_images(all_lengths, images) if images else positions_in(all_lengths)
+    scored_rows = np.flatnonzero(is_scored)
+    return PackedBatch(
+        tokens, positions.astype(np.int32), all_lengths, tuple(runs), tuple(slices), scored_rows, tuple(images)
+    )
+
+
+def _positions_with_images(lengths: np.ndarray, images: Sequence[Image]) -> np.ndarray:
+    positions = []
+    start = 0
+    for length in lengths.tolist():
+        positions.append(rotary_positions(images_within(images, start, start + length), 0, length))
+        start += length
+    return np.concatenate(positions)
 
 
 def positions_in(lengths: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tinsmith.protocol.images import images_within
 from tinsmith.protocol.training import Examples, Segment
 
 
@@ -35,6 +36,7 @@ class SegmentSlice:
             tokens=whole.tokens[start:stop],
             targets=whole.targets[start:stop],
             inputs={name: values[start:stop] for name, values in whole.inputs.items()},
+            images=images_within(whole.images, start, stop),
         )
         return replace(self, examples=examples, start=self.start + start)
 

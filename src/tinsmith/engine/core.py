@@ -18,8 +18,8 @@ from tinsmith.engine.supervisor.server_deaths import Suspects
 from tinsmith.engine.tasks import Tasks
 from tinsmith.engine.training.request_log import ORIGIN
 from tinsmith.errors import UserError
-from tinsmith.families import read_description
 from tinsmith.protocol.commands import Capabilities
+from tinsmith.protocol.settings import served_description
 from tinsmith.store.blobs import Blobs
 from tinsmith.store.database import Database
 from tinsmith.store.errors import StoreError
@@ -96,7 +96,7 @@ class Engine:
             pin_base_model(base, db, state.journal_id, holds_models=journal.holds_blocking(ORIGIN))
             for base, state, journal in zip(each_base, states, journals, strict=True)
         ]
-        archs = [read_description(folder) for folder, _ in pins]
+        archs = [served_description(folder, base.worker) for (folder, _), base in zip(pins, each_base, strict=True)]
         shares = share_devices(each_base, archs)
         suspects = Suspects()
         runtimes = []

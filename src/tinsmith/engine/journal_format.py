@@ -14,7 +14,7 @@ from tinsmith.engine.sampling.stability import RECORD
 from tinsmith.engine.supervisor.server_deaths import DEATHS
 from tinsmith.engine.training.recorder import OPEN_STEP, STEP, OpenStep
 from tinsmith.engine.training.request_log import BROKEN, FINISHED, FINISHED_UP_TO, ORIGIN, REQUEST, Origin
-from tinsmith.protocol import sampling, training
+from tinsmith.protocol import images, sampling, training
 from tinsmith.store.codec import Codec, Upgrade
 from tinsmith.store.formats import MODEL_SPEC, RecordFormat
 
@@ -43,8 +43,9 @@ RECORDS = (
     RecordFormat(
         "Examples",
         training.Examples,
-        ["lengths", "tokens", "targets", "loss", "config", "inputs", "temperature", "entropy_coefficient"],
+        ["lengths", "tokens", "targets", "loss", "config", "inputs", "temperature", "entropy_coefficient", "images"],
     ),
+    RecordFormat("Image", images.Image, ["start", "rows", "columns", "content", "sha256"]),
     RecordFormat("Optimize", requests.Optimize, ["adam"]),
     RecordFormat("Adam", training.Adam, ["learning_rate", "beta1", "beta2", "eps", "weight_decay", "grad_clip_norm"]),
     RecordFormat(
@@ -92,6 +93,7 @@ RECORDS = (
             "scoring",
             "stream",
             "steering",
+            "images",
         ],
     ),
     RecordFormat(

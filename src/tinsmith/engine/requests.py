@@ -101,4 +101,5 @@ def size_of(request: Request | Rejected | None) -> int:
     if not isinstance(request, Forward):
         return 0
     examples = request.examples
-    return sum(array.nbytes for array in (examples.tokens, examples.targets, *examples.inputs.values()))
+    files = [image.content for image in examples.images]
+    return sum(array.nbytes for array in (examples.tokens, examples.targets, *examples.inputs.values(), *files))

@@ -7,6 +7,7 @@ A family is a module of this package that is named after its `model_type`, and h
 
 It may also have `NORM_OFFSET`, which its RMS norms add to their weights, and `DEFAULTS`, the values that transformers
 gives the keys which a config leaves out.
+A family with a vision tower has `read_vision(folder)`, which returns a `VisionConfig`.
 """
 
 import importlib
@@ -18,8 +19,9 @@ from typing import Protocol
 from tinsmith.errors import UserError
 from tinsmith.families.blocks import AttentionConfig
 from tinsmith.families.config import Config, decoder_config, read_end_tokens, read_json
-from tinsmith.families.description import ModelDescription
+from tinsmith.families.description import NO_TOWER, ModelDescription
 from tinsmith.families.layer import LayerConfig
+from tinsmith.families.vision import NoVision, VisionConfig
 
 HEADS = ("ForCausalLM", "ForConditionalGeneration", "ForSequenceClassification", "TextForSequenceClassification")
 """How the name of a supported class in transformers ends."""
@@ -66,9 +68,22 @@ def read_description(folder: Path) -> ModelDescription:
             end_tokens=read_end_tokens(folder, config),
             classifier=class_name.endswith("ForSequenceClassification"),
             norm_offset=getattr(family, "NORM_OFFSET", 0.0),
+            vision=_read_vision(family, folder),
         )
     except KeyError as key:
         raise UserError(f"{folder / 'config.json'} lacks the key {key}.") from None
+
+
+def _read_vision(family: Family, folder: Path) -> VisionConfig | NoVision:
+    """Whatever is wrong with a model's settings for images stands only in the way of images."""
+    if not hasattr(family, "read_vision"):
+        return NO_TOWER
+    try:
+        return family.read_vision(folder)
+    except UserError as error:
+        return NoVision(str(error).removesuffix("."))
+    except KeyError as key:
+        return NoVision(f"this model's settings for images lack the key {key}")
 
 
 def _read_class_name(model_type: str, config: Config) -> str:

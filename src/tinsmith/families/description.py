@@ -10,6 +10,9 @@ from tinsmith.families.blocks import AttentionConfig
 from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.layer import LayerConfig
 from tinsmith.families.tensors import EMBEDDING, FINAL_NORM, OUTPUTS, UNEMBEDDING, VALUE_HEAD, Split, TensorSpec
+from tinsmith.families.vision import NoVision, VisionConfig
+
+NO_TOWER = NoVision("this model has no vision tower")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class ModelDescription:
     """The folder holds a scalar `score` layer in place of `lm_head`, as a reward model does."""
     norm_offset: float = 0.0
     """Added to the weight of every RMS norm but a delta net's own. It is 1 where those weights are centred on zero."""
+    vision: VisionConfig | NoVision = NO_TOWER
+    """How it takes images, or why it takes none."""
 
     @property
     def num_layers(self) -> int:

@@ -1,22 +1,51 @@
 """Qwen3.5, 3.6 and 3.8: three layers in four are gated delta nets, and the fourth has gated attention."""
 
+from pathlib import Path
+
 from tinsmith.errors import UserError
 from tinsmith.families.blocks import AttentionConfig, MlpConfig
-from tinsmith.families.config import Config
+from tinsmith.families.config import Config, decoder_config, read_json
 from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.dense import FULL
 from tinsmith.families.layer import LayerConfig, MixerConfig
 from tinsmith.families.rope import read_rope
+from tinsmith.families.vision import VisionConfig, read_image_processor
 
 CLASS_PREFIX = "Qwen3_5"
 NORM_OFFSET = 1.0
 LINEAR = "linear_attention"
+ROPE_SECTIONS = (11, 11, 10)
+PATCH_SETTINGS = {"patch_size": "patch_size", "merge_size": "spatial_merge_size"}
+"""The image processor's keys that must agree with the tower's."""
 
 
 def read_layers(config: Config) -> list[LayerConfig]:
     mixers: dict[str, MixerConfig] = {FULL: _read_attention(config), LINEAR: _read_delta_net(config)}
     mlp = MlpConfig(config["hidden_size"], config["intermediate_size"])
     return [LayerConfig(mixers[kind], mlp) for kind in _read_layer_types(config)]
+
+
+def read_vision(folder: Path) -> VisionConfig:
+    config = read_json(folder / "config.json")
+    tower = config.get("vision_config")
+    if not tower:
+        raise UserError("this copy of the model has no vision tower")
+    processor = read_image_processor(folder)
+    for key, tower_key in PATCH_SETTINGS.items():
+        if processor[key] != tower[tower_key]:
+            raise UserError(f"the {key} of this model's image processor is not that of its vision tower")
+    if not processor.get("do_resize", True):
+        raise UserError("an image processor without do_resize is not supported")
+    size = processor.get("size") or {}
+    decoder = decoder_config(config)
+    rope = decoder.get("rope_scaling") or decoder.get("rope_parameters") or {}
+    return VisionConfig(
+        image_token=config["image_token_id"],
+        token_side=processor["patch_size"] * processor["merge_size"],
+        min_pixels=processor.get("min_pixels") or size["shortest_edge"],
+        max_pixels=processor.get("max_pixels") or size["longest_edge"],
+        rope_sections=tuple(rope.get("mrope_section", ROPE_SECTIONS)),
+    )
 
 
 def _read_layer_types(config: Config) -> list[str]:

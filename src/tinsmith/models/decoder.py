@@ -1,5 +1,7 @@
 """The torch decoder of every family, over packed tokens. Its caller brings the routing, and what mixes tokens."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -13,6 +15,13 @@ from tinsmith.models.adapter import sites_of
 from tinsmith.models.blocks import BLOCKS, Attend, ForwardContext, Recur, meta_parameter
 from tinsmith.models.rotary import Rotary
 from tinsmith.models.sharding import TensorShard
+
+
+class ImageEmbeddings(NamedTuple):
+    """The rows of a batch that stand for images, and what the vision tower gives in place of their embeddings."""
+
+    rows: torch.Tensor
+    values: torch.Tensor
 
 
 class Layer(nn.Module):
@@ -80,10 +89,13 @@ class Decoder(nn.Module):
         attend: Attend,
         recompute: bool = False,
         recur: Recur | None = None,
+        images: ImageEmbeddings | None = None,
     ) -> torch.Tensor:
         """The final, normalised states [T, hidden]. With `recompute`, the backward pass runs each layer again."""
         context = ForwardContext(self._rotary(positions), routing, attend, recur)
         residual = self.embed(tokens)
+        if images is not None:
+            residual = residual.index_copy(0, images.rows, images.values)
         # Adapters are trained as the gradient passes by, so it has to flow down to the first layer.
         x = torch.zeros_like(residual, requires_grad=torch.is_grad_enabled())
         for layer in self.layers:
@@ -101,10 +113,11 @@ class Decoder(nn.Module):
         routing: Routing,
         attend: Attend,
         recur: Recur | None = None,
+        images: ImageEmbeddings | None = None,
     ) -> torch.Tensor:
         """The same states, for inference."""
         with torch.no_grad():
-            return self(tokens, positions, routing, attend, recur=recur)
+            return self(tokens, positions, routing, attend, recur=recur, images=images)
 
     def logits(self, hidden: torch.Tensor, routing: Routing) -> torch.Tensor:
         return lora_linear(hidden, self.unembedding, self.unembedding_site, routing)

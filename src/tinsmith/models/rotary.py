@@ -5,6 +5,7 @@ import torch
 from tinsmith.families.blocks import AttentionConfig
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.rope import Rope
+from tinsmith.families.vision import VisionConfig
 
 RotaryKey = tuple[Rope, int]
 Rotations = dict[RotaryKey, torch.Tensor]
@@ -24,13 +25,21 @@ class Rotary:
         self._frequencies = {
             (rope, width): torch.from_numpy(rope.frequencies(width)).to(device) for rope, width in keys
         }
+        self._vision = arch.vision
 
     def __call__(self, positions: torch.Tensor) -> Rotations:
+        """`positions` is [T], or in a batch with images [T, 3]."""
         rotations = {}
         for (rope, width), frequencies in self._frequencies.items():
-            angles = positions[:, None] * frequencies
+            angles = self._for_each_pair(positions, len(frequencies)) * frequencies
             rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
             if rope.attention_factor != 1:
                 rotation *= rope.attention_factor
             rotations[rope, width] = rotation
         return rotations
+
+    def _for_each_pair(self, positions: torch.Tensor, pairs: int) -> torch.Tensor:
+        if positions.ndim == 1:
+            return positions[:, None]
+        assert isinstance(self._vision, VisionConfig)
+        return positions[:, self._vision.rope_axes(pairs).tolist()]

@@ -5,6 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from tinsmith.protocol.images import Image
+
 
 @dataclass(frozen=True)
 class PromptScoring:
@@ -83,6 +85,8 @@ class SampleJob:
     session: str = ""
     """Who asks. Sessions get equal shares of the sampler. It is filled in on the way to the worker, and not stored."""
     steering: Steering | None = None
+    images: tuple[Image, ...] = ()
+    """Those in the prompt, in order. Its last token belongs to none."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -10,6 +10,9 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from tinsmith.errors import UserError
+from tinsmith.families import read_description
+from tinsmith.families.description import ModelDescription
+from tinsmith.families.vision import NoVision
 from tinsmith.protocol.device_share import DeviceShare
 from tinsmith.weights.identity import BaseIdentity
 
@@ -137,3 +140,15 @@ class WorkerSettings:
     """`auto` is an accelerator if one can be used, and otherwise the CPU."""
     tiny_layers: int | None = None
     """With `random_weights`: serve a narrow model of the same family with this many layers, for `tinsmith check`."""
+
+
+def served_description(folder: Path, settings: WorkerSettings) -> ModelDescription:
+    """The base model as a worker with these settings runs it, which may be without its vision tower."""
+    arch = read_description(folder)
+    if isinstance(arch.vision, NoVision):
+        return arch
+    if settings.backend != "fsdp":
+        return replace(arch, vision=NoVision(f"the {settings.backend} backend takes no images; use --backend fsdp"))
+    if settings.random_weights:
+        return replace(arch, vision=NoVision("a model with --random-weights has no vision tower"))
+    return arch

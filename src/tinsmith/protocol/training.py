@@ -6,6 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from tinsmith.protocol.images import Image, images_within
+
 ENTROPY_WEIGHTS = "entropy_weights"
 """The input [T, 1] that says how much each token's entropy counts."""
 
@@ -29,6 +31,8 @@ class Examples:
     """What the logits are divided by."""
     entropy_coefficient: float | None = None
     """The size of the entropy bonus. Unless it is `None`, the entropy is scored, and `inputs` has `ENTROPY_WEIGHTS`."""
+    images: tuple[Image, ...] = ()
+    """Those among the T tokens, in order."""
 
     @property
     def has_entropy(self) -> bool:
@@ -61,8 +65,14 @@ class Examples:
         """The datums from `start` up to `stop`, as views of these arrays."""
         rows = slice(self.offsets[start], self.offsets[stop])
         inputs = {name: values[rows] for name, values in self.inputs.items()}
-        lengths = self.lengths[start:stop]
-        return replace(self, lengths=lengths, tokens=self.tokens[rows], targets=self.targets[rows], inputs=inputs)
+        return replace(
+            self,
+            lengths=self.lengths[start:stop],
+            tokens=self.tokens[rows],
+            targets=self.targets[rows],
+            inputs=inputs,
+            images=images_within(self.images, rows.start, rows.stop),
+        )
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ INDEX = "model.safetensors.index.json"
 COMPARED_ROWS = 4096
 DECODER = "model."
 NESTED_DECODER = "model.language_model."
+TOWER = "model.visual."
 
 
 def is_folder(name: str) -> bool:
@@ -164,6 +165,16 @@ def map_stored_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, n
         if stored[name].shape != shape:
             raise UserError(f"{name} in {folder} has the shape {stored[name].shape}, but config.json implies {shape}.")
     return stored
+
+
+def map_tower_weights(folder: Path) -> dict[str, np.ndarray]:
+    """The vision tower's tensors as memory maps, under their names within it."""
+    tensors = {}
+    for file in _weight_files(folder):
+        for name, tensor in map_safetensors(file).items():
+            if name.startswith(TOWER):
+                tensors[name.removeprefix(TOWER)] = tensor
+    return tensors
 
 
 def table_name(name: str) -> str:

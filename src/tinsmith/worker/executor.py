@@ -13,6 +13,7 @@ import numpy as np
 from tinsmith.backends.base import Backend
 from tinsmith.errors import NotFoundError, UserError
 from tinsmith.families.description import ModelDescription
+from tinsmith.families.vision import NoVision
 from tinsmith.protocol import commands
 from tinsmith.protocol.commands import Call, Done, Failed, Progress, Reply
 from tinsmith.protocol.sampling import SampleProgress
@@ -71,6 +72,8 @@ class Executor:
         try:
             match call.command:
                 case commands.Sample(job):
+                    if job.images:
+                        self._require_vision()
                     self._sampler.submit(call.call_id, job)
                     self._open_samples.add(call.call_id)
                 case commands.Save(model_id, folder, parts):
@@ -98,6 +101,8 @@ class Executor:
         """Carry out a command that is answered at once, and return the answer's value."""
         match command:
             case commands.Run(segments, backward):
+                if any(segment.examples.images for segment in segments):
+                    self._require_vision()
                 keyed = [Segment(self._model(segment.model_id).key, segment.examples) for segment in segments]
                 with in_pass(segments):
                     return self._trainer.run(keyed, backward)
@@ -123,6 +128,11 @@ class Executor:
             case _:
                 raise TypeError(f"{command!r} is not a command.")
         return None
+
+    def _require_vision(self) -> None:
+        """A request in the journal may have been accepted by a server with other flags."""
+        if isinstance(self._arch.vision, NoVision):
+            raise UserError(f"The request holds an image, but {self._arch.vision.reason}.")
 
     def _model(self, model_id: str) -> Model:
         if model_id not in self._models:

@@ -15,6 +15,7 @@ from tinsmith.protocol.wire.samples import (
     SampleRequest,
     SampleTurn,
     check_result_size,
+    prompt_images,
     read_sample,
     result_cells,
 )
@@ -49,6 +50,8 @@ async def sample(call: Caller) -> Response:
         runtime = await call.base_of(_sampler_id, body)
         sampling = runtime.sampling
         turn, job, layout = await call.decode(_read, body, runtime.arch, sampling.max_tokens)
+        if isinstance(job, SampleJob):
+            job = await call.reject_undecodable(prompt_images(job)) or job
         record = bool(turn.record_stability_info)
         accepted = await sampling.submit(
             call.owner, turn.sampling_session_id, turn.seq_id, job, record=record, layout=layout

@@ -16,7 +16,7 @@ from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.wire import limits, messages, requests
 from tinsmith.protocol.wire.bodies import parse, parse_pass
-from tinsmith.protocol.wire.passes import JsonPassRequest, read_pass
+from tinsmith.protocol.wire.passes import JsonPassRequest, named_images, read_pass
 from tinsmith.store.records import Kind
 
 router = APIRouter(prefix=PREFIX)
@@ -24,6 +24,8 @@ Work = Forward | Optimize | SaveCheckpoint | MakeSampler | Load
 
 
 async def _submit(call: Call, runtime: Runtime, turn: requests.Turn, work: Work | Rejected) -> Response:
+    if isinstance(work, Forward):
+        work = await call.reject_undecodable(named_images(work.examples)) or work
     request_id = await runtime.training.submit(call.owner, turn.model_id, turn.seq_id, work)
     return reply({"request_id": request_id, "model_id": turn.model_id})
 

@@ -16,12 +16,13 @@ from tinsmith.backends.fsdp.trunk import GraphedTrunk, capture_graphs
 from tinsmith.backends.memory import MemoryPlan, plan_memory
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.devices.device import describe, open_device, require_room
-from tinsmith.families import read_description
+from tinsmith.families.vision import VisionConfig
 from tinsmith.models.blocks import BLOCKS
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.loading import map_base, write_weights
 from tinsmith.models.sharding import TensorShard, require_divisible
-from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.models.tower import VisionTower
+from tinsmith.protocol.settings import WorkerSettings, served_description
 from tinsmith.samplers.base import Sampler
 from tinsmith.samplers.builtin.ranks import build_sampler_on_ranks, load_sampling_decoder, require_sampler_layout
 from tinsmith.weights.parameters import ModelSpec, count_weights
@@ -55,7 +56,7 @@ class FsdpBuilder:
 
     def __init__(self, settings: WorkerSettings, folder: Path, ranks: Ranks) -> None:
         config = settings.config
-        self.arch = read_description(folder)
+        self.arch = served_description(folder, settings)
         self.arch.require_blocks(BLOCKS, "fsdp")
         config.refuse_all_but(HONOURED, "fsdp")
         require_divisible(self.arch, config.tensor_parallel_size, "tensor_parallel_size")
@@ -72,11 +73,15 @@ class FsdpBuilder:
         self._shard = TensorShard(self.arch, ranks.rank % config.tensor_parallel_size, config.tensor_parallel_size)
         self._decoder = self._load_base_model()
         self._sampling_decoder = self._load_for_sampler() if uses_builtin_sampler(self.arch, settings) else None
+        self._tower = None
+        if isinstance(self.arch.vision, VisionConfig):
+            self._tower = VisionTower(folder, self.arch.vision, self._device, self._dtype)
         self._plan = self._plan_memory()
 
     def build_sampler(self) -> tuple[Sampler, int]:
         assert self._sampling_decoder is not None
-        return build_sampler_on_ranks(self._sampling_decoder, self._folder, self._config, self._plan.cache_bytes)
+        cache_bytes = self._plan.cache_bytes
+        return build_sampler_on_ranks(self._sampling_decoder, self._folder, self._config, cache_bytes, self._tower)
 
     def build_trainer(self, release_memory: Callable[[], None]) -> tuple[Trainer, int]:
         sampling = self._sampling_decoder
@@ -84,9 +89,10 @@ class FsdpBuilder:
         common = self._decoder, self._folder, self._config, self._plan, self._layout
         trainer: TorchTrainer
         if self._ranks.size > 1:
-            trainer = ParallelTrainer(*common, release_memory, sampling is self._decoder, snapshot_weights)
+            shares_base = sampling is self._decoder
+            trainer = ParallelTrainer(*common, release_memory, shares_base, snapshot_weights, self._tower)
         else:
-            trainer = TorchTrainer(*common, self._capture_graphs(), release_memory, snapshot_weights)
+            trainer = TorchTrainer(*common, self._capture_graphs(), release_memory, snapshot_weights, self._tower)
         data_ranks = self._ranks.size // self._shard.size
         tokens_per_pass = trainer.micro_batch_tokens * data_ranks
         if self._device.type == "cuda":

@@ -18,6 +18,7 @@ from tinsmith.devices.collectives import largest
 from tinsmith.devices.offload import HostCopy
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.loading import local_weights
+from tinsmith.models.tower import VisionTower
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Examples, Segment
 
@@ -48,13 +49,15 @@ class ParallelTrainer(TorchTrainer):
         release_memory: Callable[[], None],
         shares_base: bool,
         snapshot_weights: int = 0,
+        tower: VisionTower | None = None,
     ) -> None:
         """With `shares_base` the sampler computes on the same `decoder`, which therefore is never offloaded."""
-        super().__init__(decoder, folder, config, budget, layout, [], release_memory, snapshot_weights)
+        super().__init__(decoder, folder, config, budget, layout, [], release_memory, snapshot_weights, tower)
         self._shares_base = shares_base
         self._offloaded_base = HostCopy()
 
     def run(self, segments: Sequence[Segment], backward: bool) -> list[np.ndarray]:
+        self._prepare_images(segments)
         self._make_room(segments)
         scores = PassScores(segments)
         by_decoder = defaultdict(list)

@@ -26,6 +26,7 @@ from tinsmith.kernels import upload
 from tinsmith.kernels.routing import Run
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.loading import map_base
+from tinsmith.models.tower import VisionTower
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Segment
 from tinsmith.weights.parameters import ModelSpec
@@ -54,6 +55,7 @@ class TorchTrainer(TenantTrainer):
         graphs: Sequence[GraphedTrunk],
         release_memory: Callable[[], None],
         snapshot_weights: int = 0,
+        tower: VisionTower | None = None,
     ) -> None:
         """`release_memory` asks the sampler for its KV cache. Its full snapshots have `snapshot_weights` weights."""
         super().__init__(config, budget, decoder.device)
@@ -63,6 +65,7 @@ class TorchTrainer(TenantTrainer):
         self._graphs = graphs
         self._release_memory = release_memory
         self._snapshot_weights = snapshot_weights
+        self._tower = tower
         self._claims: dict[str, int] = {}
         """The bytes that each full model has claimed."""
         self.micro_batch_tokens = config.max_tokens_per_micro_batch or budget.micro_batch_tokens
@@ -87,6 +90,7 @@ class TorchTrainer(TenantTrainer):
                 graph.release_adapters()
 
     def run(self, segments: Sequence[Segment], backward: bool) -> list[np.ndarray]:
+        self._prepare_images(segments)
         self._make_room(segments)
         scores = PassScores(segments)
         for batch in self._micro_batches(whole_slices(segments)):
@@ -138,6 +142,13 @@ class TorchTrainer(TenantTrainer):
     @property
     def _claimed(self) -> int:
         return sum(self._claims.values())
+
+    def _prepare_images(self, segments: Sequence[Segment]) -> None:
+        """Load the tower, or refuse the pass before it has added any gradient."""
+        images = [image for segment in segments for image in segment.examples.images]
+        if images:
+            assert self._tower is not None
+            self._tower.prepare(images)
 
     def _make_room(self, segments: Sequence[Segment]) -> None:
         """Have the sampler give up its KV cache, if this pass needs that memory."""
@@ -224,6 +235,10 @@ class TorchTrainer(TenantTrainer):
         decoder = self._decoder_of(batch[0].model_id)
         packed = pack(batch)
         runs = self._runs(packed)
+        if packed.images:
+            assert self._tower is not None
+            images = self._tower.embed([(packed.images, len(packed))])
+            return packed, run_eagerly(decoder, packed, runs, backward, recompute, images)
         if decoder is self._decoder:
             for graph in self._graphs:
                 if graph.holds(packed.lengths, runs):

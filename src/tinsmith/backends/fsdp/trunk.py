@@ -12,7 +12,7 @@ from tinsmith.kernels.attention import FixedPacking, Packing, packed_attention
 from tinsmith.kernels.delta_net import DeltaPacking, pack_for_delta_nets, packed_delta_net
 from tinsmith.kernels.delta_net_common import DeltaInputs
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
-from tinsmith.models.decoder import Decoder
+from tinsmith.models.decoder import Decoder, ImageEmbeddings
 
 GRAPH_TOKENS = (4096, 3072, 2048, 1024, 512, 128)
 """Up to about here, launching a pass takes longer than computing it."""
@@ -31,7 +31,12 @@ class Activations:
 
 
 def run_eagerly(
-    decoder: Decoder, batch: PackedBatch, runs: Sequence[Run], backward: bool, recompute: bool
+    decoder: Decoder,
+    batch: PackedBatch,
+    runs: Sequence[Run],
+    backward: bool,
+    recompute: bool,
+    images: ImageEmbeddings | None = None,
 ) -> Activations:
     """`runs` are the batch's own, with each model's adapter in place of its id."""
     inputs = upload(_inputs(batch), decoder.device)
@@ -39,7 +44,7 @@ def run_eagerly(
     packing = Packing(batch.lengths, decoder.device)
     delta_packing = pack_for_delta_nets(decoder.arch, batch.lengths, decoder.device)
     with torch.set_grad_enabled(backward):
-        hidden = _run_layers(decoder, inputs, routing, packing, recompute and backward, delta_packing)
+        hidden = _run_layers(decoder, inputs, routing, packing, recompute and backward, delta_packing, images)
     return Activations(hidden.detach(), hidden.backward)
 
 
@@ -100,7 +105,7 @@ def capture_graphs(decoder: Decoder, max_tokens: int, max_rank: int) -> list[Gra
 
 def _inputs(batch: PackedBatch) -> np.ndarray:
     """Tokens and positions side by side, so that one copy takes both to the device."""
-    return np.stack([batch.tokens, batch.positions], axis=1).astype(np.int64)
+    return np.column_stack([batch.tokens, batch.positions]).astype(np.int64)
 
 
 def _run_layers(
@@ -110,6 +115,7 @@ def _run_layers(
     packing: Packing,
     recompute: bool,
     delta_packing: DeltaPacking | None = None,
+    images: ImageEmbeddings | None = None,
 ) -> torch.Tensor:
     arch = decoder.arch
 
@@ -120,5 +126,6 @@ def _run_layers(
         assert delta_packing is not None
         return packed_delta_net(arch.delta_nets[index], delta_inputs, delta_packing)
 
-    tokens, positions = inputs.unbind(1)
-    return decoder(tokens, positions, routing, attend, recompute, recur)
+    tokens = inputs[:, 0]
+    positions = inputs[:, 1] if images is None else inputs[:, 1:]
+    return decoder(tokens, positions, routing, attend, recompute, recur, images)

@@ -176,6 +176,7 @@ class Sampling:
         """Start a job, which counts as queued and keeps its snapshot from now until it ends."""
         snapshot = self._snapshots.all.get(job.snapshot or "")
         size = job.prompt.nbytes + sum(map(len, job.stop_strings))
+        size += sum(image.content.nbytes for image in job.images)
         if job.scoring and job.scoring.targets is not None:
             size += job.scoring.targets.nbytes
         if job.steering and job.steering.grammar:

@@ -9,8 +9,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from tinsmith.errors import UserError
 from tinsmith.protocol.wire import limits, messages, tensors
 from tinsmith.protocol.wire.bodies import brief
+from tinsmith.protocol.wire.images import SentImage, from_base64
 
-TEXT_ONLY = "holds an image or audio, and Tinsmith serves text models only"
+TEXT_ONLY = "holds a chunk that is not text"
+UNKNOWN_CHUNK = "holds audio, a pointer to an image or an unknown chunk; Tinsmith takes text and the bytes of images"
+NO_OVERRIDE = "holds an image with override_dimensions, which is not supported; resize the image itself"
 
 
 def _as_strings(metadata: dict[str, Any]) -> dict[str, str]:
@@ -51,8 +54,31 @@ class Options(Request):
 
 
 class Chunk(Request):
+    """Some tokens, or an image."""
+
     type: str = "encoded_text"
     tokens: Tokens | None = None
+    data: str | None = None
+    """An image's file, in base64."""
+    expected_tokens: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None = None
+    override_dimensions: Any = None
+
+    def read(self) -> np.ndarray | SentImage:
+        if self.type == "encoded_text" and self.tokens is not None:
+            return np.array(self.tokens, np.int32)
+        if self.type != "image" or self.data is None:
+            raise UserError(UNKNOWN_CHUNK)
+        if self.override_dimensions is not None:
+            raise UserError(NO_OVERRIDE)
+        return SentImage(from_base64(self.data), self.expected_tokens)
+
+    def message(self) -> dict[str, Any]:
+        """The fields of the same chunk in protobuf."""
+        content = self.read()
+        if isinstance(content, np.ndarray):
+            return {"text": {"tokens": content.tobytes()}}
+        expected = [] if content.expected_tokens is None else [content.expected_tokens]
+        return {"image": {"data": content.content, "expected_tokens": expected}}
 
 
 class ModelInput(Request):
@@ -60,8 +86,12 @@ class ModelInput(Request):
 
     chunks: Annotated[list[Chunk], Field(fail_fast=True, max_length=limits.CHUNKS)]
 
+    @property
+    def is_text(self) -> bool:
+        return all(chunk.type == "encoded_text" and chunk.tokens is not None for chunk in self.chunks)
+
     def tokens(self) -> np.ndarray:
-        if any(chunk.type != "encoded_text" or chunk.tokens is None for chunk in self.chunks):
+        if not self.is_text:
             raise UserError(TEXT_ONLY)
         if not self.chunks:
             return np.empty(0, np.int32)

@@ -9,6 +9,14 @@ SMALL_BYTES = 2**20
 DATUMS = 2**15
 CHUNKS = 2**14
 """Of one prompt or datum."""
+IMAGES = 4096
+IMAGE_PIXELS = 2**25
+"""Of one picture, before it is resized."""
+REQUEST_PIXELS = 2**29
+"""Of all the pictures in a request."""
+JPEG_SCANS = 256
+IMAGE_SECONDS = 20
+"""Processor time for a request's pictures: once for their headers, and once for their pixels."""
 SPANS = 2**17
 """The runs of sampled targets in a training request."""
 CELLS = 2**24

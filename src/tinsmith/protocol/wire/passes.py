@@ -11,10 +11,12 @@ from pydantic import AliasChoices, Field
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.losses import LOSSES
+from tinsmith.protocol.images import Image, moved
 from tinsmith.protocol.training import ENTROPY_WEIGHTS, Examples
 from tinsmith.protocol.wire import limits, messages
 from tinsmith.protocol.wire.bodies import brief
-from tinsmith.protocol.wire.fields import TEXT_ONLY, ModelInput, Request, TensorData
+from tinsmith.protocol.wire.fields import NO_OVERRIDE, UNKNOWN_CHUNK, ModelInput, Request, TensorData
+from tinsmith.protocol.wire.images import ImageReader, NamedImage, SentImage
 from tinsmith.protocol.wire.tensors import check_tokens, naming, read_tensor, read_vector
 
 TARGETS = "target_tokens"
@@ -57,7 +59,7 @@ class JsonPassRequest(Request):
         request = messages.PassRequest(loss_fn=self.input.loss_fn, config=config)
         for index, datum in enumerate(self.input.data):
             with naming(f"Datum {index}: model_input"):
-                added = request.data.add(chunks=[{"text": {"tokens": datum.model_input.tokens().tobytes()}}])
+                added = request.data.add(chunks=[chunk.message() for chunk in datum.model_input.chunks])
             for name, tensor in datum.loss_fn_inputs.items():
                 with naming(f"Datum {index}: {brief(name)}"):
                     added.inputs.add(name=name, tensor=tensor.message())
@@ -78,7 +80,7 @@ def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
     entropy_coefficient = config.pop("entropy_coefficient", None)
     has_entropy = entropy_coefficient is not None
     datums = list(request.data)
-    tokens = [_read_tokens(index, datum, arch) for index, datum in enumerate(datums)]
+    tokens, images = _read_model_inputs(datums, arch)
     lengths = [len(row) for row in tokens]
     max_width = max(1, limits.most_cells(request.ByteSize()) // sum(lengths)) if loss.wide else 1
     inputs = []
@@ -105,8 +107,19 @@ def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
         inputs=packed,
         temperature=temperature,
         entropy_coefficient=entropy_coefficient,
+        images=images,
     )
     return Pass(examples, widths, spans)
+
+
+def named_images(examples: Examples) -> list[NamedImage]:
+    """A request's images, as `require_decodable` takes them."""
+    named = []
+    for image in examples.images:
+        datum = examples.offsets.searchsorted(image.start, "right") - 1
+        [in_datum] = moved([image], -int(examples.offsets[datum]))
+        named.append((f"Datum {datum}: model_input", in_datum))
+    return named
 
 
 def _read_config(request: messages.Message) -> dict[str, float]:
@@ -150,17 +163,39 @@ def _given_config(request: messages.Message) -> dict[str, float]:
     return {entry.name: math.nan if entry.setting.text else entry.setting.number for entry in request.config_v2}
 
 
-def _read_tokens(index: int, datum: messages.Message, arch: ModelDescription) -> np.ndarray:
-    with naming(f"Datum {index}: model_input"):
-        if len(datum.chunks) > limits.CHUNKS:
-            raise UserError(f"has {len(datum.chunks):,} chunks, but may have {limits.CHUNKS:,}")
-        if not all(chunk.HasField("text") for chunk in datum.chunks):
-            raise UserError(TEXT_ONLY)
-        tokens = read_vector(b"".join(chunk.text.tokens for chunk in datum.chunks), TOKEN)
-        if not 0 < len(tokens) <= arch.context_length:
-            raise UserError(f"has {len(tokens)} tokens, but the model takes from 1 to {arch.context_length}")
-        check_tokens(tokens, arch.vocab_size)
-    return tokens
+def _read_model_inputs(
+    datums: Sequence[messages.Message], arch: ModelDescription
+) -> tuple[list[np.ndarray], tuple[Image, ...]]:
+    """Each datum's tokens, and the images among all of them."""
+    reader = ImageReader(arch)
+    tokens_by_datum = []
+    images: list[Image] = []
+    offset = 0
+    for index, datum in enumerate(datums):
+        with naming(f"Datum {index}: model_input"):
+            if len(datum.chunks) > limits.CHUNKS:
+                raise UserError(f"has {len(datum.chunks):,} chunks, but may have {limits.CHUNKS:,}")
+            if all(chunk.HasField("text") for chunk in datum.chunks):
+                tokens = read_vector(b"".join(chunk.text.tokens for chunk in datum.chunks), TOKEN)
+            else:
+                tokens, own_images = reader.join(map(_read_chunk, datum.chunks))
+                images += moved(own_images, offset)
+            if not 0 < len(tokens) <= arch.context_length:
+                raise UserError(f"has {len(tokens)} tokens, but the model takes from 1 to {arch.context_length}")
+            check_tokens(tokens, arch.vocab_size)
+        tokens_by_datum.append(tokens)
+        offset += len(tokens)
+    return tokens_by_datum, tuple(images)
+
+
+def _read_chunk(chunk: messages.Message) -> np.ndarray | SentImage:
+    if chunk.HasField("text"):
+        return read_vector(chunk.text.tokens, TOKEN)
+    if not chunk.HasField("image"):
+        raise UserError(UNKNOWN_CHUNK)
+    if chunk.image.override_dimensions:
+        raise UserError(NO_OVERRIDE)
+    return SentImage(chunk.image.data, next(iter(chunk.image.expected_tokens), None))
 
 
 def _read_inputs(

@@ -9,9 +9,11 @@ from pydantic import Field
 
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
+from tinsmith.protocol.images import Image
 from tinsmith.protocol.sampling import PromptScoring, SampleJob
 from tinsmith.protocol.wire import limits
 from tinsmith.protocol.wire.fields import Count, ModelInput, Options, Request, TensorData, Text
+from tinsmith.protocol.wire.images import ImageReader, NamedImage
 from tinsmith.protocol.wire.tensors import check_tokens, check_width, naming, read_sparse, read_tensor
 
 NEGLIGIBLE = 1e-6
@@ -54,13 +56,21 @@ class SampleRequest(SampleTurn, Options):
 
 
 def plain_job(
-    prompt: np.ndarray, params: SamplingParams, samples: int, top_k_logprobs: int, arch: ModelDescription, context: int
+    prompt: np.ndarray,
+    params: SamplingParams,
+    samples: int,
+    top_k_logprobs: int,
+    arch: ModelDescription,
+    context: int,
+    images: tuple[Image, ...] = (),
 ) -> SampleJob:
     """A job that scores no prompt token. `context` is the longest prompt plus reply."""
     with naming("The prompt"):
         if not len(prompt):
             raise UserError("is empty")
         check_tokens(prompt, arch.vocab_size)
+        if images and images[-1].stop == len(prompt):
+            raise UserError("ends in an image; add the text that follows it, such as the token that ends an image")
     max_tokens = params.max_tokens or max(1, context - len(prompt))
     if len(prompt) + max_tokens > context:
         raise UserError(
@@ -86,7 +96,13 @@ def plain_job(
         stop_tokens=stop_tokens,
         stop_strings=stop_strings,
         top_k_logprobs=top_k_logprobs,
+        images=images,
     )
+
+
+def prompt_images(job: SampleJob) -> list[NamedImage]:
+    """A job's images, as `require_decodable` takes them."""
+    return [("The prompt", image) for image in job.images]
 
 
 def _read_stops(params: SamplingParams, arch: ModelDescription) -> tuple[tuple[int, ...], tuple[str, ...]]:
@@ -127,9 +143,9 @@ def check_top_k(top_k: int, arch: ModelDescription) -> None:
 
 
 def read_sample(request: SampleRequest, arch: ModelDescription, context: int) -> tuple[SampleJob, Layout]:
-    with naming("The prompt"):
-        prompt = request.prompt.tokens()
-    job = plain_job(prompt, request.sampling_params, request.num_samples, request.topk_sample_logprobs, arch, context)
+    prompt, images = _read_prompt(request.prompt, arch)
+    params = request.sampling_params
+    job = plain_job(prompt, params, request.num_samples, request.topk_sample_logprobs, arch, context, images)
     positions = len(prompt) - 1  # The first token has nothing before it to be scored from.
     top_k = request.topk_prompt_logprobs
     alternatives = request.prompt_alt_tokens_k
@@ -154,6 +170,13 @@ def read_sample(request: SampleRequest, arch: ModelDescription, context: int) ->
         job = replace(job, scoring=PromptScoring(first, top_k, targets, alternatives))
     check_result_size(result_cells(job))
     return job, layout
+
+
+def _read_prompt(prompt: ModelInput, arch: ModelDescription) -> tuple[np.ndarray, tuple[Image, ...]]:
+    with naming("The prompt"):
+        if prompt.is_text:
+            return prompt.tokens(), ()
+        return ImageReader(arch).join(chunk.read() for chunk in prompt.chunks)
 
 
 def _read_targets(given: TensorData, rows: int, max_width: int, vocab_size: int) -> tuple[np.ndarray, Layout]:

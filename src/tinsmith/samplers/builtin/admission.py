@@ -314,7 +314,7 @@ class Admission:
         if job.next_scored < len(job.request.prompt):
             # A position can be scored only if the one before it is computed.
             reusable = group.tokens[: job.next_scored - 1]
-        prefix = self._cache.match_prefix(job.snapshot.handle, reusable)
+        prefix = self._cache.match_prefix(job.snapshot.handle, reusable, job.request.images)
 
         # Every sequence should have room to grow, or it would soon be preempted. A group that is alone always starts.
         headroom = others + len(group.sequences) if others else 0

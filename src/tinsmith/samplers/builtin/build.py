@@ -7,6 +7,7 @@ from pathlib import Path
 from tinsmith.devices.collectives import from_every_rank, neighbours
 from tinsmith.errors import UserError
 from tinsmith.models.decoder import Decoder
+from tinsmith.models.tower import VisionTower
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.samplers.builtin.graphs import Graphs
 from tinsmith.samplers.builtin.runner import Limits, common_window
@@ -25,7 +26,9 @@ ADAPTER_BYTES_PER_CACHE_BYTE = 0.25
 """How much device memory the snapshots' adapters may keep, beside the KV cache and in proportion to it."""
 
 
-def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_bytes: int) -> Scheduler:
+def build_sampler(
+    decoder: Decoder, folder: Path, config: BackendConfig, cache_bytes: int, tower: VisionTower | None = None
+) -> Scheduler:
     """`folder` holds the tokenizer, and `cache_bytes` is the most that pages and recurrent states may take."""
     arch = decoder.arch
     on_gpu = decoder.device.type == "cuda"
@@ -47,7 +50,7 @@ def build_sampler(decoder: Decoder, folder: Path, config: BackendConfig, cache_b
     if on_gpu and not config.enforce_eager:
         graphs = Graphs(decoder.device)
     adapter_bytes = int(cache_bytes * ADAPTER_BYTES_PER_CACHE_BYTE)
-    runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs, adapter_bytes)
+    runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs, adapter_bytes, tower)
     if graphs is not None:
         runner.warm_up()
     return Scheduler(runner, folder, partial(_least_in_replica, decoder.shard.size))

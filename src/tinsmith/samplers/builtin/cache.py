@@ -1,9 +1,10 @@
 """What each sequence has in the KV cache. This is the only part of the scheduler that reckons in pages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from tinsmith.protocol.images import Image
 from tinsmith.samplers.builtin.pages import PagePool
 from tinsmith.samplers.builtin.runner import PrefillChunk, Runner
 
@@ -20,6 +21,8 @@ class Prefix:
     """In tokens."""
     pages: list[int]
     """Its last pages: those that the tokens after it will read."""
+    images: tuple[Image, ...] = field(kw_only=True)
+    """Those of the whole context."""
 
 
 @dataclass(eq=False)
@@ -33,6 +36,7 @@ class Reservation:
     """From position 0 to the end of the context."""
     first_held: int
     """The pages before this index have left the window, and are no longer held."""
+    images: tuple[Image, ...]
 
 
 class SequenceCache:
@@ -68,14 +72,14 @@ class SequenceCache:
         """What sequences hold. Prefixes that are merely kept for reuse do not count."""
         return 1 - self._pool.available / self._pool.count
 
-    def match_prefix(self, snapshot: int, tokens: np.ndarray) -> Prefix:
+    def match_prefix(self, snapshot: int, tokens: np.ndarray, images: tuple[Image, ...]) -> Prefix:
         """The longest start of `tokens` from which computing can go on."""
         if self._window_pages is None:
-            pages = self._pool.find(snapshot, tokens)
-            return Prefix(snapshot, len(pages) * self._page_size, pages)
+            pages = self._pool.find(snapshot, tokens, images)
+            return Prefix(snapshot, len(pages) * self._page_size, pages, images=images)
 
         # Only the pages in the window matter, so a prefix is good even if its start has been evicted.
-        found = self._pool.find_each(snapshot, tokens)
+        found = self._pool.find_each(snapshot, tokens, images)
         best_end = 0
         last_gap = -1
         for index, page in enumerate(found):
@@ -84,7 +88,8 @@ class SequenceCache:
             elif last_gap < self._first_needed(index + 1):
                 best_end = index + 1
         in_window = found[self._first_needed(best_end) : best_end]
-        return Prefix(snapshot, best_end * self._page_size, [page for page in in_window if page is not None])
+        pages = [page for page in in_window if page is not None]
+        return Prefix(snapshot, best_end * self._page_size, pages, images=images)
 
     def reserve(self, prefix: Prefix, length: int, headroom: int) -> Reservation | None:
         """Room for a context of `length` tokens that starts with `prefix`.
@@ -98,17 +103,18 @@ class SequenceCache:
         self._pool.hold(prefix.pages)
         first_held = prefix_pages - len(prefix.pages)
         pages = [UNREAD_PAGE] * first_held + prefix.pages + self._pool.take(missing)
-        return Reservation(prefix.snapshot, length, pages, first_held)
+        return Reservation(prefix.snapshot, length, pages, first_held, prefix.images)
 
     def plan_chunk(self, reservation: Reservation, tokens: np.ndarray, start: int, end: int) -> PrefillChunk | None:
         """The chunk of a context's `tokens` from `start` to at most `end`, which the next prefill must compute.
 
         `None` means that the context has to wait for the prefill after that one.
         """
+        images = reservation.images
         # Cached before it is computed, so that equal prompts which arrive together are computed once.
-        self._pool.remember(reservation.snapshot, tokens[:end], reservation.pages, reservation.first_held)
+        self._pool.remember(reservation.snapshot, tokens[:end], reservation.pages, reservation.first_held, images)
         pages = np.array(reservation.pages[: self._pool.pages_for(end)], np.int32)
-        return PrefillChunk(reservation.snapshot, tokens[start:end], start, pages)
+        return PrefillChunk(reservation.snapshot, tokens[start:end], start, pages, images=images)
 
     def finish_prefill(self) -> None:
         """The planned chunks have been launched."""
@@ -176,14 +182,16 @@ class SequenceCache:
     def release(self, reservation: Reservation) -> None:
         self._pool.release(reservation.pages[reservation.first_held :])
 
-    def release_slot(self, slot: int, snapshot: int, context: np.ndarray, position: int) -> None:
+    def release_slot(
+        self, slot: int, snapshot: int, context: np.ndarray, position: int, images: tuple[Image, ...]
+    ) -> None:
         """Give up a slot's room. `match_prefix` finds what was computed in it, until that room is reused.
 
         `context` is its prompt and the reply so far. Steps have been launched for all the positions before `position`.
         """
         pages = self._pages[slot, : self._page_counts[slot]].tolist()
         first_held = int(self._first_held[slot])
-        self._pool.remember(snapshot, context[:-1], pages, first_held)
+        self._pool.remember(snapshot, context[:-1], pages, first_held, images)
         self._pool.release(pages[first_held:])
 
     def forget(self, snapshot: int | None = None) -> None:

@@ -25,7 +25,7 @@ from tinsmith.samplers.builtin.runner import DecodeBatch, DecodeOutput, FinishLa
 
 FEW_RUNS = 3
 """Routing tables come in two sizes, as each unused entry costs a little in every LoRA kernel."""
-WORDS = ("slots", "tokens", "positions", "page_starts", "top_k", "states")
+WORDS = ("slots", "tokens", "positions", "page_starts", "top_k", "states", "rotary_positions")
 """The int32 columns of `Inputs`."""
 FLOATS = ("temperature", "top_p")
 """Its float32 columns."""
@@ -74,6 +74,7 @@ class Inputs:
             "page_starts": 1 + width * np.arange(rows),
             "top_k": batch.top_k,
             "states": 0 if batch.states is None else batch.states,
+            "rotary_positions": batch.positions if batch.rotary_positions is None else batch.rotary_positions,
             "temperature": batch.temperature,
             "top_p": batch.top_p,
         }
@@ -233,7 +234,7 @@ class DecodeSteps:
         inputs = {name: column[:rows] for name, column in self._inputs.columns.items()}
         slots = inputs["slots"].long()
         tokens = torch.where(inputs["tokens"] < 0, self._last_drawn[slots], inputs["tokens"])
-        hidden = self._decoder.hidden(tokens, inputs["positions"], routing, attend, recur)
+        hidden = self._decoder.hidden(tokens, inputs["rotary_positions"], routing, attend, recur)
         logits = self._decoder.logits(hidden, routing)
         drawn, logprobs = draw(logits, Draws(inputs["keys"], inputs["temperature"], inputs["top_k"], inputs["top_p"]))
         self._last_drawn.index_copy_(0, slots, drawn)

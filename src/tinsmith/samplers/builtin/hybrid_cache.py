@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tinsmith.protocol.images import Image
 from tinsmith.samplers.builtin.cache import Prefix, Reservation, SequenceCache
 from tinsmith.samplers.builtin.pages import PagePool, prefix_keys
 from tinsmith.samplers.builtin.runner import PrefillChunk, Runner
@@ -74,19 +75,20 @@ class HybridCache(SequenceCache):
     def used_fraction(self) -> float:
         return max(super().used_fraction, 1 - self._states.available / self._states.count)
 
-    def match_prefix(self, snapshot: int, tokens: np.ndarray) -> Prefix:
-        pages = self._pool.find(snapshot, tokens)
+    def match_prefix(self, snapshot: int, tokens: np.ndarray, images: tuple[Image, ...]) -> Prefix:
+        pages = self._pool.find(snapshot, tokens, images)
         known_length = len(pages) * self._page_size
         longest = min(len(tokens), known_length + self._page_size - 1)
         lengths = sorted({length for length in self._saved_lengths.values() if length <= longest})
-        candidates = zip(lengths, prefix_keys(snapshot, tokens, lengths), strict=True)
+        candidates = zip(lengths, prefix_keys(snapshot, tokens, lengths, images), strict=True)
         for length, key in reversed(list(candidates)):
             full_pages, rest = divmod(length, self._page_size)
             state = self._states.look_up(key)
             partial_page = self._pool.look_up(key) if rest else None
             if state is not None and (partial_page is not None or not rest):
-                return HybridPrefix(snapshot, length, pages[:full_pages], state, partial_page, known_length)
-        return HybridPrefix(snapshot, 0, [], known_length=known_length)
+                own_pages = pages[:full_pages]
+                return HybridPrefix(snapshot, length, own_pages, state, partial_page, known_length, images=images)
+        return HybridPrefix(snapshot, 0, [], known_length=known_length, images=images)
 
     def reserve(self, prefix: Prefix, length: int, headroom: int) -> Reservation | None:
         assert isinstance(prefix, HybridPrefix)
@@ -115,7 +117,7 @@ class HybridCache(SequenceCache):
             context.saved = None
         while context.saved is None and context.save_points and context.save_points[0] <= end:
             point = context.save_points.pop(0)
-            context.saved = self._state_to_save(reservation.snapshot, tokens[:point])
+            context.saved = self._state_to_save(reservation, tokens[:point])
             if context.saved is not None:
                 end = point
         chunk = super().plan_chunk(reservation, tokens, start, end)
@@ -159,16 +161,18 @@ class HybridCache(SequenceCache):
         context = self._contexts.pop(reservation)
         self._states.release([context.own] if context.saved is None else [context.own, context.saved])
 
-    def release_slot(self, slot: int, snapshot: int, context: np.ndarray, position: int) -> None:
+    def release_slot(
+        self, slot: int, snapshot: int, context: np.ndarray, position: int, images: tuple[Image, ...]
+    ) -> None:
         state = int(self._slot_states[slot])
         if 0 < position <= len(context):  # Otherwise a step in flight has taken in a token that was never read.
-            [key] = prefix_keys(snapshot, context, [position])
+            [key] = prefix_keys(snapshot, context, [position], images)
             self._states.cache(key, state)
             self._saved_lengths[state] = position
             # The page in which the state stands. If it is full, this is the key that it has anyway.
             self._pool.cache(key, int(self._pages[slot, (position - 1) // self._page_size]))
         self._states.release([state])
-        super().release_slot(slot, snapshot, context, position)
+        super().release_slot(slot, snapshot, context, position, images)
 
     def forget(self, snapshot: int | None = None) -> None:
         super().forget(snapshot)
@@ -179,9 +183,9 @@ class HybridCache(SequenceCache):
         points = sorted({min(prefix.known_length, last), last})
         return [point for point in points if point > prefix.length]
 
-    def _state_to_save(self, snapshot: int, tokens: np.ndarray) -> int | None:
+    def _state_to_save(self, reservation: Reservation, tokens: np.ndarray) -> int | None:
         """A held state in which the next prefill is to save this prefix, unless it is saved or there is no room."""
-        [key] = prefix_keys(snapshot, tokens, [len(tokens)])
+        [key] = prefix_keys(reservation.snapshot, tokens, [len(tokens)], reservation.images)
         if self._states.look_up(key) is not None or self._states.available < 2:
             return None
         [state] = self._states.take(1)

@@ -7,8 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from tinsmith.protocol.images import Image
+
 Key = tuple[int, bytes]
-"""A snapshot, and a digest of all the tokens of a prefix."""
+"""A snapshot, and a digest of all the tokens and images of a prefix."""
+IMAGE_MARK = np.int32(-1).tobytes()
+"""Precedes an image's hash in a digest. No token is negative, so no text can pass for an image."""
 
 
 class PagePool:
@@ -59,26 +63,28 @@ class PagePool:
                 else:
                     self._free.append(page)
 
-    def find(self, snapshot: int, tokens: np.ndarray) -> list[int]:
+    def find(self, snapshot: int, tokens: np.ndarray, images: Sequence[Image] = ()) -> list[int]:
         """The cached pages with which `tokens` begin. The caller must hold them before it takes others."""
         pages = []
-        for key in self._keys(snapshot, tokens):
+        for key in self._keys(snapshot, tokens, images):
             if key not in self._page_of:
                 break
             pages.append(self._page_of[key])
         return pages
 
-    def find_each(self, snapshot: int, tokens: np.ndarray) -> list[int | None]:
+    def find_each(self, snapshot: int, tokens: np.ndarray, images: Sequence[Image] = ()) -> list[int | None]:
         """For each page that `tokens` fill, the cached page, or `None`. Unlike `find`, it goes on after a gap."""
-        return [self._page_of.get(key) for key in self._keys(snapshot, tokens)]
+        return [self._page_of.get(key) for key in self._keys(snapshot, tokens, images)]
 
     def count_idle(self, pages: Sequence[int]) -> int:
         """By how much holding these pages would lower `available`."""
         return sum(page in self._idle for page in pages)
 
-    def remember(self, snapshot: int, tokens: np.ndarray, pages: Sequence[int], first_held: int = 0) -> None:
+    def remember(
+        self, snapshot: int, tokens: np.ndarray, pages: Sequence[int], first_held: int = 0, images: Sequence[Image] = ()
+    ) -> None:
         """Cache those of a sequence's `pages` that `tokens` fill. The caller holds those from index `first_held` on."""
-        filled = zip(self._keys(snapshot, tokens), pages, strict=False)
+        filled = zip(self._keys(snapshot, tokens, images), pages, strict=False)
         for key, page in itertools.islice(filled, first_held, None):
             self.cache(key, page)
 
@@ -103,19 +109,24 @@ class PagePool:
             del self._idle[page]
             self._free.append(page)
 
-    def _keys(self, snapshot: int, tokens: np.ndarray) -> Iterator[Key]:
+    def _keys(self, snapshot: int, tokens: np.ndarray, images: Sequence[Image]) -> Iterator[Key]:
         """The key of each page that `tokens` fill."""
-        return prefix_keys(snapshot, tokens, range(self.page_size, len(tokens) + 1, self.page_size))
+        return prefix_keys(snapshot, tokens, range(self.page_size, len(tokens) + 1, self.page_size), images)
 
 
-def prefix_keys(snapshot: int, tokens: np.ndarray, lengths: Iterable[int]) -> Iterator[Key]:
-    """The key of the prefix of each of these lengths, which ascend."""
+def prefix_keys(snapshot: int, tokens: np.ndarray, lengths: Iterable[int], images: Sequence[Image]) -> Iterator[Key]:
+    """The key of the prefix of each of these lengths, which ascend. An image counts from its first token on."""
     # A cryptographic digest, as a collision would hand one user another's context.
     digest = hashlib.sha256()
     content = tokens.astype(np.int32, copy=False).tobytes()
+    later_images = list(reversed(images))
     start = 0
     for length in lengths:
-        end = 4 * length
-        digest.update(content[start:end])
-        start = end
+        while later_images and later_images[-1].start < length:
+            image = later_images.pop()
+            digest.update(content[4 * start : 4 * image.start])
+            digest.update(IMAGE_MARK + bytes.fromhex(image.sha256))
+            start = image.start
+        digest.update(content[4 * start : 4 * length])
+        start = length
         yield snapshot, digest.digest()

@@ -16,6 +16,7 @@ from tinsmith.families.description import ModelDescription
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.loading import load_decoder
 from tinsmith.models.sharding import TensorShard, require_divisible
+from tinsmith.models.tower import VisionTower
 from tinsmith.protocol.sampling import SampleJob, SampleProgress
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.samplers.base import Event, Sampler
@@ -47,11 +48,11 @@ def load_sampling_decoder(
 
 
 def build_sampler_on_ranks(
-    decoder: Decoder, folder: Path, config: BackendConfig, cache_bytes: int
+    decoder: Decoder, folder: Path, config: BackendConfig, cache_bytes: int, tower: VisionTower | None = None
 ) -> tuple[Sampler, int]:
     """The sampler, and the longest prompt plus reply that it holds."""
     [common_cache_bytes] = smallest(cache_bytes)
-    own = build_sampler(decoder, folder, config, common_cache_bytes)
+    own = build_sampler(decoder, folder, config, common_cache_bytes, tower)
     ranks_each = decoder.shard.size
     if ranks_each == world_size():
         return own, own.limits.max_tokens

@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from tinsmith.families.description import ModelDescription
+from tinsmith.protocol.images import Image
 from tinsmith.protocol.sampling import PromptScores, PromptScoring, TokenScores
 from tinsmith.weights.parameters import ModelSpec
 
@@ -86,6 +87,8 @@ class PrefillChunk:
     """The recurrent state before these tokens. At position 0 that is zero, whatever this one holds."""
     target_state: int = 0
     """Where to leave the recurrent state after them."""
+    images: tuple[Image, ...] = ()
+    """All those of the sequence. The chunk may begin or end within one."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,8 @@ class DecodeBatch:
     """The most that any row wants."""
     states: np.ndarray | None = None
     """Each row's recurrent state, if the model has any, to be updated in place. At position 0 it counts as zero."""
+    rotary_positions: np.ndarray | None = None
+    """What RoPE takes in place of `positions`, which index the cache. After an image, it is less."""
 
 
 @dataclass(frozen=True)
@@ -194,3 +199,11 @@ class SteerableRunner(Protocol):
         In between, the scheduler reads the step before, on whose tokens the edits depend. It may `drop` a snapshot.
         Logprobs are those of the logits before the edits.
         """
+
+
+@runtime_checkable
+class VisionRunner(Protocol):
+    """A `Runner` that heeds a chunk's `images` and a step's `rotary_positions`."""
+
+    def prepare_images(self, images: Sequence[Image]) -> None:
+        """Get ready for a job's images, or raise `UserError`. All ranks make the first call together."""

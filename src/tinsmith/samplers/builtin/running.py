@@ -52,6 +52,8 @@ class RunningBatch:
         # The next step's input, and how far the reply has come.
         self._token = column()
         self._position = column()
+        self._lag = column()
+        """By how much the prompt's images have set the rotary position back."""
         self._end_position = column()
         self._generated = column()
         self._max_tokens = column()
@@ -99,6 +101,7 @@ class RunningBatch:
 
         self._token[slot] = sequence.tokens[-1] if generated else request.prompt[-1]
         self._position[slot] = len(request.prompt) + generated - 1
+        self._lag[slot] = sum(image.lag for image in request.images)
         self._end_position[slot] = len(request.prompt) + request.max_tokens - 1
         self._generated[slot] = generated
         self._max_tokens[slot] = request.max_tokens
@@ -126,7 +129,9 @@ class RunningBatch:
         self.admission_ids[slot] = 0
         sequence.tokens = self._tokens[:generated, slot].copy()
         sequence.logprobs = self._logprobs[:generated, slot].copy()
-        self._cache.release_slot(slot, sequence.job.snapshot.handle, sequence.context, int(self._position[slot]))
+        job = sequence.job
+        position = int(self._position[slot])
+        self._cache.release_slot(slot, job.snapshot.handle, sequence.context, position, job.request.images)
         return sequence
 
     def unfinished(self) -> np.ndarray:
@@ -156,6 +161,7 @@ class RunningBatch:
             slots=slots,
             tokens=self._token[slots],
             positions=self._position[slots],
+            rotary_positions=self._position[slots] - self._lag[slots],
             pages=self._cache.decode_pages(slots),
             states=self._cache.decode_states(slots),
             keys=mix(self._key[slots], self._position[slots]),

@@ -16,7 +16,7 @@ from tinsmith.samplers.builtin.cache import SequenceCache
 from tinsmith.samplers.builtin.compiling import CompileQueue, Least
 from tinsmith.samplers.builtin.hybrid_cache import HybridCache
 from tinsmith.samplers.builtin.jobs import Job, Snapshot, StopReason
-from tinsmith.samplers.builtin.runner import BASE, DecodeBatch, DecodeOutput, Runner, SteerableRunner
+from tinsmith.samplers.builtin.runner import BASE, DecodeBatch, DecodeOutput, Runner, SteerableRunner, VisionRunner
 from tinsmith.samplers.builtin.running import RunningBatch
 from tinsmith.samplers.builtin.steering import logit_edits
 from tinsmith.samplers.builtin.stops import Vocabulary
@@ -88,6 +88,10 @@ class Scheduler:
             self._vocabulary.text([])  # Refuses the job if there is no tokenizer.
         if job.steering and not isinstance(self._runner, SteerableRunner):
             raise UserError(f"This backend cannot honour {' or '.join(job.steering.options)}.")
+        if job.images:
+            if not isinstance(self._runner, VisionRunner):
+                raise UserError("This backend takes no images.")
+            self._runner.prepare_images(job.images)
 
     def submit(self, job_id: int, job: SampleJob) -> None:
         self.check(job)

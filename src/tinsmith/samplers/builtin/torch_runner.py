@@ -18,9 +18,11 @@ from tinsmith.kernels.paged_attention import prefill_attention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.routing import SMALL_BATCH, Routing, Run
 from tinsmith.models.adapter import Adapter
-from tinsmith.models.decoder import Decoder
+from tinsmith.models.decoder import Decoder, ImageEmbeddings
 from tinsmith.models.loading import allocate, write_weights
 from tinsmith.models.split_decoder import make_decoder
+from tinsmith.models.tower import VisionTower
+from tinsmith.protocol.images import Image, images_within, rotary_positions
 from tinsmith.protocol.sampling import PromptScores
 from tinsmith.samplers.builtin.decode import DecodeSteps
 from tinsmith.samplers.builtin.graphs import Graphs
@@ -51,6 +53,7 @@ class TorchRunner:
         max_rank: int,
         graphs: Graphs | None = None,
         adapter_bytes: int = sys.maxsize,
+        tower: VisionTower | None = None,
     ) -> None:
         self.limits = limits
         self._decoder = decoder
@@ -61,6 +64,7 @@ class TorchRunner:
             self._states = StateCache(decoder.arch, limits.states + 1, decoder.device, decoder.dtype)
         self._max_rank = max_rank
         self._graphs = graphs
+        self._tower = tower
         self._weights = {BASE: self._with_steps(decoder, graphs)}
         self._spare: Weights | None = None
         """The last full snapshot that was dropped. The next one overwrites it, and so inherits its graphs."""
@@ -99,6 +103,11 @@ class TorchRunner:
         else:
             self._on_device.forget(self._adapters.pop(snapshot))
             self._weights[BASE].steps.release_adapters()
+
+    def prepare_images(self, images: Sequence[Image]) -> None:
+        if self._tower is None:
+            raise UserError("This sampler has no vision tower, so it takes no images.")
+        self._tower.prepare(images)
 
     def prefill(self, pieces: Sequence[PrefillChunk]) -> list[PromptScores | None]:
         runs = self._route([(chunk.snapshot, len(chunk.tokens)) for chunk in pieces])
@@ -173,12 +182,28 @@ class TorchRunner:
         )
         packed_tokens = np.concatenate([chunk.tokens for chunk in chunks])
         tokens, positions = upload(np.stack([packed_tokens, spans.positions]), device)
+        images = None
+        if any(chunk.images for chunk in chunks):
+            positions, images = self._image_inputs(chunks)
         decoder = self._weights_of(chunks[0].snapshot).decoder
         recur = None
         if self._states is not None:
             sources, targets = np.array([(chunk.source_state, chunk.target_state) for chunk in chunks]).T
             recur = CachedDeltaNet(self._states, StateSpans(spans.starts, spans.counts, sources, targets))
-        return decoder.hidden(tokens, positions, Routing(runs, device), prefill_attention(self._cache, spans), recur)
+        attend = prefill_attention(self._cache, spans)
+        return decoder.hidden(tokens, positions, Routing(runs, device), attend, recur, images)
+
+    def _image_inputs(self, chunks: Sequence[PrefillChunk]) -> tuple[torch.Tensor, ImageEmbeddings | None]:
+        """The rotary positions of the chunks' tokens, and the embeddings of any that lie within images."""
+        assert self._tower is not None
+        positions = []
+        runs = []
+        for chunk in chunks:
+            stop = chunk.start + len(chunk.tokens)
+            positions.append(rotary_positions(chunk.images, chunk.start, stop))
+            runs.append((images_within(chunk.images, chunk.start, stop), len(chunk.tokens)))
+        embeddings = self._tower.embed(runs) if any(images for images, _ in runs) else None
+        return upload(np.concatenate(positions), self._decoder.device), embeddings
 
     def _route(self, runs: Sequence[tuple[int, int]]) -> list[Run]:
         """Turn (snapshot, rows) into (adapter, rows), and bring those adapters to the device."""

@@ -5,9 +5,8 @@ import sys
 import traceback
 from typing import NoReturn
 
-from tinsmith.families import read_description
 from tinsmith.protocol.commands import Ready
-from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.protocol.settings import WorkerSettings, served_description
 from tinsmith.worker.link import EngineLink
 from tinsmith.worker.loop import Loop
 from tinsmith.worker.process import (
@@ -37,7 +36,7 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
     try:
         if group.ranks.size > 1:
             backend = relayed(backend, group.broadcast)
-        arch = read_description(folder)
+        arch = served_description(folder, settings)
         remote = bool(settings.vllm)
         Loop(link, backend, settings.base_model, arch, remote, settings.base_identity).run()
     except PassTooLargeError as error:
