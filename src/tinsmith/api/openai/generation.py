@@ -1,11 +1,13 @@
 """The options that chat and completion requests share, and what they ask of the sampler."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
 
+from tinsmith.api.openai.images import place_images
 from tinsmith.api.openai.options import KnownOptions
 from tinsmith.api.openai.tools import ResponseFormat, Schema
 from tinsmith.errors import UserError
@@ -13,6 +15,7 @@ from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import Grammar, SampleJob, Steering
 from tinsmith.protocol.wire import limits
 from tinsmith.protocol.wire.fields import Text
+from tinsmith.protocol.wire.images import SentImage
 from tinsmith.protocol.wire.samples import (
     Samples,
     SamplingParams,
@@ -94,7 +97,13 @@ class Generation(KnownOptions):
         return self.model_construct(**{name: getattr(self, name) for name in names})
 
     def _job(
-        self, prompt: list[int], max_tokens: int | None, top: int, arch: ModelDescription, context: int
+        self,
+        prompt: list[int],
+        max_tokens: int | None,
+        top: int,
+        arch: ModelDescription,
+        context: int,
+        sent_images: Sequence[SentImage] = (),
     ) -> SampleJob:
         """A job that has neither its stop tokens nor its steering yet."""
         if max_tokens == 0:
@@ -103,7 +112,8 @@ class Generation(KnownOptions):
             raise UserError("best_of must not differ from n: Tinsmith returns every sample that it draws.")
         given = self.model_dump(include={"temperature", "top_p", "top_k", "seed", "stop"}, exclude_none=True)
         params = SamplingParams(max_tokens=max_tokens, **given)
-        job = plain_job(np.array(prompt, np.int32), params, self.n or 1, top, arch, context)
+        tokens, images = place_images(np.array(prompt, np.int32), sent_images, arch)
+        job = plain_job(tokens, params, self.n or 1, top, arch, context, images)
         return replace(job, stream=bool(self.stream))
 
     def _stop_tokens(self, end_tokens: tuple[int, ...], arch: ModelDescription) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from tinsmith.api.openai.images import ImagePart
 from tinsmith.errors import UserError
 from tinsmith.protocol.wire.fields import Request
 
@@ -14,24 +15,36 @@ class TextPart(Request):
     text: str
 
 
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+
+
 class Message(Request):
     """One message of a chat."""
 
     model_config = ConfigDict(extra="allow")  # Such as `name` and `tool_calls`, which are the template's business.
 
     role: str
-    content: Annotated[list[TextPart], Field(fail_fast=True)] | str | None = None
+    content: Annotated[list[Part], Field(fail_fast=True)] | str | None = None
 
     @property
     def text(self) -> str:
         if isinstance(self.content, list):
-            return "".join(part.text for part in self.content)
+            return "".join(part.text for part in self.content if isinstance(part, TextPart))
         return self.content or ""
 
+    @property
+    def images(self) -> list[ImagePart]:
+        if isinstance(self.content, list):
+            return [part for part in self.content if isinstance(part, ImagePart)]
+        return []
+
     def for_template(self) -> dict[str, Any]:
-        """The message as chat templates expect it: with one text, and with `developer` called `system`."""
+        """The message as chat templates expect it: with one text unless it has images, and `developer` as `system`."""
         message = self.model_dump(exclude_none=True)
-        message["content"] = self.text
+        if self.images:
+            message["content"] = [part if part["type"] == "text" else {"type": "image"} for part in message["content"]]
+        else:
+            message["content"] = self.text
         if self.role == "developer":
             message["role"] = "system"
         if "reasoning" in message:  # vLLM's name for it.

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from tinsmith.api.openai.generation import Generation
 from tinsmith.api.openai.grammars import reply_grammar
+from tinsmith.api.openai.images import read_images
 from tinsmith.api.openai.messages import Message
 from tinsmith.api.openai.prompts import joined_variables, thinking_variables
 from tinsmith.api.openai.tools import CallRules, ToolChoice, read_call_rules
@@ -69,9 +70,11 @@ class ChatRequest(Generation):
             raise UserError("top_logprobs needs logprobs=true.")
         reply_format = _reply_format(tokenizer)
         rules = read_call_rules(self.tools or [], self.tool_choice or "auto", self._several_calls(reply_format))
+        images = read_images([part for message in self.messages for part in message.images], arch)
         text = self._prompt(tokenizer, reply_format, rules)
         prompt = _encode(tokenizer, text, context, special=bool(self.add_special_tokens))
-        job = self._job(prompt, self.max_completion_tokens or self.max_tokens, self.top_logprobs or 0, arch, context)
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        job = self._job(prompt, max_tokens, self.top_logprobs or 0, arch, context, images)
 
         end_tokens = _end_of_turn_tokens(tokenizer, arch)
         thinking = self._thinking(tokenizer, job)
@@ -116,6 +119,8 @@ class ChatRequest(Generation):
             return tokenizer.render(messages, variables)
         if variables.get("add_generation_prompt"):
             raise UserError("continue_final_message cannot be combined with add_generation_prompt.")
+        if self.messages[-1].images:
+            raise UserError("continue_final_message cannot go on from a message that holds an image.")
         return tokenizer.render_unfinished(messages, variables)
 
     def _thinking(self, tokenizer: Tokenizer, job: SampleJob) -> Thinking:

@@ -25,6 +25,7 @@ from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult
 from tinsmith.protocol.wire import limits
+from tinsmith.protocol.wire.samples import prompt_images
 from tinsmith.weights.tokenizer import Tokenizer
 
 router = APIRouter()
@@ -114,6 +115,9 @@ async def _answer(call: Call, kind: type[AnyRequest]) -> Response:
     _, path = await find_model(call, request.model)
     if isinstance(jobs, UserError):
         raise jobs
+    rejected = await call.reject_undecodable([image for job in jobs for image in prompt_images(job)])
+    if rejected:
+        raise UserError(rejected.message)
     steering = jobs[0].steering  # A request's jobs share it.
     if steering and steering.grammar:
         await _GRAMMAR_CHECK.require(call.owner, runtime.folder, steering.grammar)
