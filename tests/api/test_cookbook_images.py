@@ -44,4 +44,4 @@ def test_vlm_classifier_trains_and_evaluates(tmp_path):
     assert list(metric(log, "train_mean_nll")) == list(range(STEPS))
     held_out = metric(log, "test/nll")
     assert held_out[3] < held_out[0] - 0.1
-    assert list(metric(log, "dpdl-benchmark/caltech101/accuracy")) == [0, 3]
+    assert list(metric(log, "accuracy")) == [0, 3]

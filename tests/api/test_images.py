@@ -80,7 +80,7 @@ def test_text_loads_neither_the_tower_nor_pillow_and_then_images_match_the_refer
         return any("_imaging" in mapped.path for process in processes for mapped in process.memory_maps())
 
     trainer = new_trainer(service, server)
-    sampler = service.create_sampling_client(base_model=server.base_model)
+    sampler = service.create_sampling_client(base_model=server.base_model).result()
     close(logprobs(trainer), logprobs(sampler))
     assert not has_pillow() and "vision tower" not in server.log.read_text()
 
@@ -94,7 +94,7 @@ def test_text_loads_neither_the_tower_nor_pillow_and_then_images_match_the_refer
 
 def test_a_bad_picture_fails_its_request_alone_and_adds_no_gradient(server, service):
     troubled, calm = new_trainer(service, server), new_trainer(service, server)
-    sampler = service.create_sampling_client(base_model=server.base_model)
+    sampler = service.create_sampling_client(base_model=server.base_model).result()
     faults = {"cannot be decoded": dict(wide=WIDE[:-3000]), "makes 6 .* expected_tokens 5": dict(wide_tokens=5)}
     for fault, changes in faults.items():
         message = f"holds an image at position 3 that {fault}"
