@@ -122,7 +122,8 @@ def test_a_chat_with_a_bad_image_is_refused_by_name(server):
         "cannot be decoded": [image_part(WIDE[:-3000])],
         "detail": [image_part(WIDE, detail="low")],
         "2 image tokens for 1 images": ["t507", image_part(WIDE)],
-        "input_audio": [{"type": "input_audio", "input_audio": {}}],
+        "must be an object of the type": [{"type": "input_audio", "input_audio": {}}],
+        r"content\[0\].image_url must be an object": [{"type": "image_url", "image_url": "cat.png"}],
     }
     for message, content in faults.items():
         with pytest.raises(openai.BadRequestError, match=message):

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Discriminator, Field, Tag
 
 from tinsmith.api.openai.images import ImagePart
 from tinsmith.errors import UserError
@@ -15,7 +15,16 @@ class TextPart(Request):
     text: str
 
 
-Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+def _class_of(part: object) -> str | None:
+    """By the name of its class, which refusals leave out of a field's name."""
+    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+    return {"text": "TextPart", "image_url": "ImagePart"}.get(str(kind))
+
+
+Part = Annotated[
+    Annotated[TextPart, Tag("TextPart")] | Annotated[ImagePart, Tag("ImagePart")],
+    Discriminator(_class_of, custom_error_type="unknown_part", custom_error_message="The part is unknown"),
+]
 
 
 class Message(Request):

@@ -33,6 +33,7 @@ DEMANDS = {
     "string_too_short": "not be empty",
     "too_long": "have at most {max_length} entries",
     "too_short": "not be empty",
+    "unknown_part": "be an object of the type 'text' or 'image_url'",
 }
 FORM = re.compile(r"str|constrained-\w+|bool|.*\[.*|[A-Z]\w+")
 """How pydantic names one of a field's several forms, within the place of a fault."""
