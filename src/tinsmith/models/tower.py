@@ -104,13 +104,14 @@ class VisionTower:
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
-        model, report = Qwen3_5VisionModel.from_pretrained(
+        loaded: Any = Qwen3_5VisionModel.from_pretrained(
             None,
             config=Qwen3_5VisionConfig.from_dict(self._config),
             state_dict={name: as_tensor(tensor) for name, tensor in self._stored.items()},
             dtype=self._dtype,
             output_loading_info=True,
         )
+        model, report = loaded
         if report["missing_keys"]:  # transformers would draw it at random.
             raise UserError(f"The base model's vision tower lacks the tensor {min(report['missing_keys'])}.")
         return model, Qwen2VLImageProcessorPil.from_dict(self._processor_config)
