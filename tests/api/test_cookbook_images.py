@@ -12,6 +12,7 @@ import pytest
 from tests.api.test_cookbook import metric
 from tests.api.test_cookbook_bases import byte_tokenizer
 from tests.support.models import tiny_model
+from tests.support.packages import installed
 from tinsmith.launch import LocalServer
 
 pytestmark = pytest.mark.long
@@ -19,7 +20,8 @@ MODEL = "Qwen/Qwen3.5-397B-A17B"
 STEPS = 4
 
 
-def test_vlm_classifier_trains_and_evaluates(tmp_path):
+@pytest.mark.parametrize("version", ["0.6.1", "0.8.1"])
+def test_vlm_classifier_trains_and_evaluates(tmp_path, version):
     folder = tmp_path / MODEL
     shutil.copytree(tiny_model("qwen3.5"), folder, ignore=shutil.ignore_patterns("tokenizer*", "chat_template*"))
     byte_tokenizer().save_pretrained(folder)
@@ -37,6 +39,7 @@ def test_vlm_classifier_trains_and_evaluates(tmp_path):
     script = [sys.executable, "-P", str(Path(__file__).with_name("run_recipes.py")), command]
     with LocalServer(f"{MODEL}={folder}") as server:
         env = os.environ | {"TINKER_BASE_URL": server.url, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+        env["PYTHONPATH"] = str(installed("tinker-cookbook", version))
         subprocess.run(script, env=env, cwd=tmp_path, check=True)
         assert "Traceback" not in server.log.read_text()
 

@@ -232,6 +232,14 @@ def test_a_custom_loss_is_explained_and_an_errored_run_gives_its_reason(guarded,
         expect(page.locator("#run-head")).to_contain_text(why)
 
 
+def test_a_script_that_has_gone_quiet_is_not_shown_as_active(guarded, page, user):
+    """Nothing sends heartbeats for this session, as if its script had ended without closing its client."""
+    _, run_id = user.http.new_model()
+    sign_in(page, f"{guarded.url}/#runs/{run_id}", user.key)
+    expect(page.locator("#run-head .badge")).to_have_text("silent")
+    expect(page.locator("#run-head")).to_contain_text("It may have ended, or crashed.")
+
+
 def test_a_hung_server_and_a_hung_worker_are_announced_in_view(guarded, page, sweep):
     sign_in(page, f"{guarded.url}/#runs/{sweep.ids[-1]}", sweep.key)
     shown(page, "time/step", sweeps.LONG_STEPS)

@@ -49,11 +49,11 @@ def test_a_tables_keys_replace_the_flags(tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("old", "new", "sentence"),
     [
-        ("devices =", "device =", "base model 2: there is no key device; the nearest is devices"),
+        ("devices =", "devises =", "base model 2: there is no key devises; the nearest is devices"),
         ("[2, 3]", "[true]", "devices.0 should be a valid integer"),
         ("[2, 3]", "[]", "devices should have at least 1 item"),
         ("memory_share = 3", "memory_share = 0", "memory_share should be greater than 0"),
-        ("tensor_parallel_size", "tensor_size", "the nearest is backend_config.tensor_parallel_size"),
+        ("tensor_parallel_size", "tensor_paralel_size", "the nearest is backend_config.tensor_parallel_size"),
         ('source = "org/student"', "", "base model 1: the key source is required"),
         ('"teacher"', '"a;b"', "cannot name a base model"),
         ('"teacher"', "teacher", "not valid TOML"),

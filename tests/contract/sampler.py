@@ -63,7 +63,7 @@ class SamplerContract(Contract):
         for completion in result.completions:
             check_top_k(completion.top_k, reply_logprobs(reference, job, completion), 7)
 
-    @pytest.mark.parametrize(("temperature", "top_k", "nucleus"), [(0.7, 0, 0), (1.5, 4, 0), (2.0, 0, 6), (2.0, 8, 4)])
+    @pytest.mark.parametrize(("temperature", "top_k", "nucleus"), [(0.4, 0, 0), (1.5, 4, 0), (2.0, 0, 6), (2.0, 8, 4)])
     def test_draws_follow_the_cut_distribution(self, worker, snapshot, reference, temperature, top_k, nucleus):
         job = make_job(snapshot, 5, 1, num_samples=DRAWS, temperature=temperature, top_k=top_k)
         probabilities = np.exp(reference.logprobs(job.prompt, temperature)[-1].astype(np.float64))

@@ -15,6 +15,7 @@ from tests.rl.runs import PPO, assert_same_run, exported, rows, run, small_model
 from tinsmith.errors import UserError
 from tinsmith.launch import LOCAL_KEY, free_port
 from tinsmith.rl import checkpoints, trainer
+from tinsmith.rl.collector import Collector
 from tinsmith.weights.tokenizer import Tokenizer
 
 VALIDATING = ("data.validation=validation.jsonl", "validation.temperature=1", "validation.samples_per_prompt=8")
@@ -132,15 +133,20 @@ def test_a_second_run_in_one_folder_is_refused(tmp_path, on_server, monkeypatch)
 
 
 def test_rollouts_ahead_end_before_newer_weights_can_evict_theirs(tmp_path, on_server, monkeypatch):
-    events = []
+    events, published = [], []
 
-    def slow(self, step, sampler, roll_out=trainer.Trainer._roll_out):
+    def noted(self, publish=trainer.Trainer._publish_actor):
+        published.append(publish(self))
+        return published[-1]
+
+    def slow(self, step, sampler, roll_out=Collector._roll_out):
         time.sleep(step - 1)
         rollouts = roll_out(self, step, sampler)
-        events.append(sampler is self._sampler)
+        events.append(sampler is published[-1])
         return rollouts
 
-    monkeypatch.setattr(trainer.Trainer, "_roll_out", slow)
+    monkeypatch.setattr(trainer.Trainer, "_publish_actor", noted)
+    monkeypatch.setattr(Collector, "_roll_out", slow)
     run(tmp_path, "out", *on_server, "steps=1", "rollout.ahead=true")
     assert events == [True, True]
 

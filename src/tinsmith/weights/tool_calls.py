@@ -8,6 +8,7 @@ import json
 import re
 import secrets
 import string
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -40,7 +41,7 @@ class ToolCall:
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
-class CallForm:
+class CallForm(ABC):
     """One way to write tool calls: a block of text that begins with one of the `openers`."""
 
     openers: tuple[str, ...]
@@ -51,9 +52,9 @@ class CallForm:
     block: re.Pattern[str]
     """With a `closer`, this matches a block through its end. It skips over values, which may hold the closer too."""
 
+    @abstractmethod
     def read(self, block: str, schemas: Schemas) -> list[ToolCall]:
         """The calls in a block, whose closer may be missing. Raises `ValueError` if it is malformed."""
-        raise NotImplementedError
 
 
 class TaggedJson(CallForm):
