@@ -129,7 +129,7 @@ def test_a_run_is_found_among_a_thousand_and_the_view_survives_a_reload(guarded,
     page.get_by_role("button", name="Next").click()
     expect(names(page).first).to_have_text(sweep_names(974)[0])
     page.get_by_label("Search runs").fill("GROUP2 sweep-01")
-    page.get_by_label("Base model").select_option(sweeps.OTHER_MODEL)
+    page.get_by_label("Base model", exact=True).select_option(sweeps.OTHER_MODEL)
     page.get_by_role("button", name="Loss per token").click()
     expect(names(page)).to_have_text(sweep_names(110, 130, 150, 170, 190))
     page.get_by_role("button", name="Columns").click()

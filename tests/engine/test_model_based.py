@@ -395,9 +395,9 @@ def quick_starts(shared_statements):
     pin = core.pin_base_model
     pinned = []
 
-    def pin_once(*arguments):
+    def pin_once(*arguments, **options):
         if not pinned:
-            pinned.append(pin(*arguments))
+            pinned.append(pin(*arguments, **options))
         return pinned[0]
 
     with pytest.MonkeyPatch.context() as patch:

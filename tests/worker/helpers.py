@@ -10,6 +10,7 @@ from tests.support.models import tiny_model
 from tests.support.worker import PATIENCE_SECONDS, Worker
 from tinsmith.protocol.commands import Sample
 from tinsmith.protocol.sampling import SampleJob
+from tinsmith.protocol.training import Examples
 from tinsmith.weights.parameters import ModelSpec
 
 SPEC = ModelSpec(rank=4)
@@ -26,6 +27,12 @@ def calls(worker, rank=0):
     """What the fake backend has been asked so far. The first entry is ["build", pid, ranks, heavy imports]."""
     lines = (worker.settings.scratch_dir / f"{rank}.jsonl").read_text().split("\n")
     return [json.loads(line) for line in lines[:-1]]
+
+
+def examples(tokens=1):
+    """The fake backend answers with their tokens."""
+    ids = np.arange(tokens, dtype=np.int32)
+    return Examples(np.int32([tokens]), ids, ids[:, None], "cross_entropy", {}, {})
 
 
 def sample(tokens, snapshot=None):

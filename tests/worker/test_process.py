@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.models import tiny_model
 from tests.support.worker import FailedError, Worker
-from tests.worker.helpers import SPEC, calls, eventually, fake_worker, sample
+from tests.worker.helpers import SPEC, calls, eventually, examples, fake_worker, sample
 from tinsmith.protocol.commands import Cancel, Create, Delete, LoadSnapshot, Publish, Run, Save, Step
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.checkpoint import map_part, read_manifest
@@ -41,7 +41,7 @@ def test_gauges_come_and_the_trainer_is_told_when_it_is_idle(worker, model):
 
 def test_large_arrays_cross_in_both_directions(worker, model):
     array = np.arange(3_000_000)
-    np.testing.assert_array_equal(worker.call(Run([Segment(model, array)], False))[0], array)
+    np.testing.assert_array_equal(worker.call(Run([Segment(model, examples(len(array)))], False))[0], array)
 
 
 def test_the_step_count_leaves_out_failed_steps_and_comes_with_the_moments(worker, model):

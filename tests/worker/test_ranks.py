@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tests.support.worker import PATIENCE_SECONDS, FailedError
-from tests.worker.helpers import ENV, SPEC, calls, ended, eventually, fake_worker, sample
+from tests.worker.helpers import ENV, SPEC, calls, ended, eventually, examples, fake_worker, sample
 from tinsmith.errors import UserError
 from tinsmith.launch import free_port
 from tinsmith.protocol.channel import frame
@@ -37,7 +37,7 @@ def exercise(worker, size):
     worker.call(Publish("published", "copy"))
     worker.call(LoadSnapshot("loaded", folder))
     job = worker.submit(sample(50, "loaded"))
-    worker.call(Run([Segment("model", None)], True))
+    worker.call(Run([Segment("model", examples())], True))
     worker.result(job)
     eventually(lambda: [call for call in calls(worker) if call[0] in ("run", "idle")][-1] == ["idle"])
     for rank in range(1, size):

@@ -26,6 +26,7 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
     try:
         hide_other_devices(settings)
         folder = fetch_base_model(settings)
+        arch = served_description(folder, settings)
         group = RankGroup(settings, link)
         group.start_together()
         backend = build_backend(settings, folder, group.ranks)
@@ -36,7 +37,6 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
     try:
         if group.ranks.size > 1:
             backend = relayed(backend, group.broadcast)
-        arch = served_description(folder, settings)
         remote = bool(settings.vllm)
         Loop(link, backend, settings.base_model, arch, remote, settings.base_identity).run()
     except PassTooLargeError as error:

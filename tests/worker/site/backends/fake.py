@@ -70,7 +70,7 @@ class Fake:
 
     def run(self, segments, backward):
         self.note("run", [segment.model_id for segment in segments])
-        return [segment.examples for segment in segments]
+        return [segment.examples.tokens for segment in segments]
 
     def step(self, model_id=None, adam=None, number=None):
         if model_id is None:
