@@ -83,7 +83,8 @@ def train(config: RunConfig, console: Console) -> None:
         if state is None:
             state = State(run_id=uuid.uuid4().hex, identity=identity, kl_coefficient=0.0)
         state = replace(state, identity=identity | revisions.commits | {CHECK_ROWS: config.data.check_rows})
-        kill_orphaned_server(config.output_dir / SERVER_FOLDER)
+        if not config.server.url:  # The server at a URL may well keep its state in this folder.
+            kill_orphaned_server(config.output_dir / SERVER_FOLDER)
         if state.step >= steps:
             length = "steps" if config.steps else "epochs"
             console.print(f"{config.output_dir} has already reached step {state.step}; raise {length} to go on.")
