@@ -13,6 +13,7 @@ from tests.contract.tools import (
     make_job,
 )
 from tinsmith.protocol.commands import Sample
+from tinsmith.worker.ranks.group import count_ranks
 
 
 class HybridParity(Contract):
@@ -32,6 +33,7 @@ class HybridParity(Contract):
             for job, result in zip(jobs, results, strict=True):
                 check_logprobs(reference, job, result)
             first, *others = sorted(result.cached_tokens for result in results)
-            assert first >= computed and min(others) >= len(text) - 20
+            if count_ranks(worker.settings) == worker.settings.config.sampler_tensor_parallel_size:
+                assert first >= computed and min(others) >= len(text) - 20  # Replicas would each have their own cache.
             text = np.concatenate([text, results[-1].completions[1].tokens, np.arange(turn, 25, dtype=np.int32)])
             computed = len(jobs[0].prompt) + 8
