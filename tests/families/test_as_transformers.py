@@ -16,7 +16,7 @@ def write(folder, **config):
     return transformers.AutoConfig.from_pretrained(folder)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"])
 def test_a_config_of_sizes_alone_is_completed_as_in_transformers(tmp_path, family):
     completed = write(tmp_path, model_type=family, eos_token_id=0, hidden_act="swish")
     bare = read_description(tmp_path)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tests.support.models import HYBRIDS, SIZES, VARIANTS, tiny_model
+from tests.support.models import HYBRIDS, MIXTURES, SIZES, VARIANTS, tiny_model
 from tinsmith.errors import UserError
 from tinsmith.families import all_families, read_description
 from tinsmith.families.blocks import AttentionConfig
@@ -41,7 +41,7 @@ def assert_rope_matches(config):
 
 
 def test_every_family_has_a_test_variant():
-    assert all_families().keys() == {family for family, _ in (VARIANTS | HYBRIDS).values()}
+    assert all_families().keys() == {family for family, _ in (VARIANTS | HYBRIDS | MIXTURES).values()}
 
 
 @given(

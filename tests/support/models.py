@@ -59,6 +59,28 @@ HYBRIDS = {
     ),
 }
 """The variants with delta nets. The first is laid out as published, with a vision tower. The second is untied."""
+EXPERTS = dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=24)
+SHARED_EXPERT = dict(DELTA_NETS, **EXPERTS, shared_expert_intermediate_size=40, rope_parameters=PARTIAL_ROPE)
+GPT_OSS = dict(
+    head_dim=16,
+    intermediate_size=32,
+    num_local_experts=8,
+    num_experts_per_tok=2,
+    sliding_window=8,
+    swiglu_limit=1.0,  # Low enough for both clamps to act.
+    rope_parameters=dict(rope_type="yarn", rope_theta=500.0, truncate=False, **YARN),
+)
+MIXTURES = {
+    "qwen3-moe": ("qwen3_moe", dict(EXPERTS, head_dim=32, norm_topk_prob=True)),
+    "qwen3-moe-mixed": ("qwen3_moe", dict(EXPERTS, mlp_only_layers=[1], tie_word_embeddings=True)),
+    "qwen3.5-moe": ("qwen3_5_moe", dict(SHARED_EXPERT, tie_word_embeddings=False)),
+    "qwen3.5-moe-text": (
+        "qwen3_5_moe_text",
+        dict(SHARED_EXPERT, layer_types=["linear_attention", "full_attention"] * 2),
+    ),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+}
+"""The variants with experts. The second has a dense layer, and does not normalise its experts' weights."""
 TOWER = dict(depth=2, hidden_size=32, intermediate_size=64, num_heads=2, num_position_embeddings=16)
 VISION_TOKENS = dict(vision_start_token_id=505, vision_end_token_id=506, image_token_id=507, video_token_id=508)
 CHAT_TEMPLATE = (
@@ -87,11 +109,11 @@ def _write(folder, variant, classifier, overrides):
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    family, settings = (VARIANTS | HYBRIDS)[variant]
+    family, settings = (VARIANTS | HYBRIDS | MIXTURES)[variant]
     settings = SIZES | settings | overrides
     vocab_size = settings["vocab_size"]
     kind = transformers.AutoModelForCausalLM
-    if family == "qwen3_5":
+    if family in ("qwen3_5", "qwen3_5_moe"):
         kind = transformers.AutoModelForImageTextToText
         tower = TOWER | dict(out_hidden_size=settings["hidden_size"], initializer_range=0.1)
         tied = settings["tie_word_embeddings"]
@@ -109,7 +131,7 @@ def _write(folder, variant, classifier, overrides):
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # As made, a memory is gone within a token or two, which would hide mistakes.
                 parameter.copy_(torch.linspace(-5, 0, len(parameter)))
-            if parameter.ndim == 1:  # Norms of ones and biases of zeros would hide mistakes.
+            if parameter.ndim == 1 or name.endswith("bias"):  # Norms of ones and biases of zeros would hide mistakes.
                 parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="300KB")
 

@@ -9,6 +9,7 @@ import peft
 import torch
 import transformers
 
+from tests.support.reference_experts import add_expert_lora, in_stacks
 from tests.support.reference_losses import total_loss
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -23,6 +24,12 @@ def _pretrained(folder, head):
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     kind = transformers.AutoModelForSequenceClassification
     config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    if config.model_type == "qwen3_5_moe_text":  # transformers has no classifier for it.
+        model = copy.deepcopy(_pretrained(folder, "logits"))
+        del model.lm_head
+        model.score = torch.nn.Linear(config.hidden_size, 1, bias=False)
+        torch.nn.init.zeros_(model.score.weight)
+        return model
     config.num_labels = 1
     model, loaded = kind.from_pretrained(folder, config=config, dtype=torch.float32, output_loading_info=True)
     assert set(loaded["missing_keys"]) <= {"score.weight"}
@@ -70,6 +77,12 @@ def add_lora(model, **config):
         return peft.get_peft_model(model, peft.LoraConfig(**config))
 
 
+def _targets(spec, modules):
+    unembed = ["lm_head"] * (spec.train_unembed and spec.head == "logits")
+    endings = (ATTENTION + DELTA_NET) * spec.train_attn + MLP * spec.train_mlp + unembed
+    return [name for name in modules if name.rpartition(".")[2] in endings]
+
+
 def sequence_logits(model, tokens):
     """[T, vocabulary]; for a classifier, the value at each token as [T, 1]."""
     tokens = torch.tensor(np.asarray(tokens)[None], dtype=torch.long)
@@ -88,19 +101,22 @@ class Reference:
 
     def __init__(self, folder, spec=None, weights=None):
         self.head = spec.head if spec else "logits"
-        self.model = trained = in_sections(load_model(folder, self.head))
-        if spec and spec.modules:
-            ranks = {name: rank for name, rank, _ in spec.modules}
-            alphas = {name: alpha for name, _, alpha in spec.modules}
-            trained = add_lora(self.model, target_modules=list(ranks), rank_pattern=ranks, alpha_pattern=alphas)
-        elif spec and spec.rank:
-            unembed = ["lm_head"] * (spec.train_unembed and self.head == "logits")
-            has_delta_nets = any(isinstance(module, Joined) for module in self.model.modules())
-            targets = (ATTENTION + DELTA_NET * has_delta_nets) * spec.train_attn + MLP * spec.train_mlp + unembed
-            trained = add_lora(self.model, r=spec.rank, lora_alpha=spec.alpha, target_modules=targets)
-        self.parameters = {
-            name.replace(".default", ""): tensor for name, tensor in trained.named_parameters() if tensor.requires_grad
-        }
+        self.model = in_sections(load_model(folder, self.head))
+        names = {name for name, module in self.model.named_modules() if isinstance(module, torch.nn.Linear)}
+        stacks = in_stacks(self.model)
+        if spec and spec.rank:
+            modules = spec.modules or [(name, spec.rank, spec.alpha) for name in _targets(spec, [*names, *stacks])]
+            ranks = {name: rank for name, rank, _ in modules if name not in stacks}
+            alphas = {name: alpha for name, _, alpha in modules if name not in stacks}
+            self.model.requires_grad_(False)
+            if ranks:
+                add_lora(self.model, target_modules=list(ranks), rank_pattern=ranks, alpha_pattern=alphas)
+            for name, rank, alpha in modules:
+                if name in stacks:
+                    add_expert_lora(stacks[name], rank, alpha)
+        prefix = "base_model.model." if spec and spec.rank else ""
+        trained = {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
+        self.parameters = {prefix + name.replace(".default", ""): tensor for name, tensor in trained.items()}
         if self.head == "value":
             self.parameters["score.weight"] = self.model.score.weight.requires_grad_()
         for name, tensor in (weights or {}).items():

@@ -88,6 +88,8 @@ class AttentionConfig:
     """Whether `q_proj` gives each head a gate after its query. The gate's sigmoid multiplies the head's output."""
     rotated_dim: int | None = None
     """How many of a head's first channels RoPE turns, if not all."""
+    sinks: bool = False
+    """Whether each head's softmax has one more, learned logit, whose value is zero."""
 
     @property
     def rotary_dim(self) -> int:
@@ -117,7 +119,9 @@ class AttentionConfig:
 
     @property
     def head_weights(self) -> tuple[HeadWeight, ...]:
-        return ()
+        if not self.sinks:
+            return ()
+        return (HeadWeight("sinks", "self_attn.sinks", (self.num_heads,), self.num_heads),)
 
     @property
     def activation_width(self) -> int:
@@ -147,6 +151,8 @@ class AttentionConfig:
             settings["gated_attention"] = True
         if self.rotated_dim is not None:
             settings["rotated_dim"] = self.rotated_dim
+        if self.sinks:
+            settings["attention_sinks"] = True
         return settings
 
 

@@ -23,6 +23,7 @@ def dense_layers(
     qkv_bias: bool = False,
     output_bias: bool = False,
     mlp_bias: bool = False,
+    sinks: bool = False,
 ) -> list[LayerConfig]:
     """Layers that are alike but for their `windows`. By default, heads share the hidden size evenly."""
     hidden_size = config["hidden_size"]
@@ -43,6 +44,7 @@ def dense_layers(
             qk_norm=qk_norm,
             qkv_bias=qkv_bias,
             output_bias=output_bias,
+            sinks=sinks,
         )
         layers.append(LayerConfig(attention, mlp))
     return layers

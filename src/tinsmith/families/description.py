@@ -8,6 +8,7 @@ from typing import Any
 from tinsmith.errors import UserError
 from tinsmith.families.blocks import AttentionConfig
 from tinsmith.families.delta_net import DeltaNetConfig
+from tinsmith.families.experts import ExpertsConfig
 from tinsmith.families.layer import LayerConfig
 from tinsmith.families.tensors import EMBEDDING, FINAL_NORM, OUTPUTS, UNEMBEDDING, VALUE_HEAD, Split, TensorSpec
 from tinsmith.families.vision import NoVision, VisionConfig
@@ -52,6 +53,11 @@ class ModelDescription:
         """The mixers that keep a recurrent state, in order."""
         return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetConfig))
 
+    @cached_property
+    def mixtures(self) -> tuple[ExpertsConfig, ...]:
+        """The MLPs that are mixtures of experts, in order."""
+        return tuple(layer.mlp for layer in self.layers if isinstance(layer.mlp, ExpertsConfig))
+
     def mixer_index(self, layer: int) -> int:
         """The place of a layer's mixer in `attentions` or in `delta_nets`, and so in its cache."""
         kind = type(self.layers[layer].mixer)
@@ -88,10 +94,20 @@ class ModelDescription:
         """The same model with other layers, such as those of one pipeline stage."""
         return replace(self, layers=tuple(layers))
 
-    def narrowed(self, size: int) -> "ModelDescription":
+    def narrowed(self, size: int, expert_parallel_size: int = 1) -> "ModelDescription":
         """What each of `size` tensor-parallel ranks computes, as a model of its own. The vocabulary is rounded up."""
-        layers = tuple(layer.narrowed(size) for layer in self.layers)
+        layers = tuple(layer.narrowed(size, expert_parallel_size) for layer in self.layers)
         return replace(self, vocab_size=-(-self.vocab_size // size), layers=layers)
+
+    def require_expert_parallel(self, size: int) -> None:
+        """Refuse an `expert_parallel_size` that does not divide the experts."""
+        if size > 1 and not self.mixtures:
+            raise UserError(f"expert_parallel_size is {size}, but a {self.family} model has no experts.")
+        for mixture in self.mixtures:
+            if mixture.num_experts % size:
+                raise UserError(
+                    f"expert_parallel_size is {size}, which must divide the model's {mixture.num_experts} experts."
+                )
 
     def require_blocks(self, implemented: Collection[type], backend: str) -> None:
         """Refuse a model with a kind of block that a backend does not have."""

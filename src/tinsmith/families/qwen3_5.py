@@ -20,9 +20,13 @@ PATCH_SETTINGS = {"patch_size": "patch_size", "merge_size": "spatial_merge_size"
 
 
 def read_layers(config: Config) -> list[LayerConfig]:
-    mixers: dict[str, MixerConfig] = {FULL: _read_attention(config), LINEAR: _read_delta_net(config)}
     mlp = MlpConfig(config["hidden_size"], config["intermediate_size"])
-    return [LayerConfig(mixers[kind], mlp) for kind in _read_layer_types(config)]
+    return [LayerConfig(mixer, mlp) for mixer in read_mixers(config)]
+
+
+def read_mixers(config: Config) -> list[MixerConfig]:
+    mixers: dict[str, MixerConfig] = {FULL: _read_attention(config), LINEAR: _read_delta_net(config)}
+    return [mixers[kind] for kind in _read_layer_types(config)]
 
 
 def read_vision(folder: Path) -> VisionConfig:

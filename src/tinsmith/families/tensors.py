@@ -35,7 +35,8 @@ class Linear:
     """Its name within a layer, such as "self_attn.q_proj"."""
     outputs: int
     inputs: int
-    split: Split
+    split: Split | None
+    """`None` if every tensor-parallel rank holds all of it, as for a router."""
     section_of: str | None = None
     """As in `TensorSpec`, but within the layer."""
 
@@ -49,11 +50,14 @@ class FusedLinear:
     bias: bool
     adapted: bool = True
     """Whether its modules can carry adapters."""
+    experts: int = 0
+    """If not 0, its one module has this many weights and biases, which are stacked along a new first axis."""
 
     @property
-    def split_axis(self) -> int:
-        """`OUTPUTS` for a column-parallel product, `INPUTS` for a row-parallel one."""
-        return self.linears[0].split.axis
+    def split_axis(self) -> int | None:
+        """`OUTPUTS` for a column-parallel product, `INPUTS` for a row-parallel one, and `None` for a whole one."""
+        split = self.linears[0].split
+        return None if split is None else split.axis
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,8 @@ class TensorSpec:
 
     Sections are stacked in the table's order. Each is split by its own heads, and carries its own adapter.
     """
+    by_expert: bool = False
+    """Whether its first axis counts experts, which expert parallelism divides. `split` counts that axis too."""
 
     @property
     def module(self) -> str:
@@ -116,24 +122,38 @@ def lora_names(module: str) -> tuple[str, str]:
     return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
 
 
+def for_each_expert(tensor: TensorSpec, experts: int) -> TensorSpec:
+    """A stack of such tensors."""
+    split = tensor.split and replace(tensor.split, axis=tensor.split.axis + 1)
+    return replace(tensor, shape=(experts, *tensor.shape), split=split, partial_gradient=True, by_expert=True)
+
+
 def lora_tensors(weight: TensorSpec, rank: int) -> tuple[TensorSpec, TensorSpec]:
     """The A and B of an adapter on a weight.
 
     The matrix that shares the weight's split side is split with it, and the other is copied to every rank.
+    On experts, each expert has its own of the first, and all share the second, which touches the model's width.
     """
-    outputs, inputs = weight.shape
+    outputs, inputs = weight.shape[-2:]
+    split = weight.split
+    if split is not None and weight.by_expert:
+        split = replace(split, axis=split.axis - 1)
 
     def matrix(name: str, kind: str, shape: Shape, shared_axis: int) -> TensorSpec:
-        is_split = weight.split is not None and weight.split.axis == shared_axis
-        return replace(
+        is_split = split is not None and split.axis == shared_axis
+        single = replace(
             weight,
             name=name,
             shape=shape,
             local_name=f"{weight.local_name.removesuffix('.weight')}.{kind}.weight",
-            split=weight.split if is_split else None,
+            split=split if is_split else None,
             partial_gradient=True,
             section_of=None,
+            by_expert=False,
         )
+        if weight.by_expert and is_split:
+            return for_each_expert(single, weight.shape[0])
+        return single
 
     a_name, b_name = lora_names(weight.module)
     return matrix(a_name, "lora_A", (rank, inputs), INPUTS), matrix(b_name, "lora_B", (outputs, rank), OUTPUTS)

@@ -112,9 +112,10 @@ def at_one_scale(spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> Iterato
 
 def with_rank(name: str, matrix: np.ndarray, rank: int) -> np.ndarray:
     """An A or a B, padded with zeros up to a rank."""
-    if name.endswith(".lora_A.weight"):
-        return np.pad(matrix, [(0, rank - matrix.shape[0]), (0, 0)])
-    return np.pad(matrix, [(0, 0), (0, rank - matrix.shape[1])])
+    axis = -2 if name.endswith(".lora_A.weight") else -1
+    margins = [(0, 0)] * matrix.ndim
+    margins[axis] = (0, rank - matrix.shape[axis])
+    return np.pad(matrix, margins)
 
 
 def trainable_tensors(arch: ModelDescription, spec: ModelSpec) -> dict[str, TensorSpec]:
@@ -165,5 +166,5 @@ def random_weights(arch: ModelDescription, spec: ModelSpec) -> Iterator[tuple[st
         return
     for a, _ in lora_matrices(arch, spec):
         generator = np.random.default_rng([spec.seed % 2**64, zlib.crc32(a.name.encode())])
-        bound = np.float32(a.shape[1] ** -0.5)
+        bound = np.float32(a.shape[-1] ** -0.5)
         yield a.name, (generator.random(a.shape, np.float32) * 2 - 1) * bound

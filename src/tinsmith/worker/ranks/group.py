@@ -32,7 +32,7 @@ def count_ranks(settings: WorkerSettings) -> int:
     config = settings.config
     if settings.backend in ONE_PROCESS_PER_HOST:
         return config.num_processes or 1
-    replicas = config.data_parallel_size * config.fully_sharded_data_parallel_size
+    replicas = config.data_parallel_size * config.fully_sharded_data_parallel_size * config.expert_parallel_size
     size = replicas * config.tensor_parallel_size * config.pipeline_parallel_size * config.context_parallel_size
     if config.num_processes not in (None, size):
         raise UserError(f"num_processes is {config.num_processes}, but the parallel sizes multiply to {size}.")
