@@ -13,6 +13,7 @@ from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.families.config import read_json
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape, TensorSpec
+from tinsmith.weights.experts import StoredTensor, stack_experts, stored_expert_names
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
 from tinsmith.weights.random_model import is_random, random_model, random_tensors, tiny_random_model
 
@@ -131,8 +132,8 @@ def _reading_safetensors(path: Path) -> Iterator[tuple[dict[str, Any], np.ndarra
         raise UserError(f"{path} is not a readable safetensors file: {error}") from None
 
 
-def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, np.ndarray]:
-    """The named tensors of a Hugging Face folder, sharded or not, as memory maps in their stored type."""
+def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, Any]:
+    """The named tensors of a Hugging Face folder, sharded or not, each as a `StoredTensor` in its stored type."""
     if is_converted(folder):
         return ConvertedWeights(folder, shapes)
     if is_random(folder):
@@ -144,21 +145,23 @@ def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, np.nd
     return {name: stored[name] for name in shapes}
 
 
-def map_stored_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+def map_stored_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, StoredTensor]:
     """All the tensors of a Hugging Face folder, which must include `shapes`. Only the files' headers are read.
 
-    They go by the names of the tensor table, and so a tensor that it has in sections is there in those too.
+    They go by the names of the tensor table, and so the table's sections and stacks of experts are there too.
     """
-    sections = read_description(folder).sections
-    wanted = {*shapes, *sections, UNEMBEDDING}
-    stored: dict[str, np.ndarray] = {}
+    arch = read_description(folder)
+    wanted = {*shapes, *arch.sections, *stored_expert_names(arch), UNEMBEDDING}
+    wanted |= {nested_name(name) for name in wanted}
+    in_files: dict[str, np.ndarray] = {}
     for file in _weight_files(folder):
-        require_known_dtypes(file, wanted | {nested_name(name) for name in wanted})
-        stored |= {table_name(name): tensor for name, tensor in map_safetensors(file).items()}
-    for name, parts in sections.items():
+        require_known_dtypes(file, wanted)
+        in_files |= {table_name(name): tensor for name, tensor in map_safetensors(file).items()}
+    stored = in_files | stack_experts(arch, in_files, str(folder))
+    for name, parts in arch.sections.items():
         if name not in stored:
             raise UserError(f"The weights in {folder} lack the tensor {name}.")
-        stored |= _cut_into_sections(folder, name, stored[name], parts)
+        stored |= _cut_into_sections(folder, name, in_files[name], parts)
     for name, shape in shapes.items():
         if name not in stored:
             raise UserError(f"The weights in {folder} lack the tensor {name}.")
@@ -223,7 +226,7 @@ def _why_no_weights(folder: Path) -> str:
     return f"{folder} has no model.safetensors. If the model comes as .bin files, {conversion}."
 
 
-def _require_tied(folder: Path, embedding: np.ndarray, unembedding: np.ndarray) -> None:
+def _require_tied(folder: Path, embedding: StoredTensor, unembedding: StoredTensor) -> None:
     """transformers unties two that differ, so passing over the second would compute another model than it does."""
     blocks = (slice(start, start + COMPARED_ROWS) for start in range(0, len(embedding), COMPARED_ROWS))
     if not all(np.array_equal(embedding[rows], unembedding[rows]) for rows in blocks):

@@ -14,6 +14,7 @@ from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.families.tensors import Shape
 from tinsmith.weights.base_model import is_folder, map_stored_weights
+from tinsmith.weights.experts import read_flat
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
 from tinsmith.weights.parameters import stored_shapes
 from tinsmith.weights.random_model import MARKER, is_random
@@ -120,7 +121,7 @@ def _sampled_values(folder: Path, shapes: Mapping[str, Shape]) -> Iterator[np.nd
         converted = ConvertedWeights(folder, shapes)
         return (converted.read_flat(name, run) for name, run in runs)
     stored = map_stored_weights(folder, shapes)
-    return (stored[name].reshape(-1)[run] for name, run in runs)
+    return (read_flat(stored[name], run) for name, run in runs)
 
 
 def _runs(size: int) -> list[slice]:

@@ -30,7 +30,7 @@ def published_tensors(base: Path, arch: ModelDescription, tensors: Tensors) -> T
         yield nested_name(name), tensor
     for name, tensor in map_stored_weights(base, {}).items():
         if name.startswith(BESIDE_DECODER):
-            yield name, tensor
+            yield name, np.asarray(tensor)
 
 
 def published_config(base: Path, arch: ModelDescription, head: str, dtype: str, tied: bool) -> Config:

@@ -36,6 +36,13 @@ TINY = {
     "eos_token_id": 0,
     "architectures": None,
 }
+TINY_EXPERTS = {
+    "num_experts": 32,
+    "num_local_experts": 32,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+"""The most that a narrow mixture of experts keeps of each of these settings."""
 
 
 def is_random(folder: Path) -> bool:
@@ -56,6 +63,7 @@ def tiny_random_model(source: Path, layers: int) -> Path:
     """The folder of a narrow one, without a tokenizer. It keeps the heads, which decide its kernels and layouts."""
     config = decoder_config(read_json(source / "config.json"))
     config |= TINY | {"num_hidden_layers": layers, "head_dim": read_description(source).attentions[0].head_dim}
+    config |= {key: min(config[key], most) for key, most in TINY_EXPERTS.items() if config.get(key)}
     if config.get("layer_types"):
         config["layer_types"] = config["layer_types"][:layers]
     folder = _new_folder(source, f"tiny-{layers}")
@@ -78,18 +86,25 @@ def random_tensors(folder: Path) -> dict[str, np.ndarray]:
     """Every tensor of the table. A matrix is a view whose rows overlap, so the largest model takes a few megabytes."""
     arch = read_description(folder)
     deviation = decoder_config(read_json(folder / "config.json")).get("initializer_range", DEVIATION)
-    longest = max(ROW_STEP * tensor.shape[0] + tensor.shape[-1] for tensor in arch.tensors.values())
+    longest = max(_steps(tensor)[0] * tensor.shape[0] + tensor.shape[-1] for tensor in arch.tensors.values())
     numbers = np.random.default_rng(0).standard_normal(START_RANGE + longest, np.float32)
     stream = (numbers * deviation).astype(ml_dtypes.bfloat16)
     tensors = {}
     for name, tensor in arch.tensors.items():
-        if len(tensor.shape) == 1:
+        if len(tensor.shape) == 1 and not name.endswith(".sinks"):
             tensors[name] = np.full(tensor.shape, _neutral_value(arch, tensor), stream.dtype)
         else:
             start = zlib.crc32(name.encode()) % START_RANGE
-            steps = [ROW_STEP] + [1] * (len(tensor.shape) - 1)
-            tensors[name] = as_strided(stream[start:], tensor.shape, [step * stream.itemsize for step in steps])
+            strides = [step * stream.itemsize for step in _steps(tensor)]
+            tensors[name] = as_strided(stream[start:], tensor.shape, strides)
     return tensors
+
+
+def _steps(tensor: TensorSpec) -> list[int]:
+    """How far the stream advances along each axis. An expert's rows go on where those of the one before end."""
+    if tensor.by_expert and len(tensor.shape) == 3:
+        return [ROW_STEP * tensor.shape[1], ROW_STEP, 1]
+    return [ROW_STEP] + [1] * (len(tensor.shape) - 1)
 
 
 def _neutral_value(arch: ModelDescription, vector: TensorSpec) -> float:
