@@ -20,6 +20,7 @@ class Case:
     """Sequence i has `starts[i]` tokens in the cache, and `counts[i]` new ones.
 
     With a window, the cache lacks the tokens that no new one sees, and the layer before has no window.
+    The shape with three heads has sinks.
     """
 
     def __init__(self, starts, counts, shape, window, device):
@@ -35,6 +36,7 @@ class Case:
         self.cache = KVCache(arch, 1 + len(pages), PAGE, device, dtype)
         self.cache.allocate().fill_(torch.nan)
 
+        self.sinks = torch.tensor([-1.0, 4.0, 1.5], device=device, dtype=dtype) if heads == 3 else None
         generator, new, expected = torch.Generator().manual_seed(0), [], []
         for sequence, (start, length) in enumerate(zip(starts, lengths, strict=True)):
             states = torch.randn(length, heads + 2 * kv_heads, dim, generator=generator).to(device, dtype)
@@ -47,6 +49,10 @@ class Case:
                 visible = visible.triu(1 - window)
             heads_first = (x.transpose(0, 1).float() for x in (q, k, v))
             whole = torch.nn.functional.scaled_dot_product_attention(*heads_first, attn_mask=visible, enable_gqa=True)
+            if self.sinks is not None:
+                scores = torch.einsum("qhd,kd->hqk", q.float(), k[:, 0].float()) / dim**0.5
+                lse = scores.masked_fill(~visible, -torch.inf).logsumexp(dim=2)
+                whole = whole * (lse - self.sinks[:, None]).sigmoid()[:, :, None]
             new.append(states[start:])
             expected.append(whole.transpose(0, 1)[start:])
         self.new, self.expected = torch.cat(new).split([heads, kv_heads, kv_heads], dim=1), torch.cat(expected)
@@ -54,7 +60,7 @@ class Case:
     def check(self, attend):
         memory = self.cache.allocate()
         before = memory.clone()
-        torch.testing.assert_close(attend(LAYER, *self.new).float(), self.expected, **self.tolerance)
+        torch.testing.assert_close(attend(LAYER, *self.new, self.sinks).float(), self.expected, **self.tolerance)
         slots = upload(self.spans.new_slots(PAGE), memory.device)
         before[LAYER].flatten(2, 3)[:, :, slots] = torch.stack(self.new[1:]).transpose(1, 2)
         torch.testing.assert_close(memory, before, equal_nan=True, atol=0, rtol=0)

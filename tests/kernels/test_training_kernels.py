@@ -83,7 +83,7 @@ def test_reference_attention_treats_each_sequence_by_itself():
         torch.testing.assert_close(got, wanted.transpose(0, 1))
 
 
-def naive_attention(q, k, v, lengths, window):
+def naive_attention(q, k, v, lengths, window, sinks=None):
     """Attention as its definition reads, with one mask over all tokens."""
     sequence = torch.tensor(np.repeat(np.arange(len(lengths)), lengths), device=q.device)
     row = torch.arange(len(q), device=q.device)
@@ -91,7 +91,25 @@ def naive_attention(q, k, v, lengths, window):
     visible = (sequence[:, None] == sequence[None, :]) & (distance >= 0) & (distance < window)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[2] ** 0.5
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(dim=2), v)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    weights = scores.softmax(dim=2)
+    if sinks is not None:
+        weights = weights * (scores.logsumexp(dim=2) - sinks[:, None]).sigmoid()[:, :, None]
+    return torch.einsum("hqk,khd->qhd", weights, v)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_attention_sinks(check, device, window):
+    lengths = np.array([1, 70, 7])
+    qkv, split = heads_for(lengths, 4, 2, 16)
+
+    def function(x, sinks):
+        output = packed_attention(*x.split(split, dim=1), Packing(lengths, device), window, sinks)
+        if x.dtype == torch.float64:
+            torch.testing.assert_close(output, naive_attention(*x.split(split, dim=1), lengths, window or 70, sinks))
+        return output
+
+    check(function, qkv, torch.tensor([-1.0, 0.5, 3.0, 1.0]))
 
 
 # The kernels step by 32 or 64 tokens, and the table's blocks hold 128. At 34 and 66, one token needs a further step.

@@ -1,5 +1,7 @@
 """Causal attention over sequences packed end to end, with grouped key and value heads."""
 
+from typing import Protocol
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,9 +9,27 @@ import torch.nn.functional as F
 from tinsmith.kernels import refill, upload, uses_triton
 from tinsmith.kernels.attention_blocks import BLOCK, block_table
 from tinsmith.kernels.grouping import group_by_length
+from tinsmith.kernels.sinks import masked_attention
 
 HEAD_DIMS = (16, 32, 64, 128, 256)
 """The head sizes that the Triton kernels take."""
+
+
+class Attend(Protocol):
+    """Attention as a decoder calls it: the trainer's within a packed batch, or the sampler's over its KV cache.
+
+    Either applies the block's window. The result is shaped like `q`.
+    """
+
+    def __call__(
+        self,
+        index: int,  # the block's, in `arch.attentions`
+        q: torch.Tensor,  # [tokens, heads, head_dim]
+        k: torch.Tensor,  # [tokens, kv_heads, head_dim]
+        v: torch.Tensor,  # [tokens, kv_heads, head_dim], perhaps strided
+        sinks: torch.Tensor | None = None,  # [heads]
+        /,
+    ) -> torch.Tensor: ...
 
 
 class Packing:
@@ -40,6 +60,7 @@ def packed_attention(
     v: torch.Tensor,  # [tokens, kv_heads, head_dim]
     packing: Packing,
     window: int | None = None,
+    sinks: torch.Tensor | None = None,  # [heads]
 ) -> torch.Tensor:
     """Causal attention within each sequence, shaped like `q`.
 
@@ -48,16 +69,18 @@ def packed_attention(
     if uses_triton(q.device):
         from tinsmith.kernels.attention_triton import Attention
 
-        return Attention.apply(q, k, v, packing.blocks, window)
+        return Attention.apply(q, k, v, packing.blocks, window, sinks)
     outputs = []
     for rows in packing.groups:
         queries = _padded_batch(q, rows)
         keys = _padded_batch(k, rows)
         values = _padded_batch(v, rows)
-        if window is None or window >= rows.shape[1]:
+        length = rows.shape[1]
+        reach = window or length
+        if reach >= length and sinks is None:
             output = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
         else:
-            output = _windowed_attention(queries, keys, values, window)
+            output = _windowed_attention(queries, keys, values, reach, sinks)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, packing.order)
 
@@ -67,7 +90,9 @@ def _padded_batch(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
 
 
-def _windowed_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, window: int) -> torch.Tensor:
+def _windowed_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, window: int, sinks: torch.Tensor | None
+) -> torch.Tensor:
     """Attend one block of queries at a time, so that no mask is quadratic in the length.
 
     The tensors are [sequences, heads, length, head_dim].
@@ -79,8 +104,5 @@ def _windowed_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, windo
         keys = slice(max(first - window + 1, 0), first + BLOCK)
         distance = positions[queries, None] - positions[None, keys]
         visible = (distance >= 0) & (distance < window)
-        output = F.scaled_dot_product_attention(
-            q[:, :, queries], k[:, :, keys], v[:, :, keys], attn_mask=visible, enable_gqa=True
-        )
-        outputs.append(output)
+        outputs.append(masked_attention(q[:, :, queries], k[:, :, keys], v[:, :, keys], visible, sinks))
     return torch.cat(outputs, dim=2)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from tinsmith.kernels import attention_blocks
+from tinsmith.kernels.sinks import add_sinks, sink_gradients
 
 BLOCK = tl.constexpr(attention_blocks.BLOCK)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -31,7 +32,13 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, blocks: torch.Tensor, window: int | None = None
+        ctx: Any,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        blocks: torch.Tensor,
+        window: int | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         q = q.contiguous()
         k = k.contiguous()
@@ -42,14 +49,16 @@ class Attention(torch.autograd.Function):
         # A width of 16n keeps Triton from compiling a variant for odd token counts.
         lse = q.new_empty(heads, -(-tokens // 16) * 16, dtype=torch.float32)
         _launch(_forward, FORWARD, heads, window, blocks, q, k, v, lse, output)
-        ctx.save_for_backward(blocks, q, k, v, lse, output)
+        if sinks is not None:
+            add_sinks(output, lse[:, :tokens], sinks)
+        ctx.save_for_backward(blocks, q, k, v, lse, output, sinks)
         ctx.window = window
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        blocks, q, k, v, lse, output = ctx.saved_tensors
-        heads = q.shape[1]
+        blocks, q, k, v, lse, output, sinks = ctx.saved_tensors
+        tokens, heads, _ = q.shape
         kv_heads = k.shape[1]
         grad = grad.contiguous()
         deltas = torch.empty_like(lse)
@@ -58,7 +67,10 @@ class Attention(torch.autograd.Function):
         grad_v = torch.empty_like(k)
         _launch(_query_backward, QUERY_BACKWARD, heads, ctx.window, blocks, q, k, v, lse, output, grad, deltas, grad_q)
         _launch(_key_backward, KEY_BACKWARD, kv_heads, ctx.window, blocks, q, k, v, lse, grad, deltas, grad_k, grad_v)
-        return grad_q, grad_k, grad_v, None, None
+        grad_sinks = None
+        if sinks is not None and sinks.requires_grad:
+            grad_sinks = sink_gradients(lse[:, :tokens], deltas[:, :tokens], sinks)
+        return grad_q, grad_k, grad_v, None, None, grad_sinks
 
 
 def _launch(

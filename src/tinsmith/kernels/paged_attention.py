@@ -4,7 +4,6 @@ Nothing past a sequence's last token, or before the window of its first new one,
 been used by another sequence, and may hold NaN, which no weight of zero would cancel.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +12,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from tinsmith.kernels import uses_triton
+from tinsmith.kernels.attention import Attend
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
+from tinsmith.kernels.sinks import masked_attention
 
 GATHER_BYTES = 2**21
 """How many bytes of keys are gathered at a time. They should still be in the CPU's cache when attention reads them."""
 
 
-def prefill_attention(cache: KVCache, spans: Spans) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
+def prefill_attention(cache: KVCache, spans: Spans) -> Attend:
     """The decoder's `Attend` for one batch, on the cache's device."""
     if uses_triton(cache.device):
         from tinsmith.kernels.paged_attention_triton import PrefillAttention
@@ -51,7 +52,9 @@ class ReferenceAttention:
         self._slots = torch.from_numpy(spans.new_slots(cache.page_size))
         self._gathers = {window: self._plan(window) for window in set(cache.windows)}
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         kv_heads = self._cache.kv_heads
         head_dim = self._cache.head_dim
         self._cache.store(layer, self._slots, keys, values)
@@ -61,13 +64,12 @@ class ReferenceAttention:
             sequences, _, count, length = mask.shape
             k, v = memory.index_select(0, cells).view(2, sequences, kv_heads, length, head_dim)
             q = queries.index_select(0, rows)
-            if count == 1:  # The heads that share keys can then pose as the rows of one product.
+            if count == 1 and sinks is None:  # The heads that share keys can then pose as the rows of one product.
                 q = q.view(sequences, kv_heads, -1, head_dim)
                 attended = functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
             else:
                 q = q.view(sequences, count, -1, head_dim).transpose(1, 2)
-                attended = functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
-                attended = attended.transpose(1, 2)
+                attended = masked_attention(q, k, v, mask, sinks).transpose(1, 2)
             output.index_copy_(0, rows, attended.reshape(len(rows), -1, head_dim))
         return output
 

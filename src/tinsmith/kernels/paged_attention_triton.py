@@ -11,6 +11,7 @@ from torch import Tensor
 from tinsmith.kernels import upload
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 
+LOG2_E = tl.constexpr(math.log2(math.e))
 DECODE = {"KEYS": 32, "num_warps": 1, "num_stages": 5}
 DECODE_PROGRAMS = 512
 """A small batch splits each context until about this many programs run."""
@@ -40,7 +41,9 @@ class PrefillAttention:
         self._tiles = upload(np.array(tiles, np.int32), cache.device)
         self._pages = upload(spans.pages, cache.device)
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         cache = self._cache
         heads = queries.shape[1]
         cache.store(layer, self._slots, keys, values)
@@ -54,6 +57,7 @@ class PrefillAttention:
             cache.address,
             cache.pages,
             layer,
+            sinks,
             WINDOW=cache.windows[layer],
             **_geometry(cache, heads),
             **(WIDE_PREFILL if cache.head_dim > WIDEST_TUNED else PREFILL),
@@ -73,7 +77,9 @@ class DecodeAttention:
         self._pages = pages
         self._page_starts = page_starts
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         cache = self._cache
         rows, heads, head_dim = queries.shape
         geometry = _geometry(cache, heads)
@@ -99,6 +105,7 @@ class DecodeAttention:
             cache.address,
             cache.pages,
             layer,
+            sinks,
             WINDOW=cache.windows[layer],
             ROWS=max(16, triton.next_power_of_2(geometry["GROUP"])),
             **geometry,
@@ -194,6 +201,7 @@ def _prefill(
     address: tl.tensor,  # [1]: where the cache's memory is
     cache_pages: tl.tensor,
     layer: tl.tensor,
+    sinks: tl.tensor,  # [heads], or None
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -226,10 +234,16 @@ def _prefill(
         tl.static_assert(ROWS <= KEYS)
         positions = tl.minimum(positions, end - 1)
 
+    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        peak = total + tl.load(sinks + head).to(tl.float32) * LOG2_E
+        total += 1.0
+
     _, total, weighted = _attend(
         query,
-        tl.full([ROWS], float("-inf"), tl.float32),
-        tl.zeros([ROWS], tl.float32),
+        peak,
+        total,
         tl.zeros([ROWS, WIDTH], tl.float32),
         key_memory,
         value_memory,
@@ -266,6 +280,7 @@ def _decode(
     address: tl.tensor,  # [1]: where the cache's memory is
     cache_pages: tl.tensor,
     layer: tl.tensor,
+    sinks: tl.tensor,  # [heads], or None
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -276,7 +291,7 @@ def _decode(
     KEYS: tl.constexpr,  # keys loaded at a time
     WINDOW: tl.constexpr,  # or None
 ) -> None:
-    """The query heads of one KV head, over one split of one row's keys. Split 0 also takes the new token."""
+    """The query heads of one KV head, over one split of one row's keys. Split 0 takes the new token and sink."""
     row = tl.program_id(0)
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
@@ -325,6 +340,15 @@ def _decode(
     )
     tl.store(key_memory + new_cells, key, mask=inside & (split == 0))
     tl.store(value_memory + new_cells, value, mask=inside & (split == 0))
+
+    if sinks is not None:
+        sink = tl.load(sinks + heads, mask=members < GROUP, other=0.0).to(tl.float32) * LOG2_E
+        sink = tl.where(split == 0, sink, float("-inf"))
+        new_peak = tl.maximum(peak, sink)
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.exp2(sink - new_peak)
+        weighted *= decay[:, None]
+        peak = new_peak
 
     total = tl.maximum(total, 1e-30)  # A split may be empty.
     part = (row * KV_HEADS * GROUP + heads) * splits + split

@@ -10,6 +10,7 @@ from torch import nn
 from tinsmith.families.blocks import AttentionConfig, BlockConfig, MlpConfig
 from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.description import ModelDescription
+from tinsmith.kernels.attention import Attend
 from tinsmith.kernels.delta_net_common import DeltaInputs
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.pointwise import delta_rates, gated_norm, sigmoid_gate, split_rotate, split_rotate_gated, swiglu
@@ -17,12 +18,6 @@ from tinsmith.kernels.routing import Routing, Site
 from tinsmith.models.adapter import sites_of
 from tinsmith.models.rotary import Rotations, rotary_key
 
-Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-"""(index, queries [T, heads, dim], keys and values [T, kv_heads, dim]) -> [T, heads, dim]. Values may be strided.
-
-The index is the block's in `arch.attentions`. The trainer's attends within a packed batch, and the sampler's over its
-KV cache. Either applies the block's window.
-"""
 Recur = Callable[[int, DeltaInputs], torch.Tensor]
 """(index in `arch.delta_nets`, inputs) -> [T, value heads, value_dim]: a delta net's convolution and recurrence.
 
@@ -84,6 +79,7 @@ class Attention(Block):
     output: Projection
     q_norm: nn.Parameter
     k_norm: nn.Parameter
+    sinks: nn.Parameter
 
     def __init__(self, arch: ModelDescription, index: int) -> None:
         super().__init__(arch.layers[index].mixer, sites_of(arch).layers[index])
@@ -96,14 +92,15 @@ class Attention(Block):
         config = self.config
         qkv = self.qkv(x, batch.routing)
         rotation = batch.rotations[rotary_key(config)]
+        sinks = (self.sinks,) if config.sinks else ()
         if config.gated:
             both = self.q_norm, self.k_norm
             q, k, v, gate = split_rotate_gated(qkv, config.num_kv_heads, rotation, both, self.eps, self.norm_offset)
-            attended = sigmoid_gate(batch.attend(self.index, q, k, v), gate)
+            attended = sigmoid_gate(batch.attend(self.index, q, k, v, *sinks), gate)
         else:
             norms = (self.q_norm, self.k_norm) if config.qk_norm else ()
             q, k, v = split_rotate(qkv, config.num_kv_heads, rotation, norms, self.eps)
-            attended = batch.attend(self.index, q, k, v)
+            attended = batch.attend(self.index, q, k, v, *sinks)
         return self.output(attended.flatten(1), batch.routing)
 
 

@@ -119,8 +119,10 @@ def _run_layers(
 ) -> torch.Tensor:
     arch = decoder.arch
 
-    def attend(index: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        return packed_attention(q, k, v, packing, arch.attentions[index].window)
+    def attend(
+        index: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return packed_attention(q, k, v, packing, arch.attentions[index].window, sinks)
 
     def recur(index: int, delta_inputs: DeltaInputs) -> torch.Tensor:
         assert delta_packing is not None
