@@ -10,6 +10,7 @@ from tinsmith.devices import diagnosis
 from tinsmith.devices.device import open_device
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
+from tinsmith.kernels import tiles
 from tinsmith.protocol.settings import UNUSED_GPU, WorkerSettings
 from tinsmith.worker.ranks.joining import this_machine
 
@@ -54,6 +55,20 @@ def test_a_missing_c_compiler_is_named(tmp_path, monkeypatch):
         diagnosis.require_c_compiler()
     (tmp_path / "clang").touch(mode=0o755)
     diagnosis.require_c_compiler()
+
+
+def test_a_gpu_with_too_little_shared_memory_is_refused_by_name(opened, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(diagnosis, "require_c_compiler", lambda: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla P100")
+    monkeypatch.setattr(tiles, "shared_memory", lambda device: 48 << 10)
+    with pytest.raises(UserError, match="need 64 KiB of shared memory, and the Tesla P100 has 48;"):
+        opened("auto")
+    monkeypatch.setattr(tiles, "shared_memory", lambda device: 64 << 10)
+    assert opened("auto") == (torch.device("cuda", 0), torch.bfloat16)
 
 
 def test_tasks_that_each_see_another_gpu_as_number_0_do_not_share_their_gpus(tmp_path, monkeypatch):

@@ -79,6 +79,18 @@ def test_prefill(device, shape, window):
     case.check(prefill_attention(case.cache, case.spans))
 
 
+def test_prefill_of_wide_heads_in_a_window(device):
+    """A tile has more rows than a step has keys, so the window hides the first step from the last rows."""
+    case = Case([0, 70], [67, 40], SHAPES[2], 5, device)
+    case.check(prefill_attention(case.cache, case.spans))
+
+
+@pytest.mark.parametrize(("shape", "window"), [(SHAPES[1], None), (SHAPES[2], 20)])
+def test_prefill_in_the_tiles_of_a_small_gpu(device, small_gpu, shape, window):
+    case = Case([0, 37], [35, 18], shape, window, device)
+    case.check(prefill_attention(case.cache, case.spans))
+
+
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize(("shape", "window"), SHAPES_AND_WINDOWS)
 def test_decode(device, shape, window, splits, monkeypatch):

@@ -74,6 +74,13 @@ def test_attention(check, device, heads, kv_heads, dim):
     check(lambda x: packed_attention(*x.split(split, dim=1), Packing(lengths, device)), qkv)
 
 
+@pytest.mark.parametrize(("dim", "window"), [(16, None), (16, 18), (256, None), (256, 10)])
+def test_attention_in_the_tiles_of_a_small_gpu(check, device, small_gpu, dim, window):
+    lengths = np.array([3, 41] + [128, 300] * (device.type == "cuda"))
+    qkv, split = heads_for(lengths, 2, 1, dim)
+    check(lambda x: packed_attention(*x.split(split, dim=1), Packing(lengths, device), window), qkv)
+
+
 def test_reference_attention_treats_each_sequence_by_itself():
     lengths = [5, 1, 6, 40, 7, 33]
     qkv, split = heads_for(lengths, 4, 2, 16)

@@ -47,6 +47,7 @@ def open_device(settings: WorkerSettings, arch: ModelDescription, local_rank: in
     diagnosis.require_c_compiler()
     torch.cuda.set_device(local_rank)
     device = torch.device("cuda", local_rank)
+    diagnosis.require_shared_memory(device)
     if share:
         _limit_to_share(settings, device, share)
     return device, getattr(torch, settings.dtype or "bfloat16")

@@ -37,3 +37,15 @@ def require_c_compiler() -> None:
             f"The GPU kernels need a C compiler, and there is no {' or '.join(names)}; "
             "install one, as with `apt install gcc libc6-dev`, or name one in CC."
         )
+
+
+def require_shared_memory(device: torch.device) -> None:
+    """Refuse a GPU into which not even the kernels' smallest tiles fit. Asking Triton takes the C compiler."""
+    from tinsmith.kernels import tiles  # It imports Triton, which a machine without a GPU may lack.
+
+    available = tiles.shared_memory(device)
+    if available < tiles.SMALL_MEMORY:
+        raise UserError(
+            f"The GPU kernels need {tiles.SMALL_MEMORY >> 10} KiB of shared memory, and the "
+            f"{torch.cuda.get_device_name(device)} has {available >> 10}; use a newer GPU, or --device cpu."
+        )

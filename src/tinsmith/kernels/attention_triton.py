@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tinsmith.kernels import attention_blocks
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
+from tinsmith.kernels.tiles import MEDIUM_MEMORY, has_memory
 
 BLOCK = tl.constexpr(attention_blocks.BLOCK)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -25,6 +26,9 @@ WIDEST_TUNED = 128
 WIDE = dict(TILE=32, STEP=32, num_warps=4, num_stages=2)
 WIDE_FLOAT32 = dict(TILE=16, STEP=16, num_warps=4, num_stages=1)
 """For wider heads, whose tiles take twice the registers and shared memory."""
+SMALL = dict(TILE=32, STEP=16, num_warps=4, num_stages=1)
+SMALL_WIDE = dict(TILE=8, STEP=16, num_warps=4, num_stages=1)
+"""For a GPU with little shared memory, in either type: a T4 multiplies bfloat16 as float32."""
 
 
 class Attention(torch.autograd.Function):
@@ -87,7 +91,9 @@ def _launch(
 ) -> None:
     """Run one program for each of `grid_heads` heads and each tile of each block."""
     _, heads, dim = q.shape
-    if q.dtype == torch.float32:
+    if not has_memory(q.device, MEDIUM_MEMORY):
+        settings = SMALL_WIDE if dim > WIDEST_TUNED else SMALL
+    elif q.dtype == torch.float32:
         settings = WIDE_FLOAT32 if dim > WIDEST_TUNED else FLOAT32
     elif dim > WIDEST_TUNED:
         settings = WIDE

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tinsmith.kernels import routing as tables
 from tinsmith.kernels.routing import FixedRouting, Routing, Site
+from tinsmith.kernels.tiles import fit_pipeline
 
 RANK_BLOCK = tl.constexpr(tables.RANK_BLOCK)
 FIELDS = tl.constexpr(tables.FIELDS)
@@ -83,7 +84,8 @@ def _arguments(wide: torch.Tensor, low: torch.Tensor, site: Site, shared: bool) 
 def _shrink(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
     grid = (len(site.outputs), len(routing.tiles))
     arguments = _arguments(wide, low, site, shared)
-    _shrink_kernel[grid](routing.tiles, *arguments, shared, routing.tile_rows, **SHRINK[routing.tile_rows])
+    settings = fit_pipeline(SHRINK[routing.tile_rows], wide.device)
+    _shrink_kernel[grid](routing.tiles, *arguments, shared, routing.tile_rows, **settings)
 
 
 def _expand(
@@ -104,7 +106,7 @@ def _outer(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, 
     width = site.inputs if shared else max(site.outputs)
     grid = (len(site.outputs), -(-width // OUTER["COLUMNS"]), len(routing.spans))
     arguments = _arguments(wide, low, site, shared)
-    _outer_kernel[grid](routing.spans, *arguments, shared, **OUTER)
+    _outer_kernel[grid](routing.spans, *arguments, shared, **fit_pipeline(OUTER, wide.device))
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tinsmith.kernels import upload
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
+from tinsmith.kernels.tiles import LARGE_MEMORY, MEDIUM_MEMORY, fit_pipeline, has_memory
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 DECODE = {"KEYS": 32, "num_warps": 1, "num_stages": 5}
@@ -21,6 +22,9 @@ WIDEST_TUNED = 128
 WIDE_DECODE = {"KEYS": 16, "num_warps": 2, "num_stages": 3}
 WIDE_PREFILL = PREFILL | {"KEYS": 16, "num_warps": 8}
 """For wider heads, whose tiles take twice the registers and shared memory."""
+SMALL_PREFILL = {"ROWS": 32, "KEYS": 32, "num_warps": 4, "num_stages": 1}
+SMALL_WIDE_PREFILL = SMALL_PREFILL | {"ROWS": 16, "KEYS": 16}
+"""For a GPU with too little shared memory for the others."""
 
 
 class PrefillAttention:
@@ -30,11 +34,12 @@ class PrefillAttention:
     """
 
     def __init__(self, cache: KVCache, spans: Spans) -> None:
+        self._settings = _prefill_settings(cache)
         tiles = []
         sequences = zip(spans.first_rows, spans.counts, spans.starts, spans.page_starts, strict=True)
         for first_row, count, start, page_start in sequences:
-            for offset in range(0, count, PREFILL["ROWS"]):
-                rows = min(PREFILL["ROWS"], count - offset)
+            for offset in range(0, count, self._settings["ROWS"]):
+                rows = min(self._settings["ROWS"], count - offset)
                 tiles.append((first_row + offset, rows, start + offset, page_start))
         self._cache = cache
         self._slots = upload(spans.new_slots(cache.page_size), cache.device)
@@ -60,7 +65,7 @@ class PrefillAttention:
             sinks,
             WINDOW=cache.windows[layer],
             **_geometry(cache, heads),
-            **(WIDE_PREFILL if cache.head_dim > WIDEST_TUNED else PREFILL),
+            **self._settings,
         )
         return output
 
@@ -109,11 +114,19 @@ class DecodeAttention:
             WINDOW=cache.windows[layer],
             ROWS=max(16, triton.next_power_of_2(geometry["GROUP"])),
             **geometry,
-            **(WIDE_DECODE if head_dim > WIDEST_TUNED else DECODE),
+            **fit_pipeline(WIDE_DECODE if head_dim > WIDEST_TUNED else DECODE, cache.device),
         )
         if splits > 1:
             _merge[(rows * heads,)](parts, log_totals, output, splits, head_dim, geometry["WIDTH"], MAX_SPLITS)
         return output
+
+
+def _prefill_settings(cache: KVCache) -> dict[str, int]:
+    is_wide = cache.head_dim > WIDEST_TUNED
+    needed = LARGE_MEMORY if cache.dtype == torch.float32 else MEDIUM_MEMORY
+    if has_memory(cache.device, needed):
+        return WIDE_PREFILL if is_wide else PREFILL
+    return SMALL_WIDE_PREFILL if is_wide else SMALL_PREFILL
 
 
 def _geometry(cache: KVCache, heads: int) -> dict[str, float]:
@@ -228,13 +241,13 @@ def _prefill(
     end = start + count
     positions = start + steps
     begin = 0
+    peak = tl.full([ROWS], float("-inf"), tl.float32)
     if WINDOW is not None:
         begin = tl.maximum(start - WINDOW + 1, 0)
-        # Every row must see one of the first KEYS keys, or its peak would stay infinite. So must the rows of padding.
-        tl.static_assert(ROWS <= KEYS)
-        positions = tl.minimum(positions, end - 1)
+        # The window may hide a row's whole first step of keys, and -inf minus -inf is NaN.
+        peak = tl.full([ROWS], -1e30, tl.float32)
+        positions = tl.minimum(positions, end - 1)  # So the rows of padding see a key too.
 
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     if sinks is not None:
         peak = total + tl.load(sinks + head).to(tl.float32) * LOG2_E

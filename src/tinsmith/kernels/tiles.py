@@ -1,0 +1,39 @@
+"""A GPU's shared memory, which decides how large a kernel's tiles may be.
+
+The tiles are tuned on an H100. A GPU with less shared memory gets smaller ones wherever those would not fit.
+`tests/kernels/test_compiling.py` compiles every kernel for each kind of GPU, and checks that it fits.
+"""
+
+from functools import cache
+
+import torch
+import triton
+
+LARGE_MEMORY = 160 << 10
+"""An A100, H100 or B200 gives one program at least this many bytes."""
+MEDIUM_MEMORY = 99 << 10
+"""An A10, L4, L40S, or an RTX card from the 3090 on."""
+SMALL_MEMORY = 64 << 10
+"""A T4 or an MI300. No tiles are made for less."""
+SHORT_PIPELINE = 2
+
+
+@cache
+def shared_memory(device: torch.device) -> int:
+    """The most bytes that one program may use, which is the limit that Triton holds a launch to."""
+    if triton.knobs.runtime.interpret:
+        return LARGE_MEMORY
+    driver = triton.runtime.driver.active
+    index = driver.get_current_device() if device.index is None else device.index
+    return driver.utils.get_device_properties(index)["max_shared_mem"]
+
+
+def has_memory(device: torch.device, nbytes: int) -> bool:
+    return shared_memory(device) >= nbytes
+
+
+def fit_pipeline(settings: dict[str, int], device: torch.device) -> dict[str, int]:
+    """A kernel's settings, with fewer stages on a small GPU. Each stage holds one step's loads in shared memory."""
+    if has_memory(device, MEDIUM_MEMORY):
+        return settings
+    return settings | {"num_stages": min(settings["num_stages"], SHORT_PIPELINE)}

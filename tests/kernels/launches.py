@@ -1,0 +1,122 @@
+"""Calls that between them launch every Triton kernel, in the shapes of published models.
+
+`compiling.py` makes them on the CPU. Their kernels are compiled and never run, so only shapes and types matter.
+To cover a new kernel, call what launches it from a function here, and list that function in `LAUNCHES`.
+"""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from tinsmith.families.blocks import KVState
+from tinsmith.families.delta_net import DeltaNetConfig
+from tinsmith.kernels import lora_triton, pointwise
+from tinsmith.kernels.attention import Packing, packed_attention
+from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache
+from tinsmith.kernels.delta_net_triton import DecodeDeltaNet
+from tinsmith.kernels.lora import lora_linear
+from tinsmith.kernels.paged_attention_common import KVCache, Spans
+from tinsmith.kernels.paged_attention_triton import DecodeAttention, PrefillAttention
+from tinsmith.kernels.routing import SMALL_BATCH, Routing, Site
+from tinsmith.kernels.sampling import draw
+from tinsmith.kernels.sampling_common import Draws
+from tinsmith.models.softmax import Softmax, TemperedSoftmax
+
+CPU = torch.device("cpu")
+TOKENS = 4
+HEADS = 32
+KV_HEADS = 8
+HIDDEN = 2560
+VOCAB = 151936
+PAGE = 16
+
+
+@dataclass(frozen=True)
+class Model:
+    """What decides a kernel's tiles, or the memory that they take."""
+
+    dtype: torch.dtype
+    head_dim: int
+    window: int | None
+    has_sinks: bool = False
+
+    def zeros(self, *shape):
+        return torch.zeros(shape, dtype=self.dtype)
+
+    def sinks(self):
+        return self.zeros(HEADS) if self.has_sinks else None
+
+    def heads(self):
+        """Queries, keys and values, as views of a fused projection's output."""
+        qkv = self.zeros(TOKENS, HEADS + 2 * KV_HEADS, self.head_dim).requires_grad_()
+        return qkv.split([HEADS, KV_HEADS, KV_HEADS], dim=1)
+
+
+def backward(*outputs):
+    torch.autograd.backward(outputs, [torch.zeros_like(output) for output in outputs])
+
+
+def indices(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def attention(model):
+    packing = Packing(np.array([TOKENS]), CPU)
+    backward(packed_attention(*model.heads(), packing, model.window, model.sinks()))
+
+
+def paged_attention(model):
+    mixer = SimpleNamespace(state=KVState(KV_HEADS, model.head_dim, model.window))
+    cache = KVCache(SimpleNamespace(attentions=[mixer]), 1, PAGE, CPU, model.dtype)
+    spans = Spans(np.array([0]), np.array([TOKENS]), np.zeros(1, np.int32), np.array([0]))
+    with torch.no_grad():
+        PrefillAttention(cache, spans)(0, *model.heads(), model.sinks())
+        DecodeAttention(cache, indices(TOKENS), indices(TOKENS), indices(TOKENS))(0, *model.heads(), model.sinks())
+
+
+def lora(model):
+    site = Site(0, 64, (64, 32, 32))
+    matrix = model.zeros(site.end_row, 32)
+    adapter = SimpleNamespace(matrix=matrix, gradient=matrix.float(), scale=1.0)
+    for rows in (SMALL_BATCH + 1, TOKENS):
+        routing = Routing([(adapter, rows)], CPU)
+        backward(lora_linear(model.zeros(rows, 64).requires_grad_(), model.zeros(128, 64), site, routing))
+    # Only a CUDA graph adds the adapters to the base product in this way.
+    lora_triton._expand(model.zeros(TOKENS, 128), model.zeros(TOKENS, 3, 32), site, routing, shared=False, add=True)
+
+
+def between_products(model):
+    x = model.zeros(TOKENS, HIDDEN).requires_grad_()
+    backward(*pointwise.add_norm(x, x, model.zeros(HIDDEN), 1e-6))
+    backward(pointwise.swiglu(x))
+    qkv = torch.cat(model.heads(), dim=1).flatten(1)
+    norms = (model.zeros(model.head_dim), model.zeros(model.head_dim))
+    backward(*pointwise.split_rotate(qkv, KV_HEADS, torch.zeros(TOKENS, model.head_dim), norms, 1e-6))
+
+
+def softmax(model):
+    logits = model.zeros(TOKENS, VOCAB)
+    targets = indices(TOKENS, 1).long()
+    rows = torch.arange(TOKENS)
+    Softmax(logits, targets, None).logit_gradients(rows, torch.zeros(TOKENS, 1))
+    tempered = TemperedSoftmax(logits, targets, None, torch.ones(TOKENS), with_entropy=True)
+    tempered.logit_gradients(rows, torch.zeros(TOKENS, 2))
+
+
+def sampling(model):
+    draws = Draws(indices(TOKENS).long(), torch.ones(TOKENS), indices(TOKENS), torch.ones(TOKENS))
+    draw(model.zeros(TOKENS, VOCAB), draws)
+
+
+def delta_net(model):
+    config = DeltaNetConfig(HIDDEN, num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128, conv_width=4)
+    cache = StateCache(SimpleNamespace(delta_nets=[config]), 1, CPU, model.dtype)
+    channels = sum(config.qkv_widths)
+    rates = torch.zeros(TOKENS, config.num_value_heads)
+    inputs = DeltaInputs(model.zeros(TOKENS, channels), model.zeros(channels, 1, config.conv_width), rates, rates)
+    DecodeDeltaNet(cache, indices(TOKENS), indices(TOKENS))(0, inputs)
+
+
+LAUNCHES = [attention, paged_attention, lora, between_products, softmax, sampling, delta_net]
