@@ -34,7 +34,7 @@ def test_names_shapes_and_rope_are_those_of_transformers_and_peft(variant):
     ("change", "message"),
     [
         ({"model_type": "gemma3", "architectures": ["Gemma3ForCausalLM"]}, "Gemma3ForCausalLM"),
-        ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM"),
+        ({"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}, "Qwen2MoeForCausalLM"),
         ({"architectures": ["Qwen3ForTokenClassification"]}, "Qwen3ForTokenClassification"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "more than one label"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),

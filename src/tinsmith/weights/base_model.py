@@ -13,7 +13,7 @@ from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.families.config import read_json
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape, TensorSpec
-from tinsmith.weights.experts import StoredTensor, stack_experts, stored_expert_names
+from tinsmith.weights.experts import SEPARATE_FAMILY, StoredTensor, stack_experts, stored_expert_names
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
 from tinsmith.weights.random_model import is_random, random_model, random_tensors, tiny_random_model
 
@@ -168,6 +168,19 @@ def map_stored_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, S
         if stored[name].shape != shape:
             raise UserError(f"{name} in {folder} has the shape {stored[name].shape}, but config.json implies {shape}.")
     return stored
+
+
+def has_separate_experts(folder: Path) -> bool:
+    """Whether a model's files have a tensor for each expert. With no files, as its family is published."""
+    if is_converted(folder):
+        return ConvertedWeights(folder).separate_experts
+    if (folder / INDEX).exists():
+        names = list(read_json(folder / INDEX).get("weight_map") or ())
+    elif (folder / "model.safetensors").exists():
+        names = list(map_safetensors(folder / "model.safetensors"))
+    else:
+        return read_description(folder).family == SEPARATE_FAMILY
+    return any(name.startswith(DECODER) and ".experts.0." in name for name in names)
 
 
 def map_tower_weights(folder: Path) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@
 - gpt-oss's: fused too, but each matrix is transposed, the gate's and the up's outputs alternate, and there are biases.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import Shape, TensorSpec
 
 INTERLEAVED_FAMILY = "gpt_oss"
+SEPARATE_FAMILY = "qwen3_moe"
+"""The one that is published with a tensor for each expert."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,7 @@ def fused_place(arch: ModelDescription, tensor: TensorSpec) -> FusedPlace:
     is_interleaved = arch.family == INTERLEAVED_FAMILY
     rows = slice(None)
     if projection != "down_proj":
-        half = ("gate_proj", "up_proj").index(projection)
-        rows = slice(half, None, 2) if is_interleaved else slice(half * outputs, (half + 1) * outputs)
+        rows = gate_up_rows(arch.family, outputs)[("gate_proj", "up_proj").index(projection)]
         projection = "gate_up_proj"
         outputs *= 2
     name = f"{experts_module}.{projection}"
@@ -87,6 +88,13 @@ def fused_place(arch: ModelDescription, tensor: TensorSpec) -> FusedPlace:
     if is_interleaved:
         return FusedPlace(name, (count, *inputs, outputs), rows, transposed=True)
     return FusedPlace(name, (count, outputs, *inputs), rows, transposed=False)
+
+
+def gate_up_rows(family: str, width: int) -> list[slice]:
+    """Which outputs of `gate_up_proj` are the gate's, and which the up's."""
+    if family == INTERLEAVED_FAMILY:
+        return [slice(0, None, 2), slice(1, None, 2)]
+    return [slice(0, width), slice(width, None)]
 
 
 def separate_names(tensor: TensorSpec) -> list[str]:
@@ -127,6 +135,26 @@ def stack_experts(arch: ModelDescription, stored: Mapping[str, np.ndarray], wher
             place = fused_place(arch, tensor)
             stacks[tensor.name] = place.view(find(place.name, place.shape))
     return stacks
+
+
+def unstack_experts(
+    arch: ModelDescription, tensors: Iterable[tuple[str, np.ndarray]], separate: bool
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The way back: the table's tensors, with the experts in `separate` tensors or else in fused ones."""
+    unfinished: dict[str, np.ndarray] = {}
+    for name, tensor in tensors:
+        if name not in arch.tensors or not arch.tensors[name].by_expert:
+            yield name, tensor
+        elif separate:
+            yield from zip(separate_names(arch.tensors[name]), tensor, strict=True)
+        else:
+            place = fused_place(arch, arch.tensors[name])
+            is_complete = place.name in unfinished or place.outputs == slice(None)
+            if place.name not in unfinished:
+                unfinished[place.name] = np.empty(place.shape, tensor.dtype)
+            place.view(unfinished[place.name])[...] = tensor
+            if is_complete:
+                yield place.name, unfinished.pop(place.name)
 
 
 def read_flat(tensor: StoredTensor, run: slice) -> np.ndarray:

@@ -34,6 +34,8 @@ class ConvertedWeights(Mapping[str, np.ndarray]):
             if version > VERSION:
                 raise UserError(f"{folder} has format version {version}, and this Tinsmith reads up to {VERSION}.")
             self._tensors = index["tensors"]
+            self.separate_experts = bool(index.get("separate_experts"))
+            """Whether the Hugging Face model had a tensor for each expert."""
             self._files = {name: np.memmap(folder / name, mode="c").view(np.ndarray) for name in index["sizes"]}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder} is not a readable Megatron checkpoint: {error}") from None

@@ -28,8 +28,9 @@ from tinsmith.weights.base_model import (
     table_name,
 )
 from tinsmith.weights.checkpoint import MANIFEST, map_part, new_folder, read_manifest
+from tinsmith.weights.experts import stored_expert_names
 from tinsmith.weights.identity import BaseIdentity, identity_of, require_same_base
-from tinsmith.weights.parameters import ModelSpec, at_one_scale, base_tensors
+from tinsmith.weights.parameters import ModelSpec, base_tensors
 from tinsmith.weights.published import has_tower, published_config, published_tensors
 from tinsmith.weights.shards import Tensors, group_by_size, write_safetensors
 
@@ -165,7 +166,7 @@ def _restore_converted(source: Path, folder: Path, base_model: str | Path | None
     if base_model:
         raise UserError(f"{source} is a whole model, so it takes no --base-model or --revision.")
     config = read_json(source / "config.json") | ({"dtype": dtype} if dtype else {})
-    stored = megatron.ConvertedWeights(source).items()
+    stored = published_tensors(source, read_description(source), megatron.ConvertedWeights(source).items())
     tensors = ((name, tensor.astype(dtype or tensor.dtype, copy=False)) for name, tensor in stored)
     write_model(folder, source, config, tensors)
 
@@ -174,7 +175,7 @@ def _add_adapter(
     base: Path, arch: ModelDescription, tied: bool, spec: ModelSpec, adapter: Mapping[str, np.ndarray]
 ) -> Tensors:
     """Each tensor of the merged model: the frozen one plus its adapter's product, or a trained value head."""
-    adapter = dict(at_one_scale(spec, ((name, np.asarray(tensor, np.float32)) for name, tensor in adapter.items())))
+    ratios = spec.relative_scales
     merged = base_tensors(dataclasses.replace(arch, tied_embeddings=tied), spec.head)
     sources = {name: name for name in merged if name not in adapter}
     if arch.tied_embeddings and UNEMBEDDING in sources:
@@ -184,15 +185,16 @@ def _add_adapter(
         tensor = adapter[name] if name in adapter else frozen[sources[name]]
         a_name, b_name = lora_names(entry.module)
         if name.endswith(".weight") and a_name in adapter:
-            update = (spec.scale * adapter[b_name]) @ adapter[a_name]
+            a, b = (np.ascontiguousarray(adapter[each], np.float32) for each in (a_name, b_name))
+            update = (spec.scale * (b * ratios.get(b_name, 1.0))) @ a
             tensor = np.add(update, tensor, out=update)
-        yield name, tensor
+        yield name, np.asarray(tensor)
 
 
 def _map_model(folder: Path) -> dict[str, np.ndarray]:
     """A tied output layer counts as present, whether or not the files repeat it."""
     arch = read_description(folder)
-    names = [*arch.tensors, *arch.sections]
+    names = [*arch.tensors, *arch.sections, *stored_expert_names(arch)]
     tensors: dict[str, np.ndarray] = {}
     for path in folder.glob(WEIGHT_FILES):
         require_known_dtypes(path, {*names, *map(nested_name, names)})

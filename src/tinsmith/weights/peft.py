@@ -1,7 +1,6 @@
 """Adapters in PEFT's folder format: out of a checkpoint, and into one."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,7 +25,22 @@ from tinsmith.weights.base_model import (
 from tinsmith.weights.checkpoint import Manifest, map_part, new_folder, read_manifest, write_checkpoint
 from tinsmith.weights.identity import BaseIdentity
 from tinsmith.weights.parameters import AdaptedModule, ModelSpec, Part, adapted_weights, at_one_scale, trainable_shapes
-from tinsmith.weights.peft_config import CONFIG, read_modules, read_rank, require_plain_lora, require_targeted
+from tinsmith.weights.peft_config import (
+    CONFIG,
+    read_modules,
+    read_rank,
+    read_target_parameters,
+    require_plain_lora,
+    require_targeted,
+)
+from tinsmith.weights.peft_experts import (
+    HOSTED_NAMES,
+    MATRIX_NAME,
+    fuse_experts,
+    name_parameters,
+    stack_adapters,
+    unshared_shapes,
+)
 from tinsmith.weights.peft_sections import cut_into_sections, join_sections
 from tinsmith.weights.shards import write_safetensors
 
@@ -35,7 +49,14 @@ ADAPTER_FILES = (CONFIG, TENSORS)
 BASE_IDENTITY = "tinsmith_base_identity"
 """A key of the metadata of `TENSORS`. In `CONFIG`, PEFT would warn of it."""
 PREFIX = "base_model.model."
-LORA_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+OTHER_NAMES = {
+    "model.unembed_tokens": "lm_head",
+    ".attn.": ".self_attn.",
+    **HOSTED_NAMES,
+    ".weight.lora_": ".lora_",
+    PREFIX + VALUE_HEAD: VALUE_HEAD,
+}
+"""Parts of names as the hosted service or PEFT has them, and as Tinsmith does."""
 FROZEN_COPIES = {f"{PREFIX}lm_head.base_layer.weight": UNEMBEDDING, PREFIX + EMBEDDING: EMBEDDING}
 """PEFT saves these beside an adapter on the output layer."""
 CLASSIFIERS_WITH_TOWER = ("qwen3_5",)
@@ -53,7 +74,7 @@ class PeftAdapter:
 
     spec: ModelSpec
     tensors: dict[str, np.ndarray]
-    """The spec's `trainable_shapes`."""
+    """The spec's `trainable_shapes`, but for a matrix that the experts do not share: that is a stack too."""
 
 
 def export_adapter(checkpoint: Path, folder: Path) -> None:
@@ -64,6 +85,7 @@ def export_adapter(checkpoint: Path, folder: Path) -> None:
     if not spec.is_lora:
         raise UserError("The checkpoint holds a whole model and no adapter; `tinsmith merge` exports it.")
     tensors = join_sections(dict(at_one_scale(spec, tensors.items())))
+    tensors, fused_ranks = fuse_experts(tensors, manifest.architecture["family"])
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if spec.head == "value" else "CAUSAL_LM",
@@ -71,7 +93,7 @@ def export_adapter(checkpoint: Path, folder: Path) -> None:
         "lora_dropout": 0.0,
         "bias": "none",
         "modules_to_save": ["score"] if spec.head == "value" else None,
-        **_describe_modules(spec, tensors),
+        **_describe_modules(spec, tensors, fused_ranks),
     }
     metadata = {}
     identity = manifest.base_identity
@@ -87,7 +109,9 @@ def export_adapter(checkpoint: Path, folder: Path) -> None:
         write_safetensors(folder / TENSORS, named, metadata)
 
 
-def _describe_modules(spec: ModelSpec, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def _describe_modules(
+    spec: ModelSpec, tensors: Mapping[str, np.ndarray], fused_ranks: Mapping[str, int]
+) -> dict[str, Any]:
     """The keys of the config that say which modules are adapted, and how.
 
     Every module gets the same scale, since vLLM and the cookbook know nothing of `alpha_pattern`.
@@ -96,8 +120,14 @@ def _describe_modules(spec: ModelSpec, tensors: Mapping[str, np.ndarray]) -> dic
     for module in _modules(tensors):
         # The shortest end of the name that PEFT takes for exactly the adapted modules.
         ending = module.removeprefix("model.") if spec.modules else module.rpartition(".")[2]
-        ranks[ending] = len(tensors[lora_names(module)[0]])
+        if ".experts" not in module:
+            ranks[ending] = len(tensors[lora_names(module)[0]])
     config = {"r": spec.rank, "lora_alpha": _as_written(spec.alpha), "target_modules": sorted(ranks)}
+    if fused_ranks:
+        start = "model." if spec.modules else ".mlp."
+        on_parameters = {parameter.partition(start)[2]: rank for parameter, rank in fused_ranks.items()}
+        config["target_parameters"] = sorted(on_parameters)
+        ranks |= on_parameters
     other_ranks = {ending: rank for ending, rank in ranks.items() if rank != spec.rank}
     if other_ranks:
         config["rank_pattern"] = other_ranks
@@ -134,6 +164,12 @@ def import_adapter(
                 f"The adapter is on {weight.module}, on which Tinsmith runs no adapter. "
                 "`tinsmith merge` makes a model of it, which can be served and trained on."
             )
+    unshared = [name.removeprefix(PREFIX) for name in unshared_shapes(arch, found.spec, found.tensors)]
+    if unshared:
+        raise UserError(
+            f"Each expert has its own {unshared[0]}, and Tinsmith runs only adapters whose experts share that "
+            "matrix. `tinsmith merge` makes a model of it, which can be served and trained on."
+        )
     part: Part = "weights"
     entries = ((part, name, tensor.astype(np.float32)) for name, tensor in found.tensors.items())
     return write_checkpoint(folder, base_model, arch, found.spec, 0, entries)
@@ -143,15 +179,16 @@ def read_adapter(adapter: Path, base_model: str, arch: ModelDescription, revisio
     """Refuses by name whatever is not plain LoRA on this base model."""
     config = read_json(adapter / CONFIG)
     require_plain_lora(config)
-    stored = map_adapter(adapter)
+    stored = name_parameters(map_adapter(adapter), read_target_parameters(config))
     stored_modules = read_modules(config, _modules(stored))
     tensors = _under_own_names(stored)
     for name in FROZEN_COPIES.keys() & tensors.keys():
         _require_unchanged(name, tensors.pop(name), base_model, arch, revision)
-    modules = [module._replace(name=_own_name(module.name)) for module in stored_modules]
+    modules = [module._replace(name=_own_name(module.name).removesuffix(".weight")) for module in stored_modules]
     modules, tensors = cut_into_sections(modules, tensors, arch, read_rank(config))
+    modules, tensors = stack_adapters(modules, tensors, arch, read_rank(config))
     spec = _spec_of(modules, VALUE_HEAD in tensors, arch, base_model)
-    _require_fit(tensors, trainable_shapes(arch, spec), base_model)
+    _require_fit(tensors, trainable_shapes(arch, spec) | unshared_shapes(arch, spec, tensors), base_model)
     require_targeted(config, _modules(stored))
     return PeftAdapter(spec, tensors)
 
@@ -176,15 +213,17 @@ def _tensor_file(adapter: Path) -> Path:
 
 
 def _modules(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(match[1] for name in names if (match := LORA_NAME.fullmatch(name))))
+    return list(dict.fromkeys(match[1] for name in names if (match := MATRIX_NAME.fullmatch(name))))
 
 
 def _own_name(name: str) -> str:
-    """Of a tensor or a module. The hosted service has a name of its own for the output layer."""
+    """Of a tensor or a module."""
     if name.startswith(PREFIX):
         name = PREFIX + table_name(name.removeprefix(PREFIX))
     name = table_name(name)
-    return name.replace("model.unembed_tokens", "lm_head").replace(PREFIX + VALUE_HEAD, VALUE_HEAD)
+    for other, own in OTHER_NAMES.items():
+        name = name.replace(other, own)
+    return name
 
 
 def _under_own_names(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -200,7 +239,8 @@ def _spec_of(
     modules: Sequence[AdaptedModule], has_value_head: bool, arch: ModelDescription, base_model: str
 ) -> ModelSpec:
     """It lists the modules only if the SDK's settings cannot describe them."""
-    linears = [tensor for tensor in arch.tensors.values() if tensor.layer is not None and len(tensor.shape) == 2]
+    in_layers = [tensor for tensor in arch.tensors.values() if tensor.layer is not None]
+    linears = [tensor for tensor in in_layers if len(tensor.shape) == (3 if tensor.by_expert else 2)]
     groups = {tensor.module: tensor.lora_group for tensor in (*linears, arch.tensors[UNEMBEDDING])}
     if has_value_head:
         del groups[arch.tensors[UNEMBEDDING].module]

@@ -34,6 +34,8 @@ VARIANTS = {
 }
 """The other keys that PEFT reads, up to the version `KNOWN_PEFT`."""
 KNOWN_PEFT = (0, 22)
+PARAMETER_ENDINGS = ("gate_up_proj", "down_proj", "gate.weight", "router.weight")
+"""Of the `target_parameters` that are plain LoRA: the experts' matrices, and their router's."""
 NOTE_PREFIXES = ("unsloth_", "_")
 """Of keys in which other tools keep notes."""
 LONGEST_PATTERN = 1000
@@ -44,6 +46,8 @@ MATCHING_SECONDS = 3.0
 def require_plain_lora(config: dict[str, Any]) -> None:
     for key, value in config.items():
         is_plain = not value or key in UNDERSTOOD or value in CHOICES.get(key, ())
+        if key == "target_parameters" and isinstance(value, list):
+            is_plain = all(str(target).endswith(PARAMETER_ENDINGS) for target in value)
         if not is_plain and not _is_ignored_by_peft(key, config):
             raise UserError(f"{CONFIG} sets {key} to {value!r:.60}, which is not supported: only plain LoRA is.")
 
@@ -76,10 +80,20 @@ def require_targeted(config: dict[str, Any], names: Sequence[str]) -> None:
     """PEFT would ignore the tensors of other modules. A regular expression in place of the list is not checked."""
     targets = config.get("target_modules")
     if isinstance(targets, list):
-        endings = tuple(f".{target}".replace("unembed_tokens", "lm_head") for target in targets)
-        stray = [name for name in names if not f".{name}".replace("unembed_tokens", "lm_head").endswith(endings)]
+        targets = [*targets, *read_target_parameters(config)]
+        targets = [str(target).replace("unembed_tokens", "lm_head") for target in targets]
+        stray = [name for name in names if not is_listed(name.replace("unembed_tokens", "lm_head"), targets)]
         if stray:
             raise UserError(f"The adapter has tensors for {stray[0]}, which target_modules in {CONFIG} leaves out.")
+
+
+def read_target_parameters(config: dict[str, Any]) -> list[str]:
+    return config.get("target_parameters") or []
+
+
+def is_listed(name: str, targets: Sequence[str]) -> bool:
+    """As in PEFT, a target is the end of a name, from a dot on."""
+    return f".{name}".endswith(tuple(f".{target}" for target in targets))
 
 
 def training_notes(config: dict[str, Any]) -> list[str]:

@@ -10,12 +10,13 @@ import numpy as np
 
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
-from tinsmith.families.tensors import TensorSpec, lora_names
+from tinsmith.families.tensors import lora_names
 from tinsmith.weights.parameters import AdaptedModule, with_rank
 
 WHOLE = "in_proj_qkv"
 SECTIONS = ("in_proj_q", "in_proj_k", "in_proj_v")
 SECTION_NAME = re.compile(r"base_model\.model\.(.+)\.in_proj_[qkv]\.lora_[AB]\.weight")
+A_NAME = ".lora_A.weight"
 Matrices = dict[str, np.ndarray]
 
 
@@ -27,16 +28,10 @@ def join_sections(tensors: Mapping[str, np.ndarray]) -> Matrices:
     joined = dict(tensors)
     for net in _nets_with_sections(tensors):
         names = [lora_names(f"{net}.{section}") for section in SECTIONS]
-        rank = max(len(tensors[a_name]) for a_name, _ in names)
-        a_blocks = []
-        b_blocks = []
-        for index, (a_name, b_name) in enumerate(names):
-            a_blocks.append(with_rank(a_name, joined.pop(a_name), rank))
-            margins = (index * rank, (len(names) - 1 - index) * rank)
-            b_blocks.append(np.pad(with_rank(b_name, joined.pop(b_name), rank), [(0, 0), margins]))
+        a, bands = join_blocks([(joined.pop(a_name), joined.pop(b_name)) for a_name, b_name in names])
         a_name, b_name = lora_names(f"{net}.{WHOLE}")
-        joined[a_name] = np.concatenate(a_blocks)
-        joined[b_name] = np.concatenate(b_blocks)
+        joined[a_name] = a
+        joined[b_name] = np.concatenate(bands)
     return joined
 
 
@@ -55,8 +50,10 @@ def cut_into_sections(
         if sections is None or not module.name.endswith(WHOLE):
             cut_modules.append(module)
             continue
-        a, b = _take_matrices(cut_tensors, module, sections)
-        for section, (own_a, own_b) in zip(sections, _cut(a, b, sections, default_rank), strict=True):
+        heights = [section.shape[0] for section in sections]
+        a, b = take_matrices(cut_tensors, module, sum(heights), sections[0].shape[1])
+        bands = np.split(b, np.cumsum(heights)[:-1])
+        for section, (own_a, own_b) in zip(sections, cut_blocks(a, bands, default_rank), strict=True):
             rank = len(own_a)
             cut_modules.append(AdaptedModule(section.module, rank, module.alpha / (module.rank // rank)))
             a_name, b_name = lora_names(section.module)
@@ -71,9 +68,8 @@ def _nets_with_sections(tensors: Mapping[str, np.ndarray]) -> list[str]:
     return list(dict.fromkeys(match[1] for match in matches if match))
 
 
-def _take_matrices(tensors: Matrices, module: AdaptedModule, sections: Sequence[TensorSpec]) -> list[np.ndarray]:
-    outputs = sum(section.shape[0] for section in sections)
-    inputs = sections[0].shape[1]
+def take_matrices(tensors: Matrices, module: AdaptedModule, outputs: int, inputs: int) -> list[np.ndarray]:
+    """Remove a module's A and B from `tensors`."""
     matrices = []
     for name, shape in zip(lora_names(module.name), [(module.rank, inputs), (outputs, module.rank)], strict=True):
         if name not in tensors:
@@ -84,16 +80,27 @@ def _take_matrices(tensors: Matrices, module: AdaptedModule, sections: Sequence[
     return matrices
 
 
-def _cut(
-    a: np.ndarray, b: np.ndarray, sections: Sequence[TensorSpec], default_rank: int
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each section's A and B."""
-    count = len(sections)
-    bands = np.split(b, np.cumsum([section.shape[0] for section in sections])[:-1])
+def join_blocks(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """One adapter for several on the same input: their As stacked, and each one's rows of a block-diagonal B."""
+    rank = max(a.shape[-2] for a, _ in pairs)
+    a_blocks = [with_rank(A_NAME, a, rank) for a, _ in pairs]
+    bands = []
+    for index, (_, b) in enumerate(pairs):
+        band = np.zeros((*b.shape[:-1], len(pairs) * rank), b.dtype)
+        band[..., index * rank : index * rank + b.shape[-1]] = b
+        bands.append(band)
+    return np.concatenate(a_blocks, axis=-2), bands
+
+
+def cut_blocks(a: np.ndarray, bands: Sequence[np.ndarray], default_rank: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The A and B for each band of B's rows. Unless `join_blocks` made the adapter, each gets the whole A."""
+    count = len(bands)
+    rank = a.shape[-2]
+    filled = sum(map(np.count_nonzero, bands))
     # An untrained B of zeros has every pattern, so there only the rank tells.
-    may_be_joined = len(a) % count == 0 and (b.any() or len(a) == count * default_rank)
+    may_be_joined = rank % count == 0 and (filled or rank == count * default_rank)
     if may_be_joined:
-        diagonal = [np.hsplit(band, count)[index] for index, band in enumerate(bands)]
-        if sum(map(np.count_nonzero, diagonal)) == np.count_nonzero(b):
-            return list(zip(np.split(a, count), diagonal, strict=True))
+        diagonal = [np.split(band, count, axis=-1)[index] for index, band in enumerate(bands)]
+        if sum(map(np.count_nonzero, diagonal)) == filled:
+            return list(zip(np.split(a, count, axis=-2), diagonal, strict=True))
     return [(a, band) for band in bands]

@@ -1,4 +1,4 @@
-"""From the tensor table to a model as it is published: sections joined, and the decoder beside its vision tower."""
+"""From the tensor table to a model as it is published: sections joined, experts unstacked, the tower added."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,8 @@ import numpy as np
 from tinsmith.families import all_families
 from tinsmith.families.config import Config, read_json
 from tinsmith.families.description import ModelDescription
-from tinsmith.weights.base_model import map_stored_weights, nested_name
+from tinsmith.weights.base_model import has_separate_experts, map_stored_weights, nested_name
+from tinsmith.weights.experts import unstack_experts
 from tinsmith.weights.shards import Tensors
 
 SUB_CONFIGS = ("text_config", "vision_config")
@@ -22,7 +23,7 @@ def has_tower(base: Path) -> bool:
 
 def published_tensors(base: Path, arch: ModelDescription, tensors: Tensors) -> Tensors:
     """The decoder's `tensors` under the names of the base model's files, and then what those hold beside it."""
-    joined = _join_sections(arch, tensors)
+    joined = unstack_experts(arch, _join_sections(arch, tensors), has_separate_experts(base))
     if not has_tower(base):
         yield from joined
         return

@@ -24,6 +24,7 @@ from tinsmith.weights.disk import sync
 from tinsmith.weights.parameters import ModelSpec, base_shapes, trainable_shapes
 from tinsmith.weights.peft import ADAPTER_FILES
 from tinsmith.weights.peft_config import CONFIG, training_notes
+from tinsmith.weights.peft_experts import count_fused_weights
 
 log = logging.getLogger(__name__)
 UPLOAD = "upload"
@@ -132,6 +133,7 @@ class Uploads:
         largest_base_tensor = max(map(prod, base_shapes(self._arch).values()))
         adapter_weights = sum(map(prod, trainable_shapes(self._arch, spec).values()))
         adapter_weights *= 2  # Adapters that are joined into one are padded with zeros.
+        adapter_weights += count_fused_weights(self._arch, spec)
         return 4 * (adapter_weights + largest_base_tensor) + SLACK_BYTES
 
     async def finish(self, owner: str, upload_id: str) -> str:
