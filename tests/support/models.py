@@ -81,6 +81,8 @@ MIXTURES = {
     "gpt-oss": ("gpt_oss", GPT_OSS),
 }
 """The variants with experts. The second has a dense layer, and does not normalise its experts' weights."""
+IDLE_LAYER = 2
+"""In this layer of theirs, no token chooses any of the last four experts."""
 TOWER = dict(depth=2, hidden_size=32, intermediate_size=64, num_heads=2, num_position_embeddings=16)
 VISION_TOKENS = dict(vision_start_token_id=505, vision_end_token_id=506, image_token_id=507, video_token_id=508)
 CHAT_TEMPLATE = (
@@ -131,6 +133,11 @@ def _write(folder, variant, classifier, overrides):
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # As made, a memory is gone within a token or two, which would hide mistakes.
                 parameter.copy_(torch.linspace(-5, 0, len(parameter)))
+            if name.endswith((f"{IDLE_LAYER}.mlp.gate.weight", f"{IDLE_LAYER}.mlp.router.weight")):
+                parameter[2:4] = -parameter[:2]  # So two of the first four score above zero.
+                parameter[4:] = 0
+            if name.endswith(f"{IDLE_LAYER}.mlp.router.bias"):
+                parameter[4:] = -10
             if parameter.ndim == 1 or name.endswith("bias"):  # Norms of ones and biases of zeros would hide mistakes.
                 parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="300KB")

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import get_args
 
 import numpy as np
@@ -38,6 +39,8 @@ class TenantRanks:
     """The ranks that hold the same buffers, and train them on other tokens."""
     model_group: ProcessGroup | None = None
     """The ranks that together hold one replica."""
+    expert_group: ProcessGroup | None = None
+    """Those among them that differ only in their experts and their tokens."""
 
     def owns(self, name: str) -> bool:
         """Whether this rank's shard of a tensor is the copy that counts, within its replica."""
@@ -51,6 +54,8 @@ class TenantRanks:
         """Whether this rank keeps a whole gradient. Of the copies that a step adds up, only one may."""
         if self.replicas is not None and self.replicas.rank() > 0:
             return False
+        if self.shard.expert_rank > 0 and self.shard.is_on_every_expert_rank(name):
+            return False
         return self.owns(name) or not self.is_partial(name)
 
     def sum_gradients(self, tenant: "TenantState") -> None:
@@ -58,6 +63,10 @@ class TenantRanks:
         if self.replicas is not None and self.replicas.size() > 1:
             for buffer in tenant.gradients:
                 dist.all_reduce(buffer, group=self.replicas)
+        if self.shard.expert_size > 1:
+            copied = filter(self.shard.is_on_every_expert_rank, tenant.names)
+            for _, names in groupby(copied, self.shard.layer_of):
+                sum_together([tenant.tensor("gradients", name) for name in names], self.expert_group)
         if self.shard.size == 1:
             return
         by_copies = defaultdict(list)

@@ -63,6 +63,10 @@ class ModelDescription:
         kind = type(self.layers[layer].mixer)
         return sum(type(earlier.mixer) is kind for earlier in self.layers[:layer])
 
+    def mixture_index(self, layer: int) -> int:
+        """The place of a layer's MLP in `mixtures`."""
+        return sum(isinstance(earlier.mlp, ExpertsConfig) for earlier in self.layers[:layer])
+
     @cached_property
     def tensors(self) -> Mapping[str, TensorSpec]:
         """The tensor table: every base tensor by its Hugging Face name, with both kinds of output layer.

@@ -3,12 +3,13 @@
 Adapter gradients do not pass through autograd: the backward pass adds them straight to each adapter's float32 buffer.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from tinsmith.kernels import uses_triton
-from tinsmith.kernels.routing import Routing, Site
+from tinsmith.kernels.routing import LowRank, Routing, Site
 
 
 def lora_linear(
@@ -30,20 +31,13 @@ def lora_forward(
     x: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, and the scaled low-rank activations [rows, slices, rank] that the backward pass needs."""
-    low = x.new_empty(len(x), len(site.outputs), routing.rank)
     if routing.rank and uses_triton(x.device):
         from tinsmith.kernels import lora_triton
 
+        low = x.new_empty(len(x), len(site.outputs), routing.rank)
         return lora_triton.forward(x.contiguous(), weight, low, site, routing), low
     output = x @ weight.T
-    for adapter, rows in routing.runs:
-        if adapter is None:
-            continue
-        for index in range(len(site.outputs)):
-            product = x[rows] @ adapter.matrix[site.down(index)] * adapter.scale
-            low[rows, index, : product.shape[1]] = product
-            output[rows, site.columns(index)].addmm_(product, adapter.matrix[site.up(index)].T)
-    return output, low
+    return output, add_adapters(output, x, site, routing, routing)
 
 
 def lora_backward(
@@ -60,17 +54,60 @@ def lora_backward(
 
         return lora_triton.backward(grad.contiguous(), x.contiguous(), low, weight, site, routing)
     grad_x = grad @ weight
-    for adapter, rows in routing.runs:
-        if adapter is None:
-            continue
-        assert adapter.gradient is not None
-        for index in range(len(site.outputs)):
-            grad_slice = grad[rows, site.columns(index)]
-            grad_low = grad_slice @ adapter.matrix[site.up(index)] * adapter.scale
-            adapter.gradient[site.up(index)].add_(grad_slice.T @ low[rows, index, : grad_low.shape[1]])
-            adapter.gradient[site.down(index)].add_(x[rows].T @ grad_low)
-            grad_x[rows].addmm_(grad_low, adapter.matrix[site.down(index)].T)
+    add_adapters_backward(grad_x, grad, x, low, site, routing, routing)
     return grad_x
+
+
+def add_adapters(
+    output: torch.Tensor, x: torch.Tensor, site: Site, a_routing: Routing, b_routing: Routing
+) -> torch.Tensor:
+    """Add the adapters to a base product, and return the low-rank activations. Only on experts do routings differ."""
+    low = x.new_empty(len(x), len(site.outputs), a_routing.rank)
+    if a_routing.rank and uses_triton(x.device):
+        from tinsmith.kernels import lora_triton
+
+        lora_triton.add_adapters(output, x.contiguous(), low, site, a_routing, b_routing)
+        return low
+    for adapter, rows, index, rank in _slices(site, a_routing):
+        low[rows, index, :rank] = x[rows] @ adapter.matrix[site.down(index)] * adapter.scale
+    for adapter, rows, index, rank in _slices(site, b_routing):
+        output[rows, site.columns(index)].addmm_(low[rows, index, :rank], adapter.matrix[site.up(index)].T)
+    return low
+
+
+def add_adapters_backward(
+    grad_x: torch.Tensor,
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    low: torch.Tensor,
+    site: Site,
+    a_routing: Routing,
+    b_routing: Routing,
+) -> None:
+    """Add to the adapters' gradients, and add their part to `grad_x`."""
+    if a_routing.rank and uses_triton(x.device):
+        from tinsmith.kernels import lora_triton
+
+        lora_triton.add_adapters_backward(grad_x, grad.contiguous(), x.contiguous(), low, site, a_routing, b_routing)
+        return
+    grad_low = torch.empty_like(low)
+    for adapter, rows, index, rank in _slices(site, b_routing):
+        assert adapter.gradient is not None
+        grad_slice = grad[rows, site.columns(index)]
+        grad_low[rows, index, :rank] = grad_slice @ adapter.matrix[site.up(index)] * adapter.scale
+        adapter.gradient[site.up(index)].add_(grad_slice.T @ low[rows, index, :rank])
+    for adapter, rows, index, rank in _slices(site, a_routing):
+        assert adapter.gradient is not None
+        adapter.gradient[site.down(index)].add_(x[rows].T @ grad_low[rows, index, :rank])
+        grad_x[rows].addmm_(grad_low[rows, index, :rank], adapter.matrix[site.down(index)].T)
+
+
+def _slices(site: Site, routing: Routing) -> Iterator[tuple[LowRank, slice, int, int]]:
+    """For each run that has an adapter, and each slice: the adapter, the rows, the slice's index and the rank."""
+    for adapter, rows in routing.runs:
+        if adapter is not None:
+            for index in range(len(site.outputs)):
+                yield adapter, rows, index, adapter.matrix.shape[1]
 
 
 class _LoraLinear(torch.autograd.Function):

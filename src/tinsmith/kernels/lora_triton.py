@@ -59,13 +59,41 @@ def backward(
     grad: torch.Tensor, x: torch.Tensor, low: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing
 ) -> torch.Tensor:
     """Add to the gradients of each B and each A, and return the gradient of `x`."""
-    grad_low = torch.empty_like(low)
     grad_x = torch.empty_like(x)
-    _shrink(grad, grad_low, site, routing, shared=False)
-    _outer(grad, low, site, routing, shared=False)
-    _outer(x, grad_low, site, routing, shared=True)
+    grad_low = _add_gradients(grad, x, low, site, routing, routing)
     _expand(grad_x, grad_low, site, routing, shared=True)
     return grad_x.addmm_(grad, weight)
+
+
+def add_adapters(
+    output: torch.Tensor, x: torch.Tensor, low: torch.Tensor, site: Site, a_routing: Routing, b_routing: Routing
+) -> None:
+    _shrink(x, low, site, a_routing, shared=True)
+    _expand(output, low, site, b_routing, shared=False, add=True)
+
+
+def add_adapters_backward(
+    grad_x: torch.Tensor,
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    low: torch.Tensor,
+    site: Site,
+    a_routing: Routing,
+    b_routing: Routing,
+) -> None:
+    grad_low = _add_gradients(grad, x, low, site, a_routing, b_routing)
+    _expand(grad_x, grad_low, site, a_routing, shared=True, add=True)
+
+
+def _add_gradients(
+    grad: torch.Tensor, x: torch.Tensor, low: torch.Tensor, site: Site, a_routing: Routing, b_routing: Routing
+) -> torch.Tensor:
+    """Add to the gradients of each B and each A, and return that of the low-rank activations."""
+    grad_low = torch.empty_like(low)
+    _shrink(grad, grad_low, site, b_routing, shared=False)
+    _outer(grad, low, site, b_routing, shared=False)
+    _outer(x, grad_low, site, a_routing, shared=True)
+    return grad_low
 
 
 def _arguments(wide: torch.Tensor, low: torch.Tensor, site: Site, shared: bool) -> tuple[torch.Tensor | int, ...]:

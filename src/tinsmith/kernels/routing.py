@@ -50,16 +50,19 @@ class Site:
     outputs: tuple[int, ...]
     adapted: bool = True
     """False for a module that never carries an adapter, and so has no rows in one."""
+    a_copies: int = 1
+    b_copies: int = 1
+    """On experts there is one slice, and one of its matrices exists for each expert. The methods give the first."""
 
     @property
     def first_up_row(self) -> int:
-        return self.first_row + len(self.outputs) * self.inputs
+        return self.first_row + len(self.outputs) * self.inputs * self.a_copies
 
     @property
     def end_row(self) -> int:
         if not self.adapted:
             return self.first_row
-        return self.first_up_row + sum(self.outputs)
+        return self.first_up_row + sum(self.outputs) * self.b_copies
 
     def down(self, index: int) -> slice:
         """The adapter's rows that hold this slice's A."""

@@ -1,7 +1,8 @@
 """A LoRA adapter as one matrix, so that it is stepped, copied and offloaded in one piece."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from tinsmith.devices.offload import Offloadable
 from tinsmith.devices.tensors import as_tensor
 from tinsmith.families.description import ModelDescription
-from tinsmith.families.tensors import UNEMBEDDING, VALUE_HEAD, lora_names
+from tinsmith.families.tensors import INPUTS, UNEMBEDDING, VALUE_HEAD, FusedLinear, lora_names
 from tinsmith.kernels.routing import Site, padded_rank
 from tinsmith.weights.parameters import ModelSpec, at_one_scale, trainable_shapes
 
@@ -34,16 +35,26 @@ def sites_of(arch: ModelDescription, layers: tuple[int, ...] | None = None) -> S
         sites = {}
         for block in arch.layers[index].blocks:
             for projection in block.projections:
-                outputs = tuple(linear.outputs for linear in projection.linears)
-                sites[projection.name] = Site(row, projection.linears[0].inputs, outputs, projection.adapted)
+                sites[projection.name] = _site_at(row, projection)
                 row = sites[projection.name].end_row
         by_layer.append(sites)
     return Sites(by_layer, Site(row, arch.hidden_size, (arch.vocab_size,)))
 
 
+def _site_at(row: int, projection: FusedLinear) -> Site:
+    outputs = tuple(linear.outputs for linear in projection.linears)
+    site = Site(row, projection.linears[0].inputs, outputs, projection.adapted)
+    if not projection.experts:
+        return site
+    if projection.split_axis == INPUTS:
+        return replace(site, a_copies=projection.experts)
+    return replace(site, b_copies=projection.experts)
+
+
 @dataclass(frozen=True)
 class _Place:
     rows: slice
+    """Of the tensor, or of its first expert. The others follow."""
     columns: int
     transposed: bool
 
@@ -85,14 +96,18 @@ class AdapterLayout:
         elif output_layer:
             place_module(arch.tensors[UNEMBEDDING].module, head, 0)
             self.rows = head.end_row
-        self._places = {name: places[name] for name in trainable_shapes(arch, spec) if name in places}
+        self._shapes = trainable_shapes(arch, spec)
+        self._places = {name: places[name] for name in self._shapes if name in places}
         self.names = list(self._places)
 
     def view(self, matrix: Any, name: str) -> Any:
         """A tensor in PEFT's shape, as a view of a torch or NumPy matrix."""
         place = self._places[name]
-        values = matrix[place.rows, : place.columns]
-        return values.T if place.transposed else values
+        *experts, _, _ = self._shapes[name]
+        height = place.rows.stop - place.rows.start
+        values = matrix[place.rows.start : place.rows.start + height * math.prod(experts), : place.columns]
+        values = values.reshape(*experts, height, place.columns)
+        return values.mT if place.transposed else values
 
     def write(self, matrix: torch.Tensor, tensors: Iterable[tuple[str, np.ndarray | torch.Tensor]]) -> None:
         for name, tensor in tensors:

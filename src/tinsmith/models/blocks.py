@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from tinsmith.families.blocks import AttentionConfig, BlockConfig, MlpConfig
-from tinsmith.families.delta_net import DeltaNetConfig
+from tinsmith.families.blocks import BlockConfig
 from tinsmith.families.description import ModelDescription
 from tinsmith.kernels.attention import Attend
 from tinsmith.kernels.delta_net_common import DeltaInputs
@@ -16,6 +15,7 @@ from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.pointwise import delta_rates, gated_norm, sigmoid_gate, split_rotate, split_rotate_gated, swiglu
 from tinsmith.kernels.routing import Routing, Site
 from tinsmith.models.adapter import sites_of
+from tinsmith.models.expert_exchange import ExpertExchange
 from tinsmith.models.rotary import Rotations, rotary_key
 
 Recur = Callable[[int, DeltaInputs], torch.Tensor]
@@ -23,6 +23,23 @@ Recur = Callable[[int, DeltaInputs], torch.Tensor]
 
 The trainer's starts each sequence afresh, and the sampler's goes on from the states in its cache.
 """
+Review = Callable[[int, torch.Tensor], torch.Tensor]
+"""(index in `arch.mixtures`, the router's choices [T, top_k]) -> the experts to run.
+
+The sampler's records them, and the trainer's puts the recorded ones in their place.
+"""
+
+
+@dataclass(frozen=True)
+class ExpertContext:
+    """What a forward pass adds for mixtures of experts."""
+
+    exchange: ExpertExchange | None = None
+    """Under expert parallelism."""
+    review: Review | None = None
+
+
+PLAIN_EXPERTS = ExpertContext()
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,7 @@ class ForwardContext:
     attend: Attend
     recur: Recur | None = None
     """Only a model with delta nets needs it."""
+    experts: ExpertContext = PLAIN_EXPERTS
 
 
 def meta_parameter(*shape: int) -> nn.Parameter:
@@ -44,11 +62,13 @@ def meta_parameter(*shape: int) -> nn.Parameter:
 class Projection(nn.Module):
     """A `FusedLinear`: one product for several linear modules on the same input, plus each row's own adapter."""
 
-    def __init__(self, site: Site, bias: bool) -> None:
+    def __init__(self, site: Site, bias: bool, experts: int = 0) -> None:
+        """With `experts` it only holds their stacked parameters, which their block multiplies."""
         super().__init__()
+        rows = (experts, sum(site.outputs)) if experts else (sum(site.outputs),)
         self.site = site
-        self.weight = meta_parameter(sum(site.outputs), site.inputs)
-        self.bias = meta_parameter(sum(site.outputs)) if bias else None
+        self.weight = meta_parameter(*rows, site.inputs)
+        self.bias = meta_parameter(*rows) if bias else None
 
     def forward(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
         return self.add_bias(lora_linear(x, self.weight, self.site, routing))
@@ -63,7 +83,7 @@ class Block(nn.Module):
     def __init__(self, config: BlockConfig, sites: dict[str, Site]) -> None:
         super().__init__()
         for projection in config.projections:
-            self.add_module(projection.name, Projection(sites[projection.name], projection.bias))
+            self.add_module(projection.name, Projection(sites[projection.name], projection.bias, projection.experts))
         for norm in config.norms:
             self.register_parameter(norm.name, meta_parameter(norm.size))
         rows: Counter[str] = Counter()
@@ -140,11 +160,3 @@ class Mlp(Block):
 
     def forward(self, x: torch.Tensor, batch: ForwardContext) -> torch.Tensor:
         return self.down(swiglu(self.gate_up(x, batch.routing)), batch.routing)
-
-
-BLOCKS: dict[type, Callable[[ModelDescription, int], Block]] = {
-    AttentionConfig: Attention,
-    DeltaNetConfig: DeltaNet,
-    MlpConfig: Mlp,
-}
-"""The blocks that the torch decoder has, by the type of their config."""

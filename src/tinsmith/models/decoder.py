@@ -1,5 +1,6 @@
 """The torch decoder of every family, over packed tokens. Its caller brings the routing, and what mixes tokens."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -7,14 +8,37 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tinsmith.families.blocks import AttentionConfig, MlpConfig
+from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.description import ModelDescription
+from tinsmith.families.experts import ExpertsConfig
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.pointwise import add_norm
 from tinsmith.kernels.routing import Routing
 from tinsmith.models.adapter import sites_of
-from tinsmith.models.blocks import BLOCKS, Attend, ForwardContext, Recur, meta_parameter
+from tinsmith.models.blocks import (
+    PLAIN_EXPERTS,
+    Attend,
+    Attention,
+    Block,
+    DeltaNet,
+    ExpertContext,
+    ForwardContext,
+    Mlp,
+    Recur,
+    meta_parameter,
+)
+from tinsmith.models.experts import Experts, require_aligned_experts
 from tinsmith.models.rotary import Rotary
 from tinsmith.models.sharding import TensorShard
+
+BLOCKS: dict[type, Callable[[ModelDescription, int], Block]] = {
+    AttentionConfig: Attention,
+    DeltaNetConfig: DeltaNet,
+    MlpConfig: Mlp,
+    ExpertsConfig: Experts,
+}
+"""The blocks that the torch decoder has, by the type of their config."""
 
 
 class ImageEmbeddings(NamedTuple):
@@ -56,6 +80,7 @@ class Decoder(nn.Module):
 
     def __init__(self, arch: ModelDescription, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
+        require_aligned_experts(arch, dtype)
         self.arch = arch
         self.device = device
         self.dtype = dtype
@@ -90,9 +115,10 @@ class Decoder(nn.Module):
         recompute: bool = False,
         recur: Recur | None = None,
         images: ImageEmbeddings | None = None,
+        experts: ExpertContext = PLAIN_EXPERTS,
     ) -> torch.Tensor:
         """The final, normalised states [T, hidden]. With `recompute`, the backward pass runs each layer again."""
-        context = ForwardContext(self._rotary(positions), routing, attend, recur)
+        context = ForwardContext(self._rotary(positions), routing, attend, recur, experts)
         residual = self.embed(tokens)
         if images is not None:
             residual = residual.index_copy(0, images.rows, images.values)
@@ -114,10 +140,11 @@ class Decoder(nn.Module):
         attend: Attend,
         recur: Recur | None = None,
         images: ImageEmbeddings | None = None,
+        experts: ExpertContext = PLAIN_EXPERTS,
     ) -> torch.Tensor:
         """The same states, for inference."""
         with torch.no_grad():
-            return self(tokens, positions, routing, attend, recur=recur, images=images)
+            return self(tokens, positions, routing, attend, recur=recur, images=images, experts=experts)
 
     def logits(self, hidden: torch.Tensor, routing: Routing) -> torch.Tensor:
         return lora_linear(hidden, self.unembedding, self.unembedding_site, routing)

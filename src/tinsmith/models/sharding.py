@@ -1,4 +1,4 @@
-"""Which part of each named tensor a tensor-parallel rank holds. It all follows from the model's tensor table."""
+"""Which part of each named tensor a tensor- or expert-parallel rank holds. It all follows from the tensor table."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,11 +33,14 @@ class TensorShard:
     arch: ModelDescription
     rank: int = 0
     size: int = 1
+    expert_rank: int = 0
+    expert_size: int = 1
+    """Expert parallelism divides the experts' tensors once more, by expert, and copies all the others."""
 
     @cached_property
     def local(self) -> ModelDescription:
         """The part as a narrower model, the same on every rank: the last one pads its vocabulary with zeros."""
-        return self.arch.narrowed(self.size)
+        return self.arch.narrowed(self.size, self.expert_size)
 
     @property
     def kv_copies(self) -> int:
@@ -52,14 +55,18 @@ class TensorShard:
     def region(self, name: str) -> Region:
         """What this rank holds of a tensor, without padding."""
         tensor = self._tensors[name]
+        experts: Region = ()
+        if tensor.by_expert:
+            count = tensor.shape[0] // self.expert_size
+            experts = (slice(self.expert_rank * count, (self.expert_rank + 1) * count),)
         if tensor.split is None:
-            return ()
+            return experts
         length = tensor.shape[tensor.split.axis]
         copies = self.copies(name)
         width = -(-length // (self.size // copies))
         start = self.rank // copies * width
-        whole_axes = (slice(None),) * tensor.split.axis
-        return (*whole_axes, slice(start, min(start + width, length)))
+        whole_axes = (slice(None),) * (tensor.split.axis - len(experts))
+        return (*experts, *whole_axes, slice(start, min(start + width, length)))
 
     def take(self, name: str, whole: Any) -> Any:
         """That region, as a view of a torch or NumPy tensor."""
@@ -67,7 +74,7 @@ class TensorShard:
 
     def cut(self, name: str, whole: np.ndarray | torch.Tensor) -> torch.Tensor:
         """That region with its padding, as the narrower model holds it."""
-        if self.size == 1:
+        if self.size == 1 and self.expert_size == 1:
             return as_tensor(whole)
         values = as_tensor(self.take(name, whole))
         if not self._is_padded(name):
@@ -81,15 +88,24 @@ class TensorShard:
         return local[: self.vocabulary.stop - self.vocabulary.start]
 
     def copies(self, name: str) -> int:
-        """How many consecutive ranks hold the same region."""
+        """How many consecutive tensor-parallel ranks hold the same region."""
         split = self._tensors[name].split
         if split is None:
             return self.size
         return max(1, self.size // split.units)
 
     def owns(self, name: str) -> bool:
-        """Whether this is the first of those ranks, whose copy counts in a norm or a gathered tensor."""
+        """Whether this is the first rank that holds the region, whose copy counts in a norm or a gathered tensor."""
+        if self.expert_rank > 0 and self.is_on_every_expert_rank(name):
+            return False
         return self.rank % self.copies(name) == 0
+
+    def is_on_every_expert_rank(self, name: str) -> bool:
+        """Whether expert parallelism copies the tensor. Each copy then gets a term of the gradient."""
+        return self.expert_size > 1 and not self._tensors[name].by_expert
+
+    def layer_of(self, name: str) -> int | None:
+        return self._tensors[name].layer
 
     def is_partial(self, name: str) -> bool:
         """Whether each copy sees only its own rank's term of the gradient, so that those have to be summed.

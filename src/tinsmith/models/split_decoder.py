@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from torch.distributed import ProcessGroup
 
 from tinsmith.devices.collectives import neighbours
+from tinsmith.families.description import ModelDescription
+from tinsmith.families.experts import ExpertsConfig
 from tinsmith.families.tensors import INPUTS, OUTPUTS
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.routing import Routing
-from tinsmith.models.blocks import Projection
+from tinsmith.models.blocks import ForwardContext, Projection
 from tinsmith.models.decoder import Decoder
+from tinsmith.models.experts import Experts
 from tinsmith.models.sharding import TensorShard
 
 
@@ -66,7 +69,20 @@ class _RowParallel(_SplitProjection):
         return self.add_bias(_SumOutputs.apply(term, self.group))
 
 
-_BY_SPLIT_AXIS = {OUTPUTS: _ColumnParallel, INPUTS: _RowParallel}
+class _SplitExperts(Experts):
+    """Each rank routes alike, and computes one term of the output. One all-reduce serves the whole block."""
+
+    def __init__(self, arch: ModelDescription, index: int, group: ProcessGroup) -> None:
+        super().__init__(arch, index)
+        self.group = group
+        self.terms = group.size()
+
+    def forward(self, x: torch.Tensor, batch: ForwardContext) -> torch.Tensor:
+        term = super().forward(_SumGradients.apply(x, self.group), batch)
+        return _SumOutputs.apply(term.clone(), self.group)  # It may be a view, and the sum is made in place.
+
+
+_BY_SPLIT_AXIS: dict[int | None, type[_SplitProjection]] = {OUTPUTS: _ColumnParallel, INPUTS: _RowParallel}
 
 
 class SplitDecoder(Decoder):
@@ -79,8 +95,11 @@ class SplitDecoder(Decoder):
         super().__init__(shard.local, device, dtype)
         self.shard = shard
         self.group = neighbours(shard.size)
-        for layer, config in zip(self.layers, self.arch.layers, strict=True):
+        for index, (layer, config) in enumerate(zip(self.layers, self.arch.layers, strict=True)):
             for block in config.blocks:
+                if isinstance(block, ExpertsConfig):
+                    layer.add_module(block.name, _SplitExperts(self.arch, index, self.group))
+                    continue
                 module = layer.get_submodule(block.name)
                 for projection in block.projections:
                     parallel = _BY_SPLIT_AXIS[projection.split_axis]
@@ -108,4 +127,6 @@ def make_decoder(shard: TensorShard, device: torch.device, dtype: torch.dtype) -
     """Without weights."""
     if shard.size > 1:
         return SplitDecoder(shard, device, dtype)
-    return Decoder(shard.arch, device, dtype)
+    decoder = Decoder(shard.local if shard.expert_size > 1 else shard.arch, device, dtype)
+    decoder.shard = shard
+    return decoder

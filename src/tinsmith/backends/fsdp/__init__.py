@@ -1,4 +1,4 @@
-"""The PyTorch backend: one device, or data parallelism, FSDP and tensor parallelism over several."""
+"""The PyTorch backend: one device, or data parallelism, FSDP, tensor and expert parallelism over several."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -17,8 +17,8 @@ from tinsmith.backends.memory import MemoryPlan, plan_memory
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.devices.device import describe, open_device, require_room
 from tinsmith.families.vision import VisionConfig
-from tinsmith.models.blocks import BLOCKS
-from tinsmith.models.decoder import Decoder
+from tinsmith.kernels.experts import can_capture_experts
+from tinsmith.models.decoder import BLOCKS, Decoder
 from tinsmith.models.loading import map_base, write_weights
 from tinsmith.models.sharding import TensorShard, require_divisible
 from tinsmith.models.tower import VisionTower
@@ -31,6 +31,7 @@ HONOURED = (
     "tensor_parallel_size",
     "fully_sharded_data_parallel_size",
     "data_parallel_size",
+    "expert_parallel_size",
     "sampler_tensor_parallel_size",
     "offload",
     "gradient_checkpointing",
@@ -60,6 +61,7 @@ class FsdpBuilder:
         self.arch.require_blocks(BLOCKS, "fsdp")
         config.refuse_all_but(HONOURED, "fsdp")
         require_divisible(self.arch, config.tensor_parallel_size, "tensor_parallel_size")
+        self.arch.require_expert_parallel(config.expert_parallel_size)
         require_sampler_layout(self.arch, config, ranks.size)
 
         self._config = config
@@ -70,7 +72,11 @@ class FsdpBuilder:
         if ranks.size > 1:
             start_process_group(ranks, self._device)
         self._layout = Layout(config, self._device, self._dtype)
-        self._shard = TensorShard(self.arch, ranks.rank % config.tensor_parallel_size, config.tensor_parallel_size)
+        data_rank, tensor_rank = divmod(ranks.rank, config.tensor_parallel_size)
+        expert_rank = data_rank % config.expert_parallel_size
+        self._shard = TensorShard(
+            self.arch, tensor_rank, config.tensor_parallel_size, expert_rank, config.expert_parallel_size
+        )
         self._decoder = self._load_base_model()
         self._sampling_decoder = self._load_for_sampler() if uses_builtin_sampler(self.arch, settings) else None
         self._tower = None
@@ -109,7 +115,8 @@ class FsdpBuilder:
 
     def _load_for_sampler(self) -> Decoder:
         """The trainer's own decoder, where both lay the base model out alike."""
-        if self._layout.shards == 1 and self._config.sampler_tensor_parallel_size == self._shard.size:
+        is_whole = self._layout.shards == 1 and self._shard.expert_size == 1
+        if is_whole and self._config.sampler_tensor_parallel_size == self._shard.size:
             return self._decoder
         return load_sampling_decoder(self._folder, self.arch, self._config, self._device, self._dtype)
 
@@ -126,5 +133,7 @@ class FsdpBuilder:
         if self._device.type != "cuda" or config.enforce_eager or config.gradient_checkpointing:
             return []
         if self.arch.delta_nets:  # The shapes of their tensors depend on a batch's lengths.
+            return []
+        if self.arch.mixtures and not can_capture_experts(self._device, self._dtype):
             return []
         return capture_graphs(self._decoder, self._plan.activation_tokens // GRAPH_SHARE, config.max_lora_rank)

@@ -1,4 +1,4 @@
-"""The ranks as a grid of replicas x FSDP shards x tensor-parallel parts, and decoders that are laid over it."""
+"""The ranks as a grid of replicas x FSDP shards x expert parts x tensor parts, and decoders that are laid over it."""
 
 from typing import TYPE_CHECKING, cast
 
@@ -17,26 +17,29 @@ from tinsmith.protocol.settings import BackendConfig
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FSDPModule
 
-REPLICAS, SHARDS, TENSOR_PARTS = 0, 1, 2
-"""The grid's axes. The last varies fastest."""
+REPLICAS, SHARDS, TENSOR_PARTS, EXPERT_PARTS = 0, 1, 2, 3
+"""The grid's axes. Along the ranks, tensor parts vary fastest, then expert parts, then shards."""
 
 
 class Layout:
     """This rank's place in the grid, and its process groups. A group of `None` is this rank alone.
 
-    FSDP shards the base model and full models. Adapters are small, so only tensor parallelism splits them.
+    FSDP shards the base model and full models. Adapters are small, so only tensor and expert parallelism split them.
     """
 
     def __init__(self, config: BackendConfig, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
         self._dtype = dtype
         self.shards = config.fully_sharded_data_parallel_size
-        self._grid = torch.arange(world_size()).view(-1, self.shards, config.tensor_parallel_size)
+        sizes = self.shards, config.expert_parallel_size, config.tensor_parallel_size
+        self._grid = torch.arange(world_size()).view(-1, *sizes).transpose(TENSOR_PARTS, EXPERT_PARTS)
         self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         shard_group = self.new_group(SHARDS)
         self._mesh = None if shard_group is None else DeviceMesh.from_group(shard_group, device.type)
-        self.data_group = self.new_group(REPLICAS, SHARDS)
+        self.data_group = self.new_group(REPLICAS, SHARDS, EXPERT_PARTS)
         """The ranks that each get their own datums."""
+        self.expert_group = self.new_group(EXPERT_PARTS)
+        """Those among them that share out the experts, and so exchange their tokens."""
 
     def new_group(self, *axes: int) -> dist.ProcessGroup | None:
         """The ranks whose places differ from this one's only along these axes. All ranks call it together."""
@@ -51,10 +54,12 @@ class Layout:
         return self._groups[spread]
 
     def adapter_ranks(self, shard: TensorShard) -> TenantRanks:
-        return TenantRanks(shard, replicas=self.data_group, model_group=self.new_group(TENSOR_PARTS))
+        replicas = self.new_group(REPLICAS, SHARDS)
+        return TenantRanks(shard, replicas, self.new_group(TENSOR_PARTS, EXPERT_PARTS), self.expert_group)
 
     def full_model_ranks(self, shard: TensorShard) -> TenantRanks:
-        return TenantRanks(shard, replicas=self.new_group(REPLICAS), model_group=self.new_group(SHARDS, TENSOR_PARTS))
+        replicas = self.new_group(REPLICAS)
+        return TenantRanks(shard, replicas, self.new_group(SHARDS, TENSOR_PARTS, EXPERT_PARTS), self.expert_group)
 
     def new_decoder(self, shard: TensorShard, trained: bool) -> Decoder:
         """With weights of zero. FSDP cuts them up before they exist, so no rank ever holds more than its share."""

@@ -12,11 +12,15 @@ import torch.distributed as dist
 from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.trainer import TorchTrainer
 from tinsmith.backends.memory import MemoryPlan
-from tinsmith.batching.planner import deal
+from tinsmith.backends.tenant import TrainedAdapter
+from tinsmith.batching.packed import PackedBatch
+from tinsmith.batching.planner import MicroBatch, deal
 from tinsmith.batching.slices import PassScores, SegmentSlice, whole_slices
-from tinsmith.devices.collectives import largest
+from tinsmith.devices.collectives import from_every_rank, largest
 from tinsmith.devices.offload import HostCopy
+from tinsmith.models.blocks import ExpertContext
 from tinsmith.models.decoder import Decoder
+from tinsmith.models.expert_exchange import ExpertExchange
 from tinsmith.models.loading import local_weights
 from tinsmith.models.tower import VisionTower
 from tinsmith.protocol.settings import BackendConfig
@@ -76,8 +80,9 @@ class ParallelTrainer(TorchTrainer):
         group = self._layout.data_group
         share = slices if group is None else deal(slices, group.size())[group.rank()]
         batches = list(self._micro_batches(share))
-        # FSDP's ranks gather each layer together, so all must run equally many micro-batches.
-        rounds = largest(len(batches)) if self._layout.shards > 1 else len(batches)
+        # Ranks that gather layers or exchange tokens must all run equally many micro-batches.
+        in_step = self._layout.shards > 1 or self._layout.expert_group is not None
+        rounds = largest(len(batches)) if in_step else len(batches)
         for batch in batches:
             self._cache.require(self._adapters(batch))
             scores.write(batch, self._compute(batch, backward, self._recomputes(batch)))
@@ -85,6 +90,25 @@ class ParallelTrainer(TorchTrainer):
         for _ in range(rounds - len(batches)):
             self._compute(blank, backward, self._recomputes(blank))
         self._layout.reshard(decoder)
+
+    def _recomputes(self, batch: MicroBatch) -> bool:
+        """A layer that is run again exchanges its tokens again, so those ranks must agree."""
+        recomputes = super()._recomputes(batch)
+        if self._layout.expert_group is None:
+            return recomputes
+        return any(from_every_rank(recomputes, self._layout.expert_group))
+
+    def _expert_context(self, packed: PackedBatch) -> ExpertContext:
+        """This rank's experts serve the other ranks' tenants too, whose adapters it therefore brings to the device."""
+        context = super()._expert_context(packed)
+        group = self._layout.expert_group
+        if group is None:
+            return context
+        runs_by_rank = from_every_rank(packed.runs, group)
+        tenants = dict.fromkeys(self._tenants[model_id] for runs in runs_by_rank for model_id, _ in runs if model_id)
+        self._cache.require([tenant for tenant in tenants if isinstance(tenant, TrainedAdapter)])
+        exchange = ExpertExchange(group, [self._runs(runs) for runs in runs_by_rank], self._device)
+        return replace(context, exchange=exchange)
 
     def _no_room(self) -> Exception:
         return MemoryError("This rank has no memory left for a model, and the others cannot be told.")

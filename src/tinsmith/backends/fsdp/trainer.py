@@ -17,13 +17,14 @@ from tinsmith.backends.fsdp.trunk import Activations, GraphedTrunk, run_eagerly
 from tinsmith.backends.memory import MemoryPlan
 from tinsmith.backends.tenant import TenantState, TrainedAdapter
 from tinsmith.backends.tenant_trainer import TenantTrainer
-from tinsmith.batching.packed import PackedBatch, pack
+from tinsmith.batching.packed import ModelRun, PackedBatch, pack
 from tinsmith.batching.planner import MicroBatch, cut, halve
 from tinsmith.batching.slices import PassScores, SegmentSlice, count_tokens, whole_slices
 from tinsmith.errors import UserError
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels import upload
 from tinsmith.kernels.routing import Run
+from tinsmith.models.blocks import ExpertContext
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.loading import map_base
 from tinsmith.models.tower import VisionTower
@@ -234,21 +235,25 @@ class TorchTrainer(TenantTrainer):
         """Through the smallest graph that holds the batch, or else eagerly."""
         decoder = self._decoder_of(batch[0].model_id)
         packed = pack(batch)
-        runs = self._runs(packed)
+        experts = self._expert_context(packed)
+        runs = self._runs(packed.runs)
         if packed.images:
             assert self._tower is not None
             images = self._tower.embed([(packed.images, len(packed))])
-            return packed, run_eagerly(decoder, packed, runs, backward, recompute, images)
+            return packed, run_eagerly(decoder, packed, runs, backward, recompute, images, experts)
         if decoder is self._decoder:
             for graph in self._graphs:
                 if graph.holds(packed.lengths, runs):
                     padded = pack(batch, rows=graph.rows)
                     return padded, graph.run(padded, runs)
-        return packed, run_eagerly(decoder, packed, runs, backward, recompute)
+        return packed, run_eagerly(decoder, packed, runs, backward, recompute, experts=experts)
+
+    def _expert_context(self, packed: PackedBatch) -> ExpertContext:
+        return ExpertContext()
 
     def _decoder_of(self, model_id: str) -> Decoder:
         tenant = self._tenants[model_id]
         return tenant.decoder if isinstance(tenant, FullModel) else self._decoder
 
-    def _runs(self, packed: PackedBatch) -> list[Run]:
-        return [(None if model_id is None else self._tenants[model_id].adapter, rows) for model_id, rows in packed.runs]
+    def _runs(self, runs: Sequence[ModelRun]) -> list[Run]:
+        return [(None if model_id is None else self._tenants[model_id].adapter, rows) for model_id, rows in runs]

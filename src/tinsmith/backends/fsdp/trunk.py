@@ -12,6 +12,7 @@ from tinsmith.kernels.attention import FixedPacking, Packing, packed_attention
 from tinsmith.kernels.delta_net import DeltaPacking, pack_for_delta_nets, packed_delta_net
 from tinsmith.kernels.delta_net_common import DeltaInputs
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
+from tinsmith.models.blocks import PLAIN_EXPERTS, ExpertContext
 from tinsmith.models.decoder import Decoder, ImageEmbeddings
 
 GRAPH_TOKENS = (4096, 3072, 2048, 1024, 512, 128)
@@ -37,6 +38,7 @@ def run_eagerly(
     backward: bool,
     recompute: bool,
     images: ImageEmbeddings | None = None,
+    experts: ExpertContext = PLAIN_EXPERTS,
 ) -> Activations:
     """`runs` are the batch's own, with each model's adapter in place of its id."""
     inputs = upload(_inputs(batch), decoder.device)
@@ -44,7 +46,7 @@ def run_eagerly(
     packing = Packing(batch.lengths, decoder.device)
     delta_packing = pack_for_delta_nets(decoder.arch, batch.lengths, decoder.device)
     with torch.set_grad_enabled(backward):
-        hidden = _run_layers(decoder, inputs, routing, packing, recompute and backward, delta_packing, images)
+        hidden = _run_layers(decoder, inputs, routing, packing, recompute and backward, delta_packing, images, experts)
     return Activations(hidden.detach(), hidden.backward)
 
 
@@ -116,6 +118,7 @@ def _run_layers(
     recompute: bool,
     delta_packing: DeltaPacking | None = None,
     images: ImageEmbeddings | None = None,
+    experts: ExpertContext = PLAIN_EXPERTS,
 ) -> torch.Tensor:
     arch = decoder.arch
 
@@ -130,4 +133,4 @@ def _run_layers(
 
     tokens = inputs[:, 0]
     positions = inputs[:, 1] if images is None else inputs[:, 1:]
-    return decoder(tokens, positions, routing, attend, recompute, recur, images)
+    return decoder(tokens, positions, routing, attend, recompute, recur, images, experts)

@@ -1,11 +1,13 @@
 """The built-in sampler on a torch decoder, sized for its device."""
 
+import logging
 import math
 from functools import partial
 from pathlib import Path
 
 from tinsmith.devices.collectives import from_every_rank, neighbours
 from tinsmith.errors import UserError
+from tinsmith.kernels.experts import can_capture_experts
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.tower import VisionTower
 from tinsmith.protocol.settings import BackendConfig
@@ -14,6 +16,8 @@ from tinsmith.samplers.builtin.runner import Limits, common_window
 from tinsmith.samplers.builtin.scheduler import Scheduler
 from tinsmith.samplers.builtin.sizing import room_for_states
 from tinsmith.samplers.builtin.torch_runner import TorchRunner
+
+log = logging.getLogger(__name__)
 
 PAGE_SIZE = 16
 SNAPSHOTS = 16
@@ -48,7 +52,10 @@ def build_sampler(
     )
     graphs = None
     if on_gpu and not config.enforce_eager:
-        graphs = Graphs(decoder.device)
+        if arch.mixtures and not can_capture_experts(decoder.device, decoder.dtype):
+            log.warning("Sampling runs without CUDA graphs: for experts, they need bfloat16 on an H100 or a B200.")
+        else:
+            graphs = Graphs(decoder.device)
     adapter_bytes = int(cache_bytes * ADAPTER_BYTES_PER_CACHE_BYTE)
     runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs, adapter_bytes, tower)
     if graphs is not None:

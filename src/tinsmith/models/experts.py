@@ -1,0 +1,123 @@
+"""The torch arithmetic of a mixture of experts."""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+
+from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
+from tinsmith.families.experts import ExpertsConfig
+from tinsmith.kernels.expert_routing import route_pairs
+from tinsmith.kernels.experts import (
+    ROW_ALIGNMENT,
+    copy_to_pairs,
+    expert_activation,
+    expert_linear,
+    sort_pairs,
+    sum_over_pairs,
+)
+from tinsmith.kernels.pointwise import sigmoid_gate, swiglu
+from tinsmith.kernels.routing import Routing
+from tinsmith.models.adapter import sites_of
+from tinsmith.models.blocks import Block, ForwardContext, Projection
+
+
+class Experts(Block):
+    """The mixture of experts of layer `index`, or one rank's part of it.
+
+    Under tensor parallelism a rank has a slice of each expert's width, and returns one term of the output.
+    Under expert parallelism it has only some experts, and runs them on the tokens of all the ranks in its group.
+    """
+
+    router: Projection
+    expert_gate: Projection
+    expert_up: Projection
+    expert_down: Projection
+    gate_up: Projection
+    down: Projection
+    shared_gate: Projection
+
+    def __init__(self, arch: ModelDescription, index: int) -> None:
+        self.config = cast(ExpertsConfig, arch.layers[index].mlp)
+        super().__init__(self.config, sites_of(arch).layers[index])
+        self.index = arch.mixture_index(index)
+        self.terms = 1
+        """How many ranks' outputs are added up. Each adds its share of the experts' last bias."""
+
+    def forward(self, x: torch.Tensor, batch: ForwardContext) -> torch.Tensor:
+        chosen, weights = self._choose(x, batch)
+        exchange = batch.experts.exchange
+        if exchange is None:
+            output = self.run_experts(x, chosen, weights, batch.routing)
+        else:
+            first_expert = exchange.group.rank() * self.config.local_experts
+            term = self.run_experts(*exchange.gather(x, chosen, weights), exchange.routing, first_expert)
+            output = exchange.sum_own_rows(term)
+        if self.config.shared_size:
+            output = output + self.run_shared_expert(x, batch.routing)
+        return output
+
+    def _choose(self, x: torch.Tensor, batch: ForwardContext) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each token's experts, and their weights. Scores in bfloat16 would often tie, so they are float32."""
+        bias = None if self.router.bias is None else self.router.bias.float()
+        scores = F.linear(x.float(), self.router.weight.float(), bias)
+        chosen = scores.topk(self.config.top_k, dim=1).indices
+        if batch.experts.review is not None:
+            chosen = batch.experts.review(self.index, chosen)
+        if self.config.normalized:
+            return chosen, scores.gather(1, chosen).softmax(dim=1)
+        return chosen, scores.softmax(dim=1).gather(1, chosen)
+
+    def run_experts(
+        self,
+        x: torch.Tensor,  # [tokens, hidden]
+        chosen: torch.Tensor,  # [tokens, top_k], among all the model's experts
+        weights: torch.Tensor,  # [tokens, top_k]
+        routing: Routing,
+        first_expert: int | None = None,
+    ) -> torch.Tensor:
+        """The weighted sum of the chosen experts. With a `first_expert`, of only those that this rank holds."""
+        config = self.config
+        held_here = None
+        if first_expert is not None:
+            chosen = chosen - first_expert
+            held_here = (chosen >= 0) & (chosen < config.local_experts)
+        pairs = sort_pairs(chosen, config.local_experts, held_here)
+        shared, own = route_pairs(routing, pairs, config.intermediate_size, x.dtype)
+        pair_weights = weights.flatten().index_select(0, pairs.choices).to(x.dtype)[:, None]
+
+        def product(module: Projection, inputs: torch.Tensor, a_routing: Routing, b_routing: Routing) -> torch.Tensor:
+            return expert_linear(inputs, module.weight, pairs.ends, module.site, a_routing, b_routing)
+
+        def bias(module: Projection) -> torch.Tensor:
+            assert module.bias is not None
+            return F.embedding(pairs.experts, module.bias)
+
+        inputs = copy_to_pairs(x, pairs)
+        gate = product(self.expert_gate, inputs, shared, own)
+        up = product(self.expert_up, inputs, shared, own)
+        if config.bias:
+            gate = gate + bias(self.expert_gate)
+            up = up + bias(self.expert_up)
+        # The last product is linear, so the weights go before it, where rows are narrower.
+        inner = expert_activation(gate, up, config.clamped) * pair_weights
+        outputs = product(self.expert_down, inner, own, shared)
+        if config.bias:
+            outputs = outputs + bias(self.expert_down) * (pair_weights / self.terms)
+        return sum_over_pairs(outputs, pairs)
+
+    def run_shared_expert(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
+        output = self.down(swiglu(self.gate_up(x, routing)), routing)
+        return sigmoid_gate(output, self.shared_gate(x, routing))
+
+
+def require_aligned_experts(arch: ModelDescription, dtype: torch.dtype) -> None:
+    """Refuse widths that the grouped product cannot take. `arch` is one rank's part."""
+    multiple = ROW_ALIGNMENT // dtype.itemsize
+    for mixture in arch.mixtures:
+        if mixture.hidden_size % multiple or mixture.intermediate_size % multiple:
+            raise UserError(
+                f"On each rank an expert would be {mixture.hidden_size} by {mixture.intermediate_size} numbers, but "
+                f"both must be multiples of {multiple}; use less tensor parallelism, or expert_parallel_size."
+            )
