@@ -1,10 +1,11 @@
-"""A micro-batch as the decoder sees it: sequences laid end to end, one row for each token."""
+"""A micro-batch as the decoder sees it: sequences laid end to end, one row for each token that is computed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from tinsmith.batching.forest import Forest
 from tinsmith.batching.slices import SegmentSlice
 from tinsmith.protocol.images import Image, images_within, moved, rotary_positions
 
@@ -16,8 +17,8 @@ ModelRun = tuple[str | None, int]
 class PackedBatch:
     """The rows that are computed, what each of them attends to, and which of them are scored for whom.
 
-    The decoder reads `tokens`, `positions`, `lengths`, `runs` and `images`. The output layer reads `slices` and
-    `scored_rows`. Neither assumes that a computed row is a scored one.
+    The decoder reads `tokens`, `positions`, `lengths`, `runs`, `images` and `forest`. The output layer reads `slices`
+    and `scored_rows`. Neither assumes that a computed row is a scored one.
     """
 
     tokens: np.ndarray
@@ -34,12 +35,15 @@ class PackedBatch:
     """int64: for each token of the `slices` in turn, the row whose output predicts its targets."""
     images: tuple[Image, ...] = ()
     """Those among the rows."""
+    forest: Forest | None = None
+    """Where the sequences lie, if any share a prefix. `lengths` then adds up to more than the rows."""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def key_ranges(self, window: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, the first and the end row of the keys that it attends to."""
+        """For each row, the first and the end row of the keys that it attends to. No prefix may be shared."""
+        assert self.forest is None
         stops = np.arange(1, len(self) + 1)
         seen = positions_in(self.lengths) + 1
         if window is not None:
@@ -59,21 +63,23 @@ class PackedBatch:
 
     def scored_within(self, rows: slice) -> tuple[list[SegmentSlice], np.ndarray]:
         """The `slices` and `scored_rows` of a range of rows, which are counted from its start. Datums may be cut."""
-        start, stop = np.searchsorted(self.scored_rows, [rows.start, rows.stop]).tolist()
         slices = []
+        scored_rows = [np.empty(0, np.int64)]
         first = 0
         for part in self.slices:
-            low = max(start - first, 0)
-            high = min(stop - first, len(part))
+            own_rows = self.scored_rows[first : first + len(part)]
+            low, high = np.searchsorted(own_rows, [rows.start, rows.stop]).tolist()
             if low < high:
                 slices.append(part.tokens(low, high))
+                scored_rows.append(own_rows[low:high] - rows.start)
             first += len(part)
-        return slices, self.scored_rows[start:stop] - rows.start
+        return slices, np.concatenate(scored_rows)
 
 
 def pack(slices: Sequence[SegmentSlice], *, rows: int = 0, align: int = 1) -> PackedBatch:
     """Lay slices out in order, and pad them to at least `rows`. Each model's rows start at a multiple of `align`."""
     lengths: list[np.ndarray] = []
+    shared: list[np.ndarray] = []
     runs: list[ModelRun] = []
     starts: list[int] = []
     end = 0
@@ -81,32 +87,49 @@ def pack(slices: Sequence[SegmentSlice], *, rows: int = 0, align: int = 1) -> Pa
     def pad_to(row: int) -> int:
         if row > end:
             lengths.append(np.array([row - end]))
+            shared.append(np.array([0]))
             runs.append((None, row - end))
         return max(row, end)
 
     for part in slices:
+        own_rows = len(part) - part.shared
         if runs and runs[-1][0] == part.model_id:
-            runs[-1] = (part.model_id, runs[-1][1] + len(part))
+            runs[-1] = (part.model_id, runs[-1][1] + own_rows)
         else:
+            assert not part.shared, "A model's first datum has no other to share with."
             end = pad_to(round_up(end, align))
-            runs.append((part.model_id, len(part)))
+            runs.append((part.model_id, own_rows))
         lengths.append(part.examples.lengths)
+        shared.append(np.full(len(part.examples.lengths), part.shared))
         starts.append(end)
-        end += len(part)
+        end += own_rows
     end = pad_to(rows)
 
     tokens = np.zeros(end, np.int32)
     is_scored = np.zeros(end, np.bool_)
     images: list[Image] = []
     for part, start in zip(slices, starts, strict=True):
-        tokens[start : start + len(part)] = part.examples.tokens
-        is_scored[start : start + len(part)] = True
-        images += moved(part.examples.images, start)
-    all_lengths = np.concatenate(lengths).astype(np.int32)
-    positions = _positions_with_images(all_lengths, images) if images else positions_in(all_lengths)
-    scored_rows = np.flatnonzero(is_scored)
+        own_tokens = part.examples.tokens[part.shared :]
+        tokens[start : start + len(own_tokens)] = own_tokens
+        is_scored[start : start + len(own_tokens)] = True
+        images += moved(images_within(part.examples.images, part.shared, len(part)), start)
+
+    forest = Forest(np.concatenate(lengths).astype(np.int32), np.concatenate(shared))
+    positions = forest.positions
+    if images:
+        positions = np.repeat(positions[:, None], 3, axis=1)
+        for part, start in zip(slices, starts, strict=True):
+            own_positions = _positions_with_images(part.examples.lengths, part.examples.images)[part.shared :]
+            positions[start : start + len(own_positions)] = own_positions
     return PackedBatch(
-        tokens, positions.astype(np.int32), all_lengths, tuple(runs), tuple(slices), scored_rows, tuple(images)
+        tokens,
+        positions.astype(np.int32),
+        forest.lengths,
+        tuple(runs),
+        tuple(slices),
+        forest.paths[is_scored[forest.paths]],
+        tuple(images),
+        forest if forest.shared.any() else None,
     )
 
 

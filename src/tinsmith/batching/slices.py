@@ -19,6 +19,8 @@ class SegmentSlice:
     """The segment's index in its pass."""
     start: int = 0
     """The index of its first token in that segment."""
+    shared: int = 0
+    """How many of its first tokens it takes from the slice before it. If any, each of the two is a single datum."""
 
     def __len__(self) -> int:
         return len(self.examples.tokens)
@@ -48,6 +50,11 @@ def whole_slices(segments: Iterable[Segment]) -> list[SegmentSlice]:
 
 def count_tokens(slices: Iterable[SegmentSlice]) -> int:
     return sum(len(each) for each in slices)
+
+
+def count_rows(slices: Iterable[SegmentSlice]) -> int:
+    """How many of the tokens are computed. A shared prefix counts once."""
+    return sum(len(each) - each.shared for each in slices)
 
 
 class PassScores:
