@@ -32,7 +32,7 @@ def uses_builtin_sampler(arch: ModelDescription, settings: WorkerSettings) -> bo
     return not arch.classifier and not settings.vllm
 
 
-def assemble(builder: Builder, settings: WorkerSettings) -> Backend:
+def assemble(builder: Builder, settings: WorkerSettings, shares_prefixes: bool = False) -> Backend:
     """The sampler is built first, so that the trainer warms up in the memory that is left beside it."""
     sampler: Sampler = NoSampler()
     max_sample_tokens = builder.arch.context_length
@@ -40,6 +40,11 @@ def assemble(builder: Builder, settings: WorkerSettings) -> Backend:
         sampler, max_sample_tokens = builder.build_sampler()
     trainer, tokens_per_pass = builder.build_trainer(sampler.sleep)
     capabilities = Capabilities(
-        builder.device_name, tokens_per_pass, max_sample_tokens, full_fine_tuning=True, value_heads=True
+        builder.device_name,
+        tokens_per_pass,
+        max_sample_tokens,
+        full_fine_tuning=True,
+        value_heads=True,
+        shares_prefixes=shares_prefixes,
     )
     return Backend(trainer, sampler, capabilities)

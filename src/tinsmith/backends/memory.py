@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 
 import torch
 
+from tinsmith.batching.prefixes import STRETCH
 from tinsmith.devices.collectives import largest, smallest
 from tinsmith.devices.device import free_bytes, in_gib
 from tinsmith.errors import UserError
@@ -65,6 +66,13 @@ class MemoryPlan:
         """The size to cut micro-batches to."""
         return min(self.micro_batch_tokens, self.tokens_kept(claimed))
 
+    def stretched_tokens(self, claimed: int, max_tokens: int, gain: float) -> int:
+        """The size of a micro-batch that a group with a long prompt has to itself, where `max_tokens` is the usual.
+
+        Such a batch may recompute its activations, so that `gain` times as many tokens fit.
+        """
+        return min(STRETCH * max_tokens, int(gain * self.tokens_kept(claimed)))
+
     def needs_cache(self, claimed: int, longest_datum: int) -> bool:
         """Whether the sampler must give up its KV cache for a pass."""
         return self._is_cramped(claimed) or longest_datum > self.tokens_kept(claimed)
@@ -81,8 +89,19 @@ class MemoryPlan:
 
 def activation_bytes(arch: ModelDescription, dtype: torch.dtype) -> int:
     """What the backward pass keeps for one token: every layer's activations, one more layer at work, and 5% spare."""
-    widths = [sum(2 * arch.hidden_size + block.activation_width for block in layer.blocks) for layer in arch.layers]
+    widths = _layer_widths(arch)
     return int(1.05 * (sum(widths) + max(widths, default=0)) * dtype.itemsize)
+
+
+def recomputation_gain(arch: ModelDescription, layers: int) -> float:
+    """How many times as many tokens fit if `layers` layers keep only their two inputs, and two more are at work."""
+    widths = _layer_widths(arch)
+    return max(1.0, layers * min(widths) / (layers * 2 * arch.hidden_size + 2 * max(widths)))
+
+
+def _layer_widths(arch: ModelDescription) -> list[int]:
+    """How many numbers each layer keeps for one token."""
+    return [sum(2 * arch.hidden_size + block.activation_width for block in layer.blocks) for layer in arch.layers]
 
 
 def plan_memory(

@@ -1,15 +1,17 @@
 """The half of a trainer that the torch backends share: its tenants, and which of them are on the device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from tinsmith.backends.memory import MemoryPlan
 from tinsmith.backends.tenant import TenantState
+from tinsmith.batching.planner import share_prefixes
+from tinsmith.batching.slices import SegmentSlice, whole_slices
 from tinsmith.devices.offload import DeviceCache
 from tinsmith.protocol.settings import BackendConfig
-from tinsmith.protocol.training import Adam
+from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.parameters import Part
 
 
@@ -51,6 +53,19 @@ class TenantTrainer:
         if self._device.type == "cuda":
             gauges["device_memory_bytes"] = torch.cuda.memory_reserved(self._device)
         return gauges
+
+    def _slices(self, segments: Sequence[Segment]) -> list[SegmentSlice]:
+        """A pass before it is dealt and cut."""
+        slices = whole_slices(segments)
+        return slices if self._config.share_prefixes is False else share_prefixes(slices)
+
+    def _stretched_tokens(self, claimed: int, max_tokens: int, gain: float) -> int:
+        """As in the memory plan, unless the settings forbid a larger micro-batch, or recomputing."""
+        if self._config.max_tokens_per_micro_batch:
+            return self._config.max_tokens_per_micro_batch
+        if self._config.gradient_checkpointing is False:
+            gain = 1
+        return self._plan.stretched_tokens(claimed, max_tokens, gain)
 
     def _on_device(self, model_id: str) -> TenantState:
         tenant = self._tenants[model_id]

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tinsmith.batching.packed import PackedBatch
 from tinsmith.kernels import refill, upload, uses_triton
 from tinsmith.kernels.attention_blocks import BLOCK, block_table
 from tinsmith.kernels.grouping import group_by_length
 from tinsmith.kernels.sinks import masked_attention
+from tinsmith.kernels.tree_attention import TreePacking, tree_attention
 
 HEAD_DIMS = (16, 32, 64, 128, 256)
 """The head sizes that the Triton kernels take."""
@@ -54,11 +56,17 @@ class FixedPacking(Packing):
         refill(self.blocks, block_table(lengths))
 
 
+def pack_for_attention(batch: PackedBatch, device: torch.device) -> Packing | TreePacking:
+    if batch.forest is None:
+        return Packing(batch.lengths, device)
+    return TreePacking(batch.forest, device)
+
+
 def packed_attention(
     q: torch.Tensor,  # [tokens, heads, head_dim]
     k: torch.Tensor,  # [tokens, kv_heads, head_dim]
     v: torch.Tensor,  # [tokens, kv_heads, head_dim]
-    packing: Packing,
+    packing: Packing | TreePacking,
     window: int | None = None,
     sinks: torch.Tensor | None = None,  # [heads]
 ) -> torch.Tensor:
@@ -66,6 +74,8 @@ def packed_attention(
 
     With a sliding `window`, a token attends to that many tokens, itself included.
     """
+    if isinstance(packing, TreePacking):
+        return tree_attention(q, k, v, packing, window, sinks)
     if uses_triton(q.device):
         from tinsmith.kernels.attention_triton import Attention
 

@@ -77,6 +77,16 @@ class Attention(torch.autograd.Function):
         return grad_q, grad_k, grad_v, None, None, grad_sinks
 
 
+def tile_settings(tuned: dict[str, int], q: torch.Tensor) -> dict[str, int]:
+    """A kernel's `tuned` settings, or smaller tiles where the GPU, or the queries' type or width, needs them."""
+    is_wide = q.shape[2] > WIDEST_TUNED
+    if not has_memory(q.device, MEDIUM_MEMORY):
+        return SMALL_WIDE if is_wide else SMALL
+    if q.dtype == torch.float32:
+        return WIDE_FLOAT32 if is_wide else FLOAT32
+    return WIDE if is_wide else tuned
+
+
 def _launch(
     kernel: Any,
     settings: dict[str, int],
@@ -91,12 +101,7 @@ def _launch(
 ) -> None:
     """Run one program for each of `grid_heads` heads and each tile of each block."""
     _, heads, dim = q.shape
-    if not has_memory(q.device, MEDIUM_MEMORY):
-        settings = SMALL_WIDE if dim > WIDEST_TUNED else SMALL
-    elif q.dtype == torch.float32:
-        settings = WIDE_FLOAT32 if dim > WIDEST_TUNED else FLOAT32
-    elif dim > WIDEST_TUNED:
-        settings = WIDE
+    settings = tile_settings(settings, q)
     tiles = attention_blocks.BLOCK // settings["TILE"] * len(blocks)
     constants = dict(HEADS=heads, KV_HEADS=k.shape[1], DIM=dim, SCALE=dim**-0.5, WINDOW=window)
     kernel[(grid_heads * tiles,)](blocks, q, k, v, lse, *others, v.stride(0), lse.stride(0), **constants, **settings)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tinsmith.batching.forest import Forest
 from tinsmith.families.delta_net import L2_EPS, DeltaNetConfig
 from tinsmith.families.description import ModelDescription
 from tinsmith.kernels import upload
@@ -73,19 +74,74 @@ class DeltaPacking:
         return groups, upload(order, self._device)
 
 
-def pack_for_delta_nets(arch: ModelDescription, lengths: np.ndarray, device: torch.device) -> DeltaPacking | None:
-    """`None` for a model that has none."""
+class _Level(NamedTuple):
+    """The nodes of one depth in a forest, which are computed together as if they were sequences."""
+
+    rows: Tensor
+    packing: DeltaPacking
+    parents: Tensor
+    """For each node, its parent's index in the level above. The first level has no use for them."""
+
+
+class DeltaTreePacking:
+    """The same for sequences that share prefixes: a branch goes on from its parent's memory and last inputs."""
+
+    def __init__(self, forest: Forest, conv_width: int, device: torch.device) -> None:
+        taps = np.stack([forest.ancestors(distance) for distance in reversed(range(conv_width))])
+        self.taps = upload(np.where(taps < 0, taps.shape[1], taps), device)
+        """[conv_width, rows]: what each entry of a filter multiplies. The row after the batch stands for zeros."""
+        nodes = forest.nodes()
+        row_depths = nodes.depths.repeat(nodes.lengths)
+        self.levels: list[_Level] = []
+        for depth in range(nodes.depths.max() + 1):
+            own = nodes.depths == depth
+            rows = upload(np.flatnonzero(row_depths == depth), device)
+            parents = upload(np.searchsorted(np.flatnonzero(nodes.depths == depth - 1), nodes.parents[own]), device)
+            self.levels.append(_Level(rows, DeltaPacking(nodes.lengths[own], conv_width, device), parents))
+        self.order = upload(np.argsort(np.argsort(row_depths, kind="stable")), device)
+        """Where each row of the batch lies among those of all the levels."""
+
+
+AnyDeltaPacking = DeltaPacking | DeltaTreePacking
+
+
+def pack_for_delta_nets(
+    arch: ModelDescription, lengths: np.ndarray, device: torch.device, forest: Forest | None = None
+) -> AnyDeltaPacking | None:
+    """`None` for a model that has none. A batch whose sequences share prefixes brings its `forest`."""
     if not arch.delta_nets:
         return None
+    if forest is not None:
+        return DeltaTreePacking(forest, arch.delta_nets[0].conv_width, device)
     return DeltaPacking(lengths, arch.delta_nets[0].conv_width, device)
 
 
-def packed_delta_net(config: DeltaNetConfig, inputs: DeltaInputs, packing: DeltaPacking) -> Tensor:
+def packed_delta_net(config: DeltaNetConfig, inputs: DeltaInputs, packing: AnyDeltaPacking) -> Tensor:
     """What each token reads from the memory, as [tokens, value heads, value_dim]. Every sequence starts afresh."""
+    if isinstance(packing, DeltaTreePacking):
+        return _tree_delta_net(config, inputs, packing)
     zeros = inputs.qkv.new_zeros(packing.count, *config.state.conv_shape)
     mixed = _convolve(torch.cat([inputs.qkv, zeros.flatten(0, 1)]), inputs.filters, packing.taps)
     output, _ = _recur(config, mixed, inputs, packing, memory=None)
     return output
+
+
+def _tree_delta_net(config: DeltaNetConfig, inputs: DeltaInputs, packing: DeltaTreePacking) -> Tensor:
+    """A level at a time. Autograd adds up what the branches owe to the memory that they started from."""
+    mixed = _convolve(F.pad(inputs.qkv, (0, 0, 0, 1)), inputs.filters, packing.taps)
+    outputs = []
+    memory = None
+    for rows, level, parents in packing.levels:
+        if memory is None:
+            memory = inputs.beta.new_zeros(level.count, *config.state.memory_shape)
+        else:
+            memory = memory.index_select(0, parents)
+        rates = inputs._replace(
+            log_decay=inputs.log_decay.index_select(0, rows), beta=inputs.beta.index_select(0, rows)
+        )
+        output, memory = _recur(config, mixed.index_select(0, rows), rates, level, memory)
+        outputs.append(output)
+    return torch.cat(outputs).index_select(0, packing.order)
 
 
 class CachedDeltaNet:
@@ -118,7 +174,7 @@ class CachedDeltaNet:
 def _recur(
     config: DeltaNetConfig,
     mixed: Tensor,  # float32 [tokens, channels]: the convolution's output
-    inputs: DeltaInputs,
+    inputs: DeltaInputs,  # Of its `qkv`, only the type counts.
     packing: DeltaPacking,
     memory: Tensor | None,  # float32 [sequences, value heads, key_dim, value_dim]. It may be overwritten.
 ) -> tuple[Tensor, Tensor | None]:

@@ -148,6 +148,8 @@ class Capabilities:
     """The longest prompt plus reply that the sampler can hold."""
     full_fine_tuning: bool
     value_heads: bool
+    shares_prefixes: bool = False
+    """Whether a prefix that a model's datums have in common counts only once against `tokens_per_pass`."""
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ class BackendConfig(BaseModel):
     gradient_checkpointing: bool | None = None
     max_tokens_per_micro_batch: PositiveInt | None = None
     train_micro_batch_size: PositiveInt | None = None
+    share_prefixes: bool | None = None
     sample_max_num_sequences: PositiveInt | None = None
     max_lora_adapters: PositiveInt | None = None
     """How many adapters stay on the device. Further ones wait in host memory, within `--adapter-memory-gb`."""

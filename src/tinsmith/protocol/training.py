@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tinsmith.protocol.images import Image, images_within
+from tinsmith.protocol.images import Image, images_within, moved
 
 ENTROPY_WEIGHTS = "entropy_weights"
 """The input [T, 1] that says how much each token's entropy counts."""
@@ -72,6 +72,33 @@ class Examples:
             targets=self.targets[rows],
             inputs=inputs,
             images=images_within(self.images, rows.start, rows.stop),
+        )
+
+    def token_indices(self, datums: np.ndarray) -> np.ndarray:
+        """The indices of these datums' tokens, one datum after the other."""
+        lengths = self.lengths[datums]
+        shifts = self.offsets[datums] - (np.cumsum(lengths) - lengths)
+        return np.arange(lengths.sum()) + shifts.repeat(lengths)
+
+    def select(self, datums: np.ndarray) -> "Examples":
+        """These datums in this order. Unless they are consecutive, they are copied."""
+        if (np.diff(datums) == 1).all():
+            return self.datums(datums[0], datums[-1] + 1)
+        images: list[Image] = []
+        image_starts = np.array([image.start for image in self.images])
+        start = 0
+        for datum in datums.tolist():
+            first, end = image_starts.searchsorted(self.offsets[datum : datum + 2])
+            images += moved(self.images[first:end], start - int(self.offsets[datum]))
+            start += int(self.lengths[datum])
+        rows = self.token_indices(datums)
+        return replace(
+            self,
+            lengths=self.lengths[datums],
+            tokens=self.tokens[rows],
+            targets=self.targets[rows],
+            inputs={name: values[rows] for name, values in self.inputs.items()},
+            images=tuple(images),
         )
 
 

@@ -37,6 +37,7 @@ HONOURED = (
     "gradient_checkpointing",
     "max_tokens_per_micro_batch",
     "train_micro_batch_size",
+    "share_prefixes",
     "sample_max_num_sequences",
     "max_lora_adapters",
     "max_lora_rank",
@@ -49,7 +50,9 @@ GRAPH_SHARE = 6
 
 
 def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
-    return assemble(FsdpBuilder(settings, folder, ranks), settings)
+    return assemble(
+        FsdpBuilder(settings, folder, ranks), settings, shares_prefixes=settings.config.share_prefixes is not False
+    )
 
 
 class FsdpBuilder:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from tinsmith.backends.fsdp.full_model import FullModel
 from tinsmith.backends.tenant import TenantState
+from tinsmith.batching.chunks import rows_by_segment
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels.routing import LowRank
 from tinsmith.models.decoder import Decoder
@@ -23,10 +24,11 @@ class Heads:
 
     data: list[Examples]
     hidden: torch.Tensor
-    """A row for each token of the `data`."""
     grad: torch.Tensor | None
     """For a backward pass: zeros like `hidden`, to be filled in."""
     logit_rows: int
+    rows: np.ndarray | None = None
+    """The row of `hidden` for each token of the `data`. By default each has the next row."""
 
     def score_adapters(self, decoder: Decoder, models: Sequence[TenantState]) -> list[np.ndarray]:
         """There is a model for each of the `data`, and all have the same kind of head."""
@@ -55,20 +57,18 @@ class Heads:
         fields = decoder.unembedding.detach(), decoder.unembedding_site, self.logit_rows, weight_gradient
         segments = list(zip(adapters, self.data, strict=True))
         if not isinstance(decoder, SplitDecoder):
-            return OutputLayer(*fields).score(self.hidden, segments, self.grad)
+            return OutputLayer(*fields).score(self.hidden, segments, self.grad, self.rows)
         layer = SplitOutputLayer(*fields, vocabulary=decoder.shard.vocabulary, group=decoder.group)
-        scores = layer.score(self.hidden, segments, self.grad)
+        scores = layer.score(self.hidden, segments, self.grad, self.rows)
         if self.grad is not None:
             dist.all_reduce(self.grad, group=decoder.group)
         return scores
 
     def _values(self, heads: list[tuple[torch.Tensor, torch.Tensor]]) -> list[np.ndarray]:
         """`heads` has a weight and its gradient for each of the `data`."""
+        rows = rows_by_segment(self.data, np.arange(len(self.hidden)) if self.rows is None else self.rows)
         scores = []
-        start = 0
-        for (head, gradient), examples in zip(heads, self.data, strict=True):
-            rows = slice(start, start + len(examples.tokens))
-            grads = None if self.grad is None else (self.grad[rows], gradient)
-            scores.append(score_values(self.hidden[rows], head, examples, grads))
-            start = rows.stop
+        for (head, gradient), examples, own_rows in zip(heads, self.data, rows, strict=True):
+            grads = None if self.grad is None else (self.grad, gradient)
+            scores.append(score_values(self.hidden, head, examples, grads, own_rows))
         return scores

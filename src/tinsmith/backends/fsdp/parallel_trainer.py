@@ -15,7 +15,7 @@ from tinsmith.backends.memory import MemoryPlan
 from tinsmith.backends.tenant import TrainedAdapter
 from tinsmith.batching.packed import PackedBatch
 from tinsmith.batching.planner import MicroBatch, deal
-from tinsmith.batching.slices import PassScores, SegmentSlice, whole_slices
+from tinsmith.batching.slices import PassScores, SegmentSlice
 from tinsmith.devices.collectives import from_every_rank, largest
 from tinsmith.devices.offload import HostCopy
 from tinsmith.models.blocks import ExpertContext
@@ -65,7 +65,7 @@ class ParallelTrainer(TorchTrainer):
         self._make_room(segments)
         scores = PassScores(segments)
         by_decoder = defaultdict(list)
-        for part in whole_slices(segments):
+        for part in self._slices(segments):
             by_decoder[self._decoder_of(part.model_id)].append(part)
         for decoder, slices in by_decoder.items():
             self._run_own_share(decoder, slices, backward, scores)

@@ -14,15 +14,14 @@ from tinsmith.backends.fsdp.heads import Heads
 from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.memory import full_model_bytes
 from tinsmith.backends.fsdp.trunk import Activations, GraphedTrunk, run_eagerly
-from tinsmith.backends.memory import MemoryPlan
+from tinsmith.backends.memory import MemoryPlan, recomputation_gain
 from tinsmith.backends.tenant import TenantState, TrainedAdapter
 from tinsmith.backends.tenant_trainer import TenantTrainer
 from tinsmith.batching.packed import ModelRun, PackedBatch, pack
-from tinsmith.batching.planner import MicroBatch, cut, halve
-from tinsmith.batching.slices import PassScores, SegmentSlice, count_tokens, whole_slices
+from tinsmith.batching.planner import MicroBatch, apart, charge_for, cut, halve
+from tinsmith.batching.slices import PassScores, SegmentSlice, count_tokens
 from tinsmith.errors import UserError
 from tinsmith.families.tensors import VALUE_HEAD
-from tinsmith.kernels import upload
 from tinsmith.kernels.routing import Run
 from tinsmith.models.blocks import ExpertContext
 from tinsmith.models.decoder import Decoder
@@ -69,6 +68,7 @@ class TorchTrainer(TenantTrainer):
         self._tower = tower
         self._claims: dict[str, int] = {}
         """The bytes that each full model has claimed."""
+        self._recomputation_gain = recomputation_gain(decoder.arch, decoder.arch.num_layers)
         self.micro_batch_tokens = config.max_tokens_per_micro_batch or budget.micro_batch_tokens
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
@@ -94,7 +94,7 @@ class TorchTrainer(TenantTrainer):
         self._prepare_images(segments)
         self._make_room(segments)
         scores = PassScores(segments)
-        for batch in self._micro_batches(whole_slices(segments)):
+        for batch in self._micro_batches(self._slices(segments)):
             self._run_or_halve(batch, backward, scores)
         return scores.by_segment
 
@@ -159,9 +159,12 @@ class TorchTrainer(TenantTrainer):
 
     def _micro_batches(self, slices: Sequence[SegmentSlice]) -> Iterator[MicroBatch]:
         max_tokens = self._config.max_tokens_per_micro_batch or self._plan.max_tokens(self._claimed)
-        return cut(slices, max_tokens, self._config.train_micro_batch_size, self._may_join)
+        stretched = self._stretched_tokens(self._claimed, max_tokens, self._recomputation_gain)
+        return cut(slices, max_tokens, self._config.train_micro_batch_size, self._may_join, stretched_tokens=stretched)
 
     def _may_join(self, batch: MicroBatch, part: SegmentSlice) -> bool:
+        if part.model_id == batch[-1].model_id:
+            return True
         first = self._tenants[batch[0].model_id]
         joining = self._tenants[part.model_id]
         if isinstance(first, FullModel) or isinstance(joining, FullModel):
@@ -170,7 +173,7 @@ class TorchTrainer(TenantTrainer):
 
     def _recomputes(self, batch: MicroBatch) -> bool:
         if self._config.gradient_checkpointing is None:
-            return count_tokens(batch) > self._plan.tokens_kept(self._claimed)
+            return charge_for(batch) > self._plan.tokens_kept(self._claimed)
         return self._config.gradient_checkpointing
 
     def _run_or_halve(self, batch: MicroBatch, backward: bool, scores: PassScores) -> None:
@@ -217,22 +220,24 @@ class TorchTrainer(TenantTrainer):
         tenants = [self._on_device(part.model_id) for part in batch]
         first = tenants[0]
         packed, activations = self._forward(batch, backward, recompute)
-        scored_rows = upload(packed.scored_rows, self._device)
-        hidden = activations.hidden.index_select(0, scored_rows)
+        hidden = activations.hidden
         grad = torch.zeros_like(hidden) if backward else None
-        heads = Heads([part.examples for part in batch], hidden, grad, self._plan.logit_rows)
+        heads = Heads([part.examples for part in batch], hidden, grad, self._plan.logit_rows, packed.scored_rows)
         if isinstance(first, FullModel):
             scores = heads.score_full(first)
         else:
             scores = heads.score_adapters(self._decoder, tenants)
         if grad is not None:
-            activations.backward(torch.zeros_like(activations.hidden).index_add_(0, scored_rows, grad))
+            activations.backward(grad)
             if isinstance(first, FullModel):
                 first.collect_gradients()
         return scores
 
     def _forward(self, batch: MicroBatch, backward: bool, recompute: bool) -> tuple[PackedBatch, Activations]:
-        """Through the smallest graph that holds the batch, or else eagerly."""
+        """Through the smallest graph that holds the batch, or else eagerly.
+
+        A graph computes datums apart. What fits one would spend more on launching kernels than sharing can save.
+        """
         decoder = self._decoder_of(batch[0].model_id)
         packed = pack(batch)
         experts = self._expert_context(packed)
@@ -244,8 +249,8 @@ class TorchTrainer(TenantTrainer):
         if decoder is self._decoder:
             for graph in self._graphs:
                 if graph.holds(packed.lengths, runs):
-                    padded = pack(batch, rows=graph.rows)
-                    return padded, graph.run(padded, runs)
+                    padded = pack(apart(batch), rows=graph.rows)
+                    return padded, graph.run(padded, self._runs(padded.runs[: len(runs)]))
         return packed, run_eagerly(decoder, packed, runs, backward, recompute, experts=experts)
 
     def _expert_context(self, packed: PackedBatch) -> ExpertContext:

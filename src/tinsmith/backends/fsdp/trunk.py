@@ -8,10 +8,11 @@ import torch
 
 from tinsmith.batching.packed import PackedBatch
 from tinsmith.kernels import refill, upload
-from tinsmith.kernels.attention import FixedPacking, Packing, packed_attention
-from tinsmith.kernels.delta_net import DeltaPacking, pack_for_delta_nets, packed_delta_net
+from tinsmith.kernels.attention import FixedPacking, Packing, pack_for_attention, packed_attention
+from tinsmith.kernels.delta_net import AnyDeltaPacking, pack_for_delta_nets, packed_delta_net
 from tinsmith.kernels.delta_net_common import DeltaInputs
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
+from tinsmith.kernels.tree_attention import TreePacking
 from tinsmith.models.blocks import PLAIN_EXPERTS, ExpertContext
 from tinsmith.models.decoder import Decoder, ImageEmbeddings
 
@@ -43,8 +44,8 @@ def run_eagerly(
     """`runs` are the batch's own, with each model's adapter in place of its id."""
     inputs = upload(_inputs(batch), decoder.device)
     routing = Routing(runs, decoder.device)
-    packing = Packing(batch.lengths, decoder.device)
-    delta_packing = pack_for_delta_nets(decoder.arch, batch.lengths, decoder.device)
+    packing = pack_for_attention(batch, decoder.device)
+    delta_packing = pack_for_delta_nets(decoder.arch, batch.lengths, decoder.device, batch.forest)
     with torch.set_grad_enabled(backward):
         hidden = _run_layers(decoder, inputs, routing, packing, recompute and backward, delta_packing, images, experts)
     return Activations(hidden.detach(), hidden.backward)
@@ -114,9 +115,9 @@ def _run_layers(
     decoder: Decoder,
     inputs: torch.Tensor,
     routing: Routing,
-    packing: Packing,
+    packing: Packing | TreePacking,
     recompute: bool,
-    delta_packing: DeltaPacking | None = None,
+    delta_packing: AnyDeltaPacking | None = None,
     images: ImageEmbeddings | None = None,
     experts: ExpertContext = PLAIN_EXPERTS,
 ) -> torch.Tensor:

@@ -24,6 +24,7 @@ HONOURED = (
     "gradient_checkpointing",
     "max_tokens_per_micro_batch",
     "train_micro_batch_size",
+    "share_prefixes",
     "sample_max_num_sequences",
     "max_lora_adapters",
     "max_lora_rank",
@@ -65,6 +66,8 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     config.refuse_all_but(HONOURED, "jax")
     if config.gradient_checkpointing is False:
         raise UserError("The jax backend always recomputes activations, so gradient_checkpointing cannot be false.")
+    if config.share_prefixes:
+        raise UserError("The jax backend computes each datum apart, so share_prefixes cannot be true.")
     choose_platform(settings.device)
     start_jax(config, ranks)
     layout, spare = choose_layout(settings, read_description(folder))

@@ -26,7 +26,9 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     import_megatron()
     from tinsmith.backends.megatron.builder import MegatronBuilder
 
-    return assemble(MegatronBuilder(settings, folder, ranks), settings)
+    return assemble(
+        MegatronBuilder(settings, folder, ranks), settings, shares_prefixes=settings.config.share_prefixes is not False
+    )
 
 
 def convert(model: str, folder: Path, revision: str | None = None) -> None:

@@ -26,11 +26,12 @@ from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.layer import LayerConfig, MixerConfig
 from tinsmith.kernels.attention import Packing, packed_attention
-from tinsmith.kernels.delta_net import DeltaPacking, packed_delta_net
+from tinsmith.kernels.delta_net import AnyDeltaPacking, packed_delta_net
 from tinsmith.kernels.delta_net_common import DeltaInputs
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.pointwise import delta_rates, gated_norm, rms_norm, split_rotate, split_rotate_gated, swiglu
 from tinsmith.kernels.routing import Routing, Site
+from tinsmith.kernels.tree_attention import TreePacking
 from tinsmith.models.rotary import Rotations, rotary_key
 
 
@@ -38,11 +39,11 @@ from tinsmith.models.rotary import Rotations, rotary_key
 class Packed:
     """A micro-batch as the layers see it. It travels through megatron-core as `packed_seq_params`."""
 
-    packing: Packing
+    packing: Packing | TreePacking
     """Of all the tokens. The next two cover this context-parallel rank's."""
     routing: Routing
     rotations: Rotations
-    delta_packing: DeltaPacking | None = None
+    delta_packing: AnyDeltaPacking | None = None
     qkv_format = "thd"
 
 

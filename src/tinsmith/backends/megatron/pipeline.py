@@ -14,13 +14,14 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from tinsmith.backends.megatron.modules import Packed, gather_tokens
 from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.tenant import TenantState
+from tinsmith.batching.chunks import rows_by_segment
 from tinsmith.batching.packed import PackedBatch, pack, round_up
 from tinsmith.batching.planner import MicroBatch
-from tinsmith.batching.slices import PassScores, SegmentSlice, count_tokens, whole_slices
+from tinsmith.batching.slices import PassScores, SegmentSlice, count_rows, whole_slices
 from tinsmith.devices.collectives import sum_together
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels import upload
-from tinsmith.kernels.attention import Packing
+from tinsmith.kernels.attention import pack_for_attention
 from tinsmith.kernels.delta_net import pack_for_delta_nets
 from tinsmith.kernels.routing import Routing, Run
 from tinsmith.losses import LOSSES, evaluate
@@ -64,7 +65,7 @@ class PipelineRun:
         """Padded, so that context and sequence parallelism give every rank equally many rows, and at least one."""
         config = self.stage.config
         multiple = config.context_parallel_size * config.tensor_model_parallel_size
-        return pack(batch, rows=round_up(max(count_tokens(batch), 1), multiple))
+        return pack(batch, rows=round_up(max(count_rows(batch), 1), multiple))
 
     def _own_rows(self, batch: PackedBatch) -> slice:
         """Those of this context-parallel rank."""
@@ -79,8 +80,8 @@ class PipelineRun:
         rows = self._own_rows(batch)
         rotations = self.stage.rotary(upload(batch.positions[rows], device))
         routing = Routing(self._runs(batch, rows), device)
-        delta_packing = pack_for_delta_nets(self.stage.arch, batch.lengths, device)
-        packed = Packed(Packing(batch.lengths, device), routing, rotations, delta_packing)
+        delta_packing = pack_for_delta_nets(self.stage.arch, batch.lengths, device, batch.forest)
+        packed = Packed(pack_for_attention(batch, device), routing, rotations, delta_packing)
         embedded = None
         if chunk.pre_process:
             embedded = chunk.embedding(upload(batch.tokens[None, rows], device), None)
@@ -108,13 +109,13 @@ class PipelineRun:
         config = self.stage.config
         rows = self._own_rows(batch)
         slices, scored_rows = batch.scored_within(rows)
-        hidden = gather_tokens(output, config).squeeze(1).index_select(0, upload(scored_rows, self.stage.device))
+        hidden = gather_tokens(output, config).squeeze(1)
         needs_whole_datums = any(LOSSES[part.examples.loss].whole_datums for part in batch.slices)
         if self.backward and needs_whole_datums and config.context_parallel_size > 1:
             slices, _ = self._as_weighted_logprobs(batch, hidden.detach()).scored_within(rows)
 
         grad = torch.zeros_like(hidden) if self.backward else None
-        scores = self._score(slices, hidden.detach(), grad)
+        scores = self._score(slices, hidden.detach(), scored_rows, grad)
         if self.stage.shard.rank == 0:
             self.scores.write(slices, scores)
         if grad is None:
@@ -128,8 +129,8 @@ class PipelineRun:
         """
         segments = [Segment(part.model_id, part.examples) for part in batch.slices]
         logprobs = PassScores(segments)
-        own, _ = replace(batch, slices=tuple(whole_slices(segments))).scored_within(self._own_rows(batch))
-        logprobs.write(own, self._score(own, hidden, None))
+        own, rows = replace(batch, slices=tuple(whole_slices(segments))).scored_within(self._own_rows(batch))
+        logprobs.write(own, self._score(own, hidden, rows, None))
         sum_together([torch.from_numpy(logprobs.flat)], parallel_state.get_context_parallel_group())
 
         slices = []
@@ -142,27 +143,28 @@ class PipelineRun:
             slices.append(replace(part, examples=examples))
         return replace(batch, slices=tuple(slices))
 
-    def _score(self, slices: list[SegmentSlice], hidden: torch.Tensor, grad: torch.Tensor | None) -> list[np.ndarray]:
-        """`hidden` has a row for each token of the slices. Each tensor-parallel rank leaves its term in `grad`."""
+    def _score(
+        self, slices: list[SegmentSlice], hidden: torch.Tensor, rows: np.ndarray, grad: torch.Tensor | None
+    ) -> list[np.ndarray]:
+        """`rows` has the row of `hidden` for each token. Each tensor-parallel rank leaves its term in `grad`."""
         if not slices:
             return []
         if self.tenants[slices[0].model_id].spec.head == "value":
-            return self._values(slices, hidden, grad)
+            return self._values(slices, hidden, rows, grad)
         segments = [(self.tenants[part.model_id].adapter, part.examples) for part in slices]
-        return self._output_layer().score(hidden, segments, grad)
+        return self._output_layer().score(hidden, segments, grad, rows)
 
-    def _values(self, slices: list[SegmentSlice], hidden: torch.Tensor, grad: torch.Tensor | None) -> list[np.ndarray]:
+    def _values(
+        self, slices: list[SegmentSlice], hidden: torch.Tensor, rows: np.ndarray, grad: torch.Tensor | None
+    ) -> list[np.ndarray]:
         """A value head is not split, so the first tensor-parallel rank computes all, and the others' terms are zero."""
         if self.stage.shard.rank > 0:
             return [np.zeros(part.examples.targets.shape, np.float32) for part in slices]
         values = []
-        start = 0
-        for part in slices:
+        for part, own_rows in zip(slices, rows_by_segment([part.examples for part in slices], rows), strict=True):
             tenant = self.tenants[part.model_id]
-            rows = slice(start, start + len(part))
-            grads = None if grad is None else (grad[rows], tenant.tensor("gradients", VALUE_HEAD))
-            values.append(score_values(hidden[rows], tenant.tensor("weights", VALUE_HEAD), part.examples, grads))
-            start = rows.stop
+            grads = None if grad is None else (grad, tenant.tensor("gradients", VALUE_HEAD))
+            values.append(score_values(hidden, tenant.tensor("weights", VALUE_HEAD), part.examples, grads, own_rows))
         return values
 
     def _output_layer(self) -> OutputLayer:

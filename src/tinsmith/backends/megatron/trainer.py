@@ -13,11 +13,11 @@ from tinsmith.backends.megatron.checkpoint import load_pieces
 from tinsmith.backends.megatron.pipeline import PipelineRun
 from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.megatron.tenants import StageFullModel, new_tenant
-from tinsmith.backends.memory import MemoryPlan
+from tinsmith.backends.memory import MemoryPlan, recomputation_gain
 from tinsmith.backends.tenant import TenantState
 from tinsmith.backends.tenant_trainer import TenantTrainer
-from tinsmith.batching.planner import MicroBatch, cut, deal, even_size
-from tinsmith.batching.slices import PassScores, SegmentSlice, count_tokens, whole_slices
+from tinsmith.batching.planner import MicroBatch, charge_for, cut, deal, even_size
+from tinsmith.batching.slices import PassScores, SegmentSlice
 from tinsmith.devices.collectives import sum_together
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Segment
@@ -71,6 +71,12 @@ class MegatronTrainer(TenantTrainer):
         stages = config.pipeline_parallel_size
         self._batches_per_pass = BATCHES_PER_STAGE * stages if stages > 1 else 1
 
+        self._recomputation_gain = 1.0
+        """It is 1 where the settings have a say in what is recomputed."""
+        if not any(key.startswith("recompute_") for key in config.override_transformer_config):
+            chunks = stages * config.virtual_pipeline_parallel_size
+            self._recomputation_gain = recomputation_gain(stage.shard.local, stage.arch.num_layers // chunks)
+
     @property
     def tokens_per_pass(self) -> int:
         return self._max_tokens(claimed=0) * self._batches_per_pass * self._config.data_parallel_size
@@ -89,7 +95,7 @@ class MegatronTrainer(TenantTrainer):
 
     def run(self, segments: Sequence[Segment], backward: bool) -> list[np.ndarray]:
         scores = PassScores(segments)
-        for turn in self._turns(whole_slices(segments)):
+        for turn in self._turns(self._slices(segments)):
             self._run_turn(turn, backward, scores)
         sum_together([torch.from_numpy(scores.flat)])
         return scores.by_segment
@@ -151,7 +157,9 @@ class MegatronTrainer(TenantTrainer):
         if not share:
             return []
         max_tokens = min(self._max_tokens(claimed), even_size(share, self._batches_per_pass))
-        return list(cut(share, max_tokens, config.train_micro_batch_size, self._has_same_head))
+        stretched = self._stretched_tokens(claimed, max_tokens, self._recomputation_gain)
+        max_datums = config.train_micro_batch_size
+        return list(cut(share, max_tokens, max_datums, self._has_same_head, stretched_tokens=stretched))
 
     def _max_tokens(self, claimed: int) -> int:
         return self._config.max_tokens_per_micro_batch or self._plan.max_tokens(claimed)
@@ -165,7 +173,7 @@ class MegatronTrainer(TenantTrainer):
             return self._overridden_granularity
         recompute = self._config.gradient_checkpointing
         if recompute is None:
-            recompute = max(map(count_tokens, batches)) > self._plan.tokens_kept(claimed)
+            recompute = max(map(charge_for, batches)) > self._plan.tokens_kept(claimed)
         return "full" if recompute else None
 
     def _base_on_device(self) -> torch.Tensor:

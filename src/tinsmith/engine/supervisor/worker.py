@@ -137,6 +137,12 @@ class Worker:
         assert self.capabilities
         return min(self.capabilities.tokens_per_pass, self._most_tokens)
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a shared prefix counts once in a pass. After a lack of memory, every token counts."""
+        assert self.capabilities
+        return self.capabilities.shares_prefixes and self._most_tokens == sys.maxsize
+
     def call(
         self, command: Command, *crash_records: CrashRecord, on_progress: Callable[[SampleProgress], None] | None = None
     ) -> Call:

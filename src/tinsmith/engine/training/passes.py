@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tinsmith.batching.prefixes import STRETCH, Budget, PrefixTree, find_prefixes
 from tinsmith.engine.supervisor.isolation import CrashRecord
 from tinsmith.engine.supervisor.worker import Call, Worker
 from tinsmith.protocol.commands import Done, Failed, Run
@@ -14,6 +15,8 @@ from tinsmith.protocol.training import Examples, Segment
 
 MOST_SHARED_TARGETS = 64
 """The output layer pads all of a pass's targets to the widest, so a request with more for each token does not share."""
+MOST_SORTED_DATUMS = 2048
+"""Finding the prefixes of more would hold up the event loop, so a larger request is cut as it came."""
 
 
 @dataclass(eq=False)
@@ -27,7 +30,7 @@ class Work:
     shareable: bool
     """Whether other requests may be in its passes."""
     sent: int = 0
-    """In datums."""
+    """In datums, counted in its `order`."""
     passes: int = 0
     seconds: float = 0.0
     """Its share of the worker's time."""
@@ -39,9 +42,16 @@ class Work:
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once it has all its scores, or has failed."""
 
+    def __post_init__(self) -> None:
+        lengths = self.examples.lengths
+        self.order = np.arange(len(lengths))
+        """Its datums, in the order in which they are sent."""
+        self.tree = PrefixTree(lengths, np.zeros_like(lengths))
+        """Their lengths and shared prefixes, in that order."""
+
     @property
     def tokens_left(self) -> int:
-        return len(self.examples.tokens) - int(self.examples.offsets[self.sent])
+        return int(self.tree.lengths[self.sent :].sum())
 
     @property
     def may_share(self) -> bool:
@@ -50,23 +60,44 @@ class Work:
             return False
         return self.shareable and self.crash_record.max_concurrency == math.inf
 
+    def sort_by_prefix(self, before: "Work | None") -> None:
+        """Make neighbours of the datums that share a prefix. The SDK may have left some in the request `before`."""
+        if len(self.order) > MOST_SORTED_DATUMS:
+            return
+        self.order, tree = find_prefixes([self.examples])
+        shared = tree.shared.copy()
+        if before:
+            _, pair = find_prefixes([before.examples.select(before.order[-1:]), self.examples.select(self.order[:1])])
+            shared[0] = pair.shared[1]
+        self.tree = PrefixTree(tree.lengths, shared)
+
     def take(self, room: int, at_least: int) -> Segment | None:
         """The next whole datums that fit into `room` tokens, but no fewer than `at_least`."""
-        offsets = self.examples.offsets
-        start = self.sent
-        last_that_fits = int(offsets.searchsorted(offsets[start] + room, "right")) - 1
-        stop = max(start + at_least, last_that_fits)
-        if stop <= start:
-            return None
-        self.sent = stop
+        fitting = int(self.tree.lengths[self.sent :].cumsum().searchsorted(room, "right"))
+        count = max(at_least, fitting)
+        return self.take_datums(count) if count else None
+
+    def take_datums(self, count: int) -> Segment:
+        """The next `count` datums, or all that are left."""
+        datums = self.order[self.sent : self.sent + count]
+        self.sent += len(datums)
         self.passes += 1
-        return Segment(self.model_id, self.examples.datums(start, stop))
+        return Segment(self.model_id, self.examples.select(datums))
+
+    def restore_order(self) -> None:
+        """Once it has all its scores, put them in the order in which the datums came."""
+        if (np.diff(self.order) == 1).all():
+            return
+        as_sent = np.concatenate(self.scores)
+        self.scores = [np.empty_like(as_sent)]
+        self.scores[0][self.examples.token_indices(self.order)] = as_sent
 
 
 class Passes:
     """The scheduler of training: it fills passes with the waiting datums of all models, round robin.
 
     One pass runs, and another waits behind it in the worker, unless holding it back may let it fill up.
+    A prefix that a model's datums share counts once, and such a group is not cut if it fits into a pass.
     """
 
     def __init__(self, worker: Worker) -> None:
@@ -78,7 +109,10 @@ class Passes:
         self.tokens = 0
 
     def add(self, work: Work) -> None:
-        self._queues.setdefault(work.model_id, deque()).append(work)
+        queue = self._queues.setdefault(work.model_id, deque())
+        if self._worker.shares_prefixes:
+            work.sort_by_prefix(queue[-1] if queue else None)
+        queue.append(work)
         self._send_soon()
 
     def withdraw(self, model_id: str) -> None:
@@ -108,28 +142,44 @@ class Passes:
                     return True
         return False
 
-    def _pack(self, room: int) -> tuple[list[Work], list[Segment]]:
+    def _pack(self, budget: int) -> tuple[list[Work], list[Segment]]:
         works: list[Work] = []
         segments: list[Segment] = []
+        room = budget
         for model_id, queue in list(self._queues.items()):
-            before = len(works)
-            while queue and (not works or _can_share(works[0], queue[0])):
+            if room <= 0:
+                break
+            if works and not _can_share(works[0], queue[0]):
+                continue
+            count, charge = _next_datums(self._waiting_datums(queue, budget), budget, room)
+            if not count:
+                continue
+            room -= charge
+            while count:
                 work = queue[0]
-                at_least = 0 if works else 1  # A datum longer than the budget goes by itself.
-                segment = work.take(room, at_least)
-                if segment is None:
-                    break
                 works.append(work)
-                segments.append(segment)
-                room -= len(segment.examples.tokens)
+                segments.append(work.take_datums(count))
+                count -= len(segments[-1].examples.lengths)
                 if not work.tokens_left:
                     queue.popleft()
                     work.dispatched.set()
-            if len(works) > before:  # It has had its turn, and goes to the back.
-                del self._queues[model_id]
-                if queue:
-                    self._queues[model_id] = queue
+            del self._queues[model_id]  # It has had its turn, and goes to the back.
+            if queue:
+                self._queues[model_id] = queue
         return works, segments
+
+    def _waiting_datums(self, queue: deque[Work], budget: int) -> PrefixTree:
+        """A model's next datums, from requests that may be in one pass, until they are too many for any pass."""
+        lengths = []
+        shared = []
+        charged = 0
+        for work in queue:
+            if lengths and (charged > STRETCH * budget or not _can_share(queue[0], work)):
+                break
+            lengths.append(work.tree.lengths[work.sent :])
+            shared.append(work.tree.shared[work.sent :])
+            charged += int(work.tree.charges[work.sent :].sum())
+        return PrefixTree(np.concatenate(lengths), np.concatenate(shared) * self._worker.shares_prefixes)
 
     def _answered(self, call: Call, works: list[Work], segments: list[Segment]) -> None:
         self._under_way -= 1
@@ -142,6 +192,7 @@ class Passes:
                 work.scores.append(scores)
                 work.seconds += call.seconds * len(scores) / tokens
                 if len(work.scores) == work.passes and not work.tokens_left:
+                    work.restore_order()
                     work.ended.set()
         elif answer:
             for work in works:
@@ -159,6 +210,17 @@ class Passes:
                 self.withdraw(work.model_id)
         work.dispatched.set()
         work.ended.set()
+
+
+def _next_datums(waiting: PrefixTree, budget: int, room: int) -> tuple[int, int]:
+    """How many datums go into a pass that has `room` tokens of its `budget` left, and what they count as."""
+    whole_pass = Budget(budget, STRETCH * budget)
+    ends = waiting.group_ends(whole_pass)
+    if room < budget:
+        count = waiting.longest_run(0, ends, Budget(room))
+    else:  # A datum longer than the budget goes by itself.
+        count = max(1, waiting.longest_run(0, ends, whole_pass))
+    return count, waiting.charge(0, count)
 
 
 def _can_share(first: Work, other: Work) -> bool:

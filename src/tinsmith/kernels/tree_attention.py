@@ -1,0 +1,93 @@
+"""Causal attention in a packed batch whose sequences share prefixes: each row attends to itself and its ancestors."""
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from tinsmith.batching.forest import Forest
+from tinsmith.kernels import upload, uses_triton
+from tinsmith.kernels.sinks import masked_attention
+from tinsmith.kernels.tree_blocks import key_tables, query_table, row_blocks
+
+
+class TreePacking:
+    """Where the sequences of a `Forest` lie, as the device's attention needs it. All layers share one."""
+
+    def __init__(self, forest: Forest, device: torch.device) -> None:
+        self._forest = forest
+        self._device = device
+        self._by_window: dict[int | None, list[torch.Tensor]] = {}
+        self.positions = upload(forest.positions.astype(np.int32), device)
+        self.subtree_ends = upload(forest.subtree_ends.astype(np.int32), device)
+        if uses_triton(device):
+            self.paths = upload(forest.paths.astype(np.int32), device)
+            self.query_blocks = upload(query_table(forest), device)
+        else:
+            starts, stops = row_blocks(forest)
+            self.block_sizes = (stops - starts).tolist()
+
+    def keys(self, window: int | None) -> list[torch.Tensor]:
+        """For Triton, the two `KeyTables`. Otherwise, for each block of rows, the rows that any of them attends to."""
+        if window not in self._by_window:
+            tables = key_tables if uses_triton(self._device) else _visible_rows
+            self._by_window[window] = [upload(table, self._device) for table in tables(self._forest, window)]
+        return self._by_window[window]
+
+
+def tree_attention(
+    q: torch.Tensor,  # [rows, heads, head_dim]
+    k: torch.Tensor,  # [rows, kv_heads, head_dim]
+    v: torch.Tensor,  # [rows, kv_heads, head_dim]
+    packing: TreePacking,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,  # [heads]
+) -> torch.Tensor:
+    """What `packed_attention` gives each token if its sequences are laid out apart."""
+    if uses_triton(q.device):
+        from tinsmith.kernels.tree_attention_triton import Tables, TreeAttention
+
+        by_row = packing.positions, packing.subtree_ends
+        tables = Tables(packing.paths, packing.query_blocks, *by_row, *packing.keys(window))
+        return TreeAttention.apply(q, k, v, tables, window, sinks)
+    outputs = []
+    for queries, key_rows in zip(q.split(packing.block_sizes), packing.keys(window), strict=True):
+        # Each block gathers its own copy of the prompt's keys, which is too much to keep for the backward pass.
+        arguments = queries, k, v, key_rows, packing, window, sinks
+        outputs.append(checkpoint(_attend_block, *arguments, use_reentrant=False, preserve_rng_state=False))
+    return torch.cat(outputs)
+
+
+def _visible_rows(forest: Forest, window: int | None) -> list[np.ndarray]:
+    """For each block: its first row's ancestors, as far as the window reaches, and then its own rows."""
+    visible = []
+    for start, stop in zip(*row_blocks(forest), strict=True):
+        position = forest.positions[start]
+        ancestors = forest.paths[forest.own_tokens[start] - position :][:position]
+        if window is not None:
+            ancestors = ancestors[max(forest.positions[start:stop].min() - window + 1, 0) :]
+        visible.append(np.append(ancestors, np.arange(start, stop)))
+    return visible
+
+
+def _attend_block(
+    queries: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    key_rows: torch.Tensor,
+    packing: TreePacking,
+    window: int | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """The `queries` belong to the last of the `key_rows`."""
+    rows = key_rows[-len(queries) :, None]
+    visible = (key_rows <= rows) & (rows < packing.subtree_ends[key_rows])
+    if window is not None:
+        visible &= packing.positions[rows] - packing.positions[key_rows] < window
+    keys = k.index_select(0, key_rows)
+    values = v.index_select(0, key_rows)
+    output = masked_attention(_by_head(queries), _by_head(keys), _by_head(values), visible, sinks)
+    return output[0].transpose(0, 1)
+
+
+def _by_head(x: torch.Tensor) -> torch.Tensor:
+    return x.transpose(0, 1)[None]

@@ -1,0 +1,300 @@
+"""Flash attention over sequences that share prefixes. It is `attention_triton` with a table from positions to rows.
+
+Queries take their keys in steps at fixed positions and in order, so a token's output does not depend on what is shared.
+No program reads past its own tree, and the backward pass uses no atomics. `lse` is each row's log-sum-exp, in base 2.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tinsmith.kernels import attention_blocks
+from tinsmith.kernels.attention_triton import (
+    BLOCK,
+    FORWARD,
+    KEY_BACKWARD,
+    LOG2_E,
+    QUERY_BACKWARD,
+    _first_key,
+    _load_rows,
+    _pointers,
+    tile_settings,
+)
+from tinsmith.kernels.sinks import add_sinks, sink_gradients
+
+
+class Tables(NamedTuple):
+    """A `Forest` and its `tree_blocks` on the device, all int32."""
+
+    paths: torch.Tensor
+    query_blocks: torch.Tensor
+    positions: torch.Tensor
+    subtree_ends: torch.Tensor
+    key_blocks: torch.Tensor
+    viewers: torch.Tensor
+
+
+class TreeAttention(torch.autograd.Function):
+    """`tree_attention` on a GPU: one kernel forward, and backward one for the queries and one for keys and values."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        tables: Tables,
+        window: int | None = None,
+        sinks: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        q = q.contiguous()
+        k = k.contiguous()
+        if not v[0].is_contiguous():  # Its rows may lie apart, as they do in the fused projection's output.
+            v = v.contiguous()
+        rows, heads, _ = q.shape
+        output = torch.empty_like(q)
+        # A width of 16n keeps Triton from compiling a variant for odd row counts.
+        lse = q.new_empty(heads, -(-rows // 16) * 16, dtype=torch.float32)
+        _launch(_forward, FORWARD, heads, window, tables.query_blocks, q, k, v, lse, tables.paths, output)
+        if sinks is not None:
+            add_sinks(output, lse[:, :rows], sinks)
+        ctx.save_for_backward(q, k, v, lse, output, sinks)
+        ctx.tables = tables
+        ctx.window = window
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        q, k, v, lse, output, sinks = ctx.saved_tensors
+        tables = ctx.tables
+        grad = grad.contiguous()
+        deltas = torch.empty_like(lse)
+        grad_q = torch.empty_like(q)
+        grad_k = torch.empty_like(k)
+        grad_v = torch.empty_like(k)
+        for_queries = tables.query_blocks, q, k, v, lse, tables.paths, output, grad, deltas, grad_q
+        _launch(_query_backward, QUERY_BACKWARD, q.shape[1], ctx.window, *for_queries)
+        by_row = tables.positions, tables.subtree_ends
+        for_keys = tables.key_blocks, q, k, v, lse, tables.viewers, *by_row, grad, deltas, grad_k, grad_v
+        _launch(_key_backward, KEY_BACKWARD, k.shape[1], ctx.window, *for_keys)
+        grad_sinks = None
+        if sinks is not None and sinks.requires_grad:
+            grad_sinks = sink_gradients(lse[:, : len(q)], deltas[:, : len(q)], sinks)
+        return grad_q, grad_k, grad_v, None, None, grad_sinks
+
+
+def _launch(
+    kernel: Any,
+    settings: dict[str, int],
+    grid_heads: int,
+    window: int | None,
+    blocks: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    lse: torch.Tensor,
+    *others: torch.Tensor,
+) -> None:
+    """Run one program for each of `grid_heads` heads and each tile of each block."""
+    _, heads, dim = q.shape
+    settings = tile_settings(settings, q)
+    tiles = attention_blocks.BLOCK // settings["TILE"] * len(blocks)
+    constants = dict(HEADS=heads, KV_HEADS=k.shape[1], DIM=dim, SCALE=dim**-0.5, WINDOW=window)
+    kernel[(grid_heads * tiles,)](blocks, q, k, v, lse, *others, v.stride(0), lse.stride(0), **constants, **settings)
+
+
+@triton.jit
+def _locate_queries(
+    blocks: tl.tensor, HEADS: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's head, its sequence's start in the paths and its length, and its tile's first position."""
+    TILES_PER_BLOCK: tl.constexpr = BLOCK // TILE
+    tile = tl.program_id(0) // HEADS
+    entry = blocks + tile // TILES_PER_BLOCK * 3
+    first = tl.load(entry + 2) + tile % TILES_PER_BLOCK * TILE
+    return tl.program_id(0) % HEADS, tl.load(entry), tl.load(entry + 1), first
+
+
+@triton.jit
+def _rows_at(path: tl.tensor, positions: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The rows of a sequence's tokens. Beyond its end, its last row repeats, which causality hides."""
+    return tl.load(path + tl.minimum(positions, length - 1)).to(tl.int64)
+
+
+@triton.jit
+def _forward(
+    blocks: tl.tensor,  # [blocks, 3], from `query_table`
+    q: tl.tensor,  # [rows, HEADS, DIM]
+    k: tl.tensor,  # [rows, KV_HEADS, DIM]
+    v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
+    lse: tl.tensor,  # out: [HEADS, lse_stride]
+    paths: tl.tensor,  # [tokens]
+    output: tl.tensor,  # out: [rows, HEADS, DIM]
+    v_stride: tl.tensor,
+    lse_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The output of one tile of queries, by an online softmax over their keys."""
+    head, start, length, first = _locate_queries(blocks, HEADS, TILE)
+    if first >= length:
+        return
+    path = paths + start
+    positions = first + tl.arange(0, TILE)
+    rows = _rows_at(path, positions, length)
+    kv_head = head // (HEADS // KV_HEADS)
+    queries = tl.load(_pointers(q + head * DIM, rows, HEADS * DIM, DIM))
+    row_max = tl.full((TILE,), -float("inf"), tl.float32)
+    if WINDOW is not None:
+        # The window may hide a row's whole first step of keys, and -inf minus -inf is NaN.
+        row_max = tl.full((TILE,), -1e30, tl.float32)
+    row_sum = tl.zeros((TILE,), tl.float32)
+    acc = tl.zeros((TILE, DIM), tl.float32)
+    for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + TILE, length), STEP):
+        columns = column + tl.arange(0, STEP)
+        key_rows = _rows_at(path, columns, length)
+        keys = tl.load(_pointers(k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM))
+        values = tl.load(_pointers(v + kv_head * DIM, key_rows, v_stride, DIM))
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if column + STEP > first:
+            scores = tl.where(columns[None, :] <= positions[:, None], scores, -float("inf"))
+        if WINDOW is not None:
+            scores = tl.where(positions[:, None] - columns[None, :] < WINDOW, scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * (SCALE * LOG2_E))
+        probs = tl.exp2(scores * (SCALE * LOG2_E) - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(probs, 1)
+    is_real = positions < length
+    tl.store(_pointers(output + head * DIM, rows, HEADS * DIM, DIM), acc / row_sum[:, None], is_real[:, None])
+    tl.store(lse + head * lse_stride + rows, row_max + tl.log2(row_sum), is_real)
+
+
+@triton.jit
+def _query_backward(
+    blocks: tl.tensor,  # [blocks, 3], from `query_table`
+    q: tl.tensor,  # [rows, HEADS, DIM]
+    k: tl.tensor,  # [rows, KV_HEADS, DIM]
+    v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
+    lse: tl.tensor,  # [HEADS, lse_stride]
+    paths: tl.tensor,  # [tokens]
+    output: tl.tensor,  # [rows, HEADS, DIM]
+    grad_output: tl.tensor,  # [rows, HEADS, DIM]
+    deltas: tl.tensor,  # out: [HEADS, lse_stride]
+    grad_q: tl.tensor,  # out: [rows, HEADS, DIM]
+    v_stride: tl.tensor,
+    lse_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The gradient of one tile of queries. Also leaves each row's `grad_output . output` in `deltas`, for the keys."""
+    head, start, length, first = _locate_queries(blocks, HEADS, TILE)
+    if first >= length:
+        return
+    path = paths + start
+    positions = first + tl.arange(0, TILE)
+    is_real = positions < length
+    rows = _rows_at(path, positions, length)
+    kv_head = head // (HEADS // KV_HEADS)
+    queries = tl.load(_pointers(q + head * DIM, rows, HEADS * DIM, DIM))
+    grad_rows = tl.load(_pointers(grad_output + head * DIM, rows, HEADS * DIM, DIM))
+    output_rows = tl.load(_pointers(output + head * DIM, rows, HEADS * DIM, DIM))
+    delta = tl.sum(grad_rows.to(tl.float32) * output_rows.to(tl.float32), 1)
+    tl.store(deltas + head * lse_stride + rows, delta, is_real)
+    row_lse = tl.load(lse + head * lse_stride + rows)
+    acc = tl.zeros((TILE, DIM), tl.float32)
+    for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + TILE, length), STEP):
+        columns = column + tl.arange(0, STEP)
+        key_rows = _rows_at(path, columns, length)
+        keys = tl.load(_pointers(k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM))
+        values = tl.load(_pointers(v + kv_head * DIM, key_rows, v_stride, DIM))
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[:, None])
+        probs = tl.where(columns[None, :] <= positions[:, None], probs, 0.0)
+        if WINDOW is not None:
+            probs = tl.where(positions[:, None] - columns[None, :] < WINDOW, probs, 0.0)
+        grad_probs = tl.dot(grad_rows, tl.trans(values), input_precision="ieee")
+        grad_scores = probs * (grad_probs - delta[:, None])
+        acc = tl.dot(grad_scores.to(keys.dtype), keys, acc, input_precision="ieee")
+    tl.store(_pointers(grad_q + head * DIM, rows, HEADS * DIM, DIM), acc * SCALE, is_real[:, None])
+
+
+@triton.jit
+def _key_backward(
+    blocks: tl.tensor,  # [blocks, 4], from `key_tables`
+    q: tl.tensor,  # [rows, HEADS, DIM]
+    k: tl.tensor,  # [rows, KV_HEADS, DIM]
+    v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
+    lse: tl.tensor,  # [HEADS, lse_stride]
+    viewers: tl.tensor,  # [entries, 2]
+    positions: tl.tensor,  # [rows]
+    subtree_ends: tl.tensor,  # [rows]
+    grad_output: tl.tensor,  # [rows, HEADS, DIM]
+    deltas: tl.tensor,  # [HEADS, lse_stride]
+    grad_k: tl.tensor,  # out: [rows, KV_HEADS, DIM]
+    grad_v: tl.tensor,  # out: [rows, KV_HEADS, DIM]
+    v_stride: tl.tensor,
+    lse_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The gradients of one tile of keys and values, summed over their descendants in each head of the group."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    TILES_PER_BLOCK: tl.constexpr = BLOCK // TILE
+    STEPS_PER_BLOCK: tl.constexpr = BLOCK // STEP
+    kv_head = tl.program_id(0) % KV_HEADS
+    tile = tl.program_id(0) // KV_HEADS
+    entry = blocks + tile // TILES_PER_BLOCK * 4
+    first = tl.load(entry) + tile % TILES_PER_BLOCK * TILE
+    end = tl.load(entry + 1)
+    if first >= end:
+        return
+    columns = first + tl.arange(0, TILE)
+    key_rows = columns.to(tl.int64)
+    keys = _load_rows(k + kv_head * DIM, key_rows, KV_HEADS * DIM, end, DIM)
+    values = _load_rows(v + kv_head * DIM, key_rows, v_stride, end, DIM)
+    last_viewers = tl.load(subtree_ends + columns, columns < end, 0) - 1
+    key_positions = tl.load(positions + columns, columns < end, 0)
+    acc_k = tl.zeros((TILE, DIM), tl.float32)
+    acc_v = tl.zeros((TILE, DIM), tl.float32)
+    first_viewer = tl.load(entry + 2)
+    for step in range((tl.load(entry + 3) - first_viewer) * (STEPS_PER_BLOCK * GROUP)):
+        head = kv_head * GROUP + step % GROUP
+        viewer = viewers + (first_viewer + step // (STEPS_PER_BLOCK * GROUP)) * 2
+        rows = tl.load(viewer) + step // GROUP % STEPS_PER_BLOCK * STEP + tl.arange(0, STEP)
+        stop = tl.load(viewer + 1)
+        queries = _load_rows(q + head * DIM, rows.to(tl.int64), HEADS * DIM, stop, DIM)
+        grad_rows = _load_rows(grad_output + head * DIM, rows.to(tl.int64), HEADS * DIM, stop, DIM)
+        row_lse = tl.load(lse + head * lse_stride + rows, rows < stop, 0.0)
+        delta = tl.load(deltas + head * lse_stride + rows, rows < stop, 0.0)
+        scores = tl.dot(keys, tl.trans(queries), input_precision="ieee")
+        probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[None, :])
+        probs = tl.where((columns[:, None] <= rows[None, :]) & (rows[None, :] <= last_viewers[:, None]), probs, 0.0)
+        if WINDOW is not None:
+            query_positions = tl.load(positions + rows, rows < stop, 0)
+            probs = tl.where(query_positions[None, :] - key_positions[:, None] < WINDOW, probs, 0.0)
+        acc_v = tl.dot(probs.to(keys.dtype), grad_rows, acc_v, input_precision="ieee")
+        grad_probs = tl.dot(values, tl.trans(grad_rows), input_precision="ieee")
+        grad_scores = probs * (grad_probs - delta[None, :])
+        acc_k = tl.dot(grad_scores.to(keys.dtype), queries, acc_k, input_precision="ieee")
+    is_real = columns[:, None] < end
+    tl.store(_pointers(grad_k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)
+    tl.store(_pointers(grad_v + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_v, is_real)
