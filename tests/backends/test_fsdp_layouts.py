@@ -5,7 +5,7 @@ The Qwens tie their embeddings and the Llamas do not; `llama-linear` has every b
 
 import pytest
 
-from tests.contract import parity, sampler, trainer
+from tests.contract import parity, prefixes, sampler, trainer
 from tests.contract.tools import (
     FULL,
     FULL_VALUE,
@@ -69,6 +69,10 @@ worker = on(
 class TestLora(parity.LoraParity, parity.SamplerParity):
     test_a_shared_pass = trainer.TrainerContract.test_tenants_ranks_losses_and_widths_share_a_pass
     test_many_jobs = sampler.SamplerContract.test_adapters_share_a_batch_and_a_prompt_but_not_its_cache
+
+
+class TestSharedPrefixes(prefixes.SharedPrefixes):
+    pass
 
 
 class TestFullWeights(parity.FullWeightsParity, parity.FullWeightsSamplerParity):

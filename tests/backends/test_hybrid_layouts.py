@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.contract import hybrid, parity, trainer
+from tests.contract import hybrid, parity, prefixes, trainer
 from tests.support.models import tiny_model
 from tests.support.worker import Worker
 from tinsmith.backends.megatron import import_megatron
@@ -34,6 +34,10 @@ def worker(request):
 
 
 class TestLora(parity.LoraParity, hybrid.HybridParity):
+    pass
+
+
+class TestSharedPrefixes(prefixes.SharedPrefixes):
     pass
 
 

@@ -14,6 +14,7 @@ A backend's test file defines a `worker` fixture and subclasses what applies:
   `FullWeightsSamplerParity`. They are short, for every family and layout. Each sets `spec`, so give each its own class.
 - `trainer.py`: `TrainerContract`, `FullWeightsContract`, `ValueHeadContract`; and `RewardModelContract`, whose worker
   has a classifier as its base model.
+- `prefixes.py`: `SharedPrefixes`, for a backend that computes a shared prefix once.
 - `sampler.py`: `SamplerContract`.
 
 Everything is compared with transformers, PEFT and torch, checkpoints included, so any two layouts also agree with

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from tests.contract import parity, sampler, trainer
+from tests.contract import parity, prefixes, sampler, trainer
 from tests.support.models import VARIANTS, tiny_model
 from tests.support.worker import FailedError, Worker
 
@@ -21,7 +21,7 @@ def worker():
         yield worker
 
 
-class TestTrainer(parity.LoraParity, trainer.TrainerContract):
+class TestTrainer(parity.LoraParity, trainer.TrainerContract, prefixes.SharedPrefixes):
     pass
 
 

@@ -278,8 +278,9 @@ def _key_backward(
     first_viewer = tl.load(entry + 2)
     for step in range((tl.load(entry + 3) - first_viewer) * (STEPS_PER_BLOCK * GROUP)):
         head = kv_head * GROUP + step % GROUP
-        viewer = viewers + (first_viewer + step // (STEPS_PER_BLOCK * GROUP)) * 2
-        rows = tl.load(viewer) + step // GROUP % STEPS_PER_BLOCK * STEP + tl.arange(0, STEP)
+        index = step // (STEPS_PER_BLOCK * GROUP)
+        viewer = viewers + (first_viewer + index) * 2
+        rows = tl.load(viewer) + (step // GROUP - index * STEPS_PER_BLOCK) * STEP + tl.arange(0, STEP)
         stop = tl.load(viewer + 1)
         queries = _load_rows(q + head * DIM, rows.to(tl.int64), HEADS * DIM, stop, DIM)
         grad_rows = _load_rows(grad_output + head * DIM, rows.to(tl.int64), HEADS * DIM, stop, DIM)

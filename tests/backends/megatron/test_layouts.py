@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.contract import parity, trainer
+from tests.contract import parity, prefixes, trainer
 from tests.support.models import tiny_model
 from tests.support.worker import Worker
 
@@ -53,6 +53,10 @@ class TestLora(parity.LoraParity, parity.SamplerParity):
     test_a_shared_pass = trainer.TrainerContract.test_tenants_ranks_losses_and_widths_share_a_pass
     test_whole_datums = trainer.TrainerContract.test_gradients_add_up_however_the_batch_is_split
     test_a_nan_tenant = trainer.TrainerContract.test_a_nan_tenant_harms_neither_its_neighbours_nor_its_successor
+
+
+class TestSharedPrefixes(prefixes.SharedPrefixes):
+    pass
 
 
 class TestFullWeights(parity.FullWeightsParity, parity.FullWeightsSamplerParity):

@@ -1,0 +1,65 @@
+"""How requests are cut into passes, on a worker that answers each token with itself."""
+
+import asyncio
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.batching.test_prefixes import group
+from tests.support.trees import plain_examples
+from tinsmith.engine.supervisor.isolation import CrashRecord
+from tinsmith.engine.training.passes import Passes, Work
+from tinsmith.protocol.commands import Done
+
+pytestmark = pytest.mark.anyio
+
+
+class EchoWorker:
+    tokens_per_pass = 600
+
+    def __init__(self, shares_prefixes=True):
+        self.shares_prefixes = shares_prefixes
+        self.passes = []
+        """For each, its segments' models and counts of datums."""
+
+    def call(self, run, *_):
+        self.passes.append([(segment.model_id, len(segment.examples.lengths)) for segment in run.segments])
+        answer = asyncio.get_running_loop().create_future()
+        answer.set_result(Done(0, [segment.examples.inputs["weights"] for segment in run.segments]))
+        return SimpleNamespace(answer=answer, seconds=1.0)
+
+
+async def passes_for(*requests, shares_prefixes=True):
+    """Each request is a model and its datums. Every one must get its scores in the order in which it sent them."""
+    worker = EchoWorker(shares_prefixes)
+    passes = Passes(worker)
+    works = [Work(model_id, plain_examples(datums), True, CrashRecord(), True) for model_id, datums in requests]
+    for work in works:
+        passes.add(work)
+    for work in works:
+        await work.ended.wait()
+        np.testing.assert_array_equal(np.concatenate(work.scores), work.examples.inputs["weights"])
+    return worker.passes
+
+
+async def test_a_group_with_a_long_prompt_fits_one_pass():
+    request = "a", group(0, prompt=1000, replies=32)
+    assert await passes_for(request) == [[("a", 32)]]
+    assert await passes_for(request, shares_prefixes=False) == [[("a", 1)]] * 32
+
+
+async def test_passes_end_between_groups_even_if_those_came_shuffled():
+    datums = [datum for seed in range(5) for datum in group(seed, prompt=100, replies=4)]
+    shuffled = [datums[index] for index in np.random.default_rng(0).permutation(20)]
+    assert await passes_for(("a", shuffled)) == [[("a", 8)], [("a", 8)], [("a", 4)]]
+
+
+async def test_a_group_that_came_in_two_requests_has_one_pass():
+    datums = group(0, prompt=100, replies=6) + group(1, prompt=150, replies=8)
+    assert await passes_for(("a", datums[:9]), ("a", datums[9:])) == [[("a", 6)], [("a", 3), ("a", 5)]]
+
+
+async def test_each_tenant_pays_for_its_own_copy_of_a_prompt():
+    datums = group(0, prompt=200, replies=2)
+    assert await passes_for(*((model_id, datums) for model_id in "abc")) == [[("a", 2), ("b", 2)], [("c", 2)]]

@@ -1,0 +1,98 @@
+"""Attention and delta nets over shared prefixes, against the same kernels on the sequences laid out apart."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.kernels.test_delta_net import PUBLISHED, SMALL, random_inputs, rows_of
+from tests.support.trees import NESTED, datums_of, forest_of
+from tinsmith import kernels
+from tinsmith.kernels.attention import Packing, packed_attention
+from tinsmith.kernels.delta_net import DeltaPacking, DeltaTreePacking, packed_delta_net
+from tinsmith.kernels.tree_attention import TreePacking
+
+CPU = torch.device("cpu")
+SHORT = datums_of([[2, 3, 0], [2, 4], [2, 3], [2, 3, 1], [0]])
+"""The interpreter is slow. These still have two depths of forks, and a tree of two blocks."""
+
+
+def with_gradients(output, leaves):
+    seed = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(output)
+    return [x.detach().double() for x in (output, *torch.autograd.grad(output, leaves, seed))]
+
+
+def assert_close(ours, theirs, tolerance):
+    for got, wanted in zip(ours, theirs, strict=True):
+        assert (got - wanted).norm() <= tolerance * wanted.norm()
+
+
+def check_attention(forest, device, sizes, window, dtype, tolerance):
+    heads, kv_heads, dim = sizes
+    split = [heads, kv_heads, kv_heads]
+    qkv = torch.randn(len(forest.positions), sum(split), dim, generator=torch.Generator().manual_seed(0)).bfloat16()
+    leaf = qkv.to(device, dtype).requires_grad_()
+    output = packed_attention(*leaf.split(split, dim=1), TreePacking(forest, device), window)
+    ours = with_gradients(output[forest.paths], [leaf])
+    with pytest.MonkeyPatch.context() as plain:
+        plain.setattr(kernels, "TRITON_DEVICES", set())
+        leaf = qkv.to(device, torch.float64).requires_grad_()
+        output = packed_attention(*leaf[forest.paths].split(split, dim=1), Packing(forest.lengths, device), window)
+        assert_close(ours, with_gradients(output, [leaf]), tolerance)
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 40, 150])
+def test_reference_attention(window):
+    check_attention(forest_of(NESTED, SHORT), CPU, (4, 2, 16), window, torch.float64, 1e-12)
+
+
+@pytest.mark.parametrize("window", [None, 34])
+def test_attention(device, window):
+    check_attention(forest_of(SHORT), device, (2, 1, 16), window, torch.float32, 1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("sizes", "window"), [((4, 2, 16), None), ((1, 1, 256), 1), ((2, 2, 32), 129)])
+def test_attention_in_other_shapes(device, sizes, window):
+    check_attention(forest_of(NESTED), device, sizes, window, torch.float32, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 5, 128, 150])
+@pytest.mark.parametrize("sizes", [(16, 8, 128), (8, 1, 64), (4, 2, 256)])
+def test_attention_in_bfloat16(sizes, window):
+    long = [[*range(1000), *[reply] * (100 * reply)] for reply in range(1, 6)]
+    check_attention(forest_of(NESTED, long), torch.device("cuda"), sizes, window, torch.bfloat16, 1e-2)
+
+
+@pytest.mark.parametrize("triton", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_attention_keeps_nan_inside_its_tenant(device, triton, monkeypatch):
+    if not triton:
+        monkeypatch.setattr(kernels, "TRITON_DEVICES", set())
+    tenant = datums_of([[5, 0], [5, 1]])
+    forest = forest_of(tenant, tenant, tenant)
+    qkv = torch.randn(3 * 36, 3, 16, device=device)
+    qkv[36:72] = torch.nan
+    output = packed_attention(*qkv.requires_grad_().split(1, dim=1), TreePacking(forest, device))
+    (grad,) = torch.autograd.grad(output, qkv, output.detach())
+    for result in (output, grad):
+        assert result.isnan().flatten(1).any(dim=1).tolist() == [False] * 36 + [True] * 36 + [False] * 36
+
+
+def check_delta_net(config, device, dtype, tolerance):
+    forest = forest_of(NESTED, SHORT)
+    inputs = random_inputs(config, len(forest.positions), device, dtype)
+    inputs.log_decay.mul_(0.1)  # So that a prompt is still remembered at a branch's end.
+    leaves = [x.requires_grad_() for x in inputs]
+    together = packed_delta_net(config, inputs, DeltaTreePacking(forest, 4, device))[forest.paths]
+    apart = packed_delta_net(config, rows_of(inputs, forest.paths), DeltaPacking(np.int32(forest.lengths), 4, device))
+    assert_close(with_gradients(together, leaves), with_gradients(apart, leaves), tolerance)
+
+
+def test_a_branch_goes_on_from_its_parents_memory_and_inputs():
+    check_delta_net(SMALL, CPU, torch.float32, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+def test_delta_nets_in_the_published_shape(dtype, tolerance):
+    check_delta_net(PUBLISHED, torch.device("cuda"), dtype, tolerance)
