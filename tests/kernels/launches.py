@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from tinsmith.batching.forest import Forest
 from tinsmith.families.blocks import KVState
 from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.kernels import lora_triton, pointwise
@@ -22,6 +23,7 @@ from tinsmith.kernels.paged_attention_triton import DecodeAttention, PrefillAtte
 from tinsmith.kernels.routing import SMALL_BATCH, Routing, Site
 from tinsmith.kernels.sampling import draw
 from tinsmith.kernels.sampling_common import Draws
+from tinsmith.kernels.tree_attention import TreePacking
 from tinsmith.models.softmax import Softmax, TemperedSoftmax
 
 CPU = torch.device("cpu")
@@ -64,6 +66,11 @@ def indices(*shape):
 
 def attention(model):
     packing = Packing(np.array([TOKENS]), CPU)
+    backward(packed_attention(*model.heads(), packing, model.window, model.sinks()))
+
+
+def tree_attention(model):
+    packing = TreePacking(Forest(np.array([TOKENS - 1] * 2), np.array([0, TOKENS - 2])), CPU)
     backward(packed_attention(*model.heads(), packing, model.window, model.sinks()))
 
 
@@ -119,4 +126,4 @@ def delta_net(model):
     DecodeDeltaNet(cache, indices(TOKENS), indices(TOKENS))(0, inputs)
 
 
-LAUNCHES = [attention, paged_attention, lora, between_products, softmax, sampling, delta_net]
+LAUNCHES = [attention, tree_attention, paged_attention, lora, between_products, softmax, sampling, delta_net]

@@ -26,32 +26,49 @@ def assert_close(ours, theirs, tolerance):
         assert (got - wanted).norm() <= tolerance * wanted.norm()
 
 
-def check_attention(forest, device, sizes, window, dtype, tolerance):
+def check_attention(forest, device, sizes, window, dtype, tolerance, has_sinks=False):
     heads, kv_heads, dim = sizes
     split = [heads, kv_heads, kv_heads]
-    qkv = torch.randn(len(forest.positions), sum(split), dim, generator=torch.Generator().manual_seed(0)).bfloat16()
-    leaf = qkv.to(device, dtype).requires_grad_()
-    output = packed_attention(*leaf.split(split, dim=1), TreePacking(forest, device), window)
-    ours = with_gradients(output[forest.paths], [leaf])
+    qkv = torch.randn(len(forest.positions), sum(split), dim, generator=torch.Generator().manual_seed(0))
+    inputs = [qkv, torch.linspace(0, 4, heads)] if has_sinks else [qkv]
+    leaves = [x.bfloat16().to(device, dtype).requires_grad_() for x in inputs]
+    output = packed_attention(*leaves[0].split(split, dim=1), TreePacking(forest, device), window, *leaves[1:])
+    ours = with_gradients(output[forest.paths], leaves)
     with pytest.MonkeyPatch.context() as plain:
         plain.setattr(kernels, "TRITON_DEVICES", set())
-        leaf = qkv.to(device, torch.float64).requires_grad_()
-        output = packed_attention(*leaf[forest.paths].split(split, dim=1), Packing(forest.lengths, device), window)
-        assert_close(ours, with_gradients(output, [leaf]), tolerance)
+        leaves = [x.detach().double().requires_grad_() for x in leaves]
+        apart = leaves[0][forest.paths].split(split, dim=1)
+        output = packed_attention(*apart, Packing(forest.lengths, device), window, *leaves[1:])
+        assert_close(ours, with_gradients(output, leaves), tolerance)
 
 
-@pytest.mark.parametrize("window", [None, 1, 5, 40, 150])
-def test_reference_attention(window):
-    check_attention(forest_of(NESTED, SHORT), CPU, (4, 2, 16), window, torch.float64, 1e-12)
+@pytest.mark.parametrize("has_sinks", [False, True])
+@pytest.mark.parametrize("window", [None, 2, 5, 40, 150])
+def test_reference_attention(window, has_sinks):
+    check_attention(forest_of(NESTED, SHORT), CPU, (4, 2, 16), window, torch.float64, 1e-12, has_sinks)
 
 
-@pytest.mark.parametrize("window", [None, 34])
-def test_attention(device, window):
-    check_attention(forest_of(SHORT), device, (2, 1, 16), window, torch.float32, 1e-5)
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (34, True)])
+def test_attention(device, window, has_sinks):
+    check_attention(forest_of(SHORT), device, (2, 1, 16), window, torch.float32, 1e-5, has_sinks)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("sizes", "window"), [((4, 2, 16), None), ((1, 1, 256), 1), ((2, 2, 32), 129)])
+def test_attention_in_the_tiles_of_a_small_gpu(device, small_gpu):
+    check_attention(forest_of(SHORT), device, (2, 1, 16), 18, torch.float32, 1e-5)
+
+
+@pytest.mark.long
+def test_a_tokens_output_has_the_same_bits_whatever_is_shared(device):
+    forest = forest_of(SHORT)
+    qkv = torch.randn(len(forest.positions), 3, 16, device=device)
+    together = packed_attention(*qkv.split(1, dim=1), TreePacking(forest, device))
+    apart = packed_attention(*qkv[forest.paths].split(1, dim=1), Packing(forest.lengths, device))
+    assert torch.equal(together[forest.paths], apart)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("sizes", "window"), [((4, 2, 16), None), ((1, 1, 256), 2), ((2, 2, 32), 129)])
 def test_attention_in_other_shapes(device, sizes, window):
     check_attention(forest_of(NESTED), device, sizes, window, torch.float32, 1e-5)
 
