@@ -143,6 +143,7 @@ def test_random_trees(variant, tree, spec, requests):
     ("variant", "config"),
     [
         ("qwen3", {}),
+        ("gpt-oss", {}),
         ("mistral", dict(max_tokens_per_micro_batch=200, gradient_checkpointing=True)),
         ("qwen3.5", dict(train_micro_batch_size=3, gradient_checkpointing=True)),
     ],
@@ -168,11 +169,11 @@ def computed_rows(monkeypatch):
     class Rows(list):
         limit = np.inf
 
-    def run_eagerly(decoder, batch, *others, real=fsdp_trainer.run_eagerly):
+    def run_eagerly(decoder, batch, *others, real=fsdp_trainer.run_eagerly, **options):
         if len(batch) > rows.limit:
             raise torch.OutOfMemoryError
         rows.append(len(batch))
-        return real(decoder, batch, *others)
+        return real(decoder, batch, *others, **options)
 
     rows = Rows()
     monkeypatch.setattr(fsdp_trainer, "run_eagerly", run_eagerly)
