@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tinsmith.kernels import uses_triton
-from tinsmith.kernels.experts import Pairs
+from tinsmith.kernels.experts import SortedPairs
 from tinsmith.kernels.routing import RANK_BLOCK, FixedRouting, LowRank, Routing, Run
 
 END, RANK_BLOCKS, MATRIX, GRADIENT = 1, 2, 3, 4
@@ -25,7 +25,7 @@ class ExpertRoutings(NamedTuple):
     """For the one that each has of its own. It shifts every adapter by the rows of the experts before."""
 
 
-def route_pairs(routing: Routing, pairs: Pairs, expert_rows: int, dtype: torch.dtype) -> ExpertRoutings:
+def route_pairs(routing: Routing, pairs: SortedPairs, expert_rows: int, dtype: torch.dtype) -> ExpertRoutings:
     """`routing` is that of the tokens. An expert's own matrix takes `expert_rows` rows of an adapter in `dtype`."""
     device = pairs.ends.device
     if not routing.rank or not len(pairs):
@@ -45,7 +45,7 @@ class _Shifted:
         self.scale = adapter.scale
 
 
-def _route_on_host(routing: Routing, pairs: Pairs, expert_rows: int) -> ExpertRoutings:
+def _route_on_host(routing: Routing, pairs: SortedPairs, expert_rows: int) -> ExpertRoutings:
     run_ends = [rows.stop for _, rows in routing.runs]
     run_numbers = np.searchsorted(run_ends, pairs.tokens.numpy(force=True), side="right")
     keys, counts = np.unique(pairs.experts.numpy(force=True) * len(run_ends) + run_numbers, return_counts=True)
@@ -60,7 +60,7 @@ def _route_on_host(routing: Routing, pairs: Pairs, expert_rows: int) -> ExpertRo
     return ExpertRoutings(Routing(shared, device), Routing(own, device))
 
 
-def _route_on_device(routing: Routing, pairs: Pairs, expert_rows: int, dtype: torch.dtype) -> ExpertRoutings:
+def _route_on_device(routing: Routing, pairs: SortedPairs, expert_rows: int, dtype: torch.dtype) -> ExpertRoutings:
     """The host never learns the router's choices, so the tables are as long as any choices could need."""
     tile_ends = routing.tiles[:, END].cummax(0).values  # A fixed table ends in entries of zeros.
     shared = routing.tiles[torch.searchsorted(tile_ends, pairs.tokens, right=True)]

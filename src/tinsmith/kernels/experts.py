@@ -26,22 +26,28 @@ def can_capture_experts(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @dataclass(frozen=True)
-class Pairs:
+class SortedPairs:
     """The pairs of one rank's experts, sorted by expert, and within an expert by token."""
 
-    choices: torch.Tensor
-    """[pairs]: each one's index in the flattened [tokens, top_k] choices."""
     tokens: torch.Tensor
     """[pairs]"""
     experts: torch.Tensor
     """[pairs], counted from this rank's first."""
     ends: torch.Tensor
     """int32 [experts]: where each one's pairs end."""
-    places: torch.Tensor
-    """[tokens, top_k]: where each choice lies among the pairs. For another rank's expert, just past their end."""
 
     def __len__(self) -> int:
-        return len(self.choices)
+        return len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Pairs(SortedPairs):
+    """Sorted pairs, with the way from the router's choices to them and back."""
+
+    choices: torch.Tensor
+    """[pairs]: each one's index in the flattened [tokens, top_k] choices."""
+    places: torch.Tensor
+    """[tokens, top_k]: where each choice lies among the pairs. For another rank's expert, just past their end."""
 
 
 def sort_pairs(chosen: torch.Tensor, experts: int, held_here: torch.Tensor | None = None) -> Pairs:
@@ -57,7 +63,7 @@ def sort_pairs(chosen: torch.Tensor, experts: int, held_here: torch.Tensor | Non
         choices = choices[:count]
         sorted_experts = sorted_experts[:count]
         places = places.clamp(max=count)
-    return Pairs(choices, choices // chosen.shape[1], sorted_experts, ends, places.view(chosen.shape))
+    return Pairs(choices // chosen.shape[1], sorted_experts, ends, choices, places.view(chosen.shape))
 
 
 def copy_to_pairs(x: torch.Tensor, pairs: Pairs) -> torch.Tensor:

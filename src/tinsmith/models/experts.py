@@ -11,6 +11,7 @@ from tinsmith.families.experts import ExpertsConfig
 from tinsmith.kernels.expert_routing import route_pairs
 from tinsmith.kernels.experts import (
     ROW_ALIGNMENT,
+    SortedPairs,
     copy_to_pairs,
     expert_activation,
     expert_linear,
@@ -20,7 +21,7 @@ from tinsmith.kernels.experts import (
 from tinsmith.kernels.pointwise import sigmoid_gate, swiglu
 from tinsmith.kernels.routing import Routing
 from tinsmith.models.adapter import sites_of
-from tinsmith.models.blocks import Block, ForwardContext, Projection
+from tinsmith.models.blocks import Block, ExpertContext, ForwardContext, Projection
 
 
 class Experts(Block):
@@ -46,7 +47,7 @@ class Experts(Block):
         """How many ranks' outputs are added up. Each adds its share of the experts' last bias."""
 
     def forward(self, x: torch.Tensor, batch: ForwardContext) -> torch.Tensor:
-        chosen, weights = self._choose(x, batch)
+        chosen, weights = self._choose(x, batch.experts)
         exchange = batch.experts.exchange
         if exchange is None:
             output = self.run_experts(x, chosen, weights, batch.routing)
@@ -58,13 +59,13 @@ class Experts(Block):
             output = output + self.run_shared_expert(x, batch.routing)
         return output
 
-    def _choose(self, x: torch.Tensor, batch: ForwardContext) -> tuple[torch.Tensor, torch.Tensor]:
+    def _choose(self, x: torch.Tensor, context: ExpertContext) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's experts, and their weights. Scores in bfloat16 would often tie, so they are float32."""
         bias = None if self.router.bias is None else self.router.bias.float()
         scores = F.linear(x.float(), self.router.weight.float(), bias)
         chosen = scores.topk(self.config.top_k, dim=1).indices
-        if batch.experts.review is not None:
-            chosen = batch.experts.review(self.index, chosen)
+        if context.review is not None:
+            chosen = context.review(self.index, chosen)
         if self.config.normalized:
             return chosen, scores.gather(1, chosen).softmax(dim=1)
         return chosen, scores.softmax(dim=1).gather(1, chosen)
@@ -84,8 +85,20 @@ class Experts(Block):
             chosen = chosen - first_expert
             held_here = (chosen >= 0) & (chosen < config.local_experts)
         pairs = sort_pairs(chosen, config.local_experts, held_here)
-        shared, own = route_pairs(routing, pairs, config.intermediate_size, x.dtype)
-        pair_weights = weights.flatten().index_select(0, pairs.choices).to(x.dtype)[:, None]
+        pair_weights = weights.flatten().index_select(0, pairs.choices)
+        return sum_over_pairs(self.run_pairs(copy_to_pairs(x, pairs), pair_weights, pairs, routing), pairs)
+
+    def run_pairs(
+        self,
+        inputs: torch.Tensor,  # [pairs, hidden]
+        weights: torch.Tensor,  # [pairs]
+        pairs: SortedPairs,
+        routing: Routing,  # of the tokens
+    ) -> torch.Tensor:
+        """Each pair's input through its expert, times its weight."""
+        config = self.config
+        shared, own = route_pairs(routing, pairs, config.intermediate_size, inputs.dtype)
+        pair_weights = weights.to(inputs.dtype)[:, None]
 
         def product(module: Projection, inputs: torch.Tensor, a_routing: Routing, b_routing: Routing) -> torch.Tensor:
             return expert_linear(inputs, module.weight, pairs.ends, module.site, a_routing, b_routing)
@@ -94,7 +107,6 @@ class Experts(Block):
             assert module.bias is not None
             return F.embedding(pairs.experts, module.bias)
 
-        inputs = copy_to_pairs(x, pairs)
         gate = product(self.expert_gate, inputs, shared, own)
         up = product(self.expert_up, inputs, shared, own)
         if config.bias:
@@ -105,7 +117,7 @@ class Experts(Block):
         outputs = product(self.expert_down, inner, own, shared)
         if config.bias:
             outputs = outputs + bias(self.expert_down) * (pair_weights / self.terms)
-        return sum_over_pairs(outputs, pairs)
+        return outputs
 
     def run_shared_expert(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
         output = self.down(swiglu(self.gate_up(x, routing)), routing)
