@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tinsmith.protocol.training import ENTROPY_WEIGHTS, Examples
+from tinsmith.protocol.training import ENTROPY_WEIGHTS, ROUTES, Examples
 
 Terms = tuple[np.ndarray, np.ndarray]
 """The terms of the loss and their gradient with respect to the scores."""
@@ -253,7 +253,8 @@ def evaluate(examples: Examples, scores: np.ndarray, start: int = 0) -> tuple[fl
 def loss_terms(examples: Examples, scores: np.ndarray, start: int = 0) -> Terms:
     """What `evaluate` adds up: float64 terms shaped like the targets, and their gradient shaped like the `scores`."""
     loss = LOSSES[examples.loss]
-    arguments = {name: rows[start : start + len(scores)].astype(np.float64) for name, rows in examples.inputs.items()}
+    rows = slice(start, start + len(scores))
+    arguments = {name: values[rows].astype(np.float64) for name, values in examples.inputs.items() if name != ROUTES}
     if loss.whole_datums:
         arguments["lengths"] = examples.lengths
     scores = scores.astype(np.float64)

@@ -43,3 +43,8 @@ class TestFullWeights(parity.FullWeightsParity, parity.FullWeightsSamplerParity)
 @pytest.mark.long
 class TestValueHead(parity.ValueHeadParity):
     pass
+
+
+@pytest.mark.long
+class TestReplay(experts.ReplayContract):
+    pass

@@ -19,7 +19,7 @@ def worker(request):
         yield worker
 
 
-class TestLora(parity.LoraParity, parity.SamplerParity, experts.ExpertsParity):
+class TestLora(parity.LoraParity, parity.SamplerParity, experts.ExpertsParity, experts.ReplayContract):
     test_a_shared_pass = trainer.TrainerContract.test_tenants_ranks_losses_and_widths_share_a_pass
     test_isolation = trainer.TrainerContract.test_a_nan_tenant_harms_neither_its_neighbours_nor_its_successor
 

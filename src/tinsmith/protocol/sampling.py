@@ -110,6 +110,11 @@ class Completion:
     stop_reason: Literal["stop", "length"] | None
     """`None` only in a piece of a stream that goes on."""
     top_k: TokenScores | None = None
+    routes: np.ndarray | None = None
+    """int16: for each token of the prompt and reply but the last, the experts of each mixture, side by side.
+
+    Only a built-in torch sampler gives them, and they never leave the worker.
+    """
 
 
 @dataclass(frozen=True)

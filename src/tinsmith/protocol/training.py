@@ -10,6 +10,10 @@ from tinsmith.protocol.images import Image, images_within, moved
 
 ENTROPY_WEIGHTS = "entropy_weights"
 """The input [T, 1] that says how much each token's entropy counts."""
+ROUTES = "routes"
+"""An input that only the worker adds, for the model and not the loss: `Completion.routes` for each token."""
+NO_ROUTE = -1
+"""Fills the routes of a token that was not sampled here."""
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,13 @@ from tinsmith.families.description import ModelDescription
 from tinsmith.families.vision import NoVision
 from tinsmith.protocol import commands
 from tinsmith.protocol.commands import Call, Done, Failed, Progress, Reply
-from tinsmith.protocol.sampling import SampleProgress
+from tinsmith.protocol.sampling import SampleJob, SampleProgress
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.checkpoint import Manifest, map_part, read_manifest, write_checkpoint
 from tinsmith.weights.identity import BaseIdentity
 from tinsmith.weights.parameters import ModelSpec, Part, random_weights, trainable_shapes
 from tinsmith.worker.process import in_pass
+from tinsmith.worker.routes import SampledRoutes
 from tinsmith.worker.saving import Entry, Saver
 
 Item = TypeVar("Item")
@@ -64,7 +65,8 @@ class Executor:
         self._send_heartbeat = pulse
         self._saver = Saver(send)
         self._models: dict[str, Model] = {}
-        self._open_samples: set[int] = set()
+        self._routes = SampledRoutes()
+        self._open_samples: dict[int, SampleJob] = {}
         """The `Sample` calls that have not been answered. A call's id is also its job's id in the sampler."""
 
     def execute(self, call: Call) -> None:
@@ -75,7 +77,7 @@ class Executor:
                     if job.images:
                         self._require_vision()
                     self._sampler.submit(call.call_id, job)
-                    self._open_samples.add(call.call_id)
+                    self._open_samples[call.call_id] = job
                 case commands.Save(model_id, folder, parts):
                     self._start_save(call.call_id, self._model(model_id), folder, parts)
                 case command:
@@ -90,9 +92,11 @@ class Executor:
             if isinstance(event, SampleProgress):
                 replies.append(Progress(call_id, event))
                 continue
-            self._open_samples.remove(call_id)
+            job = self._open_samples.pop(call_id)
             if isinstance(event, UserError):
                 replies.append(Failed(call_id, str(event), by_user=True))
+            elif self._arch.mixtures:
+                replies.append(Done(call_id, self._routes.take_from(job, event)))
             else:
                 replies.append(Done(call_id, event))
         self._send(*replies)
@@ -103,7 +107,7 @@ class Executor:
             case commands.Run(segments, backward):
                 if any(segment.examples.images for segment in segments):
                     self._require_vision()
-                keyed = [Segment(self._model(segment.model_id).key, segment.examples) for segment in segments]
+                keyed = [self._for_trainer(segment) for segment in segments]
                 with in_pass(segments):
                     return self._trainer.run(keyed, backward)
             case commands.Step(model_id, adam):
@@ -116,18 +120,25 @@ class Executor:
                 model = self._model(model_id)
                 _require_logits(model.spec)
                 self._sampler.publish(snapshot, model.spec, self._trainer.weights(model.key))
+                self._routes.add_snapshot(snapshot, model.key)
             case commands.LoadSnapshot(snapshot, folder):
                 manifest = read_manifest(folder)
                 manifest.require(self._arch)
                 _require_logits(manifest.spec)
                 self._sampler.publish(snapshot, manifest.spec, self._read_part(folder, "weights"))
+                self._routes.drop_snapshot(snapshot)
             case commands.DropSnapshot(snapshot):
                 self._sampler.drop(snapshot)
+                self._routes.drop_snapshot(snapshot)
             case commands.Cancel(call_id):
                 self._cancel(call_id)
             case _:
                 raise TypeError(f"{command!r} is not a command.")
         return None
+
+    def _for_trainer(self, segment: Segment) -> Segment:
+        key = self._model(segment.model_id).key
+        return Segment(key, self._routes.add_to(key, segment.examples))
 
     def _require_vision(self) -> None:
         """A request in the journal may have been accepted by a server with other flags."""
@@ -201,11 +212,13 @@ class Executor:
         model = self._models.pop(model_id, None)
         if model:
             self._trainer.delete(model.key)
+            self._routes.forget(model.key)
 
     def _step(self, model: Model, adam: Adam) -> float:
         grad_norm = float(self._trainer.step(model.key, adam, model.steps + 1))
         if math.isfinite(grad_norm):
             model.steps += 1
+            self._routes.forget(model.key)
         return grad_norm
 
     def _start_save(self, call_id: int, model: Model, folder: Path, parts: tuple[Part, ...]) -> None:
@@ -227,7 +240,7 @@ class Executor:
 
     def _cancel(self, call_id: int) -> None:
         if call_id in self._open_samples:
-            self._open_samples.remove(call_id)
+            del self._open_samples[call_id]
             self._sampler.cancel(call_id)
             self._send(Failed(call_id, "The sample was cancelled.", by_user=True))
 

@@ -15,6 +15,7 @@ from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.memory import full_model_bytes
 from tinsmith.backends.fsdp.trunk import Activations, GraphedTrunk, run_eagerly
 from tinsmith.backends.memory import MemoryPlan, recomputation_gain
+from tinsmith.backends.replay import RouteReplay, sampled_routes
 from tinsmith.backends.tenant import TenantState, TrainedAdapter
 from tinsmith.backends.tenant_trainer import TenantTrainer
 from tinsmith.batching.packed import ModelRun, PackedBatch, pack
@@ -66,6 +67,7 @@ class TorchTrainer(TenantTrainer):
         self._release_memory = release_memory
         self._snapshot_weights = snapshot_weights
         self._tower = tower
+        self._replay = RouteReplay(decoder.arch.mixtures, decoder.device)
         self._claims: dict[str, int] = {}
         """The bytes that each full model has claimed."""
         self._recomputation_gain = recomputation_gain(decoder.arch, decoder.arch.num_layers)
@@ -97,6 +99,9 @@ class TorchTrainer(TenantTrainer):
         for batch in self._micro_batches(self._slices(segments)):
             self._run_or_halve(batch, backward, scores)
         return scores.by_segment
+
+    def gauges(self) -> dict[str, float]:
+        return super().gauges() | self._replay.gauges()
 
     def _new_adapter(self, spec: ModelSpec) -> TrainedAdapter:
         shard = self._decoder.shard
@@ -246,7 +251,7 @@ class TorchTrainer(TenantTrainer):
             assert self._tower is not None
             images = self._tower.embed([(packed.images, len(packed))])
             return packed, run_eagerly(decoder, packed, runs, backward, recompute, images, experts)
-        if decoder is self._decoder:
+        if decoder is self._decoder and experts.review is None:
             for graph in self._graphs:
                 if graph.holds(packed.lengths, runs):
                     padded = pack(apart(batch), rows=graph.rows)
@@ -254,7 +259,7 @@ class TorchTrainer(TenantTrainer):
         return packed, run_eagerly(decoder, packed, runs, backward, recompute, experts=experts)
 
     def _expert_context(self, packed: PackedBatch) -> ExpertContext:
-        return ExpertContext()
+        return ExpertContext(review=self._replay.review_for(sampled_routes(packed)))
 
     def _decoder_of(self, model_id: str) -> Decoder:
         tenant = self._tenants[model_id]

@@ -49,6 +49,7 @@ def build_sampler(
         overlap=on_gpu,
         window=common_window(arch),
         states=room.states,
+        routes=bool(arch.mixtures) and common_window(arch) is None,
     )
     graphs = None
     if on_gpu and not config.enforce_eager:

@@ -1,12 +1,13 @@
 """What each sequence has in the KV cache. This is the only part of the scheduler that reckons in pages."""
 
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
 from tinsmith.protocol.images import Image
 from tinsmith.samplers.builtin.pages import PagePool
-from tinsmith.samplers.builtin.runner import PrefillChunk, Runner
+from tinsmith.samplers.builtin.runner import PrefillChunk, RouteRunner, Runner
 
 UNREAD_PAGE = 0
 """Fills the entries of a page list that lie before the window. Any valid page number would do."""
@@ -178,6 +179,10 @@ class SequenceCache:
     def decode_states(self, slots: np.ndarray) -> np.ndarray | None:
         """The `DecodeBatch.states` of a step of these slots."""
         return None
+
+    def read_routes(self, slot: int, length: int) -> np.ndarray:
+        """The experts that were chosen for a slot's first `length` tokens, if the runner keeps them."""
+        return cast(RouteRunner, self._runner).read_routes(self._pages[slot, : self._page_counts[slot]], length)
 
     def release(self, reservation: Reservation) -> None:
         self._pool.release(reservation.pages[reservation.first_held :])

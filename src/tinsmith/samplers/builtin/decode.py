@@ -21,6 +21,7 @@ from tinsmith.models.decoder import Decoder
 from tinsmith.protocol.sampling import TokenScores
 from tinsmith.samplers.builtin.graphs import Graphs
 from tinsmith.samplers.builtin.redraw import redraw
+from tinsmith.samplers.builtin.routes import RouteCache
 from tinsmith.samplers.builtin.runner import DecodeBatch, DecodeOutput, FinishLaunch, Limits, LogitEdits
 
 FEW_RUNS = 3
@@ -47,6 +48,7 @@ class Inputs:
     """
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
+        self._page_size = limits.page_size
         self._rows = max(16, bucket_of(limits.max_sequences))
         self._header_size = (2 + len(WORDS) + len(FLOATS)) * self._rows
         most_pages = limits.max_sequences * math.ceil(limits.max_tokens / limits.page_size)
@@ -85,6 +87,12 @@ class Inputs:
         np.concatenate([self._staging.numpy(), batch.pages.ravel()], out=source.numpy())
         self._buffer[: len(source)].copy_(source, non_blocking=True)
 
+    def cache_slots(self, rows: int) -> Tensor:
+        """Where the first rows' tokens go in the cache."""
+        positions = self.columns["positions"][:rows].long()
+        pages = self.pages[self.columns["page_starts"][:rows] + positions // self._page_size]
+        return pages.long() * self._page_size + positions % self._page_size
+
     def _columns_of(self, buffer: Tensor) -> dict[str, Tensor]:
         """Views of a buffer's header, each in its own type."""
         table = buffer[: self._header_size].view(-1, self._rows)
@@ -110,12 +118,14 @@ class DecodeSteps:
         max_rank: int,
         graphs: Graphs | None,
         states: StateCache | None = None,
+        routes: RouteCache | None = None,
     ) -> None:
         device = decoder.device
         rows = bucket_of(limits.max_sequences)
         self._decoder = decoder
         self._cache = cache
         self._states = states
+        self._routes = routes
         self._limits = limits
         self._max_rank = max_rank
         self._graphs = graphs
@@ -234,7 +244,12 @@ class DecodeSteps:
         inputs = {name: column[:rows] for name, column in self._inputs.columns.items()}
         slots = inputs["slots"].long()
         tokens = torch.where(inputs["tokens"] < 0, self._last_drawn[slots], inputs["tokens"])
-        hidden = self._decoder.hidden(tokens, inputs["rotary_positions"], routing, attend, recur)
+        forward = partial(self._decoder.hidden, tokens, inputs["rotary_positions"], routing, attend, recur)
+        if self._routes is None:
+            hidden = forward()
+        else:
+            with self._routes.recording(self._inputs.cache_slots(rows)) as experts:
+                hidden = forward(experts=experts)
         logits = self._decoder.logits(hidden, routing)
         drawn, logprobs = draw(logits, Draws(inputs["keys"], inputs["temperature"], inputs["top_k"], inputs["top_p"]))
         self._last_drawn.index_copy_(0, slots, drawn)

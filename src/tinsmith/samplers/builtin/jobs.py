@@ -78,10 +78,10 @@ class Job:
         self._scores.append(scores)
         self.next_scored += len(scores.logprobs)
 
-    def complete(self, sample: "Sequence", reason: StopReason) -> SampleResult | None:
+    def complete(self, sample: "Sequence", reason: StopReason, routes: np.ndarray | None = None) -> SampleResult | None:
         """Take a finished sequence. The job's last one brings the result."""
         top_k = join_token_scores(sample.top_k)
-        self._completions[sample.index] = Completion(sample.tokens, sample.logprobs, reason, top_k)
+        self._completions[sample.index] = Completion(sample.tokens, sample.logprobs, reason, top_k, routes)
         if len(self._completions) < self.request.num_samples:
             return None
         completions = [self._completions[index] for index in range(self.request.num_samples)]

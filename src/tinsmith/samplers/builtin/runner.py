@@ -43,6 +43,8 @@ class Limits:
     """
     states: int = 0
     """How many recurrent states there is room for, numbered from 0. It is 0 unless the model has delta nets."""
+    routes: bool = False
+    """Whether it is a `RouteRunner` that keeps routes. With a `window`, those of early tokens would be lost."""
 
     @property
     def max_tokens(self) -> int:
@@ -199,6 +201,13 @@ class SteerableRunner(Protocol):
         In between, the scheduler reads the step before, on whose tokens the edits depend. It may `drop` a snapshot.
         Logprobs are those of the logits before the edits.
         """
+
+
+class RouteRunner(Protocol):
+    """A `Runner` that keeps, beside each token's keys and values, the experts that were chosen for it."""
+
+    def read_routes(self, pages: np.ndarray, length: int) -> np.ndarray:
+        """`Completion.routes` of the first `length` tokens in a sequence's pages."""
 
 
 @runtime_checkable

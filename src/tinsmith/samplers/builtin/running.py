@@ -134,6 +134,11 @@ class RunningBatch:
         self._cache.release_slot(slot, job.snapshot.handle, sequence.context, position, job.request.images)
         return sequence
 
+    def routes(self, slot: int) -> np.ndarray:
+        """The `Completion.routes` of a slot's reply so far."""
+        length = len(self.sequences[slot].job.request.prompt) + int(self._generated[slot]) - 1
+        return self._cache.read_routes(slot, length)
+
     def unfinished(self) -> np.ndarray:
         """The slots with tokens left to launch."""
         return np.flatnonzero((self.admission_ids > 0) & (self._position < self._end_position))

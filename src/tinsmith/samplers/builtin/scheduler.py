@@ -300,7 +300,9 @@ class Scheduler:
             self._events.append((job.id, SampleProgress(sequence.index, new_token)))
 
         if reason is not None:
-            result = job.complete(self._running.remove(slot), reason)
+            may_be_trained_on = job.request.snapshot is not None
+            routes = self._running.routes(slot) if self.limits.routes and may_be_trained_on else None
+            result = job.complete(self._running.remove(slot), reason, routes)
             if result is not None:
                 self._events.append((job.id, result))
                 self._close(job)

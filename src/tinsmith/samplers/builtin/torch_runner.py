@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from tinsmith.protocol.images import Image, images_within, rotary_positions
 from tinsmith.protocol.sampling import PromptScores
 from tinsmith.samplers.builtin.decode import DecodeSteps
 from tinsmith.samplers.builtin.graphs import Graphs
+from tinsmith.samplers.builtin.routes import RouteCache
 from tinsmith.samplers.builtin.runner import BASE, DecodeBatch, DecodeOutput, FinishLaunch, Limits, PrefillChunk
 from tinsmith.samplers.builtin.scoring import score_prompt
 from tinsmith.weights.parameters import ModelSpec, count_weights
@@ -62,6 +64,9 @@ class TorchRunner:
         self._states: StateCache | None = None
         if limits.states:
             self._states = StateCache(decoder.arch, limits.states + 1, decoder.device, decoder.dtype)
+        self._routes: RouteCache | None = None
+        if limits.routes:
+            self._routes = RouteCache(decoder.arch, limits.pages + 1, limits.page_size, decoder.device)
         self._max_rank = max_rank
         self._graphs = graphs
         self._tower = tower
@@ -125,6 +130,12 @@ class TorchRunner:
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         source_pages, target_pages = upload(np.array([sources, targets], np.int64), self._decoder.device)
         self._cache.copy_pages(source_pages, target_pages)
+        if self._routes is not None:
+            self._routes.copy_pages(source_pages, target_pages)
+
+    def read_routes(self, pages: np.ndarray, length: int) -> np.ndarray:
+        assert self._routes is not None
+        return self._routes.read(pages, length)
 
     def copy_states(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         assert self._states is not None
@@ -168,7 +179,8 @@ class TorchRunner:
         return self._with_steps(decoder, graphs)
 
     def _with_steps(self, decoder: Decoder, graphs: Graphs | None) -> Weights:
-        return Weights(decoder, DecodeSteps(decoder, self._cache, self.limits, self._max_rank, graphs, self._states))
+        steps = DecodeSteps(decoder, self._cache, self.limits, self._max_rank, graphs, self._states, self._routes)
+        return Weights(decoder, steps)
 
     def _forward(self, chunks: Sequence[PrefillChunk], runs: Sequence[Run]) -> torch.Tensor:
         """Cache the chunks, and return the final hidden state of each of their tokens."""
@@ -191,7 +203,11 @@ class TorchRunner:
             sources, targets = np.array([(chunk.source_state, chunk.target_state) for chunk in chunks]).T
             recur = CachedDeltaNet(self._states, StateSpans(spans.starts, spans.counts, sources, targets))
         attend = prefill_attention(self._cache, spans)
-        return decoder.hidden(tokens, positions, Routing(runs, device), attend, recur, images)
+        forward = partial(decoder.hidden, tokens, positions, Routing(runs, device), attend, recur, images)
+        if self._routes is None:
+            return forward()
+        with self._routes.recording(upload(spans.new_slots(self.limits.page_size), device)) as experts:
+            return forward(experts)
 
     def _image_inputs(self, chunks: Sequence[PrefillChunk]) -> tuple[torch.Tensor, ImageEmbeddings | None]:
         """The rotary positions of the chunks' tokens, and the embeddings of any that lie within images."""
