@@ -33,6 +33,8 @@ backends.fsdp.budget: Budget plan_together -> retired.torch_backends
 backends.fsdp.parallel_trainer: share -> retired.batches
 backends.fsdp.trainer: Model -> backends.tenant: TenantState
 backends.jax.adapters: Bank -> backends.jax.adapters: AdapterSlots
+backends.jax.adapters: by_block -> backends.jax.adapters: ByBlock
+backends.jax.adapters: by_token -> backends.jax.adapters: ByToken
 backends.jax.decoder: Adapt rms_norm -> backends.jax.operations
 backends.jax.decoder: Decoder -> retired.jax_backend
 backends.jax.decoding: Cache NOWHERE read_pages write_pages -> backends.jax.kv_cache

@@ -103,8 +103,9 @@ def assert_near_float32(folder, scores, gradients, job, completion):
     assert np.abs(completion.logprobs - chosen).mean() < 0.05
 
 
-def test_an_accelerators_path_is_right_and_compiles_only_on_its_first_run(request):
-    folder, lowered = tiny_model("llama-linear", num_hidden_layers=2, max_position_embeddings=256), []
+@pytest.mark.parametrize("variant", ["llama-linear", pytest.param("gpt-oss", marks=pytest.mark.long)])
+def test_an_accelerators_path_is_right_and_compiles_only_on_its_first_run(request, variant):
+    folder, lowered = tiny_model(variant, num_hidden_layers=2, max_position_embeddings=256), []
     layout = make_layout(folder, "bfloat16", True, row_lengths=(32, 128), decode_sizes=(4,), compile_ahead=True)
     backend = make_backend(folder, layout)
 

@@ -54,6 +54,12 @@ def test_the_kernels_match_transformers_where_some_layers_have_a_window():
     check_training_and_sampling(folder, make_layout(folder, kernels=True, decode_sizes=(4,)))
 
 
+@pytest.mark.long
+def test_the_kernels_match_transformers_with_experts_and_sinks():
+    folder = tiny_model("gpt-oss")
+    check_training_and_sampling(folder, make_layout(folder, kernels=True, decode_sizes=(4,)))
+
+
 def test_pages_that_have_left_the_window_are_given_back(monkeypatch):
     folder, advance, tables = tiny_model("mistral"), decoding.advance, []
 

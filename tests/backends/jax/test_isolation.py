@@ -21,20 +21,24 @@ from tinsmith.protocol.training import Segment
 
 pytestmark = pytest.mark.slow
 MODELS = "before", "sick", "after"
+EXPERTS_OWN = {"lora_A": "mlp.experts.down_proj", "lora_B": "mlp.experts.gate_proj"}
+"""Where each expert has its own of a matrix."""
 
 
-@pytest.fixture(scope="module")
-def folder():
-    return tiny_model("qwen3")
+@pytest.fixture(scope="module", params=["qwen3", pytest.param("gpt-oss", marks=pytest.mark.long)])
+def folder(request):
+    return tiny_model(request.param)
 
 
 @pytest.fixture(params=[("lora_A", np.nan), ("lora_B", np.nan), ("lora_B", np.inf)], ids=str)
 def backend(folder, request):
     matrix, poison = request.param
-    backend = make_backend(folder, make_layout(folder, decode_sizes=(4,)))
+    layout = make_layout(folder, decode_sizes=(4,))
+    backend = make_backend(folder, layout)
     for model_id in MODELS:
         add_model(backend, folder, model_id, LORA)
-    name = f"base_model.model.model.layers.1.self_attn.v_proj.{matrix}.weight"
+    module = EXPERTS_OWN[matrix] if layout.arch.mixtures else "self_attn.v_proj"
+    name = f"base_model.model.model.layers.1.{module}.{matrix}.weight"
     backend.trainer.write("sick", "weights", [(name, np.full_like(trained_weights(folder, LORA)[name], poison))])
     return backend
 

@@ -38,6 +38,16 @@ def test_a_mesh_that_does_not_fit(config, message):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variant", "message"), [("qwen3", "a qwen3 model has no experts"), ("gpt-oss", "divide the model's 8 experts")]
+)
+def test_an_expert_parallel_size_that_does_not_fit(variant, message):
+    settings = WorkerSettings("any", "jax", BackendConfig(expert_parallel_size=3))
+    with pytest.raises(UserError, match=f"expert_parallel_size is 3, .*{message}"):
+        choose_layout(settings, read_description(tiny_model(variant)))
+
+
+@pytest.mark.slow
 def test_a_block_that_the_backend_lacks():
     class StrangeConfig(MlpConfig):
         pass

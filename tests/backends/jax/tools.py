@@ -15,7 +15,7 @@ SPARE_BYTES = 96 << 20
 def make_layout(folder, dtype="float32", kernels=False, **sizes):
     start_jax(BackendConfig(), Ranks())
     layout, _ = choose_layout(WorkerSettings(str(folder), "jax", dtype=dtype), read_description(folder))
-    return replace(layout, kernels=kernels, sizes=replace(layout.sizes, **sizes))
+    return replace(layout, kernels=kernels, expert_kernels=kernels, sizes=replace(layout.sizes, **sizes))
 
 
 def make_backend(folder, layout, **config):

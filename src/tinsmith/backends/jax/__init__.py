@@ -21,6 +21,7 @@ from tinsmith.weights.parameters import stored_shapes
 HONOURED = (
     "tensor_parallel_size",
     "fully_sharded_data_parallel_size",
+    "expert_parallel_size",
     "gradient_checkpointing",
     "max_tokens_per_micro_batch",
     "train_micro_batch_size",

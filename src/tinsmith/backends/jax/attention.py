@@ -11,9 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from tinsmith.backends.jax import tiles
-from tinsmith.backends.jax.layout import FSDP, TP, Layout, power_of_two
+from tinsmith.backends.jax.layout import DATA, TP, Layout, power_of_two
 
-HEADS = (FSDP, None, TP)
+HEADS = (DATA, None, TP)
 """How [rows, tokens, heads, ...] is split in training."""
 CACHE = (None, TP)
 """How [cells, kv_heads, head_dim] is split."""
@@ -38,10 +38,17 @@ def packed(
     q: jax.Array,  # [rows, tokens, heads, head_dim]
     k: jax.Array,  # [rows, tokens, kv_heads, head_dim]
     v: jax.Array,  # [rows, tokens, kv_heads, head_dim]
+    sinks: jax.Array | None = None,  # float32 [heads]
 ) -> Sequence[jax.Array]:
-    """The outputs, shaped like `q`, and the log of each softmax's sum."""
-    log_sums = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
-    return _over_tiles(layout, tiles.outputs, starts, (q, k, v), (q, log_sums))
+    """The outputs, shaped like `q`, and the log of each softmax's sum.
+
+    Both count the sink as one more key, so the gradients of q, k and v follow from them as they do without sinks.
+    """
+    like_log_sums = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
+    outputs, log_sums = _over_tiles(layout, tiles.outputs, starts, (q, k, v), (q, like_log_sums))
+    if sinks is None:
+        return [outputs, log_sums]
+    return [tiles.drain(outputs, log_sums, sinks), jnp.logaddexp(log_sums, sinks)]
 
 
 def packed_gradients(
@@ -55,8 +62,7 @@ def packed_gradients(
     """The gradients of q, k and v."""
     q, k, _ = qkv
     outputs, log_sums = results
-    offsets = (outputs.astype(jnp.float32) * upstream.astype(jnp.float32)).sum(axis=-1)
-    inputs = (*qkv, upstream, log_sums, offsets)
+    inputs = (*qkv, upstream, log_sums, _offsets(outputs, upstream))
     (of_queries,) = _over_tiles(layout, tiles.query_gradients, starts, inputs, (q,))
     # Each query head gives its own term of the gradients of the key and value that it shares.
     of_keys, of_values = _over_tiles(layout, tiles.key_value_gradients, stops, inputs, (q, q))
@@ -64,21 +70,40 @@ def packed_gradients(
     return of_queries, of_keys.reshape(by_kv_head).sum(axis=3), of_values.reshape(by_kv_head).sum(axis=3)
 
 
+def _offsets(outputs: jax.Array, upstream: jax.Array) -> jax.Array:
+    """What a softmax takes off the gradient of each of its weights."""
+    return (outputs.astype(jnp.float32) * upstream.astype(jnp.float32)).sum(axis=-1)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def saved_outputs(
-    layout: Layout, starts: jax.Array, stops: jax.Array, qkv: Sequence[jax.Array], results: Sequence[jax.Array]
+    layout: Layout,
+    starts: jax.Array,
+    stops: jax.Array,
+    qkv: Sequence[jax.Array],
+    results: Sequence[jax.Array],
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """The outputs among the `results` of `packed`, as a differentiable function of `qkv`. Nothing is recomputed."""
+    """The outputs among the `results` of `packed`, as a differentiable function of `qkv` and `sinks`.
+
+    Nothing is recomputed.
+    """
     return results[0]
 
 
-def _saved_forward(layout: Layout, starts: Any, stops: Any, qkv: Any, results: Any) -> tuple[jax.Array, Any]:
-    return results[0], (starts, stops, qkv, results)
+def _saved_forward(
+    layout: Layout, starts: Any, stops: Any, qkv: Any, results: Any, sinks: Any
+) -> tuple[jax.Array, Any]:
+    return results[0], (starts, stops, qkv, results, sinks)
 
 
 def _saved_backward(layout: Layout, arguments: Any, upstream: jax.Array) -> tuple[Any, ...]:
-    starts, stops, qkv, results = arguments
-    return None, None, packed_gradients(layout, starts, stops, qkv, results, upstream), None
+    starts, stops, qkv, results, sinks = arguments
+    of_sinks = None
+    if sinks is not None:
+        outputs, log_sums = results
+        of_sinks = -(jnp.exp(sinks - log_sums) * _offsets(outputs, upstream)).sum(axis=(0, 1))
+    return None, None, packed_gradients(layout, starts, stops, qkv, results, upstream), None, of_sinks
 
 
 saved_outputs.defvjp(_saved_forward, _saved_backward)
@@ -92,6 +117,7 @@ def paged(
     pages: jax.Array,  # int32 [rows, pages]: each sequence's pages, from position 0.
     positions: jax.Array,  # int32 [rows, tokens], with -1 for padding.
     window: jax.Array | None = None,  # int32 []
+    sinks: jax.Array | None = None,  # float32 [heads]
 ) -> jax.Array:
     """The outputs, shaped like `q`. Cells outside the window of all a row's tokens may hold anything."""
     starts = None
@@ -100,7 +126,7 @@ def paged(
     positions = jnp.maximum(positions, 0)
     run = _paged_kernel if layout.kernels else _paged_loop
 
-    def on_shard(q: Any, keys: Any, values: Any, pages: Any, positions: Any, starts: Any) -> jax.Array:
+    def on_shard(q: Any, keys: Any, values: Any, pages: Any, positions: Any, starts: Any, sinks: Any) -> jax.Array:
         rows, tokens, heads, head_dim = q.shape
         kv_heads = keys.shape[1]
         group = heads // kv_heads
@@ -110,13 +136,15 @@ def paged(
         positions = positions.repeat(group, axis=1)
         if starts is not None:
             starts = starts.repeat(group, axis=1)
-        outputs = run(layout, q, keys, values, pages, positions, starts)
+        if sinks is not None:
+            sinks = jnp.tile(sinks.reshape(kv_heads, group), tokens)
+        outputs = run(layout, q, keys, values, pages, positions, starts, sinks)
         outputs = outputs.reshape(rows, kv_heads, tokens, group, head_dim).swapaxes(1, 2)
         return outputs.reshape(rows, tokens, heads, head_dim)
 
     by_head = (None, None, TP)
-    sharded = layout.per_shard(on_shard, (by_head, CACHE, CACHE, (), (), ()), by_head)
-    return sharded(q, keys, values, pages, positions, starts)
+    sharded = layout.per_shard(on_shard, (by_head, CACHE, CACHE, (), (), (), (TP,)), by_head)
+    return sharded(q, keys, values, pages, positions, starts, sinks)
 
 
 def _skip_to_window(
@@ -151,7 +179,7 @@ def _over_tiles(
         results = run(layout, body, bounds[0], by_head, shapes)
         return [result.swapaxes(0, 1)[None] for result in results]
 
-    input_axes = ((FSDP,), *(HEADS for _ in inputs))
+    input_axes = ((DATA,), *(HEADS for _ in inputs))
     return layout.per_shard(on_shard, input_axes, HEADS)(bounds, *inputs)
 
 
@@ -211,6 +239,7 @@ def _paged_loop(
     pages: jax.Array,  # int32 [rows, pages]
     positions: jax.Array,  # int32 [rows, queries]
     starts: jax.Array | None,  # int32 [rows, queries]
+    sinks: jax.Array | None,  # float32 [kv_heads, queries]
 ) -> jax.Array:
     page_size = layout.sizes.page
     key_pages = keys.reshape(-1, page_size, *keys.shape[1:])
@@ -226,7 +255,7 @@ def _paged_loop(
 
         if starts is not None:
             starts = starts[:, None]
-        return tiles.paged_outputs(q, positions[:, None], page_size, read_page, starts)
+        return tiles.paged_outputs(q, positions[:, None], page_size, read_page, starts, sinks)
 
     together = math.gcd(len(q), SEQUENCES_PER_LOOP)
     groups = jax.tree.map(lambda array: array.reshape(-1, together, *array.shape[1:]), (q, pages, positions, starts))
@@ -241,6 +270,7 @@ def _paged_kernel(
     pages: jax.Array,  # int32 [rows, pages]
     positions: jax.Array,  # int32 [rows, queries]
     starts: jax.Array | None,  # int32 [rows, queries]
+    sinks: jax.Array | None,  # float32 [kv_heads, queries]
 ) -> jax.Array:
     """A program for each head, row and tile of queries."""
     page_size = layout.sizes.page
@@ -258,6 +288,7 @@ def _paged_kernel(
         pages: Any,  # int32 [pages]
         positions: Any,  # int32 [size]
         starts: Any,  # int32 [size], or None
+        sinks: Any,  # float32 [size], or None
         outputs: Any,  # [size, head_dim]
     ) -> None:
         def read_page(index: Any) -> tiles.Pair:
@@ -266,7 +297,9 @@ def _paged_kernel(
 
         if starts is not None:
             starts = starts[...]
-        outputs[...] = tiles.paged_outputs(q[...], positions[...], page_size, read_page, starts)
+        if sinks is not None:
+            sinks = sinks[...]
+        outputs[...] = tiles.paged_outputs(q[...], positions[...], page_size, read_page, starts, sinks)
 
     own_vectors = pl.BlockSpec((None, None, size, head_dim), lambda head, row, tile: (row, head, tile, 0))
     own_head = pl.BlockSpec((len(keys), None, head_dim), lambda head, row, tile: (0, head, 0))
@@ -276,10 +309,14 @@ def _paged_kernel(
     if starts is not None:
         starts = jnp.pad(starts, ((0, 0), padding), constant_values=NO_KEYS)
         own_starts = own_positions
-    reads = [own_vectors, own_head, own_head, own_pages, own_positions, own_starts]
+    own_sinks = None
+    if sinks is not None:
+        sinks = jnp.pad(sinks, ((0, 0), padding))
+        own_sinks = pl.BlockSpec((None, size), lambda head, row, tile: (head, tile))
+    reads = [own_vectors, own_head, own_head, own_pages, own_positions, own_starts, own_sinks]
     grid = (kv_heads, rows, padded // size)
     call = _kernel(layout, paged_attention, grid, reads, own_vectors, jax.ShapeDtypeStruct(q.shape, q.dtype))
-    return call(q, keys, values, pages, positions, starts)[:, :, :queries]
+    return call(q, keys, values, pages, positions, starts, sinks)[:, :, :queries]
 
 
 def _kernel(

@@ -10,15 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tinsmith.backends.jax import attention, delta_net, kv_cache
+from tinsmith.backends.jax import attention, delta_net, experts, kv_cache
 from tinsmith.backends.jax.delta_net import DeltaInputs, StateRows
 from tinsmith.backends.jax.kv_cache import KV_ARRAYS, Cache
 from tinsmith.backends.jax.layout import Layout
-from tinsmith.backends.jax.operations import Adapt, lora_factors, product, rms_norm, unit_rms
-from tinsmith.backends.jax.stacking import Arrays
+from tinsmith.backends.jax.operations import Adapt, float32_product, lora_factors, product, rms_norm, unit_rms
+from tinsmith.backends.jax.stacking import Arrays, stacking_of
 from tinsmith.families.blocks import AttentionConfig, MlpConfig
 from tinsmith.families.delta_net import DeltaNetConfig
+from tinsmith.families.experts import ExpertsConfig
 from tinsmith.families.tensors import FusedLinear
+
+QueriesKeysValues = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,12 @@ class Block:
             outputs.append(y)
         return outputs
 
+    def _swiglu(self, weights: Arrays, gate_up: FusedLinear, down: FusedLinear, x: jax.Array) -> jax.Array:
+        gate, up = self._project(weights, gate_up, x)
+        activated = jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
+        (y,) = self._project(weights, down, activated.astype(x.dtype))
+        return y
+
 
 class Attention(Block):
     """Causal grouped-query attention, over packed rows in training and over the KV cache in sampling."""
@@ -98,9 +107,10 @@ class Attention(Block):
         """
         qkv, gate = self._queries_keys_values(weights, x)
         starts, stops = attention.within_window(sequences.starts, sequences.stops, sequences.window)
+        sinks = self._sinks(weights)
         if saved is None:
-            saved = attention.packed(self._layout, starts, *qkv)
-        attended = attention.saved_outputs(self._layout, starts, stops, qkv, saved)
+            saved = attention.packed(self._layout, starts, *qkv, sinks=sinks)
+        attended = attention.saved_outputs(self._layout, starts, stops, qkv, saved, sinks)
         return self._project_output(weights, attended, gate), saved
 
     def paged(self, weights: Arrays, x: jax.Array, sequences: PagedSequences, cache: Cache) -> tuple[jax.Array, Cache]:
@@ -108,11 +118,17 @@ class Attention(Block):
         (q, k, v), gate = self._queries_keys_values(weights, x)
         keys, values = kv_cache.store(self._layout, cache[:KV_ARRAYS], sequences.cells, [k, v])
         attended = attention.paged(
-            self._layout, q, keys, values, sequences.pages, sequences.positions, sequences.window
+            self._layout, q, keys, values, sequences.pages, sequences.positions, sequences.window, self._sinks(weights)
         )
         return self._project_output(weights, attended, gate), [keys, values, *cache[KV_ARRAYS:]]
 
-    def _queries_keys_values(self, weights: Arrays, x: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
+    def _sinks(self, weights: Arrays) -> jax.Array | None:
+        if not self._config.sinks:
+            return None
+        (sinks,) = self._config.head_weights
+        return weights[sinks.name].astype(jnp.float32)
+
+    def _queries_keys_values(self, weights: Arrays, x: jax.Array) -> tuple[QueriesKeysValues, jax.Array | None]:
         """Those three, and the gates if there are any. Each is [rows, tokens, heads, head_dim]."""
         config = self._config
         by_head = (*x.shape[:2], -1, config.head_dim)
@@ -203,13 +219,85 @@ class Mlp(Block):
         """What tensor parallelism must divide."""
         return {"MLP channels": config.intermediate_size}
 
-    def __call__(self, weights: Arrays, x: jax.Array) -> jax.Array:
-        gate, up = self._project(weights, self._gate_up, x)
-        activated = jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
-        (y,) = self._project(weights, self._down, activated.astype(x.dtype))
+    def packed(self, weights: Arrays, x: jax.Array, saved: Any) -> tuple[jax.Array, Any]:
+        """The output, and nothing to save."""
+        return self._swiglu(weights, self._gate_up, self._down, x), ()
+
+    def paged(self, weights: Arrays, x: jax.Array, repeat: jax.Array) -> jax.Array:
+        return self._swiglu(weights, self._gate_up, self._down, x)
+
+
+class Experts(Block):
+    """A mixture of experts: the router, the routed experts, and perhaps a shared one."""
+
+    def __init__(self, layout: Layout, config: ExpertsConfig, adapt: Adapt) -> None:
+        super().__init__(layout, adapt)
+        self._config = config
+        self._router, self._gate, self._up, self._down, *self._shared = config.projections
+
+    @staticmethod
+    def split_counts(config: ExpertsConfig) -> dict[str, int]:
+        """What tensor parallelism must divide."""
+        return {"channels of an expert": config.intermediate_size, "channels of a shared expert": config.shared_size}
+
+    def packed(self, weights: Arrays, x: jax.Array, saved: Any) -> tuple[jax.Array, Any]:
+        """The output, and each token's experts. They are saved, as scores that are recomputed may round otherwise."""
+        scores = self._scores(weights, x)
+        chosen = experts.choose(self._config, scores) if saved is None else saved
+        return self._mix(weights, x, scores, chosen, repeat=None), chosen
+
+    def paged(self, weights: Arrays, x: jax.Array, repeat: jax.Array) -> jax.Array:
+        """Here `weights` has the experts' tensors of all the repeats, and `repeat` says which to use."""
+        scores = self._scores(weights, x)
+        return self._mix(weights, x, scores, experts.choose(self._config, scores), repeat)
+
+    def _scores(self, weights: Arrays, x: jax.Array) -> jax.Array:
+        """In float32. Trained weights are first rounded as the sampler's copy is, so that both choose alike."""
+        module = self._config.router_module
+        scores = float32_product(x, weights[f"{module}.weight"].astype(x.dtype))
+        if self._router.bias:
+            scores += weights[f"{module}.bias"].astype(x.dtype)
+        return scores
+
+    def _mix(
+        self, weights: Arrays, x: jax.Array, scores: jax.Array, chosen: jax.Array, repeat: jax.Array | None
+    ) -> jax.Array:
+        gate, gate_a = self._stack(weights, self._gate)
+        up, up_a = self._stack(weights, self._up)
+        down, down_b = self._stack(weights, self._down)
+        routed = experts.Routed(
+            chosen=chosen,
+            shares=experts.shares(self._config, scores, chosen),
+            slots=self._adapt.token_slots(x.shape[1]),
+            gate_low_rank=None if gate_a is None else self._adapt.through_a(x, gate_a),
+            up_low_rank=None if up_a is None else self._adapt.through_a(x, up_a),
+        )
+        if repeat is None:
+            y, low_rank = experts.packed(self._layout, self._config, [gate, up, down], x, routed)
+        else:
+            y, low_rank = experts.paged(self._layout, self._config, [gate, up, down], repeat, x, routed)
+        if down_b is not None:
+            y += self._adapt.through_b(low_rank, down_b)
+        if self._shared:
+            y += self._shared_expert(weights, x)
         return y
+
+    def _stack(self, weights: Arrays, projection: FusedLinear) -> tuple[experts.Stack, jax.Array | None]:
+        """What each expert has of a projection, and the adapters' matrix that they share, if there are adapters."""
+        (linear,) = projection.linears
+        name = f"{linear.module}.weight"
+        shared, own = stacking_of(self._layout).lora_names[name]
+        if projection is self._down:
+            shared, own = own, shared
+        return experts.Stack(weights[name], weights.get(f"{linear.module}.bias"), weights.get(own)), weights.get(shared)
+
+    def _shared_expert(self, weights: Arrays, x: jax.Array) -> jax.Array:
+        gate_up, down, shared_gate = self._shared
+        (gate,) = self._project(weights, shared_gate, x)
+        gated = self._swiglu(weights, gate_up, down, x) * jax.nn.sigmoid(gate.astype(jnp.float32))
+        return gated.astype(x.dtype)
 
 
 MIXERS: dict[type, Any] = {AttentionConfig: Attention, DeltaNetConfig: DeltaNet}
-MLPS = {MlpConfig: Mlp}
+MLPS: dict[type, Any] = {MlpConfig: Mlp, ExpertsConfig: Experts}
 """The blocks that this backend has, by the type of their config."""

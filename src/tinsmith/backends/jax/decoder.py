@@ -25,23 +25,24 @@ class DecoderLayer:
         self.mlp = MLPS[type(config.mlp)](layout, config.mlp, adapt)
 
     def packed(
-        self, weights: Arrays, x: jax.Array, sequences: PackedSequences, saved: Any = None
-    ) -> tuple[jax.Array, Any]:
-        """In training: the output, and what the mixer saves. Given that again, the call can be differentiated."""
+        self, weights: Arrays, x: jax.Array, sequences: PackedSequences, attended: Any = None, routes: Any = None
+    ) -> tuple[jax.Array, Any, Any]:
+        """In training: the output, and what the mixer and the MLP save. Given those again, it can be differentiated."""
         normed = rms_norm(self._layout, x, weights[self._mixer_norm])
-        mixed, saved = self.mixer.packed(weights, normed, sequences, saved)
-        return self._add_mlp(weights, x + mixed), saved
+        mixed, attended = self.mixer.packed(weights, normed, sequences, attended)
+        x += mixed
+        y, routes = self.mlp.packed(weights, rms_norm(self._layout, x, weights[self._mlp_norm]), routes)
+        return x + y, attended, routes
 
     def paged(
-        self, weights: Arrays, x: jax.Array, sequences: PagedSequences | StateRows, cache: Cache
+        self, weights: Arrays, x: jax.Array, sequences: PagedSequences | StateRows, cache: Cache, repeat: jax.Array
     ) -> tuple[jax.Array, Cache]:
         """In sampling: the output, and the cache with these tokens in it."""
         normed = rms_norm(self._layout, x, weights[self._mixer_norm])
         mixed, cache = self.mixer.paged(weights, normed, sequences, cache)
-        return self._add_mlp(weights, x + mixed), cache
-
-    def _add_mlp(self, weights: Arrays, x: jax.Array) -> jax.Array:
-        return x + self.mlp(weights, rms_norm(self._layout, x, weights[self._mlp_norm]))
+        x += mixed
+        y = self.mlp.paged(weights, rms_norm(self._layout, x, weights[self._mlp_norm]), repeat)
+        return x + y, cache
 
 
 def period_layers(layout: Layout, positions: jax.Array, adapt: Adapt) -> list[DecoderLayer]:

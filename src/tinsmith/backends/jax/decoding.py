@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from tinsmith.backends.jax import attention
-from tinsmith.backends.jax.adapters import SCALES, by_token
+from tinsmith.backends.jax.adapters import SCALES, ByToken
 from tinsmith.backends.jax.blocks import DeltaNet, PagedSequences
 from tinsmith.backends.jax.decoder import embed, final_norm, logits, period_layers
 from tinsmith.backends.jax.delta_net import StateRows
@@ -39,14 +39,16 @@ def advance(
 ) -> tuple[jax.Array, Cache]:
     """Cache the tokens, and return what the output layer takes. `weights` includes the adapter slots' arrays."""
     stacking = stacking_of(layout)
-    stacked, outer = stacking.split(weights)
+    # The scan would copy all of a layer's experts out of their arrays, where a step needs only the chosen ones.
+    experts, _ = stacking.split({key: array for key, array in weights.items() if key in stacking.expert_keys})
+    stacked, outer = stacking.split({key: array for key, array in weights.items() if key not in stacking.expert_keys})
     page_size = layout.sizes.page
     drawn = jnp.take(last_drawn, rows.sequence_slots, mode="clip")
     tokens = jnp.where(rows.tokens < 0, drawn[:, None], rows.tokens)
     is_padding = rows.positions < 0
     positions = jnp.maximum(rows.positions, 0)
     cells = jnp.take_along_axis(rows.pages, positions // page_size, axis=1) * page_size + positions % page_size
-    layers = period_layers(layout, positions, by_token(outer[SCALES], rows.slots[:, None]))
+    layers = period_layers(layout, positions, ByToken(outer[SCALES], rows.slots[:, None]))
 
     def paged_sequences(cache_layer: jax.Array, window: jax.Array | None) -> PagedSequences:
         first_page = cache_layer * pages_per_layer(layout, cache)
@@ -60,23 +62,25 @@ def advance(
 
     def run_period(carry: tuple[jax.Array, Cache], inputs: Any) -> tuple[tuple[jax.Array, Cache], None]:
         x, cache = carry
-        for layer, layer_weights, window, cache_layer in zip(layers, *inputs, strict=True):
+        repeat, *by_layer = inputs
+        for layer, own_experts, scanned, window, cache_layer in zip(layers, experts, *by_layer, strict=True):
             if isinstance(layer.mixer, DeltaNet):
-                x, cache = layer.paged(layer_weights, x, state_rows(cache_layer), cache)
+                x, cache = layer.paged(scanned | own_experts, x, state_rows(cache_layer), cache, repeat)
             else:
-                x, cache = layer.paged(layer_weights, x, paged_sequences(cache_layer, window), cache)
+                x, cache = layer.paged(scanned | own_experts, x, paged_sequences(cache_layer, window), cache, repeat)
             x = layout.pin(x)
         return (x, cache), None
 
     cache_layers = jnp.array([layout.arch.mixer_index(index) for index in range(layout.arch.num_layers)])
     stacked_cache_layers = [cache_layers[index :: len(layers)] for index in range(len(layers))]
     x = layout.pin(embed(layout, outer, tokens))
-    (x, cache), _ = jax.lax.scan(run_period, (x, cache), (stacked, stacking.windows, stacked_cache_layers))
+    by_repeat = (jnp.arange(stacking.repeats), stacked, stacking.windows, stacked_cache_layers)
+    (x, cache), _ = jax.lax.scan(run_period, (x, cache), by_repeat)
     return layout.pin(final_norm(layout, outer, x)), layout.pin(cache, attention.CACHE)
 
 
 @compiled()
 def output_layer(layout: Layout, weights: Arrays, hidden: jax.Array, slots: jax.Array) -> jax.Array:
     """From [rows, 1, channels] to logits of [rows, vocabulary]."""
-    adapt = by_token(weights[SCALES], slots[:, None])
+    adapt = ByToken(weights[SCALES], slots[:, None])
     return layout.pin(logits(layout, weights, hidden, adapt)[:, 0])

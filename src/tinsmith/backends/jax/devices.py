@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +16,7 @@ from jax.sharding import Mesh
 
 from tinsmith.backends.base import Ranks
 from tinsmith.backends.jax.blocks import MIXERS, MLPS
-from tinsmith.backends.jax.layout import FSDP, TP, Layout, Sizes, power_of_two
+from tinsmith.backends.jax.layout import EP, FSDP, TP, Layout, Sizes, power_of_two
 from tinsmith.batching.packed import round_up
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
@@ -64,7 +65,7 @@ def start_jax(config: BackendConfig, ranks: Ranks) -> None:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(caches / "tinsmith" / "jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    local_devices = config.fully_sharded_data_parallel_size * config.tensor_parallel_size // ranks.size
+    local_devices = math.prod(_mesh_shape(config)) // ranks.size
     if local_devices > max(1, jax.config.values["jax_num_cpu_devices"]):
         jax.config.update("jax_num_cpu_devices", local_devices)
     if ranks.size > 1:
@@ -90,7 +91,8 @@ def choose_layout(settings: WorkerSettings, arch: ModelDescription) -> tuple[Lay
         raise UserError(f"A base model on the jax backend cannot share a device with another; {OWN_DEVICES}.")
     default_dtype = "float32" if device.platform == "cpu" else "bfloat16"
     dtype = jnp.dtype(settings.dtype or default_dtype)
-    kernels = not config.enforce_eager and _suits_kernels(device, arch, dtype)
+    expert_kernels = not config.enforce_eager and _suits_kernels(device, dtype)
+    kernels = expert_kernels and all(attention.head_dim in KERNEL_HEAD_DIMS for attention in arch.attentions)
     if device.platform == "cpu":
         sizes = CPU_SIZES
         spare = CPU_SPARE_BYTES // len(mesh.local_devices)
@@ -99,14 +101,14 @@ def choose_layout(settings: WorkerSettings, arch: ModelDescription) -> tuple[Lay
         if not kernels:
             sizes = replace(sizes, tile=XLA_TILE, prefill_tiles=8)
         spare = _spare_bytes(mesh, arch, dtype)
-    tokens = config.max_tokens_per_micro_batch or min(sizes.row_lengths[-1], _row_tokens(arch, dtype, spare // 3))
+    tokens = config.max_tokens_per_micro_batch or min(sizes.row_lengths[-1], _row_tokens(mesh, arch, dtype, spare // 3))
     sequences = config.sample_max_num_sequences or sizes.decode_sizes[-1]
     sizes = replace(
         sizes,
         row_lengths=_up_to(sizes.row_lengths[:-1], round_up(tokens, sizes.block)),
         decode_sizes=_up_to(sizes.decode_sizes, sequences),
     )
-    return Layout(arch, mesh, dtype, sizes, kernels), spare
+    return Layout(arch, mesh, dtype, sizes, kernels, expert_kernels), spare
 
 
 def out_of_memory(error: Exception) -> bool:
@@ -124,26 +126,31 @@ def room_for(thing: str) -> Iterator[None]:
         raise
 
 
+def _mesh_shape(config: BackendConfig) -> tuple[int, int, int]:
+    return config.fully_sharded_data_parallel_size, config.expert_parallel_size, config.tensor_parallel_size
+
+
 def _mesh(config: BackendConfig, arch: ModelDescription) -> Mesh:
-    fsdp_size = config.fully_sharded_data_parallel_size
-    tp_size = config.tensor_parallel_size
-    needed = fsdp_size * tp_size
+    shape = _mesh_shape(config)
+    fsdp_size, ep_size, tp_size = shape
+    arch.require_expert_parallel(ep_size)
+    needed = math.prod(shape)
     devices = jax.devices()
     processes = jax.process_count()
     # A process with no device in the mesh could not take part in any call.
     if needed > len(devices) or (processes > 1 and needed != len(devices)):
         noun = "processes" if processes > 1 else "process"
         raise UserError(
-            f"fully_sharded_data_parallel_size {fsdp_size} x tensor_parallel_size {tp_size} needs {needed} "
-            f"devices, but JAX finds {len(devices)} in {processes} {noun}."
+            f"fully_sharded_data_parallel_size {fsdp_size} x expert_parallel_size {ep_size} x tensor_parallel_size "
+            f"{tp_size} needs {needed} devices, but JAX finds {len(devices)} in {processes} {noun}."
         )
     for layer in arch.layers:
         _require_divides("tensor_parallel_size", tp_size, MIXERS[type(layer.mixer)].split_counts(layer.mixer))
         _require_divides("tensor_parallel_size", tp_size, MLPS[type(layer.mlp)].split_counts(layer.mlp))
     _require_divides("fully_sharded_data_parallel_size", fsdp_size, {"hidden channels": arch.hidden_size})
     # A TPU pod's own axes, such as 4 x 4, seldom equal a layout's, such as 8 x 2.
-    grid = mesh_utils.create_device_mesh((fsdp_size, tp_size), devices[:needed], allow_split_physical_axes=True)
-    return Mesh(grid, (FSDP, TP))
+    grid = mesh_utils.create_device_mesh(shape, devices[:needed], allow_split_physical_axes=True)
+    return Mesh(grid, (FSDP, EP, TP))
 
 
 def _require_divides(key: str, size: int, counts: dict[str, int]) -> None:
@@ -152,10 +159,9 @@ def _require_divides(key: str, size: int, counts: dict[str, int]) -> None:
             raise UserError(f"{key} {size} does not divide the model's {count} {name}.")
 
 
-def _suits_kernels(device: jax.Device, arch: ModelDescription, dtype: np.dtype) -> bool:
+def _suits_kernels(device: jax.Device, dtype: np.dtype) -> bool:
     ampere_or_later = device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
-    heads_suit = all(attention.head_dim in KERNEL_HEAD_DIMS for attention in arch.attentions)
-    return ampere_or_later and dtype == jnp.bfloat16 and heads_suit
+    return ampere_or_later and dtype == jnp.bfloat16
 
 
 def _spare_bytes(mesh: Mesh, arch: ModelDescription, dtype: np.dtype) -> int:
@@ -165,20 +171,26 @@ def _spare_bytes(mesh: Mesh, arch: ModelDescription, dtype: np.dtype) -> int:
         raise UserError("JAX's allocator does not report its memory limit; unset XLA_PYTHON_CLIENT_ALLOCATOR.")
     # Every process must arrive at the same shapes, so all take the smallest limit.
     limit = int(multihost_utils.process_allgather(np.int32(own_mebibytes)).min()) * MEBIBYTE
-    weights = count_weights(arch) * dtype.itemsize // mesh.size
+    own_experts = arch.narrowed(1, mesh.shape[EP])
+    weights = count_weights(own_experts) * dtype.itemsize // (mesh.shape[FSDP] * mesh.shape[TP])
     if weights > 0.9 * limit:
+        keys = "fully_sharded_data_parallel_size or tensor_parallel_size"
+        if arch.mixtures:
+            keys = f"expert_parallel_size, {keys}"
         raise UserError(
             f"The model needs {weights / 1e9:.1f} GB on each of {mesh.size} devices, and JAX may use "
-            f"{limit / 1e9:.1f} GB; raise fully_sharded_data_parallel_size or tensor_parallel_size."
+            f"{limit / 1e9:.1f} GB; raise {keys}."
         )
     return limit - weights
 
 
-def _row_tokens(arch: ModelDescription, dtype: np.dtype, budget: int) -> int:
+def _row_tokens(mesh: Mesh, arch: ModelDescription, dtype: np.dtype, budget: int) -> int:
     """The longest row, as a power of two, whose activations fit in `budget` bytes."""
     saved = sum(arch.hidden_size + MIXERS[type(layer.mixer)].saved_width(layer.mixer) for layer in arch.layers)
+    # A device's experts have room for the rows of all its expert-parallel peers.
+    widest_mlp = max(layer.mlp.activation_width for layer in arch.layers) * mesh.shape[EP]
     # One layer at a time is recomputed, partly in float32, and its gradients are as large again.
-    recomputed = 4 * max(layer.mlp.activation_width for layer in arch.layers) + 32 * arch.hidden_size
+    recomputed = 4 * widest_mlp + 32 * arch.hidden_size
     recomputed += 4 * max((delta_net.activation_width for delta_net in arch.delta_nets), default=0)
     tokens = budget // ((saved + recomputed) * dtype.itemsize)
     return max(1, power_of_two(tokens + 1) // 2)

@@ -15,9 +15,12 @@ from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 
 FSDP = "fsdp"
+EP = "ep"
 TP = "tp"
-Axes = tuple[str | None, ...]
-"""The mesh axis that splits each dimension of an array. Dimensions left out at the end are whole."""
+DATA = (FSDP, EP)
+"""The mesh axes that split a training batch. Outside the experts, expert parallelism is data parallelism."""
+Axes = tuple[str | tuple[str, ...] | None, ...]
+"""The mesh axis or axes that split each dimension of an array. Dimensions left out at the end are whole."""
 Traced = Any
 """A NumPy array while the host fills it, and a JAX array inside a compiled function."""
 GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
@@ -60,6 +63,13 @@ class Layout:
     sizes: Sizes
     kernels: bool
     """Whether attention runs as Pallas kernels, or as plain XLA."""
+    expert_kernels: bool = False
+    """The same for the experts' grouped product."""
+
+    def __post_init__(self) -> None:
+        """A mesh may be given without an axis for expert parallelism."""
+        if self.mesh.axis_names == (FSDP, TP):
+            object.__setattr__(self, "mesh", Mesh(self.mesh.devices[:, None], (FSDP, EP, TP)))
 
     @property
     def platform(self) -> str:
@@ -68,7 +78,7 @@ class Layout:
     @property
     def rows(self) -> int:
         """The packed rows of a micro-batch: one for each data-parallel shard."""
-        return int(self.mesh.shape[FSDP])
+        return math.prod(self.mesh.shape[axis] for axis in DATA)
 
     @property
     def kv_heads(self) -> int:
@@ -91,7 +101,10 @@ class Layout:
 
     def sharding(self, axes: Axes = ()) -> NamedSharding:
         # XLA reports its results in this shortest form. An equal sharding spelt otherwise would compile again.
-        split = [axis if axis and self.mesh.shape[axis] > 1 else None for axis in axes]
+        split: list[tuple[str, ...] | None] = []
+        for axis in axes:
+            names = axis if isinstance(axis, tuple) else (axis,)
+            split.append(tuple(name for name in names if name and self.mesh.shape[name] > 1) or None)
         while split and split[-1] is None:
             split.pop()
         return NamedSharding(self.mesh, PartitionSpec(*split))
@@ -100,9 +113,15 @@ class Layout:
         """Inside a compiled function, fix how arrays are split. By default every device gets all of each."""
         return jax.lax.with_sharding_constraint(tree, self.sharding(axes))
 
-    def per_shard(self, function: Callable[..., Any], inputs: tuple[Axes, ...], outputs: Axes) -> Callable[..., Any]:
-        """`function` applied by each device to its own part of the arguments."""
-        specs = tuple(PartitionSpec(*axes) for axes in inputs)
+    def per_shard(self, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Axes) -> Callable[..., Any]:
+        """`function` applied by each device to its own part of the arguments.
+
+        Each of `inputs` is the `Axes` of all the arrays in an argument, or a named tuple with those of each.
+        """
+        specs = tuple(
+            jax.tree.map(lambda axes: PartitionSpec(*axes), argument, is_leaf=lambda node: type(node) is tuple)
+            for argument in inputs
+        )
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(*outputs), check_vma=False
         )

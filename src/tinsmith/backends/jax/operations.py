@@ -1,7 +1,6 @@
 """The arithmetic that all blocks share: products with their adapters, and the RMS norm."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,21 @@ import jax.numpy as jnp
 from tinsmith.backends.jax.layout import Layout
 from tinsmith.backends.jax.stacking import Arrays, stacking_of
 
-Adapt = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
-"""From an input and every slot's A and B, the two factors of what the adapters add to a module's output."""
+
+class Adapt(Protocol):
+    """The adapters of one batch. `lora_a` and `lora_b` are every slot's, and each method applies the LoRA scale."""
+
+    def __call__(self, x: jax.Array, lora_a: jax.Array, lora_b: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The two factors of what the adapters add to a module's output."""
+
+    def through_a(self, x: jax.Array, lora_a: jax.Array) -> jax.Array:
+        """Each token's product with its own A, as [rows, tokens, rank]. It is for experts, which each have a B."""
+
+    def through_b(self, low_rank: jax.Array, lora_b: jax.Array) -> jax.Array:
+        """Each token's product with its own B, as [rows, tokens, outputs]. It is for experts, which each have an A."""
+
+    def token_slots(self, tokens: int) -> jax.Array:
+        """int32 [rows, tokens]"""
 
 
 def rms_norm(layout: Layout, x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -1,26 +1,27 @@
 """The compiled forward and backward passes of one micro-batch.
 
-The loss lies between them, on the host. The forward pass saves each layer's input and its mixer's results, and the
-backward pass recomputes the rest. `trained` is the adapter slots over the `frozen` base model, or a whole model.
+The loss lies between them, on the host. The forward pass saves each layer's input and what its blocks ask for, and
+the backward pass recomputes the rest. `trained` is the adapter slots over the `frozen` base model, or a whole model.
 The gradient of `x` is named `of_x`.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from tinsmith.backends.jax.adapters import SCALES, by_block, pick
+from tinsmith.backends.jax.adapters import SCALES, ByBlock, pick
 from tinsmith.backends.jax.blocks import PackedSequences
 from tinsmith.backends.jax.decoder import DecoderLayer, embed, final_norm, logits, output_key, period_layers
-from tinsmith.backends.jax.layout import FSDP, TP, Layout, compiled
+from tinsmith.backends.jax.layout import DATA, TP, Layout, compiled
 from tinsmith.backends.jax.packing import Batch
 from tinsmith.backends.jax.stacking import Arrays, stacking_of
 from tinsmith.backends.jax.tensors import pin_arrays
 from tinsmith.families.tensors import EMBEDDING, VALUE_HEAD
 
-ROWS = (FSDP,)
+ROWS = (DATA,)
 """How [rows, ...] is split."""
 
 
@@ -35,6 +36,8 @@ class Activations(NamedTuple):
     """What each mixer saved."""
     final: jax.Array
     """The last layer's output."""
+    routes: Sequence[Any] = ()
+    """What each MLP saved: the experts that each token chose, or nothing."""
 
 
 @compiled(static=("head",))
@@ -42,21 +45,24 @@ def forward(layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, head:
     """The scores, as [rows, length, scores] on every device, and what `backward` needs."""
     stacking = stacking_of(layout)
     stacked, outer = stacking.split(frozen | trained)
-    layers = period_layers(layout, batch.positions, by_block(outer.get(SCALES), batch.slots))
+    layers = period_layers(layout, batch.positions, ByBlock(outer.get(SCALES), batch.slots))
 
     def run_period(x: jax.Array, scanned: Any) -> tuple[jax.Array, Any]:
         inputs = []
         attended = []
+        routes = []
         for layer, weights, window in zip(layers, *scanned, strict=True):
             inputs.append(x)
-            x, saved = layer.packed(weights, x, PackedSequences(batch.starts, batch.stops, window))
+            x, saved, chosen = layer.packed(weights, x, PackedSequences(batch.starts, batch.stops, window))
             x = layout.pin(x, ROWS)
             attended.append(saved)
-        return x, (inputs, attended)
+            routes.append(chosen)
+        return x, (inputs, attended, routes)
 
     embedded = layout.pin(embed(layout, outer, batch.tokens), ROWS)
-    final, (inputs, attended) = jax.lax.scan(run_period, embedded, (stacked, stacking.windows))
+    final, (inputs, attended, routes) = jax.lax.scan(run_period, embedded, (stacked, stacking.windows))
     inputs = layout.pin(inputs, (None, *ROWS))
+    routes = layout.pin(routes, (None, *ROWS))
     attended = [
         layout.pin(saved, (None, *layer.mixer.saved_axes)) for layer, saved in zip(layers, attended, strict=True)
     ]
@@ -64,7 +70,7 @@ def forward(layout: Layout, frozen: Arrays, trained: Arrays, batch: Batch, head:
     outer = _gather_output_layer(layout, outer, head)
     blocks = _to_blocks(batch, final, batch.targets, batch.slots, batch.inverse_temperatures)
     scores = _to_rows(jax.lax.map(lambda block: _scores(layout, outer, head, *block), blocks))
-    return layout.pin(scores), Activations(inputs, attended, final)
+    return layout.pin(scores), Activations(inputs, attended, final, routes)
 
 
 @compiled(static=("head",))
@@ -75,13 +81,13 @@ def backward(
     stacking = stacking_of(layout)
     frozen_stacked, frozen_outer = stacking.split(frozen)
     trained_stacked, trained_outer = stacking.split(trained)
-    layers = period_layers(layout, batch.positions, by_block(trained_outer.get(SCALES), batch.slots))
+    layers = period_layers(layout, batch.positions, ByBlock(trained_outer.get(SCALES), batch.slots))
     of_final, of_outer = _back_through_head(layout, frozen_outer, trained_outer, batch, kept.final, of_scores, head)
 
     def run_period(of_x: jax.Array, scanned: Any) -> tuple[jax.Array, list[Arrays]]:
         of_layers: list[Arrays] = []
         in_order = list(zip(layers, *scanned, strict=True))
-        for layer, frozen_weights, trained_weights, window, x, saved in reversed(in_order):
+        for layer, frozen_weights, trained_weights, window, x, *saved in reversed(in_order):
             sequences = PackedSequences(batch.starts, batch.stops, window)
             recompute = partial(_recompute, layer, sequences, saved, frozen_weights)
             _, pull_back = jax.vjp(recompute, trained_weights, x)
@@ -90,7 +96,7 @@ def backward(
             of_layers.insert(0, of_weights)
         return of_x, of_layers
 
-    scanned = (frozen_stacked, trained_stacked, stacking.windows, kept.inputs, kept.attended)
+    scanned = (frozen_stacked, trained_stacked, stacking.windows, kept.inputs, kept.attended, kept.routes)
     of_embedded, of_stacked = jax.lax.scan(run_period, layout.pin(of_final, ROWS), scanned, reverse=True)
     if EMBEDDING in trained:
         of_outer[EMBEDDING] = of_outer[EMBEDDING].at[batch.tokens].add(of_embedded.astype(jnp.float32))
@@ -103,9 +109,9 @@ def accumulate(layout: Layout, total: Arrays, gradients: Arrays) -> Arrays:
 
 
 def _recompute(
-    layer: DecoderLayer, sequences: PackedSequences, saved: Any, frozen: Arrays, trained: Arrays, x: jax.Array
+    layer: DecoderLayer, sequences: PackedSequences, saved: list[Any], frozen: Arrays, trained: Arrays, x: jax.Array
 ) -> jax.Array:
-    output, _ = layer.packed(frozen | trained, x, sequences, saved)
+    output, _, _ = layer.packed(frozen | trained, x, sequences, *saved)
     return output
 
 
@@ -125,8 +131,8 @@ def _scores(
         if SCALES in weights:
             vector = pick(vector, slots[:, 0])
         return (normed.astype(jnp.float32) * vector).sum(axis=-1, keepdims=True)
-    all_logits = logits(layout, weights, normed, by_block(weights.get(SCALES), slots))
-    all_logits = layout.pin(all_logits, (FSDP, None, TP))
+    all_logits = logits(layout, weights, normed, ByBlock(weights.get(SCALES), slots))
+    all_logits = layout.pin(all_logits, (DATA, None, TP))
     if inverse_temperatures is not None:
         return _logprobs_and_entropy(all_logits * inverse_temperatures, targets)
     target_logits = jnp.take_along_axis(all_logits, targets, axis=-1, mode="clip")

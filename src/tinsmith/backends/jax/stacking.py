@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tinsmith.backends.jax.layout import FSDP, TP, Axes, Layout
+from tinsmith.backends.jax.layout import EP, FSDP, TP, Axes, Layout
 from tinsmith.families.blocks import AttentionConfig
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.layer import LayerConfig
@@ -49,13 +49,15 @@ class Stacking:
         self.axes: dict[str, Axes] = {}
         """By key."""
         self.stacked_keys: set[str] = set()
+        self.expert_keys: set[str] = set()
+        """Those of the stacked arrays whose second axis counts experts."""
         self.lora_b_keys: set[str] = set()
         self.lora_names: dict[str, tuple[str, str]] = {}
         """From the local name of a weight to those of its adapter's A and B."""
         for tensor in arch.tensors.values():
             self._add(tensor, _mesh_axes(tensor))
             if tensor.lora_group is not None:
-                # Adapters are whole on every device, and their places do not depend on their rank.
+                # Only expert parallelism splits an adapter, and its places do not depend on its rank.
                 a, b = lora_tensors(tensor, rank=1)
                 self._add(a, ())
                 self._add(b, ())
@@ -65,11 +67,15 @@ class Stacking:
     def _add(self, tensor: TensorSpec, axes: Axes) -> None:
         key = tensor.local_name
         repeat = None
+        if tensor.by_expert:
+            axes = (EP, *axes)
         if tensor.layer is not None:
             repeat, index = divmod(tensor.layer, len(self.period))
             key = layer_key(index, tensor.local_name)
             axes = (None, *axes)
             self.stacked_keys.add(key)
+        if tensor.by_expert:
+            self.expert_keys.add(key)
         is_padded = tensor.split is not None and tensor.split.padded
         self.placements[tensor.name] = Placement(key, repeat, is_padded)
         self.axes[key] = axes
@@ -127,7 +133,11 @@ def _stack_windows(layers: Sequence[LayerConfig]) -> np.ndarray | None:
 
 
 def _mesh_axes(tensor: TensorSpec) -> Axes:
-    """A matrix that tensor parallelism splits one way is split by FSDP the other way. Other tensors stay whole."""
-    if tensor.split is None or len(tensor.shape) != 2:
+    """A matrix that tensor parallelism splits one way is split by FSDP the other way. Other tensors stay whole.
+
+    For a stack of experts, these are the axes of one expert's tensor.
+    """
+    first_axis = 1 if tensor.by_expert else 0
+    if tensor.split is None or len(tensor.shape[first_axis:]) != 2:
         return ()
-    return (TP, FSDP) if tensor.split.axis == OUTPUTS else (FSDP, TP)
+    return (TP, FSDP) if tensor.split.axis == first_axis + OUTPUTS else (FSDP, TP)

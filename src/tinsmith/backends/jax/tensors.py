@@ -1,5 +1,6 @@
 """Moving named tensors into and out of the stacked, padded and sharded arrays that compiled functions take."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -34,6 +35,12 @@ def stacked_shapes(layout: Layout, shapes: Mapping[str, Shape]) -> dict[str, Sha
     return stacked
 
 
+def numbers_per_device(layout: Layout, shapes: Mapping[str, Shape]) -> int:
+    """How many numbers each device holds of arrays with these keys and shapes."""
+    axes = stacking_of(layout).axes
+    return sum(math.prod(layout.sharding(axes.get(key, ())).shard_shape(shape)) for key, shape in shapes.items())
+
+
 def load_arrays(layout: Layout, stored: Mapping[str, np.ndarray], dtype: np.dtype) -> Arrays:
     """Put memory-mapped tensors on the devices. A process reads only its own shards."""
     stacking = stacking_of(layout)
@@ -61,12 +68,25 @@ def load_arrays(layout: Layout, stored: Mapping[str, np.ndarray], dtype: np.dtyp
     return arrays
 
 
+def to_devices(layout: Layout, arrays: Arrays) -> Arrays:
+    """Give each device its part of those arrays that are still on the host."""
+    placed = dict(arrays)
+    for key, array in arrays.items():
+        if isinstance(array, np.ndarray):
+            sharding = layout.sharding(stacking_of(layout).axes[key])
+            placed[key] = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+    return placed
+
+
 def zeros(layout: Layout, shape: Shape, dtype: np.dtype, axes: Axes = ()) -> jax.Array:
     return jnp.zeros(shape, dtype, device=layout.sharding(axes))
 
 
 class AdapterTensors:
-    """An adapter's weights, gradients or moments. They are whole everywhere, and move between host and device."""
+    """An adapter's weights, gradients or moments, which move between host and device.
+
+    Each host has all of them. So has each device, except for the matrices of other devices' experts.
+    """
 
     def __init__(self, layout: Layout, shapes: Mapping[str, Shape], dtype: np.dtype) -> None:
         self._layout = layout
@@ -80,18 +100,24 @@ class AdapterTensors:
         self._view(self.arrays, name)[...] = tensor
 
     def read(self) -> Iterator[tuple[str, np.ndarray]]:
-        arrays = jax.device_get(self.arrays)
+        arrays = self._fetch()
         for name in self._shapes:
             yield name, self._view(arrays, name).copy()
 
     def to_host(self) -> None:
-        self.arrays = {key: np.array(array) for key, array in self.arrays.items()}
+        self.arrays = {key: np.array(array) for key, array in self._fetch().items()}
 
     def on_device(self) -> Arrays:
-        for key, array in self.arrays.items():
-            if isinstance(array, np.ndarray):
-                self.arrays[key] = jax.make_array_from_callback(array.shape, self._layout.sharding(), array.__getitem__)
+        self.arrays = to_devices(self._layout, self.arrays)
         return self.arrays
+
+    def _fetch(self) -> Arrays:
+        """The arrays on the host. Those of which other hosts' devices hold parts are gathered, one at a time."""
+        arrays = dict(self.arrays)
+        for key, array in self.arrays.items():
+            if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+                arrays[key] = np.array(_gather(self._layout, array))
+        return jax.device_get(arrays)
 
     def _view(self, host_arrays: Arrays, name: str) -> np.ndarray:
         placement = self._placements[name]
@@ -138,6 +164,11 @@ class ShardedTensors:
 def _insert(layout: Layout, array: jax.Array, tensor: jax.Array, repeat: int | None, axes: Axes) -> jax.Array:
     index = slice(len(tensor)) if repeat is None else repeat
     return layout.pin(array.at[index].set(tensor.astype(array.dtype)), axes)
+
+
+@compiled()
+def _gather(layout: Layout, array: jax.Array) -> jax.Array:
+    return layout.pin(array)
 
 
 @compiled(static=("rows",))

@@ -137,6 +137,7 @@ def paged_outputs(
     page: int,  # The tokens in a page.
     read_page: Callable[[Any], Pair],  # The keys and values of the sequence's nth page, each [..., page, head_dim].
     starts: jax.Array | None = None,  # int32 [..., queries]: each query's first key, if there is a window.
+    sinks: jax.Array | None = None,  # float32 [..., queries]: the sink of each query's head, if there are any.
 ) -> jax.Array:
     """The outputs of queries that attend to their sequence's pages.
 
@@ -156,7 +157,16 @@ def paged_outputs(
         return k, jnp.where(is_used, v, jnp.zeros_like(v)), visible
 
     page_count = lax.div(positions.max(), page) + 1
-    return attend(q, 0, page_count, read)[0]
+    attended, log_sums = attend(q, 0, page_count, read)
+    if sinks is None:
+        return attended
+    return drain(attended, log_sums, sinks)
+
+
+def drain(attended: jax.Array, log_sums: jax.Array, sinks: jax.Array) -> jax.Array:
+    """The outputs if each softmax has one more logit, its sink, whose value is zero."""
+    kept = jax.nn.sigmoid(log_sums - sinks)
+    return (attended * kept[..., None]).astype(attended.dtype)
 
 
 def _vectors(source: Any, tile: Any, size: int) -> jax.Array:

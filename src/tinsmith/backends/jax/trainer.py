@@ -17,7 +17,7 @@ from tinsmith.backends.jax.devices import out_of_memory, room_for
 from tinsmith.backends.jax.layout import Layout, power_of_two
 from tinsmith.backends.jax.packing import Batch, Limits, empty_rows, plan_rows, scored_cells, stack_rows
 from tinsmith.backends.jax.stacking import Arrays
-from tinsmith.backends.jax.tensors import AdapterTensors, ShardedTensors, load_arrays
+from tinsmith.backends.jax.tensors import AdapterTensors, ShardedTensors, load_arrays, numbers_per_device
 from tinsmith.batching.packed import PackedBatch
 from tinsmith.batching.slices import PassScores, SegmentSlice, whole_slices
 from tinsmith.protocol.settings import BackendConfig
@@ -240,7 +240,8 @@ class JaxTrainer:
         for model_id in model_ids:
             tenant = self._tenants[model_id]
             if tenant.spec.is_lora:
-                weight_bytes = sum(array.nbytes for array in tenant.parts["weights"].arrays.values())
+                shapes = {key: array.shape for key, array in tenant.parts["weights"].arrays.items()}
+                weight_bytes = numbers_per_device(self._layout, shapes) * FLOAT32.itemsize
                 self._resident.pop(model_id, None)
                 self._resident[model_id] = len(PARTS) * weight_bytes
         idle = [model_id for model_id in self._resident if model_id not in model_ids]
