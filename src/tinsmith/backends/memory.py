@@ -1,5 +1,6 @@
 """How a torch backend shares out the memory that the base model leaves: activations, the KV cache and tenants."""
 
+import sys
 from collections.abc import Collection
 from dataclasses import astuple, dataclass
 
@@ -10,11 +11,20 @@ from tinsmith.devices.collectives import largest, smallest
 from tinsmith.devices.device import free_bytes, in_gib
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
+from tinsmith.kernels.routing import padded_rank
+from tinsmith.weights.parameters import count_adapter_weights
 
 ACTIVATION_SHARE = 0.45
 CACHE_SHARE = 0.30
 ADAPTER_SHARE = 0.13
-"""The rest is for sampler snapshots, CUDA graphs and the libraries' own needs."""
+SNAPSHOT_SHARE = 0.075
+"""What the sampler's adapters take. The rest is for CUDA graphs and the libraries' own needs."""
+USUAL_RANK = 32
+"""The SDK's default."""
+ADAPTER_SNAPSHOTS = 2
+"""The sampler holds one of a run's snapshots while it takes in the next."""
+MOST_EXCESS_SHARE = 0.5
+"""The most that one adapter and its snapshots are given beyond their shares."""
 HOST_SHARE = 0.5
 """Of a CPU machine's available memory, which others need too."""
 MAX_TOKENS = {"cuda": 32768, "cpu": 1024}
@@ -22,12 +32,16 @@ MAX_LOGIT_BYTES = {"cuda": 1536 << 20, "cpu": 48 << 20}
 """Nothing gets faster beyond these, while other tenants wait longer."""
 STATE_BYTES = 16
 """For each weight: its master copy, two moments and its gradient, all in float32."""
+SAVED_GRADIENT_BYTES = 4
+"""For each weight of an adapter: the copy of its gradient that undoes a micro-batch which runs out of memory."""
 SNAPSHOTS = 3
 """How many of a full model's snapshots the sampler is left room for."""
 UNFUSED = 1.25
 """How much more a full model keeps for the backward pass, as its norms are trained and so not fused."""
 FEW_TOKENS = 4096
 """Below this a micro-batch is slow enough to be worth emptying the KV cache for."""
+EXPERT_ROWS = 256
+"""With fewer tokens for each expert, a product waits for the expert's weights rather than for its arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,23 @@ class MemoryPlan:
     cache_bytes: int
     token_bytes: int = 1
     """What each token of a micro-batch adds to the activations."""
+    recomputed_tokens: int = 0
+    """If not 0, adapters' micro-batches are cut to this size, although their activations must then be recomputed."""
+    largest_rank: int = sys.maxsize
+    """That of the largest adapter that fits beside the KV cache."""
+    rank_bytes: int = 0
+    """What an adapter in training takes for each unit of its rank."""
+
+    def require_adapter(self, rank: int, remedy: str) -> None:
+        """Refuse an adapter that does not fit even alone. Other adapters do not count, since they can be offloaded."""
+        if rank <= self.largest_rank:
+            return
+        if self.largest_rank:
+            remedy = f"lower the rank to {self.largest_rank}, or {remedy}"
+        raise UserError(
+            f"An adapter of rank {rank} needs {in_gib(rank * self.rank_bytes)} on each device, with its gradient and "
+            f"Adam's moments, and there is room for one of {in_gib(self.largest_rank * self.rank_bytes)}; {remedy}."
+        )
 
     def require_full_model(self, needed: int, others: Collection[int], remedy: str) -> None:
         """Refuse a full model of `needed` bytes that does not fit beside the `others`, given by their bytes."""
@@ -64,18 +95,24 @@ class MemoryPlan:
 
     def max_tokens(self, claimed: int) -> int:
         """The size to cut micro-batches to."""
-        return min(self.micro_batch_tokens, self.tokens_kept(claimed))
+        return min(self.micro_batch_tokens, self._tokens_held(claimed))
 
     def stretched_tokens(self, claimed: int, max_tokens: int, gain: float) -> int:
         """The size of a micro-batch that a group with a long prompt has to itself, where `max_tokens` is the usual.
 
         Such a batch may recompute its activations, so that `gain` times as many tokens fit.
         """
-        return min(STRETCH * max_tokens, int(gain * self.tokens_kept(claimed)))
+        return min(STRETCH * max_tokens, max(int(gain * self.tokens_kept(claimed)), self._tokens_held(claimed)))
 
     def needs_cache(self, claimed: int, longest_datum: int) -> bool:
         """Whether the sampler must give up its KV cache for a pass."""
-        return self._is_cramped(claimed) or longest_datum > self.tokens_kept(claimed)
+        return self._is_cramped(claimed) or longest_datum > self._tokens_held(claimed)
+
+    def _tokens_held(self, claimed: int) -> int:
+        """How many tokens of a micro-batch the activations' share is planned for."""
+        if self.recomputed_tokens and not claimed:
+            return self.recomputed_tokens
+        return self.tokens_kept(claimed)
 
     def _is_cramped(self, claimed: int) -> bool:
         return claimed > 0 and self._tokens_beside(claimed) < min(FEW_TOKENS, self.micro_batch_tokens // 2)
@@ -112,24 +149,70 @@ def plan_memory(
     kv_cache: bool = True,
     token_bytes: int | None = None,
     context_ranks: int = 1,
+    stages: int = 1,
 ) -> MemoryPlan:
     """All ranks call it together, once their frozen weights are on the device. `arch` is this rank's part.
 
-    Without a `kv_cache`, its share goes to the activations. A pipeline gives its own `token_bytes`, and context
-    parallelism spreads each micro-batch over `context_ranks`.
+    Without a `kv_cache`, its share goes to the activations. A pipeline gives its own `token_bytes`, and its
+    `stages` each hold a part of an adapter. Context parallelism spreads each micro-batch over `context_ranks`.
     """
-    free = free_bytes(device) * (1 if device.type == "cuda" else HOST_SHARE)
+    token_bytes = token_bytes and largest(token_bytes)
+    own = divide_memory(free_bytes(device), arch, device, dtype, kv_cache, token_bytes, context_ranks, stages)
+    return MemoryPlan(*smallest(*astuple(own)))
+
+
+def divide_memory(
+    available: int,
+    arch: ModelDescription,
+    device: torch.device,
+    dtype: torch.dtype,
+    kv_cache: bool = True,
+    token_bytes: int | None = None,
+    context_ranks: int = 1,
+    stages: int = 1,
+) -> MemoryPlan:
+    """The arithmetic of `plan_memory`, for a device that has these bytes `available`. It need not be present."""
+    free = available * (1 if device.type == "cuda" else HOST_SHARE)
+    adapter_rows = count_adapter_weights(arch, rank=1) // stages
+    rank_bytes = adapter_rows * (STATE_BYTES + dtype.itemsize + SAVED_GRADIENT_BYTES)
+    adapter_bytes = free * ADAPTER_SHARE
+    if arch.mixtures:
+        # An adapter on experts outgrows its share, so the others shrink until one of the usual rank has room.
+        snapshot_bytes = ADAPTER_SNAPSHOTS * USUAL_RANK * adapter_rows * dtype.itemsize * kv_cache
+        adapter_excess = max(0, USUAL_RANK * rank_bytes - adapter_bytes)
+        excess = min(adapter_excess + max(0, snapshot_bytes - free * SNAPSHOT_SHARE), free * MOST_EXCESS_SHARE)
+        adapter_bytes += min(adapter_excess, excess)
+        free -= excess / (ACTIVATION_SHARE + CACHE_SHARE)
+
     cache_bytes = int(free * CACHE_SHARE) if kv_cache else 0
     logit_bytes = min(MAX_LOGIT_BYTES[device.type], free * ACTIVATION_SHARE / 8)
     for_activations = free * (ACTIVATION_SHARE + CACHE_SHARE) - cache_bytes - 2 * logit_bytes
-    token_bytes = largest(token_bytes or activation_bytes(arch, dtype))
-    tokens = max(1, int(for_activations / token_bytes))
-    own = MemoryPlan(
+    most_tokens = MAX_TOKENS[device.type] * context_ranks
+    kept_bytes = token_bytes or activation_bytes(arch, dtype)
+    recomputed_tokens = 0
+    if arch.mixtures and not token_bytes and for_activations / kept_bytes < min(most_tokens, _sparse_tokens(arch)) / 2:
+        # Running the layers twice is then faster than reading every expert's weights for a few tokens each.
+        each = int(kept_bytes / recomputation_gain(arch, arch.num_layers))
+        recomputed_tokens = min(int(for_activations / each), most_tokens, max(FEW_TOKENS, _sparse_tokens(arch)))
+        if kv_cache:
+            cache_bytes += int(for_activations - recomputed_tokens * each)
+            for_activations = recomputed_tokens * each
+
+    tokens = max(1, int(for_activations / kept_bytes))
+    largest_rank = int(available - cache_bytes - 2 * logit_bytes) // rank_bytes
+    return MemoryPlan(
         activation_tokens=tokens,
-        micro_batch_tokens=min(tokens, MAX_TOKENS[device.type] * context_ranks),
+        micro_batch_tokens=max(min(tokens, most_tokens), recomputed_tokens),
         logit_rows=max(1, int(logit_bytes / (arch.vocab_size * dtype.itemsize))),
-        adapter_bytes=int(free * ADAPTER_SHARE),
+        adapter_bytes=int(adapter_bytes),
         cache_bytes=cache_bytes,
-        token_bytes=token_bytes,
+        token_bytes=kept_bytes,
+        recomputed_tokens=recomputed_tokens,
+        largest_rank=largest_rank - largest_rank % padded_rank(1, device),
+        rank_bytes=rank_bytes,
     )
-    return MemoryPlan(*smallest(*astuple(own)))
+
+
+def _sparse_tokens(arch: ModelDescription) -> int:
+    """How many tokens a micro-batch needs for each expert's products to run well."""
+    return max(EXPERT_ROWS * mixture.local_experts // mixture.top_k for mixture in arch.mixtures)

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 
 from tinsmith.engine.bases import Bases
 from tinsmith.engine.catalog.base_model import pin_base_model
@@ -14,6 +15,7 @@ from tinsmith.engine.runtime import Runtime
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.settings import EngineSettings
 from tinsmith.engine.supervisor.device_plan import share_devices
+from tinsmith.engine.supervisor.fit import require_fit
 from tinsmith.engine.supervisor.server_deaths import Suspects
 from tinsmith.engine.tasks import Tasks
 from tinsmith.engine.training.request_log import ORIGIN
@@ -93,7 +95,9 @@ class Engine:
             further_journals={state.journal_id: state.base_model for state in states[1:]},
         )
         pins = [
-            pin_base_model(base, db, state.journal_id, holds_models=journal.holds_blocking(ORIGIN))
+            pin_base_model(
+                base, db, state.journal_id, journal.holds_blocking(ORIGIN), partial(require_fit, base.worker)
+            )
             for base, state, journal in zip(each_base, states, journals, strict=True)
         ]
         archs = [served_description(folder, base.worker) for (folder, _), base in zip(pins, each_base, strict=True)]

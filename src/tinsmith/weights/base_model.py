@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.families.config import read_json
+from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape, TensorSpec
 from tinsmith.weights.experts import SEPARATE_FAMILY, StoredTensor, stack_experts, stored_expert_names
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
@@ -25,6 +26,8 @@ COMPARED_ROWS = 4096
 DECODER = "model."
 NESTED_DECODER = "model.language_model."
 TOWER = "model.visual."
+Check = Callable[[ModelDescription], None]
+"""Raises `UserError` to refuse a model."""
 
 
 def is_folder(name: str) -> bool:
@@ -32,8 +35,8 @@ def is_folder(name: str) -> bool:
     return Path(name).expanduser().is_dir()
 
 
-def fetch_model(name: str, *, weights: bool = True, revision: str | None = None) -> Path:
-    """The folder of a model. Its architecture is checked before any weights are downloaded.
+def fetch_model(name: str, *, weights: bool = True, revision: str | None = None, check: Check = lambda _: None) -> Path:
+    """The folder of a model. Its architecture is read, and given to `check`, before any weights are downloaded.
 
     `revision` is a branch, tag or commit of a hub model.
     """
@@ -41,24 +44,26 @@ def fetch_model(name: str, *, weights: bool = True, revision: str | None = None)
         if revision:
             raise UserError(f"{name} is a folder, and only a hub model has a revision; leave out {revision}.")
         folder = Path(name).expanduser().resolve()
-        read_description(folder)
+        check(read_description(folder))
         return folder
     snapshot = _download(name, ["config.json"], revision)
-    read_description(snapshot)
+    check(read_description(snapshot))
     patterns = [*SMALL_FILES, WEIGHT_FILES] if weights else SMALL_FILES
     return _download(name, patterns, snapshot.name)  # That is its commit; a branch may have moved meanwhile.
 
 
-def fetch_served_model(name: str, revision: str | None, random_weights: bool, tiny_layers: int | None = None) -> Path:
+def fetch_served_model(
+    name: str, revision: str | None, random_weights: bool, tiny_layers: int | None = None, check: Check = lambda _: None
+) -> Path:
     """The folder that a server reads. With `random_weights`, no weights are needed or downloaded."""
     if not random_weights:
-        return fetch_model(name, revision=revision)
+        return fetch_model(name, revision=revision, check=check)
     source = fetch_model(name, weights=False, revision=revision)
     if is_converted(source):
         raise UserError(f"{name} is a Megatron checkpoint; give --random-weights the Hugging Face model.")
-    if tiny_layers:
-        return tiny_random_model(source, tiny_layers)
-    return random_model(source, SMALL_FILES)
+    folder = tiny_random_model(source, tiny_layers) if tiny_layers else random_model(source, SMALL_FILES)
+    check(read_description(folder))
+    return folder
 
 
 def cached_commit(name: str) -> str | None:

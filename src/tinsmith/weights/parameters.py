@@ -146,6 +146,11 @@ def count_weights(arch: ModelDescription) -> int:
     return sum(math.prod(shape) for shape in stored_shapes(arch).values())
 
 
+def count_adapter_weights(arch: ModelDescription, rank: int) -> int:
+    """How many numbers an adapter on every module has."""
+    return sum(math.prod(shape) for shape in trainable_shapes(arch, ModelSpec(rank)).values())
+
+
 def adapted_modules(arch: ModelDescription, spec: ModelSpec) -> dict[str, Shape]:
     """The (outputs, inputs) of each module that carries an adapter, such as `model.layers.0.mlp.up_proj`."""
     return {weight.module: weight.shape for weight in adapted_weights(arch, spec)}

@@ -35,7 +35,7 @@ from tinsmith.weights.peft_config import (
 )
 from tinsmith.weights.peft_experts import (
     HOSTED_NAMES,
-    MATRIX_NAME,
+    LORA_NAME,
     fuse_experts,
     name_parameters,
     stack_adapters,
@@ -213,7 +213,7 @@ def _tensor_file(adapter: Path) -> Path:
 
 
 def _modules(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(match[1] for name in names if (match := MATRIX_NAME.fullmatch(name))))
+    return list(dict.fromkeys(match[1] for name in names if (match := LORA_NAME.fullmatch(name))))
 
 
 def _own_name(name: str) -> str:

@@ -31,7 +31,7 @@ PARAMETERS = ("weight", GATE_UP, DOWN)
 INNER = ".base_layer"
 """PEFT's wrapper for a second parameter of a module holds the first one's under this name."""
 HOSTED_NAMES = {".experts.w1": f".experts.{GATE}", ".experts.w3": f".experts.{UP}", ".experts.w2": f".experts.{DOWN}"}
-MATRIX_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+LORA_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 Matrices = dict[str, Any]
 
 
@@ -63,7 +63,7 @@ def fuse_experts(tensors: Mapping[str, np.ndarray], family: str) -> tuple[Matric
 
 def _experts_modules(names: Iterable[str]) -> list[str]:
     """Such as `model.layers.0.mlp.experts`."""
-    modules = (match[1].rpartition(".")[0] for name in names if (match := MATRIX_NAME.fullmatch(name)))
+    modules = (match[1].rpartition(".")[0] for name in names if (match := LORA_NAME.fullmatch(name)))
     return list(dict.fromkeys(module for module in modules if module.endswith(".experts")))
 
 
@@ -93,7 +93,7 @@ def name_parameters(tensors: Mapping[str, np.ndarray], targets: Sequence[str]) -
     """Name the matrices on `target_parameters` after their parameter. PEFT says only how deeply each is wrapped."""
     named = {}
     for name, tensor in tensors.items():
-        match = MATRIX_NAME.fullmatch(name)
+        match = LORA_NAME.fullmatch(name)
         if match:
             module = match[1].replace(INNER, "")
             candidates = PARAMETERS[1:] if module.endswith(".experts") else PARAMETERS[:1]

@@ -34,6 +34,7 @@ from tinsmith.weights.parameters import ModelSpec
 
 log = logging.getLogger(__name__)
 
+ADAPTER_REMEDY = "serve the model on more devices, with tensor_parallel_size and sampler_tensor_parallel_size"
 FULL_MODEL_REMEDY = (
     "delete one, train a LoRA adapter, or raise fully_sharded_data_parallel_size and sampler_tensor_parallel_size"
 )
@@ -75,6 +76,7 @@ class TorchTrainer(TenantTrainer):
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
         """Out of memory, it tries once more with every adapter offloaded."""
+        self._plan.require_adapter(spec.rank, ADAPTER_REMEDY)
         for _ in range(2):
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._tenants[model_id] = self._new_adapter(spec) if spec.is_lora else self._new_full(model_id, spec)

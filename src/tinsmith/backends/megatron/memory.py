@@ -24,6 +24,7 @@ def plan_stage_memory(stage: Stage, kv_cache: bool) -> MemoryPlan:
         kv_cache=kv_cache,
         token_bytes=_token_bytes(stage),
         context_ranks=stage.config.context_parallel_size,
+        stages=stage.config.pipeline_model_parallel_size,
     )
 
 

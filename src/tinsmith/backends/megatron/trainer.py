@@ -83,6 +83,7 @@ class MegatronTrainer(TenantTrainer):
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
         stage = self._stage
+        self._plan.require_adapter(spec.rank, memory.ADVICE)
         if not spec.is_lora:
             memory.require_room_for_full_model(self._plan, self._full_model_bytes)
             self._cache.evict_all()

@@ -8,19 +8,20 @@ from tinsmith.errors import UserError
 from tinsmith.store.base_pins import BasePinTable
 from tinsmith.store.database import Database
 from tinsmith.store.records import BasePin
-from tinsmith.weights.base_model import cached_commit, fetch_served_model, is_folder
+from tinsmith.weights.base_model import Check, cached_commit, fetch_served_model, is_folder
 from tinsmith.weights.identity import BaseIdentity, identity_of
 
 log = logging.getLogger(__name__)
 
 
 def pin_base_model(
-    settings: EngineSettings, db: Database, journal_id: str, holds_models: bool
+    settings: EngineSettings, db: Database, journal_id: str, holds_models: bool, check: Check = lambda _: None
 ) -> tuple[Path, BaseIdentity]:
     """Fetch the base model, and record it as that of the journal. Returns its folder and its identity.
 
     While the journal has active sessions, it stays the model that they were using. So it does while the journal
     `holds_models`, since an ended session's model may still have a checkpoint to save.
+    `check` may refuse the model before its weights are downloaded.
     """
     name = settings.worker.base_model
     table = BasePinTable(db)
@@ -38,7 +39,7 @@ def pin_base_model(
         log.info("Sessions are under way, so %s stays at revision %s", name, commit)
 
     worker = settings.worker
-    folder = fetch_served_model(name, commit or wanted, worker.random_weights, worker.tiny_layers)
+    folder = fetch_served_model(name, commit or wanted, worker.random_weights, worker.tiny_layers, check)
     identity = identity_of(name, folder)
     if pin and pin.base_identity.fingerprint != identity.fingerprint:
         _refuse_unless_allowed(settings, pin.base_identity, identity)

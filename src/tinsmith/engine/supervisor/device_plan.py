@@ -35,7 +35,7 @@ def _devices_of(base: EngineSettings) -> Sequence[int]:
     """In the order of its ranks. Without a choice, they are the first ones."""
     worker = base.worker
     config = worker.config
-    needed = config.data_parallel_size * config.context_parallel_size * _trainer_shards(worker)
+    needed = count_devices(worker)
     if worker.vllm:
         needed = max(needed, config.sampler_tensor_parallel_size)
     if not worker.devices:
@@ -47,6 +47,13 @@ def _devices_of(base: EngineSettings) -> Sequence[int]:
     return worker.devices
 
 
+def count_devices(worker: WorkerSettings) -> int:
+    """How many the trainer's layout takes."""
+    config = worker.config
+    replicas = config.data_parallel_size * config.context_parallel_size * config.expert_parallel_size
+    return replicas * _trainer_shards(worker)
+
+
 def _trainer_shards(worker: WorkerSettings) -> int:
     config = worker.config
     return config.tensor_parallel_size * config.pipeline_parallel_size * config.fully_sharded_data_parallel_size
@@ -55,10 +62,13 @@ def _trainer_shards(worker: WorkerSettings) -> int:
 def weight_bytes(worker: WorkerSettings, arch: ModelDescription) -> int:
     """What a base model's frozen weights take on each of its GPUs, with the sampler's copy if that has its own."""
     config = worker.config
-    whole = count_weights(arch) * (4 if worker.dtype == "float32" else 2)
-    trainer = whole // _trainer_shards(worker)
+    itemsize = 4 if worker.dtype == "float32" else 2
+    whole = count_weights(arch) * itemsize
+    trainer = count_weights(arch.narrowed(1, config.expert_parallel_size)) * itemsize // _trainer_shards(worker)
     same_layout = _trainer_shards(worker) == config.tensor_parallel_size == config.sampler_tensor_parallel_size
-    sampler_reads_trainers = worker.backend == "fsdp" and same_layout
+    sampler_reads_trainers = worker.backend == "jax" or (
+        worker.backend == "fsdp" and same_layout and config.expert_parallel_size == 1
+    )
     if arch.classifier or worker.vllm or sampler_reads_trainers:
         return trainer
     return trainer + whole // config.sampler_tensor_parallel_size

@@ -1,0 +1,137 @@
+"""What cannot fit is refused early, and what should fit has room. All of it is arithmetic; no GPU is used."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.fits import H100, describe, plan_on, table
+from benchmarks.make_model import make_config
+from tests.contract.tools import LORA
+from tests.support.models import tiny_model
+from tinsmith.backends import fsdp, memory
+from tinsmith.backends.base import Ranks
+from tinsmith.engine import Engine, EngineSettings
+from tinsmith.engine.supervisor import fit
+from tinsmith.engine.supervisor.device_plan import weight_bytes
+from tinsmith.errors import UserError
+from tinsmith.families import read_description
+from tinsmith.models.adapter import Adapter
+from tinsmith.protocol.device_share import GIB, PROCESS_BYTES
+from tinsmith.protocol.settings import BackendConfig, WorkerSettings
+from tinsmith.weights.parameters import ModelSpec, count_adapter_weights
+
+SPARSE = describe("qwen3-30b-a3b")
+
+
+@pytest.fixture
+def cards(tmp_path, monkeypatch):
+    """Puts a stand-in for nvidia-smi first on the path. It prints these lines."""
+
+    def install(*lines):
+        tool = tmp_path / "nvidia-smi"
+        tool.write_text("#!/bin/sh\n" + "".join(f"echo '{line}'\n" for line in lines))
+        tool.chmod(0o755)
+
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return install
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_downloaded(tmp_path, monkeypatch, cards):
+    cards(23028, 23028)
+    make_config("qwen3-30b-a3b").save_pretrained(tmp_path / "snapshot")
+    asked = []
+
+    def download(name, allow_patterns, **_):
+        asked.extend(allow_patterns)
+        return tmp_path / "snapshot"
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(UserError, match=r"someone/model needs at least 58.4 GiB on each GPU, .* has 22.5 GiB; give"):
+        Engine(EngineSettings(WorkerSettings("someone/model"), tmp_path / "state"))
+    assert asked == ["config.json"]
+
+
+@pytest.mark.parametrize(("backend", "count"), [("fsdp", 4), ("megatron", 8), ("jax", 4)])
+def test_the_flags_that_a_refusal_gives_do_help(cards, backend, count):
+    cards(23028)
+    worker = WorkerSettings("model", backend)
+    with pytest.raises(UserError, match=f"on {count} GPUs") as refusal:
+        fit.require_fit(worker, SPARSE)
+    [advised] = re.findall("--backend-config '(.*)'", str(refusal.value))
+    fit.require_fit(replace(worker, config=BackendConfig(**json.loads(advised))), SPARSE)
+
+
+def test_a_narrower_type_is_advised_where_it_helps(cards):
+    cards(81559)
+    with pytest.raises(UserError, match="give --dtype bfloat16"):
+        fit.require_fit(WorkerSettings("model", dtype="float32"), SPARSE)
+    fit.require_fit(WorkerSettings("model"), SPARSE)
+    fit.require_fit(WorkerSettings("model", "jax"), SPARSE)
+
+
+def test_ranks_on_a_cpu_share_the_hosts_memory(monkeypatch):
+    monkeypatch.setattr(fit, "_host_memory", lambda: fit.Memory(128 * GIB, on_gpu=False))
+    worker = WorkerSettings("model", device="cpu")
+    fit.require_fit(worker, SPARSE)
+    with pytest.raises(UserError, match=r"227.5 GiB of host memory, and this machine has 128.0 GiB"):
+        fit.require_fit(replace(worker, config=BackendConfig(data_parallel_size=2)), SPARSE)
+
+
+def test_a_gpu_of_unknown_size_is_left_to_the_worker(cards):
+    cards("[N/A]")
+    assert fit.find_memory(WorkerSettings("model", device="cuda")) is None
+
+
+def test_expert_parallelism_divides_only_the_trainers_experts():
+    worker = WorkerSettings("model", config=BackendConfig(expert_parallel_size=8, sampler_tensor_parallel_size=8))
+    experts = 2 * 48 * 128 * 3 * 2048 * 768
+    whole = weight_bytes(WorkerSettings("model"), SPARSE)
+    assert weight_bytes(worker, SPARSE) == (whole - experts) + experts // 8 + whole // 8
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5", "qwen3.5-moe", "gpt-oss"])
+def test_the_plan_counts_the_rows_that_an_adapter_has(variant):
+    arch = read_description(tiny_model(variant))
+    adapter = Adapter(arch, ModelSpec(3), torch.device("cpu"), torch.float32)
+    assert adapter.matrix.numel() == count_adapter_weights(arch, 3)
+
+
+@given(st.integers(H100, 2 * H100))
+def test_the_30b_model_has_room_for_an_adapter_of_rank_32_beside_all_its_shares(card_bytes):
+    plan = plan_on(SPARSE, card_bytes)
+    weights = count_adapter_weights(SPARSE, 32)
+    training, snapshots = (18 + 4) * weights, 2 * 2 * weights
+    per_token = plan.token_bytes / (memory.recomputation_gain(SPARSE, 48) if plan.recomputed_tokens else 1)
+    activations = plan.max_tokens(0) * per_token + 2 * plan.logit_rows * SPARSE.vocab_size * 2
+    frozen = weight_bytes(WorkerSettings("model"), SPARSE) + PROCESS_BYTES
+    assert frozen + training + snapshots + activations + plan.cache_bytes < card_bytes - GIB / 2
+    assert plan.largest_rank >= 32 and plan.adapter_bytes >= 18 * weights
+    assert plan.max_tokens(0) >= 2048 and not plan.needs_cache(0, longest_datum=2048)
+    assert plan.cache_bytes > 40_000 * 48 * 2 * 4 * 128 * 2  # The keys and values of so many tokens.
+
+
+def test_an_adapter_that_cannot_fit_is_refused_with_the_rank_that_can():
+    with pytest.raises(UserError, match=r"rank 64 needs 20.\d GiB .* one of 10.1 GiB; lower the rank to 32, or more"):
+        plan_on(SPARSE, H100).require_adapter(64, "more")
+
+
+def test_a_cramped_trainer_refuses_a_large_adapter_and_goes_on(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 12 << 20)
+    folder = tiny_model("qwen3-moe")
+    trainer = fsdp.build(WorkerSettings(str(folder), device="cpu"), folder, Ranks()).trainer
+    with pytest.raises(UserError, match="An adapter of rank 256 needs"):
+        trainer.create("large", ModelSpec(256))
+    trainer.create("small", LORA)
+
+
+def test_the_manual_has_the_table_as_it_is_calculated():
+    assert table() in (Path(__file__).parents[2] / "docs" / "memory.md").read_text(), "Run python -m benchmarks.fits."
