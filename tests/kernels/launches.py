@@ -13,10 +13,13 @@ import torch
 from tinsmith.batching.forest import Forest
 from tinsmith.families.blocks import KVState
 from tinsmith.families.delta_net import DeltaNetConfig
+from tinsmith.families.experts import ClampedSwiGlu
 from tinsmith.kernels import lora_triton, pointwise
 from tinsmith.kernels.attention import Packing, packed_attention
-from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache
+from tinsmith.kernels.convolution import convolve
+from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, Taps
 from tinsmith.kernels.delta_net_triton import DecodeDeltaNet
+from tinsmith.kernels.experts import weighted_activation
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.paged_attention_triton import DecodeAttention, PrefillAttention
@@ -103,6 +106,23 @@ def between_products(model):
     backward(*pointwise.split_rotate(qkv, KV_HEADS, torch.zeros(TOKENS, model.head_dim), norms, 1e-6))
 
 
+def gated_mixers(model):
+    dim = model.head_dim
+    qkv = model.zeros(TOKENS, 2 * (HEADS + KV_HEADS) * dim).requires_grad_()
+    norms = (model.zeros(dim), model.zeros(dim))
+    backward(*pointwise.split_rotate_gated(qkv, KV_HEADS, torch.zeros(TOKENS, dim // 4), norms, 1e-6, 1.0))
+    x = model.zeros(TOKENS, HEADS, 128).requires_grad_()
+    backward(pointwise.gated_norm(x, x.flatten(1), model.zeros(128), 1e-6))
+    backward(convolve(x.flatten(1), model.zeros(HEADS * 128, 1, 4), Taps(np.tile(np.arange(TOKENS), (4, 1)), CPU)))
+    with torch.no_grad():
+        pointwise.delta_rates(model.zeros(TOKENS, 2 * HEADS), model.zeros(HEADS), model.zeros(HEADS))
+
+
+def experts(model):
+    x = model.zeros(TOKENS, 2880).requires_grad_()
+    backward(weighted_activation(x, x, torch.zeros(TOKENS), ClampedSwiGlu(1.702, 7.0) if model.has_sinks else None))
+
+
 def softmax(model):
     logits = model.zeros(TOKENS, VOCAB)
     targets = indices(TOKENS, 1).long()
@@ -126,4 +146,15 @@ def delta_net(model):
     DecodeDeltaNet(cache, indices(TOKENS), indices(TOKENS))(0, inputs)
 
 
-LAUNCHES = [attention, tree_attention, paged_attention, lora, between_products, softmax, sampling, delta_net]
+LAUNCHES = [
+    attention,
+    tree_attention,
+    paged_attention,
+    lora,
+    between_products,
+    gated_mixers,
+    experts,
+    softmax,
+    sampling,
+    delta_net,
+]

@@ -8,9 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from tinsmith import kernels
+from tinsmith.batching.forest import Forest
+from tinsmith.families.experts import ClampedSwiGlu
 from tinsmith.kernels.attention import FixedPacking, Packing, packed_attention
+from tinsmith.kernels.convolution import convolve
+from tinsmith.kernels.delta_net import DeltaTreePacking
+from tinsmith.kernels.experts import weighted_activation
 from tinsmith.kernels.lora import lora_linear
-from tinsmith.kernels.pointwise import add_norm, split_rotate, swiglu
+from tinsmith.kernels.pointwise import add_norm, delta_rates, gated_norm, split_rotate, split_rotate_gated, swiglu
 from tinsmith.kernels.routing import FixedRouting, Routing, Site
 from tinsmith.kernels.softmax import log_normalizers, logit_gradients
 from tinsmith.models.softmax import TemperedSoftmax
@@ -43,9 +48,9 @@ def check(device, monkeypatch):
     return compare
 
 
-@pytest.mark.parametrize("width", [64, 576])
-def test_add_norm(check, width):
-    check(lambda x, r, w: add_norm(x, r, w.detach(), 1e-2), *torch.randn(2, 5, width), torch.randn(width))
+@pytest.mark.parametrize(("width", "offset"), [(64, 0.0), (576, 1.0)])
+def test_add_norm(check, width, offset):
+    check(lambda x, r, w: add_norm(x, r, w.detach(), 1e-2, offset), *torch.randn(2, 5, width), torch.randn(width))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(16, 8, 128, True), (9, 3, 64, False)])
@@ -57,6 +62,48 @@ def test_split_rotate(check, device, heads, kv_heads, dim, normed):
         return split_rotate(qkv, kv_heads, rotation, tuple(norms.detach()) if normed else (), 1e-2)
 
     check(function, torch.randn(5, (heads + 2 * kv_heads) * dim), torch.randn(2, dim))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "pairs"), [(16, 4, 256, 32), (3, 3, 32, 16)])
+def test_split_rotate_gated(check, device, heads, kv_heads, dim, pairs):
+    angles = torch.rand(3, pairs, device=device) * 6
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def function(qkv, norms):
+        return split_rotate_gated(qkv, kv_heads, rotation, tuple(norms.detach()), 1e-2, 1.0)
+
+    check(function, torch.randn(3, 2 * (heads + kv_heads) * dim), torch.randn(2, dim))
+
+
+@pytest.mark.parametrize("dim", [24, 128])
+def test_gated_norm(check, dim):
+    inputs = torch.randn(5, 7, dim), 3 * torch.randn(5, 7 * dim), torch.randn(dim)
+    check(lambda x, gate, weight: gated_norm(x, gate, weight.detach(), 1e-2), *inputs)
+
+
+def test_delta_rates(device):
+    rates = torch.linspace(-30, 30, 48 * 4, device=device).view(4, 48)
+    a_log, dt_bias = torch.randn(2, 24, device=device)
+    with torch.no_grad():
+        fused = delta_rates(rates, a_log, dt_bias)
+    torch.testing.assert_close(fused, delta_rates(rates, a_log, dt_bias), rtol=5e-5, atol=0)
+
+
+@pytest.mark.parametrize("clamped", [None, ClampedSwiGlu(1.702, 1.3)])
+def test_weighted_activation(check, clamped):
+    check(lambda *inputs: weighted_activation(*inputs, clamped), *(2 * torch.randn(2, 5, 24)), torch.rand(5))
+
+
+@pytest.mark.parametrize("shared", [(0, 0, 0, 0, 0), (0, 5, 5, 2, 0)], ids=["apart", "tree"])
+def test_convolution(check, device, shared):
+    forest = Forest(np.array([9, 6, 8, 4, 1]), np.array(shared))
+    taps = DeltaTreePacking(forest, 4, device).taps
+    assert (taps.jumps is not None) == any(shared)
+
+    def function(x, filters):
+        return convolve(F.pad(x, (0, 0, 0, 1)), filters.detach(), taps)
+
+    check(function, torch.randn(forest.row_offsets[-1], 300), torch.randn(300, 1, 4))
 
 
 def test_swiglu(check):

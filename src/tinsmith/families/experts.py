@@ -84,9 +84,9 @@ class ExpertsConfig:
 
     @property
     def activation_width(self) -> int:
-        """For each chosen expert, a copy of the input and the steps of the activation. The router's are float32."""
-        steps = 8 if self.clamped else 5
-        routed = self.top_k * (self.hidden_size + steps * self.intermediate_size)
+        """For each chosen expert, its input, its last bias, and gate, up and their product. Then the router's."""
+        inputs_and_biases = 2 if self.bias else 1
+        routed = self.top_k * (inputs_and_biases * self.hidden_size + 3 * self.intermediate_size)
         router = 2 * (self.hidden_size + self.num_experts)
         shared = 4 * self.shared_size
         return routed + router + shared

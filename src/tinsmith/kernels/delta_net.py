@@ -1,6 +1,6 @@
 """A gated delta net's convolution and recurrence over sequences packed end to end.
 
-It is plain torch, but for the recurrence in bfloat16 on a GPU, which `delta_net_fla` has.
+The recurrence is plain torch, but in bfloat16 on a GPU, where `delta_net_fla` has it.
 No sequence's rows enter another's arithmetic, not even times zero, since a tenant's numbers may be NaN.
 """
 
@@ -16,7 +16,8 @@ from tinsmith.batching.forest import Forest
 from tinsmith.families.delta_net import L2_EPS, DeltaNetConfig
 from tinsmith.families.description import ModelDescription
 from tinsmith.kernels import upload
-from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, StateSpans
+from tinsmith.kernels.convolution import convolve
+from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, StateSpans, Taps
 from tinsmith.kernels.grouping import group_by_length
 
 CHUNK = 64
@@ -45,14 +46,14 @@ class DeltaPacking:
         positions = np.arange(lengths.sum()) - starts[sequence_of_row]
         earlier = conv_width - 1
 
-        def conv_rows(sequences: np.ndarray, positions: np.ndarray) -> Tensor:
+        def conv_rows(sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
             """Rows of the batch. Positions before 0 lie after the batch, among the inputs that the states hold."""
             in_state = len(sequence_of_row) + (sequences + 1) * earlier + positions
-            return upload(np.where(positions < 0, in_state, starts[sequences] + positions), device)
+            return np.where(positions < 0, in_state, starts[sequences] + positions)
 
-        self.taps = conv_rows(sequence_of_row, positions + np.arange(-earlier, 1)[:, None])
-        """[conv_width, rows]: what each entry of a filter multiplies."""
-        self.last_inputs = conv_rows(np.arange(self.count)[:, None], lengths[:, None] + np.arange(-earlier, 0))
+        self.taps = Taps(conv_rows(sequence_of_row, positions + np.arange(-earlier, 1)[:, None]), device)
+        last_positions = lengths[:, None] + np.arange(-earlier, 0)
+        self.last_inputs = upload(conv_rows(np.arange(self.count)[:, None], last_positions), device)
         """[sequences, conv_width - 1]: what the next token's convolution will need."""
 
     @cached_property
@@ -88,8 +89,8 @@ class DeltaTreePacking:
 
     def __init__(self, forest: Forest, conv_width: int, device: torch.device) -> None:
         taps = np.stack([forest.ancestors(distance) for distance in reversed(range(conv_width))])
-        self.taps = upload(np.where(taps < 0, taps.shape[1], taps), device)
-        """[conv_width, rows]: what each entry of a filter multiplies. The row after the batch stands for zeros."""
+        self.taps = Taps(np.where(taps < 0, taps.shape[1], taps), device)
+        """The row after the batch stands for zeros."""
         nodes = forest.nodes()
         row_depths = nodes.depths.repeat(nodes.lengths)
         self.levels: list[_Level] = []
@@ -121,14 +122,14 @@ def packed_delta_net(config: DeltaNetConfig, inputs: DeltaInputs, packing: AnyDe
     if isinstance(packing, DeltaTreePacking):
         return _tree_delta_net(config, inputs, packing)
     zeros = inputs.qkv.new_zeros(packing.count, *config.state.conv_shape)
-    mixed = _convolve(torch.cat([inputs.qkv, zeros.flatten(0, 1)]), inputs.filters, packing.taps)
+    mixed = convolve(torch.cat([inputs.qkv, zeros.flatten(0, 1)]), inputs.filters, packing.taps)
     output, _ = _recur(config, mixed, inputs, packing, memory=None)
     return output
 
 
 def _tree_delta_net(config: DeltaNetConfig, inputs: DeltaInputs, packing: DeltaTreePacking) -> Tensor:
     """A level at a time. Autograd adds up what the branches owe to the memory that they started from."""
-    mixed = _convolve(F.pad(inputs.qkv, (0, 0, 0, 1)), inputs.filters, packing.taps)
+    mixed = convolve(F.pad(inputs.qkv, (0, 0, 0, 1)), inputs.filters, packing.taps)
     outputs = []
     memory = None
     for rows, level, parents in packing.levels:
@@ -161,7 +162,7 @@ class CachedDeltaNet:
         memories, stored_inputs = self._cache.layer(index)
         conv_inputs = torch.cat([inputs.qkv, self._read(stored_inputs).flatten(0, 1)])
         stored_inputs.index_copy_(0, self._targets, conv_inputs[self._packing.last_inputs])
-        mixed = _convolve(conv_inputs, inputs.filters, self._packing.taps)
+        mixed = convolve(conv_inputs, inputs.filters, self._packing.taps)
         output, memory = _recur(self._cache.config, mixed, inputs, self._packing, self._read(memories))
         assert memory is not None
         memories.index_copy_(0, self._targets, memory)
@@ -173,7 +174,7 @@ class CachedDeltaNet:
 
 def _recur(
     config: DeltaNetConfig,
-    mixed: Tensor,  # float32 [tokens, channels]: the convolution's output
+    mixed: Tensor,  # [tokens, channels]: the convolution's output
     inputs: DeltaInputs,  # Of its `qkv`, only the type counts.
     packing: DeltaPacking,
     memory: Tensor | None,  # float32 [sequences, value heads, key_dim, value_dim]. It may be overwritten.
@@ -185,7 +186,7 @@ def _recur(
 
         return delta_rule(config, mixed.to(dtype), inputs, packing.offsets, memory)
 
-    q, k, v = mixed.split(config.qkv_widths, dim=1)
+    q, k, v = mixed.float().split(config.qkv_widths, dim=1)
     q = _unit_heads(q, config) * config.key_dim**-0.5
     k = _unit_heads(k, config)
     v = v.unflatten(1, (config.num_value_heads, config.value_dim))
@@ -205,13 +206,6 @@ def _recur(
         if memory is not None:
             memory[sequences] = own_memory
     return torch.cat(outputs).index_select(0, order).to(dtype), memory
-
-
-def _convolve(conv_inputs: Tensor, filters: Tensor, taps: Tensor) -> Tensor:
-    """The depthwise convolution and its SiLU, in float32."""
-    weights = filters.squeeze(1).T.float()
-    terms = [conv_inputs.index_select(0, rows) * weight for rows, weight in zip(taps, weights, strict=True)]
-    return F.silu(sum(terms[1:], start=terms[0]))
 
 
 def _unit_heads(x: Tensor, config: DeltaNetConfig) -> Tensor:

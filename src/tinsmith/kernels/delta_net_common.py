@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.families.description import ModelDescription
+from tinsmith.kernels import upload
 
 
 class DeltaInputs(NamedTuple):
@@ -21,6 +22,32 @@ class DeltaInputs(NamedTuple):
     """float32 [tokens, value heads]"""
     beta: Tensor
     """float32 [tokens, value heads]: the fraction by which the memory is corrected."""
+
+
+class Jumps(NamedTuple):
+    """The taps by which a branch's first rows read their parent's last ones, which do not lie just before them."""
+
+    entries: Tensor
+    rows: Tensor
+    sources: Tensor
+    """The rows that are read, each once."""
+    places: Tensor
+    """For each of the `rows`, an index into `sources`."""
+
+
+class Taps:
+    """What each entry of a convolution's filter multiplies, for each row of a batch. All layers share one."""
+
+    def __init__(self, table: np.ndarray, device: torch.device) -> None:
+        """`table` is [conv_width, rows] of input rows. The last entry is the row itself."""
+        self.table = upload(table.astype(np.int64), device)
+        width, count = table.shape
+        neighbours = np.arange(count) + np.arange(1 - width, 1)[:, None]
+        entries, rows = np.nonzero((table < count) & (table != neighbours))
+        self.jumps: Jumps | None = None
+        if len(rows):
+            sources, places = np.unique(table[entries, rows], return_inverse=True)
+            self.jumps = Jumps(*(upload(part, device) for part in (entries, rows, sources, places)))
 
 
 class StateCache:

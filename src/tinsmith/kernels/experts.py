@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from tinsmith.families.experts import ClampedSwiGlu
+from tinsmith.kernels import uses_triton
 from tinsmith.kernels.lora import add_adapters, add_adapters_backward
 from tinsmith.kernels.routing import Routing, Site
 
@@ -102,12 +103,23 @@ class _SumOverPairs(torch.autograd.Function):
         return copy_to_pairs(grad, ctx.pairs), None
 
 
-def expert_activation(gate: torch.Tensor, up: torch.Tensor, clamped: ClampedSwiGlu | None) -> torch.Tensor:
+def weighted_activation(
+    gate: torch.Tensor,  # [pairs, width]
+    up: torch.Tensor,  # [pairs, width]
+    weights: torch.Tensor,  # float32 [pairs]
+    clamped: ClampedSwiGlu | None,
+) -> torch.Tensor:
+    """The experts' activation, times each pair's weight."""
+    if uses_triton(gate.device) and len(gate):
+        from tinsmith.kernels.experts_triton import WeightedActivation
+
+        return WeightedActivation.apply(gate, up, weights, clamped)
+    scales = weights.to(gate.dtype)[:, None]
     if clamped is None:
-        return F.silu(gate) * up
+        return F.silu(gate) * up * scales
     gate = gate.clamp(max=clamped.limit)
     up = up.clamp(-clamped.limit, clamped.limit)
-    return gate * torch.sigmoid(clamped.alpha * gate) * (up + 1)
+    return gate * torch.sigmoid(clamped.alpha * gate) * (up + 1) * scales
 
 
 def expert_linear(

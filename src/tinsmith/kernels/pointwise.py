@@ -20,7 +20,7 @@ def add_norm(
     if uses_triton(x.device) and not weight.requires_grad:
         from tinsmith.kernels.pointwise_triton import AddNorm
 
-        return AddNorm.apply(x, residual, weight.float() + offset if offset else weight, eps)
+        return AddNorm.apply(x, residual, weight, eps, offset)
     total = x + residual
     return rms_norm(total, weight, eps, offset), total
 
@@ -55,6 +55,10 @@ def split_rotate_gated(
     offset: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """`split_rotate` for gated attention: queries, keys, values and gates. Only `rotary_dim` channels are rotated."""
+    if uses_triton(qkv.device) and not any(weight.requires_grad for weight in norms):
+        from tinsmith.kernels.gated_triton import SplitRotateGated
+
+        return SplitRotateGated.apply(qkv, kv_heads, rotation, norms, eps, offset)
     q_norm, k_norm = norms
     heads = qkv.unflatten(1, (-1, len(q_norm)))
     queries_and_gates, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
@@ -82,6 +86,10 @@ def gated_norm(
     eps: float,
 ) -> torch.Tensor:
     """Each head's RMS norm, times the SiLU of its gate. It is shaped like `gate`."""
+    if uses_triton(x.device) and not weight.requires_grad:
+        from tinsmith.kernels.gated_triton import GatedNorm
+
+        return GatedNorm.apply(x, gate, weight, eps)
     return rms_norm(x, weight, eps).flatten(1) * F.silu(gate)
 
 
@@ -91,6 +99,10 @@ def delta_rates(
     dt_bias: torch.Tensor,  # [heads]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A delta net's `log_decay` and `beta`, in float32."""
+    if uses_triton(rates.device) and not torch.is_grad_enabled():
+        from tinsmith.kernels import gated_triton
+
+        return gated_triton.delta_rates(rates, a_log, dt_bias)
     a, b = rates.float().chunk(2, dim=1)
     return -a_log.float().exp() * F.softplus(a + dt_bias), b.sigmoid()
 

@@ -11,13 +11,13 @@ HEAD_BLOCK = 16
 
 
 @triton.jit
-def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """The values in float32, with zeros where the mask is false."""
     return tl.load(pointers, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _inverse_rms(squares: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+def inverse_rms(squares: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(squares, -1, keep_dims=True) / WIDTH + EPS)
 
 
@@ -26,14 +26,14 @@ class AddNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+        ctx: Any, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float, offset: float = 0.0
     ) -> tuple[torch.Tensor, torch.Tensor]:
         x = x.contiguous()
         residual = residual.contiguous()
         normed = torch.empty_like(x)
         total = torch.empty_like(x)
         next_power_of_two = 1 << (len(weight) - 1).bit_length()
-        ctx.settings = dict(EPS=eps, WIDTH=len(weight), BLOCK=next_power_of_two)
+        ctx.settings = dict(EPS=eps, OFFSET=offset, WIDTH=len(weight), BLOCK=next_power_of_two)
         _add_norm[(len(x),)](x, residual, weight, normed, total, **ctx.settings)
         ctx.save_for_backward(total, weight)
         return normed, total
@@ -45,7 +45,7 @@ class AddNorm(torch.autograd.Function):
         grad_normed = grad_normed.contiguous()
         grad_total = grad_total.contiguous()
         _add_norm_backward[(len(grad),)](grad_normed, grad_total, total, weight, grad, **ctx.settings)
-        return grad, grad, None, None
+        return grad, grad, None, None, None
 
 
 @triton.jit
@@ -56,15 +56,17 @@ def _add_norm(
     normed: tl.tensor,  # out: [tokens, WIDTH]
     total: tl.tensor,  # out: [tokens, WIDTH]
     EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     mask = columns < WIDTH
-    value = _load(x + offsets, mask) + _load(residual + offsets, mask)
+    value = load_float(x + offsets, mask) + load_float(residual + offsets, mask)
     tl.store(total + offsets, value, mask)
-    tl.store(normed + offsets, value * _inverse_rms(value * value, WIDTH, EPS) * _load(weight + columns, mask), mask)
+    gain = load_float(weight + columns, mask) + OFFSET
+    tl.store(normed + offsets, value * inverse_rms(value * value, WIDTH, EPS) * gain, mask)
 
 
 @triton.jit
@@ -75,16 +77,17 @@ def _add_norm_backward(
     weight: tl.tensor,  # [WIDTH]
     grad: tl.tensor,  # out: [tokens, WIDTH]
     EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     mask = columns < WIDTH
-    value = _load(total + offsets, mask)
-    grad_residual = _load(grad_total + offsets, mask)
-    grad_unit = _load(grad_normed + offsets, mask) * _load(weight + columns, mask)
-    scale = _inverse_rms(value * value, WIDTH, EPS)
+    value = load_float(total + offsets, mask)
+    grad_residual = load_float(grad_total + offsets, mask)
+    grad_unit = load_float(grad_normed + offsets, mask) * (load_float(weight + columns, mask) + OFFSET)
+    scale = inverse_rms(value * value, WIDTH, EPS)
     unit = value * scale
     tl.store(grad + offsets, grad_residual + scale * (grad_unit - unit * tl.sum(grad_unit * unit) / WIDTH), mask)
 
@@ -145,15 +148,15 @@ def _split_rotate(
     mask = heads < HEADS + KV_HEADS
     is_query = heads < HEADS
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + channels
-    first = _load(source, mask)
-    second = _load(source + HALF, mask)
+    first = load_float(source, mask)
+    second = load_float(source + HALF, mask)
     cos = tl.load(rotation + token * DIM + channels)
     sin = tl.load(rotation + token * DIM + HALF + channels)
     if NORM:
-        scale = _inverse_rms(first * first + second * second, DIM, EPS)
+        scale = inverse_rms(first * first + second * second, DIM, EPS)
         weight = tl.where(is_query, q_norm + channels, k_norm + channels)
-        first *= scale * _load(weight, mask)
-        second *= scale * _load(weight + HALF, mask)
+        first *= scale * load_float(weight, mask)
+        second *= scale * load_float(weight + HALF, mask)
     q_row = q + token * HEADS * DIM
     k_row = k + (token * KV_HEADS - HEADS) * DIM  # Key heads are numbered from HEADS on.
     target = tl.where(is_query, q_row, k_row) + heads * DIM + channels
@@ -163,7 +166,7 @@ def _split_rotate(
 
 @triton.jit
 def _load_either(is_query: tl.tensor, q_pointers: tl.tensor, is_key: tl.tensor, k_pointers: tl.tensor) -> tl.tensor:
-    return _load(q_pointers, is_query) + _load(k_pointers, is_key)
+    return load_float(q_pointers, is_query) + load_float(k_pointers, is_key)
 
 
 @triton.jit
@@ -202,11 +205,11 @@ def _split_rotate_backward(
     second = rotated_second * cos - rotated_first * sin
     if NORM:
         weight = tl.where(is_query, q_norm + channels, k_norm + channels)
-        first *= _load(weight, mask)
-        second *= _load(weight + HALF, mask)
-        x_first = _load(qkv + offsets, mask)
-        x_second = _load(qkv + offsets + HALF, mask)
-        scale = _inverse_rms(x_first * x_first + x_second * x_second, DIM, EPS)
+        first *= load_float(weight, mask)
+        second *= load_float(weight + HALF, mask)
+        x_first = load_float(qkv + offsets, mask)
+        x_second = load_float(qkv + offsets + HALF, mask)
+        scale = inverse_rms(x_first * x_first + x_second * x_second, DIM, EPS)
         projection = tl.sum(first * x_first + second * x_second, 1, keep_dims=True) * scale * scale / DIM
         first = scale * (first - x_first * projection)
         second = scale * (second - x_second * projection)
@@ -254,8 +257,8 @@ def _swiglu(
     BLOCK: tl.constexpr,
 ) -> None:
     gate_offsets, output_offsets, mask = _swiglu_offsets(WIDTH, BLOCK)
-    gate = _load(gate_up + gate_offsets, mask)
-    up = _load(gate_up + gate_offsets + WIDTH, mask)
+    gate = load_float(gate_up + gate_offsets, mask)
+    up = load_float(gate_up + gate_offsets + WIDTH, mask)
     tl.store(output + output_offsets, gate * tl.sigmoid(gate) * up, mask)
 
 
@@ -268,9 +271,9 @@ def _swiglu_backward(
     BLOCK: tl.constexpr,
 ) -> None:
     gate_offsets, output_offsets, mask = _swiglu_offsets(WIDTH, BLOCK)
-    gate = _load(gate_up + gate_offsets, mask)
-    up = _load(gate_up + gate_offsets + WIDTH, mask)
-    upstream = _load(grad_output + output_offsets, mask)
+    gate = load_float(gate_up + gate_offsets, mask)
+    up = load_float(gate_up + gate_offsets + WIDTH, mask)
+    upstream = load_float(grad_output + output_offsets, mask)
     sigmoid = tl.sigmoid(gate)
     tl.store(grad + gate_offsets, upstream * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
     tl.store(grad + gate_offsets + WIDTH, upstream * gate * sigmoid, mask)

@@ -13,10 +13,10 @@ from tinsmith.kernels.experts import (
     ROW_ALIGNMENT,
     SortedPairs,
     copy_to_pairs,
-    expert_activation,
     expert_linear,
     sort_pairs,
     sum_over_pairs,
+    weighted_activation,
 )
 from tinsmith.kernels.pointwise import sigmoid_gate, swiglu
 from tinsmith.kernels.routing import Routing
@@ -98,7 +98,6 @@ class Experts(Block):
         """Each pair's input through its expert, times its weight."""
         config = self.config
         shared, own = route_pairs(routing, pairs, config.intermediate_size, inputs.dtype)
-        pair_weights = weights.to(inputs.dtype)[:, None]
 
         def product(module: Projection, inputs: torch.Tensor, a_routing: Routing, b_routing: Routing) -> torch.Tensor:
             return expert_linear(inputs, module.weight, pairs.ends, module.site, a_routing, b_routing)
@@ -113,10 +112,10 @@ class Experts(Block):
             gate = gate + bias(self.expert_gate)
             up = up + bias(self.expert_up)
         # The last product is linear, so the weights go before it, where rows are narrower.
-        inner = expert_activation(gate, up, config.clamped) * pair_weights
+        inner = weighted_activation(gate, up, weights, config.clamped)
         outputs = product(self.expert_down, inner, own, shared)
         if config.bias:
-            outputs = outputs + bias(self.expert_down) * (pair_weights / self.terms)
+            outputs = outputs + bias(self.expert_down) * (weights / self.terms).to(inputs.dtype)[:, None]
         return outputs
 
     def run_shared_expert(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
