@@ -2,10 +2,12 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from tinsmith.errors import UserError
+from tinsmith.weights.harmony import is_harmony
+from tinsmith.weights.reply_parts import ReplyParts
 from tinsmith.weights.tokenizer import Tokenizer
 from tinsmith.weights.tool_calls import FORMS, CallForm, Schemas, ToolCall
 
@@ -23,32 +25,6 @@ class Thinking(enum.Enum):
     OPEN = enum.auto()
     OVER = enum.auto()
     """All that follows is the answer."""
-
-
-@dataclass
-class ReplyParts:
-    """A reply, or what a piece of it adds to each part."""
-
-    thinking: str = ""
-    answer: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
-    malformed_calls: int = 0
-    """How many blocks began as calls and could not be read. Their text is part of the answer."""
-
-    def add(self, following: "ReplyParts") -> None:
-        self.thinking += following.thinking
-        self.answer += following.answer
-        self.tool_calls += following.tool_calls
-        self.malformed_calls += following.malformed_calls
-
-    def for_template(self) -> dict[str, Any]:
-        """The assistant's message, for the chat's next turn."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.answer}
-        if self.thinking:
-            message["reasoning_content"] = self.thinking
-        if self.tool_calls:
-            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
-        return message
 
 
 class ReplyParser:
@@ -184,10 +160,14 @@ class ReplyFormat:
     """`None` if the template shows the model no tools, or writes calls in a form that is not known here."""
     parallel_calls: bool
     """Whether one turn may hold several calls."""
+    harmony: bool = False
+    """Whether it writes thinking, answer and calls as messages of their own, which only `HarmonyParser` reads."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "ReplyFormat":
         """The form of calls is found by having the template write some, and seeing which form reads them back."""
+        if is_harmony(tokenizer.template_source):
+            return cls(thinks=False, calls=None, parallel_calls=False, harmony=True)
         thinks = THINK in tokenizer.template_source or END_THINK in tokenizer.template_source
         calls = next((form for form in FORMS if _template_writes(tokenizer, form, 1)), None)
         return cls(thinks, calls, calls is not None and _template_writes(tokenizer, calls, 2))

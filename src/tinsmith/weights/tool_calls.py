@@ -150,6 +150,11 @@ def _typed_value(text: str, schema: object, root: Mapping[str, Any]) -> Any:
     return text
 
 
+def read_call(name: str, arguments: str) -> ToolCall:
+    """For a form that has the name apart from the JSON. Raises `ValueError` if that is malformed."""
+    return _call_from({"name": name, "arguments": arguments})
+
+
 def _call_from(value: object) -> ToolCall:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise ValueError("The call has no name.")

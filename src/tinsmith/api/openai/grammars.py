@@ -5,12 +5,15 @@ from tinsmith.api.openai.parameter_grammar import call_style, parameters_grammar
 from tinsmith.api.openai.tools import CallRules, Schema, Tool
 from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import Grammar
+from tinsmith.weights.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
 from tinsmith.weights.replies import END_THINK, THINK, Thinking
 from tinsmith.weights.tokenizer import Tokenizer
 from tinsmith.weights.tool_calls import BareJson, CallForm, JsonList, TaggedParameters
 
 ANSWER_STYLE = {"whitespace_pattern": r"[ \n\t]{1,40}"}
 """An answer may be indented. Without a bound, a weak model writes white space until `max_tokens`."""
+COMPACT = {"item_separator": ", ?", "key_separator": ": ?"}
+"""gpt-oss writes its calls without the spaces that its template puts in them."""
 AFTER_THINKING = r"/\n{0,2}/"
 
 
@@ -22,6 +25,7 @@ def reply_grammar(
     thinking: Thinking = Thinking.OVER,
     rules: CallRules | None = None,
     form: CallForm | None = None,
+    harmony: bool = False,
 ) -> Grammar | None:
     """`None` if nothing is to be enforced. `answer` is the schema of `response_format`."""
     if answer is None and not (rules and rules.enforced):
@@ -36,10 +40,30 @@ def reply_grammar(
     bodies = []
     if answer is not None and not (rules and rules.required):
         bodies.append(lark.json(answer, ANSWER_STYLE, "The schema of response_format"))
-    if rules and form:
-        bodies += _bodies_with_calls(lark, rules, form, free_text=answer is None and not rules.required)
-    start = f"{_thinking(lark, thinking)} {one_of(bodies)}"
+    if harmony:
+        start = _harmony_messages(lark, bodies, rules)
+    else:
+        if rules and form:
+            bodies += _bodies_with_calls(lark, rules, form, free_text=answer is None and not rules.required)
+        start = f"{_thinking(lark, thinking)} {one_of(bodies)}"
     return Grammar(lark.finish(start), end_tokens, vocab_size, option)
+
+
+def _harmony_messages(lark: Lark, answers: list[str], rules: CallRules | None) -> str:
+    """Perhaps a message of free thinking, and then one with an answer or a call."""
+    channel = lark.marker(CHANNEL)
+    message = lark.marker(MESSAGE)
+    if not answers and rules and not rules.required:
+        answers = [lark.text_without(END)]
+    endings = [f'{channel} "final" {message} {answer}' for answer in answers]
+    if rules:
+        for tool in rules.tools:
+            recipient = literal(f"commentary to={FUNCTIONS}{tool.name} ")
+            enforced = _as_enforced(tool, rules.required)
+            arguments = lark.json(enforced.parameters, call_style(enforced) | COMPACT, _label(tool))
+            endings.append(f'{channel} {recipient} {lark.marker(CONSTRAIN)} "json" {message} {arguments}')
+    thinking = f'{channel} "analysis" {message} {lark.text_through(END)} {lark.marker(START)} "assistant"'
+    return f"({thinking})? {one_of(endings)}"
 
 
 def _thinking(lark: Lark, thinking: Thinking) -> str:
@@ -81,11 +105,20 @@ def _repeated(item: str, separator: str, several: bool) -> str:
     return f"{item} ({separator} {item})*" if several else item
 
 
-def _call(lark: Lark, tool: Tool, form: CallForm, required: bool) -> str:
+def _as_enforced(tool: Tool, required: bool) -> Tool:
     """A tool that is not strict has its parameters enforced only if a call is required."""
-    if not (tool.strict or required):
-        tool = Tool(tool.name, {"type": "object"}, strict=False)
-    label = f"The schema of the tool {tool.name}"
+    if tool.strict or required:
+        return tool
+    return Tool(tool.name, {"type": "object"}, strict=False)
+
+
+def _label(tool: Tool) -> str:
+    return f"The schema of the tool {tool.name}"
+
+
+def _call(lark: Lark, tool: Tool, form: CallForm, required: bool) -> str:
+    tool = _as_enforced(tool, required)
+    label = _label(tool)
     if isinstance(form, TaggedParameters):
         opening = literal(f"<function={tool.name}>\n")
         return f'{opening} {parameters_grammar(lark, tool, label)} "</function>"'

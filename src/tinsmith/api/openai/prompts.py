@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tinsmith.errors import UserError
+from tinsmith.weights.harmony import EFFORTS
 from tinsmith.weights.replies import ReplyFormat
 from tinsmith.weights.tokenizer import Tokenizer
 
@@ -12,6 +13,10 @@ def thinking_variables(effort: bool | str | None, tokenizer: Tokenizer, reply_fo
     """What `reasoning_effort` means to a template. To one with a switch and no levels, every level means "on"."""
     if effort is None:
         return {}
+    if reply_format.harmony:
+        if effort is not True and effort not in EFFORTS:
+            raise UserError(f"This model always thinks, so reasoning_effort must be one of {', '.join(EFFORTS)}.")
+        return {} if effort is True else {"reasoning_effort": effort}
     wanted = effort not in (False, "none")
     variables: dict[str, Any] = {}
     if "enable_thinking" in tokenizer.template_source:

@@ -24,6 +24,7 @@ from tinsmith.protocol.wire.samples import (
     check_result_size,
     result_cells,
 )
+from tinsmith.weights.harmony import END_OF_CALL, HarmonyParser, harmony_message, is_harmony
 from tinsmith.weights.replies import END_THINK, THINK, ReplyFormat, ReplyParser, Thinking, schemas_of
 from tinsmith.weights.tokenizer import Tokenizer
 
@@ -43,9 +44,11 @@ def _encode(tokenizer: Tokenizer, text: str, context: int, special: bool) -> lis
 
 
 def _end_of_turn_tokens(tokenizer: Tokenizer, arch: ModelDescription) -> tuple[int, ...]:
-    if tokenizer.end_of_turn is None or tokenizer.end_of_turn in arch.end_tokens:
-        return tuple(arch.end_tokens)
-    return (*arch.end_tokens, tokenizer.end_of_turn)
+    """Early copies of gpt-oss do not list the token that ends a call."""
+    tokens = [*arch.end_tokens, tokenizer.end_of_turn]
+    if is_harmony(tokenizer.template_source):
+        tokens.append(tokenizer.token_id(END_OF_CALL))
+    return tuple(dict.fromkeys(token for token in tokens if token is not None))
 
 
 class ChatRequest(Generation):
@@ -79,7 +82,9 @@ class ChatRequest(Generation):
         end_tokens = _end_of_turn_tokens(tokenizer, arch)
         thinking = self._thinking(tokenizer, job)
         answer = self._answer_schema()
-        grammar = reply_grammar(tokenizer, arch.vocab_size, end_tokens, answer, thinking, rules, reply_format.calls)
+        grammar = reply_grammar(
+            tokenizer, arch.vocab_size, end_tokens, answer, thinking, rules, reply_format.calls, reply_format.harmony
+        )
         if grammar and self.continue_final_message:
             raise UserError(f"{grammar.option} cannot be enforced with continue_final_message, in mid-reply.")
         return [replace(job, stop_tokens=self._stop_tokens(end_tokens, arch), steering=self._steering(arch, grammar))]
@@ -98,7 +103,10 @@ class ChatRequest(Generation):
         """What makes the `Turn` of each choice."""
         reply_format = _reply_format(tokenizer)
         thinking = Thinking.OVER if self.separate_reasoning is False else self._thinking(tokenizer, job)
-        form = reply_format.calls if self.tools and self.tool_choice != "none" else None
+        reads_calls = bool(self.tools) and self.tool_choice != "none"
+        if reply_format.harmony and self.separate_reasoning is not False:
+            return lambda: Turn(HarmonyParser(reads_calls), several_calls=False, streamed=bool(self.stream))
+        form = reply_format.calls if reads_calls else None
         make_parser = partial(ReplyParser, thinking, form, schemas_of(self.tools or []))
         return lambda: Turn(make_parser(), self._several_calls(reply_format), bool(self.stream))
 
@@ -108,13 +116,17 @@ class ChatRequest(Generation):
     def _prompt(self, tokenizer: Tokenizer, reply_format: ReplyFormat, rules: CallRules | None) -> str:
         variables = thinking_variables(self.reasoning_effort, tokenizer, reply_format)
         if rules:
-            if reply_format.calls is None:
+            if reply_format.harmony and self.separate_reasoning is False:
+                raise UserError("With this model, tools cannot be combined with separate_reasoning=false.")
+            if reply_format.calls is None and not reply_format.harmony:
                 raise UserError("This model's chat template has no tools in a form that Tinsmith can read.")
             variables["tools"] = self.tools
         if self.add_generation_prompt is not None:
             variables["add_generation_prompt"] = self.add_generation_prompt
         variables = joined_variables(self.chat_template_kwargs or {}, variables)
         messages = [message.for_template() for message in self.messages]
+        if reply_format.harmony:
+            messages = [harmony_message(message) for message in messages]
         if not self.continue_final_message:
             return tokenizer.render(messages, variables)
         if variables.get("add_generation_prompt"):

@@ -3,6 +3,7 @@
 import json
 import re
 
+from tinsmith.weights.harmony import HarmonyParser
 from tinsmith.weights.replies import ReplyParser
 from tinsmith.weights.tool_calls import ToolCall
 
@@ -12,7 +13,7 @@ STRING_OR_INFINITY = re.compile(r'("(?:[^"\\]|\\.)*+")|Infinity')
 class Turn:
     """Turns one choice's text into a message, or into the deltas of a streamed one. A call comes in one delta."""
 
-    def __init__(self, parser: ReplyParser, several_calls: bool, streamed: bool) -> None:
+    def __init__(self, parser: ReplyParser | HarmonyParser, several_calls: bool, streamed: bool) -> None:
         self._parser = parser
         self._several_calls = several_calls
         self._streamed = streamed
