@@ -39,6 +39,27 @@ set_up_venv() {
     echo "$wanted" >.venv/installed
 }
 
+set_up_sglang() {
+    local tests=tests/samplers/sglang wanted packages
+    wanted=$({ pwd && cat $tests/requirements.txt && declare -f set_up_sglang; } | cksum)
+    if [ "$(cat .venv-sglang/installed 2>/dev/null)" = "$wanted" ]; then return; fi
+    echo "scripts/test: Installing SGLang into .venv-sglang." >&2
+    python3 -m venv --clear .venv-sglang
+    .venv-sglang/bin/pip install --quiet --no-compile --requirement $tests/requirements.txt
+    .venv-sglang/bin/pip install --quiet --no-compile --no-deps sglang==1.0.1
+    # Python runs a .pth file at every start, so the shims reach each of SGLang's processes.
+    packages=$(.venv-sglang/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+    printf '%s\n' "$PWD/$tests/shims" "import sglang_on_cpu" >"$packages/sglang_on_cpu.pth"
+    echo "$wanted" >.venv-sglang/installed
+}
+
+# Runs a command in a new network namespace that has only loopback.
+exec_without_network() {
+    has ip || install_package iproute2 "iproute2, with ip on the PATH"
+    unshare --net --map-root-user true || fail "unshare cannot make a network namespace here; allow user namespaces, or run this as root."
+    exec unshare --net --map-root-user sh -c 'ip link set lo up && exec "$@"' sh "$@"
+}
+
 set_up_postgresql() {
     # Debian and Ubuntu keep the server's programs off the PATH.
     if has initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null; then return; fi

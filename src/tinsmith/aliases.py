@@ -126,6 +126,8 @@ rl.trainer: Task -> rl.collector
 rl.problems: Messages ROLES -> rl.data.messages
 rl.text_files: MARKS -> retired.tables
 
+protocol.settings: VllmSettings -> protocol.settings: RemoteSamplerSettings
+
 samplers.builtin.admission: Group -> samplers.builtin.admission: SequenceGroup
 samplers.builtin.build: CPU_SEATS -> samplers.builtin.build: CPU_MAX_SEQUENCES
 samplers.builtin.build: GPU_SEATS -> samplers.builtin.build: GPU_MAX_SEQUENCES
@@ -141,6 +143,7 @@ samplers.vllm.checks: EXTENDED Abilities -> samplers.vllm.abilities
 samplers.vllm.connection -> samplers.remote.connection
 samplers.vllm.connection: Turn -> samplers.remote.connection: WeightsGroup
 samplers.vllm.dialect: UnavailableError HungError -> samplers.remote.client
+samplers.vllm.dialect: DONE -> samplers.remote.http
 samplers.vllm.dialect: Models -> samplers.remote.client: ServerInfo
 samplers.vllm.dialect: Piece -> samplers.remote.client: ReplyChunk
 samplers.vllm.dialect: TEMPERATURES is_native -> samplers.vllm.abilities
@@ -176,6 +179,8 @@ worker.leader -> worker.ranks.leader
 worker.link: Link -> worker.link: EngineLink
 worker.relay -> worker.ranks.relay
 worker.relay: Invocation Stream OwnWeights -> worker.ranks.calls
+worker.with_vllm -> worker.remote_sampler
+worker.with_vllm: build_with_vllm -> worker.remote_sampler: build_with_remote_sampler
 
 backends.jax.decoding: Rows.seats -> Rows.sequence_slots
 backends.megatron.stage: Stage.piece -> Stage.view
@@ -198,6 +203,7 @@ engine.training.passes: Work.suspicion -> Work.crash_record
 engine.training.recovery: ReplayBudget.snapshot_under_way -> ReplayBudget.checkpoint_under_way
 engine.training.recovery: ReplayBudget.snapshots -> ReplayBudget.checkpoints
 engine.training.request_log: RequestLog.tell -> RequestLog.resolve
+protocol.settings: WorkerSettings.vllm -> WorkerSettings.remote_sampler
 samplers.builtin.admission: Admission.give_back_pages -> Admission.requeue_newest
 samplers.builtin.admission: Admission.seat -> Admission.admit
 samplers.builtin.admission: SequenceGroup.samples -> SequenceGroup.sequences

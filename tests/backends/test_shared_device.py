@@ -19,7 +19,7 @@ from tinsmith.engine.supervisor.device_plan import share_devices, weight_bytes
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.protocol.device_share import GIB, LEAST_WORKING_BYTES, PROCESS_BYTES, DeviceShare
-from tinsmith.protocol.settings import BackendConfig, VllmSettings, WorkerSettings
+from tinsmith.protocol.settings import BackendConfig, RemoteSamplerSettings, WorkerSettings
 from tinsmith.samplers.builtin.sizing import room_for_states
 from tinsmith.worker.process import hide_other_devices
 
@@ -146,7 +146,7 @@ def test_the_limits_never_add_up_to_more_than_the_device(bases, gibibytes):
 def test_a_supervised_vllm_needs_a_card_of_its_own(archs, monkeypatch):
     student, _ = workers([base(), base()], archs)
     with pytest.raises(UserError, match="--sampler vllm cannot share a GPU"):
-        Card(monkeypatch, H100_BYTES).start(replace(student, vllm=VllmSettings()), archs[0])
+        Card(monkeypatch, H100_BYTES).start(replace(student, remote_sampler=RemoteSamplerSettings()), archs[0])
 
 
 def test_devices_are_counted_among_those_that_the_server_sees():

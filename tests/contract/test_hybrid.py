@@ -7,8 +7,8 @@ from tests.support.models import tiny_model
 from tests.support.worker import Worker
 from tinsmith.backends.base import Ranks
 from tinsmith.errors import UserError
-from tinsmith.protocol.settings import VllmSettings, WorkerSettings
-from tinsmith.worker.with_vllm import build_with_vllm
+from tinsmith.protocol.settings import RemoteSamplerSettings, WorkerSettings
+from tinsmith.worker.remote_sampler import build_with_remote_sampler
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +45,6 @@ class TestUntiedAndSplit(parity.LoraParity, parity.SamplerParity):
 
 
 def test_vllm_is_refused_by_name():
-    settings = WorkerSettings("model", vllm=VllmSettings())
+    settings = WorkerSettings("model", remote_sampler=RemoteSamplerSettings())
     with pytest.raises(UserError, match="vLLM cannot yet sample for a qwen3_5 model"):
-        build_with_vllm(None, settings, tiny_model("qwen3.5"), Ranks())
+        build_with_remote_sampler(None, settings, tiny_model("qwen3.5"), Ranks())

@@ -29,7 +29,7 @@ class Builder(Protocol):
 
 def uses_builtin_sampler(arch: ModelDescription, settings: WorkerSettings) -> bool:
     """A classifier cannot be sampled from, and a remote sampler takes the built-in one's place."""
-    return not arch.classifier and not settings.vllm
+    return not arch.classifier and not settings.remote_sampler
 
 
 def assemble(builder: Builder, settings: WorkerSettings, shares_prefixes: bool = False) -> Backend:

@@ -70,8 +70,9 @@ def _uses_gpu(settings: WorkerSettings) -> bool:
 
 def _limit_to_share(settings: WorkerSettings, device: torch.device, share: DeviceShare) -> None:
     """The allocator keeps to the limit, so that no worker takes what another will need, even while that one is down."""
-    if settings.vllm and not settings.vllm.urls:
-        raise UserError(f"A base model with --sampler vllm cannot share a GPU with another; {OWN_DEVICES}.")
+    remote = settings.remote_sampler
+    if remote and not remote.urls:
+        raise UserError(f"A base model with --sampler {remote.kind} cannot share a GPU with another; {OWN_DEVICES}.")
     if settings.config.coordinator_address:
         raise UserError(f"A base model with a coordinator_address cannot share a GPU with another; {OWN_DEVICES}.")
     _, total = torch.cuda.mem_get_info(device)

@@ -87,7 +87,7 @@ class Runtime:
             futures,
             journal,
             self.worker,
-            SequenceLimits(_sequences_per_session(settings), shared=settings.worker.vllm is not None),
+            SequenceLimits(_sequences_per_session(settings), shared=settings.worker.remote_sampler is not None),
             self._tasks,
             self._deaths,
             on_sample=lambda *sample: self.training.watch_sample(*sample),

@@ -18,6 +18,8 @@ from tinsmith.weights.identity import BaseIdentity
 
 UNUSED_GPU = "WARNING: This machine has a GPU, but training runs on the CPU"
 """How the line begins that a worker logs in that case. A command that starts a server repeats it."""
+ServerKind = Literal["vllm", "sglang"]
+SERVER_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 class BackendConfig(BaseModel):
@@ -76,33 +78,54 @@ class BackendConfig(BaseModel):
 
 
 @dataclass(frozen=True)
-class VllmSettings:
-    """Which vLLM servers sample in place of the built-in sampler."""
+class RemoteSamplerSettings:
+    """Which inference servers sample in place of the built-in sampler."""
 
     urls: tuple[str, ...] = ()
     """Running servers. Without any, the worker starts one."""
     python: str | None = None
-    """The interpreter that has vLLM; `None` is the worker's own."""
+    """The interpreter that has the server; `None` is the worker's own."""
     arguments: tuple[str, ...] = ()
     """Further flags for the server that the worker starts."""
+    kind: ServerKind = "vllm"
+
+    @property
+    def name(self) -> str:
+        """The kind of server, for messages."""
+        return SERVER_NAMES[self.kind]
 
     @classmethod
     def from_flags(
-        cls, sampler: str | None, urls: Sequence[str], python: str | None, arguments: str | None
-    ) -> "VllmSettings | None":
-        """The settings that `tinsmith serve`'s flags ask for, or `None` for the built-in sampler."""
+        cls,
+        sampler: str | None,
+        urls: Sequence[str],
+        python: str | None,
+        arguments: str | None,
+        sglang_python: str | None = None,
+        sglang_arguments: str | None = None,
+    ) -> "RemoteSamplerSettings | None":
+        """The settings that `tinsmith serve`'s flags ask for, or `None` for the built-in sampler.
+
+        `python` and `arguments` are vLLM's. Running servers are vLLM's too, unless `sampler` says otherwise.
+        """
         if urls and sampler == "builtin":
             raise UserError("--external-inference-url replaces the built-in sampler; leave out --sampler builtin.")
-        if (python or arguments) and (urls or sampler != "vllm"):
-            raise UserError("--vllm-python and --vllm-args need --sampler vllm, and no --external-inference-url.")
-        if not urls and sampler != "vllm":
+        own_flags = {"vllm": (python, arguments), "sglang": (sglang_python, sglang_arguments)}
+        for name, values in own_flags.items():
+            if any(values) and (urls or sampler != name):
+                raise UserError(
+                    f"--{name}-python and --{name}-args need --sampler {name}, and no --external-inference-url."
+                )
+        if not urls and sampler not in SERVER_NAMES:
             return None
+        kind: ServerKind = "sglang" if sampler == "sglang" else "vllm"
+        python, arguments = own_flags[kind]
         roots = [_server_root(url) for listed in urls for url in listed.split(",")]
         distinct_roots = tuple(dict.fromkeys(roots))
         try:
-            return cls(distinct_roots, python, tuple(shlex.split(arguments or "")))
+            return cls(distinct_roots, python, tuple(shlex.split(arguments or "")), kind)
         except ValueError as error:
-            raise UserError(f"--vllm-args cannot be split into flags: {error}.") from None
+            raise UserError(f"--{kind}-args cannot be split into flags: {error}.") from None
 
 
 def _server_root(url: str) -> str:
@@ -127,8 +150,8 @@ class WorkerSettings:
     """`None` is bfloat16 on an accelerator and float32 on a CPU."""
     scratch_dir: Path | None = None
     """A folder on the server's machine that the worker may fill, and that is emptied before each start."""
-    vllm: VllmSettings | None = None
-    """If set, vLLM stands in for the backend's sampler, which is then not built and gets no memory."""
+    remote_sampler: RemoteSamplerSettings | None = None
+    """If set, it stands in for the backend's sampler, which is then not built and gets no memory."""
     base_identity: BaseIdentity | None = None
     """What `base_model` stood for when the server started. Every rank loads that, or refuses to start."""
     devices: tuple[int, ...] = ()

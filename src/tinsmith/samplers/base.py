@@ -42,7 +42,7 @@ class Sampler(Protocol):
 
 
 class NoSampler:
-    """A `Sampler` that refuses all work: for a base model that is a classifier, or until vLLM takes its place."""
+    """A `Sampler` that refuses all work: for a classifier, or until a remote one takes its place."""
 
     busy = False
 

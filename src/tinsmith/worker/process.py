@@ -83,10 +83,11 @@ def build_backend(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backe
     package = f"tinsmith.backends.{settings.backend}"
     try:
         build = importlib.import_module(package).build
-        if settings.vllm:
-            from tinsmith.worker.with_vllm import build_with_vllm  # Its HTTP client is slow to import.
+        if settings.remote_sampler:
+            # Its HTTP client is slow to import.
+            from tinsmith.worker.remote_sampler import build_with_remote_sampler
 
-            build = partial(build_with_vllm, build)
+            build = partial(build_with_remote_sampler, build)
         backend: Backend = build(settings, folder, ranks)
     except ModuleNotFoundError as error:
         if error.name == package:

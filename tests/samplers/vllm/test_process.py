@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tinsmith.errors import UserError
-from tinsmith.protocol.settings import BackendConfig, VllmSettings, WorkerSettings
+from tinsmith.protocol.settings import BackendConfig, RemoteSamplerSettings, WorkerSettings
 from tinsmith.samplers.vllm.process import VllmProcess, server_flags
 from tinsmith.weights.megatron import INDEX
 
@@ -28,7 +28,7 @@ WORKER = """
 import pathlib, sys
 from tinsmith.samplers.remote import process
 from tinsmith.samplers.vllm.process import VllmProcess
-from tinsmith.worker import with_vllm
+from tinsmith.worker import remote_sampler
 process.RESTART_SECONDS = 0.01
 VllmProcess(sys.argv[1], [], pathlib.Path(sys.argv[2]))
 print("heavy" if {"torch", "vllm", "jax"} & sys.modules.keys() else "light", flush=True)
@@ -88,7 +88,7 @@ def test_a_failure_to_start_says_why(python, tmp_path):
 
 def test_the_config_becomes_flags_and_the_users_come_last(tmp_path):
     def flags(**config):
-        vllm = VllmSettings.from_flags("vllm", (), None, "--max-loras 2")
+        vllm = RemoteSamplerSettings.from_flags("vllm", (), None, "--max-loras 2")
         return " ".join(server_flags(WorkerSettings("model", config=BackendConfig(**config)), vllm, tmp_path))
 
     given = flags(max_lora_rank=24, sampler_tensor_parallel_size=2, enforce_eager=True)
@@ -103,8 +103,8 @@ def test_the_config_becomes_flags_and_the_users_come_last(tmp_path):
 
 def test_urls_may_be_repeated_or_listed():
     urls = "http://127.0.0.1:1/v1/, http://127.0.0.1:2", "http://127.0.0.1:1"
-    assert VllmSettings.from_flags(None, urls, None, None).urls == ("http://127.0.0.1:1", "http://127.0.0.1:2")
-    assert VllmSettings.from_flags(None, (), None, None) is None
+    assert RemoteSamplerSettings.from_flags(None, urls, None, None).urls == ("http://127.0.0.1:1", "http://127.0.0.1:2")
+    assert RemoteSamplerSettings.from_flags(None, (), None, None) is None
 
 
 @pytest.mark.parametrize(
@@ -113,6 +113,9 @@ def test_urls_may_be_repeated_or_listed():
         (("builtin", ["http://127.0.0.1:1"], None, None), "leave out --sampler builtin"),
         ((None, [], "python", None), "need --sampler vllm"),
         (("vllm", ["http://127.0.0.1:1"], None, "--seed 1"), "no --external-inference-url"),
+        (("sglang", [], "python", None), "need --sampler vllm"),
+        (("vllm", [], None, None, "python", None), "need --sampler sglang"),
+        (("sglang", ["http://127.0.0.1:1"], None, None, None, "--tp 2"), "--sglang-args need .* no --external"),
         ((None, ["127.0.0.1:1"], None, None), "takes a URL"),
         ((None, ["http://127.0.0.1:port"], None, None), "takes a URL"),
         (("vllm", [], None, "'"), "cannot be split"),
@@ -120,7 +123,7 @@ def test_urls_may_be_repeated_or_listed():
 )
 def test_flags_that_would_be_ignored_are_refused(flags, message):
     with pytest.raises(UserError, match=message):
-        VllmSettings.from_flags(*flags)
+        RemoteSamplerSettings.from_flags(*flags)
 
 
 def test_a_server_is_not_started_again_on_other_base_weights(python, tmp_path):

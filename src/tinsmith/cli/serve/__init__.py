@@ -35,12 +35,16 @@ def command(
         Literal["bfloat16", "float32"] | None, Option(show_default="bfloat16 on an accelerator, float32 on a CPU")
     ] = None,
     sampler: Annotated[
-        Literal["builtin", "vllm"] | None,
-        Option(help="vllm starts and supervises a vLLM server.", show_default="builtin", rich_help_panel=SAMPLER),
+        Literal["builtin", "vllm", "sglang"] | None,
+        Option(
+            help="Without a URL, vllm and sglang start such a server and supervise it.",
+            show_default="builtin",
+            rich_help_panel=SAMPLER,
+        ),
     ] = None,
     external_inference_url: Annotated[
         list[str] | None,
-        Option(metavar="URL", help="Sample on a running vLLM. Repeat it for several.", rich_help_panel=SAMPLER),
+        Option(metavar="URL", help="Sample on a running server. Repeat it for several.", rich_help_panel=SAMPLER),
     ] = None,
     vllm_python: Annotated[
         str | None,
@@ -103,6 +107,13 @@ def command(
     device: Annotated[
         Literal["auto", "cuda", "cpu"], Option(help="auto takes an accelerator if one can be used.")
     ] = "auto",
+    sglang_python: Annotated[
+        str | None,
+        Option(metavar="PATH", help="The Python that has SGLang.", show_default="this one", rich_help_panel=SAMPLER),
+    ] = None,
+    sglang_args: Annotated[
+        str | None, Option(metavar="FLAGS", help="Further flags for that SGLang.", rich_help_panel=SAMPLER)
+    ] = None,
     tiny_layers: Annotated[int | None, Option(min=1, hidden=True)] = None,
 ) -> None:
     """Serve base models to clients of the Tinker SDK."""
@@ -130,6 +141,8 @@ def command(
         "external_inference_url": external_inference_url,
         "vllm_python": vllm_python,
         "vllm_args": vllm_args,
+        "sglang_python": sglang_python,
+        "sglang_args": sglang_args,
         "random_weights": random_weights,
         "device": device,
         "tiny_layers": tiny_layers,

@@ -12,7 +12,7 @@ from tinsmith.backends import BackendName
 from tinsmith.engine.settings import BaseSettings
 from tinsmith.errors import UserError
 from tinsmith.launch import split_base_model
-from tinsmith.protocol.settings import BackendConfig, VllmSettings, WorkerSettings
+from tinsmith.protocol.settings import BackendConfig, RemoteSamplerSettings, WorkerSettings
 from tinsmith.rl.config_file import explain_invalid, read_settings
 
 FOR_ONE_MODEL = ("revision", "external_inference_url")
@@ -31,10 +31,12 @@ class Table(BaseModel):
     backend: BackendName
     backend_config: BackendConfig
     dtype: Literal["bfloat16", "float32"] | None = None
-    sampler: Literal["builtin", "vllm"] | None = None
+    sampler: Literal["builtin", "vllm", "sglang"] | None = None
     external_inference_url: list[str] | None = None
     vllm_python: str | None = None
     vllm_args: str | None = None
+    sglang_python: str | None = None
+    sglang_args: str | None = None
     devices: Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(min_length=1)] | None = None
     memory_share: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] = 1
     random_weights: StrictBool = False
@@ -43,9 +45,11 @@ class Table(BaseModel):
 
     def settings(self) -> BaseSettings:
         urls = self.external_inference_url or ()
-        vllm = VllmSettings.from_flags(self.sampler, urls, self.vllm_python, self.vllm_args)
-        if vllm and self.random_weights:
-            raise UserError("vLLM would not have the same --random-weights; use the built-in sampler.")
+        remote = RemoteSamplerSettings.from_flags(
+            self.sampler, urls, self.vllm_python, self.vllm_args, self.sglang_python, self.sglang_args
+        )
+        if remote and self.random_weights:
+            raise UserError(f"{remote.name} would not have the same --random-weights; use the built-in sampler.")
         if self.devices and self.device == "cpu":
             raise UserError("devices names GPUs, but device is cpu; leave out one of the two.")
         if self.tiny_layers and not self.random_weights:
@@ -55,7 +59,7 @@ class Table(BaseModel):
             self.backend,
             self.backend_config,
             self.dtype,
-            vllm=vllm,
+            remote_sampler=remote,
             devices=tuple(self.devices or ()),
             random_weights=self.random_weights,
             device=self.device,
@@ -120,8 +124,8 @@ def _require_own_addresses(bases: Sequence[BaseSettings]) -> None:
 
 
 def _addresses(worker: WorkerSettings) -> set[str]:
-    """Where its ranks meet, and the running vLLM servers that sample for it."""
-    addresses = set(worker.vllm.urls) if worker.vllm else set()
+    """Where its ranks meet, and the running servers that sample for it."""
+    addresses = set(worker.remote_sampler.urls) if worker.remote_sampler else set()
     if worker.config.coordinator_address:
         addresses.add(worker.config.coordinator_address)
     return addresses

@@ -36,7 +36,7 @@ def _devices_of(base: EngineSettings) -> Sequence[int]:
     worker = base.worker
     config = worker.config
     needed = count_devices(worker)
-    if worker.vllm:
+    if worker.remote_sampler:
         needed = max(needed, config.sampler_tensor_parallel_size)
     if not worker.devices:
         return range(needed)
@@ -69,6 +69,6 @@ def weight_bytes(worker: WorkerSettings, arch: ModelDescription) -> int:
     sampler_reads_trainers = worker.backend == "jax" or (
         worker.backend == "fsdp" and same_layout and config.expert_parallel_size == 1
     )
-    if arch.classifier or worker.vllm or sampler_reads_trainers:
+    if arch.classifier or worker.remote_sampler or sampler_reads_trainers:
         return trainer
     return trainer + whole // config.sampler_tensor_parallel_size

@@ -1,4 +1,4 @@
-"""What a remote sampler needs from one kind of inference server. `tinsmith.samplers.vllm.dialect` is vLLM's."""
+"""What a remote sampler needs from one kind of inference server. Each kind's `dialect` module provides it."""
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tinsmith.errors import UserError
 from tinsmith.samplers.remote.checks import Probe, examine
-from tinsmith.samplers.remote.client import InferenceClient, JobLimits, UnavailableError
+from tinsmith.samplers.remote.client import InferenceClient, JobLimits, ServerInfo, UnavailableError
 from tinsmith.samplers.remote.snapshots import Snapshot, SnapshotStore
 
 PREFIX = "tinsmith-"
@@ -56,9 +56,7 @@ class Connection:
     async def open(self, probe: Probe) -> None:
         """Clear away what an earlier Tinsmith left in the server, and test it."""
         info = await self.client.models()
-        for name in info.adapters:
-            if name.startswith(PREFIX):
-                await self.client.unload_adapter(name)
+        await self._unload_strays(info)
         self._max_rank = await self.client.prepare(info)
         try:
             base = await self._load(self._store.base)
@@ -154,7 +152,7 @@ class Connection:
         if not self.is_lost:
             self._lost.set_result(error)
 
-    async def _require_same_server(self) -> None:
+    async def _require_same_server(self) -> ServerInfo:
         """One that has restarted must be examined anew. It shows by its lack of adapters."""
         loaded_before = set(self._adapter_names.values())
         try:
@@ -165,6 +163,16 @@ class Connection:
         loaded_throughout = loaded_before.intersection(self._adapter_names.values())
         if not loaded_throughout <= info.adapters:
             raise UnavailableError("it has lost its adapters")
+        return info
+
+    async def _unload_strays(self, info: ServerInfo) -> None:
+        """Unload Tinsmith's adapters that this connection does not know. No load may be under way.
+
+        An earlier Tinsmith left them, or an abandoned request arrived late and made the server load its adapter again.
+        """
+        for name in info.adapters.difference(self._adapter_names.values()):
+            if name.startswith(PREFIX):
+                await self.client.unload_adapter(name)
 
     async def _load(self, snapshot: Snapshot, may_swap: bool = True) -> str:
         """The snapshot's name in the server, or "" if it needs other full weights and `may_swap` is false."""
@@ -174,7 +182,8 @@ class Connection:
             needs_swap = snapshot.weights != self._loaded_weights
             if needs_swap and not may_swap:
                 return ""
-            await self._require_same_server()
+            info = await self._require_same_server()
+            await self._unload_strays(info)
             if needs_swap:
                 await self._swap_weights(snapshot)
             if snapshot not in self._adapter_names:

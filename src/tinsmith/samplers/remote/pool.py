@@ -5,7 +5,7 @@ import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from tinsmith.errors import UserError
@@ -34,6 +34,8 @@ class Server:
     connection: Connection | None = None
     problem: str = ""
     """Why it is out of use."""
+    key: str | None = field(default=None, repr=False)
+    """What its routes ask for, if the worker started it."""
 
 
 class ServerPool(ABC):
@@ -55,7 +57,7 @@ class ServerPool(ABC):
         self.retries = 0
 
     @abstractmethod
-    def open_client(self, address: str, sequences: int) -> InferenceClient: ...
+    def open_client(self, server: Server, sequences: int) -> InferenceClient: ...
 
     @property
     def connections(self) -> list[Connection]:
@@ -110,7 +112,7 @@ class ServerPool(ABC):
             raise UserError(f"{server.name} has been down for {OUTAGE_SECONDS} s: {server.problem}") from None
 
     async def _connect(self, server: Server) -> None:
-        connection = Connection(self.open_client(server.address, self._sequences), self._store)
+        connection = Connection(self.open_client(server, self._sequences), self._store)
         try:
             await connection.open(self._probe)
         except BaseException:

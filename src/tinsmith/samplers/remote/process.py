@@ -1,6 +1,8 @@
 """An inference server that the worker starts, starts again when it ends, and never leaves behind."""
 
 import contextlib
+import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,10 +17,49 @@ GUARDED = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@" </dev/null 3<&-'
 """Runs a command beside a guard, which kills the process group when its input closes, as it does with the worker."""
 RESTART_SECONDS = 2.0
 POLL_SECONDS = 0.1
+ADAPTERS = 4
+"""How many adapters a batch may have, without `max_lora_adapters`."""
+SEQUENCES = 512
+"""How many requests a server runs at once, without `sample_max_num_sequences`."""
+MEMORY_SHARE = 0.4
+"""Of each GPU, which the trainer may share."""
+
+
+def find_interpreter(python: str | None, flag: str) -> str:
+    """The Python that `flag` named, or else the worker's own."""
+    interpreter = shutil.which(Path(python or sys.executable).expanduser())
+    if interpreter is None:
+        raise UserError(f"{flag} {python} is not a program.")
+    return interpreter
+
+
+def server_environment(extension: Path, own_interpreter: bool) -> dict[str, str]:
+    """The worker's, with the extension's folder on the path.
+
+    Another interpreter has packages of its own, and must not see the worker's PYTHONPATH.
+    """
+    paths = [str(extension)]
+    if own_interpreter:
+        paths += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+def as_flags(options: Mapping[str, object]) -> list[str]:
+    """Each flag followed by its value. Those whose value is `None` are left out."""
+    flags = []
+    for flag, value in options.items():
+        if value is not None:
+            flags += [flag, str(value)]
+    return flags
 
 
 class SupervisedProcess(ABC):
     """A server's process group, with its output in a log. A subclass for each kind of server says how it listens."""
+
+    address: str
+    """A URL, or the path of a Unix socket."""
+    key: str | None = None
+    """What its routes ask for, if others could reach them."""
 
     def __init__(
         self,

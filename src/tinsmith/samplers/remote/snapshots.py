@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tinsmith.families.description import ModelDescription
+from tinsmith.families.tensors import TensorSpec, lora_tensors
 from tinsmith.samplers.builtin.scheduler import NOT_FINITE
-from tinsmith.weights.parameters import ModelSpec, adapted_modules, at_one_scale, trainable_shapes, with_rank
+from tinsmith.weights.parameters import ModelSpec, adapted_weights, at_one_scale, trainable_shapes, with_rank
 from tinsmith.weights.peft import CONFIG, TENSORS
 from tinsmith.weights.shards import write_safetensors
 
@@ -106,13 +107,26 @@ class SnapshotStore:
         return Snapshot(folder)
 
     def _write_adapter(self, folder: Path, spec: ModelSpec, tensors: dict[str, np.ndarray]) -> None:
-        # PEFT's config names the adapted modules by the last part of their paths.
-        modules = sorted({module.rpartition(".")[2] for module in adapted_modules(self._arch, spec)})
-        config = {"r": spec.rank, "lora_alpha": spec.alpha, "target_modules": modules}
-        (folder / CONFIG).write_text(json.dumps(config))
+        adapted = adapted_weights(self._arch, spec)
         if spec.modules:  # A server knows one rank and one scale for an adapter.
             tensors = {name: with_rank(name, tensor, spec.rank) for name, tensor in at_one_scale(spec, tensors.items())}
+            for weight in self._left_out_of_fused(adapted):
+                adapted.append(weight)
+                for matrix in lora_tensors(weight, spec.rank):
+                    tensors[matrix.name] = np.zeros(matrix.shape, np.float32)
+        # PEFT's config names the adapted modules by the last part of their paths.
+        modules = sorted({weight.module.rpartition(".")[2] for weight in adapted})
+        config = {"peft_type": "LORA", "r": spec.rank, "lora_alpha": spec.alpha, "target_modules": modules}
+        (folder / CONFIG).write_text(json.dumps(config))
         write_safetensors(folder / TENSORS, tensors)
+
+    def _left_out_of_fused(self, adapted: list[TensorSpec]) -> list[TensorSpec]:
+        """The weights without an adapter that are fused with one that has it, such as `k_proj` beside `q_proj`.
+
+        A server stacks their adapters too. Where one is missing, it may fail or pass over the others.
+        """
+        fused = {weight.parameter for weight in adapted}
+        return [weight for weight in self._arch.tensors.values() if weight.parameter in fused and weight not in adapted]
 
 
 def _finite_array(tensor: Any) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import SampleJob
 from tinsmith.samplers.remote.client import ServerInfo
+from tinsmith.samplers.remote.limits import require_plain_job
 
 TEMPERATURES = (0.01, 2.0)
 """vLLM raises a lower one without a word, and refuses a higher one."""
@@ -28,14 +29,7 @@ class Abilities:
     """They come before top-k and top-p."""
 
     def require(self, job: SampleJob, full_weights: bool) -> None:
-        if len(job.prompt) + job.max_tokens > self.models.max_tokens:
-            raise UserError(
-                f"A prompt of {len(job.prompt)} tokens plus max_tokens {job.max_tokens} exceeds the "
-                f"{self.models.max_tokens} tokens that vLLM can hold; shorten either."
-            )
-        if job.steering:  # Under it, vLLM's logprobs have another meaning.
-            options = " or ".join(job.steering.options)
-            raise UserError(f"With vLLM as the sampler, Tinsmith cannot honour {options}; use the built-in sampler.")
+        require_plain_job(job, "vLLM", self.models.max_tokens)
         option = self._unsupported_option(job, full_weights)
         if option:
             raise UserError(f"This vLLM cannot honour {option}; {EXTENDED}.")

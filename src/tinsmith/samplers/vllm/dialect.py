@@ -14,17 +14,21 @@ import orjson
 from tinsmith.errors import UserError
 from tinsmith.protocol.sampling import Completion, PromptScores, PromptScoring, SampleJob, TokenScores
 from tinsmith.samplers.builtin.scheduler import NOT_FINITE
-from tinsmith.samplers.remote.client import Advice, HungError, ReplyChunk, ServerInfo, UnavailableError
-from tinsmith.samplers.remote.http import open_session, read_events
-from tinsmith.samplers.remote.pool import ServerPool
+from tinsmith.samplers.remote.client import Advice, ReplyChunk, ServerInfo, UnavailableError
+from tinsmith.samplers.remote.http import (
+    ANSWER_SECONDS,
+    answer_within,
+    open_request,
+    open_session,
+    read_json,
+    read_stream,
+    require_finite,
+)
+from tinsmith.samplers.remote.pool import Server, ServerPool
 from tinsmith.samplers.vllm.abilities import Abilities, is_native
 
 EXTENDED_MODEL = "tinsmith_vllm-1"
 """What a server with this version of the extension calls its model."""
-DONE = b"[DONE]"
-"""The last event of a stream that did not break off."""
-ANSWER_SECONDS = 120
-"""For the questions that a server answers at once, however busy its model is."""
 NEUTRAL = {
     "ignore_eos": True,
     "repetition_penalty": 1.0,
@@ -60,15 +64,15 @@ class VllmClient:
 
     async def models(self) -> ServerInfo:
         try:
-            answer = await asyncio.wait_for(self._call("/v1/models"), ANSWER_SECONDS)
+            answer = await answer_within(self._call("/v1/models"), ANSWER_SECONDS)
             cards = answer["data"]
+            if cards[0].get("owned_by") == "sglang":
+                raise UserError("It is an SGLang server; add --sampler sglang.")
             return ServerInfo(
                 max_tokens=int(cards[0]["max_model_len"]),
                 extended=cards[0]["id"] == EXTENDED_MODEL,
                 adapters={card["id"] for card in cards if card.get("parent")},
             )
-        except TimeoutError:
-            raise HungError(f"no answer for {ANSWER_SECONDS} s") from None
         except (LookupError, TypeError, ValueError):
             raise UserError("Its /v1/models is not that of a vLLM server.") from None
 
@@ -104,16 +108,11 @@ class VllmClient:
         async with (
             self._slots,
             self._open("/v1/completions", body) as response,
-            contextlib.aclosing(read_events(response)) as events,
+            contextlib.aclosing(read_stream(response)) as events,
         ):
-            done = False
             async for event in events:
-                done = event == DONE
-                if not done:
-                    for chunk in await self._read_event(orjson.loads(event), job.top_k_logprobs):
-                        yield chunk
-            if not done:
-                raise UnavailableError("a reply broke off")
+                for chunk in await self._read_event(event, job.top_k_logprobs):
+                    yield chunk
 
     async def score(self, model: str, prompt: np.ndarray, wanted: PromptScoring) -> PromptScores:
         body = _completion_body(model, SampleJob(None, prompt, max_tokens=1, seed=0, temperature=0.0))
@@ -156,28 +155,17 @@ class VllmClient:
 
     async def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         async with self._open(route, body) as response:
-            content = await response.read()
-            if response.content_type != "application/json":
-                return None
-            return orjson.loads(content)
+            return await read_json(response)
 
     @contextlib.asynccontextmanager
     async def _open(self, route: str, body: dict[str, Any] | None) -> AsyncIterator[aiohttp.ClientResponse]:
         """The successful response to a POST of `body`, or without one to a GET."""
-        method = "GET"
-        data = None
-        if body is not None:
-            method = "POST"
-            data = orjson.dumps(body)
-        try:
-            async with self._session.request(method, self._root + route, data=data, allow_redirects=False) as response:
-                if response.status == 404 and route == "/v1/completions":
-                    raise UnavailableError("it has lost its adapters")
-                if response.status != 200:
-                    raise await self._error_for(response.status, await response.read())
-                yield response
-        except (aiohttp.ClientError, OSError) as error:
-            raise UnavailableError(str(error) or type(error).__name__) from None
+        async with open_request(self._session, self._root + route, body) as response:
+            if response.status == 404 and route == "/v1/completions":
+                raise UnavailableError("it has lost its adapters")
+            if response.status != 200:
+                raise await self._error_for(response.status, await response.read())
+            yield response
 
     async def _error_for(self, status: int, content: bytes) -> Exception:
         """An `UnavailableError` if the server is at fault, and a `UserError` if the request is."""
@@ -204,8 +192,8 @@ class VllmPool(ServerPool):
 
     name = VllmClient.name
 
-    def open_client(self, address: str, sequences: int) -> VllmClient:
-        return VllmClient(address, sequences)
+    def open_client(self, server: Server, sequences: int) -> VllmClient:
+        return VllmClient(server.address, sequences)
 
 
 def _completion_body(model: str, job: SampleJob) -> dict[str, Any]:
@@ -229,7 +217,7 @@ def _completion_body(model: str, job: SampleJob) -> dict[str, Any]:
 
 def _read_completion(reported: dict[str, Any], top_k: int) -> Completion:
     tokens = np.array([_token_id(name) for name in reported["tokens"]], np.int32)
-    logprobs = _require_finite(reported["token_logprobs"])
+    logprobs = require_finite(reported["token_logprobs"])
     rows = []
     if top_k:
         rows = [{_token_id(name): logprob for name, logprob in row.items()} for row in reported["top_logprobs"]]
@@ -251,12 +239,4 @@ def _top_k(rows: list[dict[int, float]], width: int) -> TokenScores | None:
 
 def _look_up(rows: list[dict[int, float]], ids: np.ndarray) -> np.ndarray:
     """The logprobs of the tokens `ids` [positions, k]."""
-    return _require_finite([[row[token] for token in wanted] for row, wanted in zip(rows, ids.tolist(), strict=True)])
-
-
-def _require_finite(values: list[Any]) -> np.ndarray:
-    """NaN arrives as null."""
-    array = np.array(values, np.float32)
-    if not np.isfinite(array).all():
-        raise UserError(NOT_FINITE)
-    return array
+    return require_finite([[row[token] for token in wanted] for row, wanted in zip(rows, ids.tolist(), strict=True)])

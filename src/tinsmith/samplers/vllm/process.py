@@ -1,30 +1,30 @@
 """The flags, environment and socket of a vLLM server that the worker starts."""
 
 import os
-import shutil
 import socket
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from tinsmith.errors import UserError
-from tinsmith.protocol.settings import VllmSettings, WorkerSettings
-from tinsmith.samplers.remote.process import SupervisedProcess
+from tinsmith.protocol.settings import RemoteSamplerSettings, WorkerSettings
+from tinsmith.samplers.remote.process import (
+    ADAPTERS,
+    MEMORY_SHARE,
+    SEQUENCES,
+    SupervisedProcess,
+    as_flags,
+    find_interpreter,
+    server_environment,
+)
 from tinsmith.weights.megatron import is_converted
 
 EXTENSION = Path(__file__).parent / "extension"
 """The folder that vLLM needs on its PYTHONPATH, to be started as `python -m tinsmith_vllm`."""
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """What vLLM takes as its --max-lora-rank. An adapter may have any rank up to that."""
-ADAPTERS = 4
-"""The default of --max-loras."""
-SEQUENCES = 512
-"""The default of --max-num-seqs."""
-MEMORY_SHARE = 0.4
-"""Of each GPU, which the trainer may share."""
 
 
-def server_flags(settings: WorkerSettings, vllm: VllmSettings, folder: Path) -> list[str]:
+def server_flags(settings: WorkerSettings, vllm: RemoteSamplerSettings, folder: Path) -> list[str]:
     """vLLM's flags for a worker's settings. The user's own come last, and so win."""
     config = settings.config
     if config.max_lora_rank > RANKS[-1]:
@@ -41,10 +41,7 @@ def server_flags(settings: WorkerSettings, vllm: VllmSettings, folder: Path) -> 
         "--max-num-seqs": config.sample_max_num_sequences or SEQUENCES,
         "--gpu-memory-utilization": MEMORY_SHARE,
     }
-    flags = []
-    for flag, value in options.items():
-        if value is not None:
-            flags += [flag, str(value)]
+    flags = as_flags(options)
     if config.enforce_eager:
         flags.append("--enforce-eager")
     return [*flags, *vllm.arguments]
@@ -59,15 +56,14 @@ class VllmProcess(SupervisedProcess):
     def __init__(
         self, python: str | None, flags: list[str], folder: Path, check_restart: Callable[[], None] = lambda: None
     ) -> None:
-        interpreter = shutil.which(Path(python or sys.executable).expanduser())
-        if interpreter is None:
-            raise UserError(f"--vllm-python {python} is not a program.")
+        interpreter = find_interpreter(python, "--vllm-python")
         folder.mkdir(mode=0o700)
         # The folder's own path may be too long for a socket, so it is reached through a descriptor that stays open.
         descriptor = os.open(folder, os.O_RDONLY)
         self.address = f"/proc/{os.getpid()}/fd/{descriptor}/socket"
         command = [interpreter, "-m", "tinsmith_vllm", *flags, "--uds", self.address]
-        super().__init__("vLLM", command, _environment(own_interpreter=not python), folder / "vllm.log", check_restart)
+        environment = server_environment(EXTENSION, own_interpreter=not python)
+        super().__init__("vLLM", command, environment, folder / "vllm.log", check_restart)
         if not self.start():
             raise UserError(f"vLLM did not start with {interpreter}; see --vllm-python and --vllm-args. {self.why()}")
 
@@ -77,11 +73,3 @@ class VllmProcess(SupervisedProcess):
 
     def free_address(self) -> None:
         Path(self.address).unlink(missing_ok=True)
-
-
-def _environment(own_interpreter: bool) -> dict[str, str]:
-    """Another interpreter has packages of its own, and must not see the worker's PYTHONPATH."""
-    paths = [str(EXTENSION)]
-    if own_interpreter:
-        paths += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}

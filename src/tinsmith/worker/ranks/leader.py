@@ -37,7 +37,7 @@ def lead(connection: socket.socket, settings: WorkerSettings) -> NoReturn:
     try:
         if group.ranks.size > 1:
             backend = relayed(backend, group.broadcast)
-        remote = bool(settings.vllm)
+        remote = bool(settings.remote_sampler)
         Loop(link, backend, settings.base_model, arch, remote, settings.base_identity).run()
     except PassTooLargeError as error:
         print(f"Rank 0: {error.__cause__}", file=sys.stderr)

@@ -24,6 +24,8 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
 }
+FIRST_WITHOUT_V1_RUNNER = (0, 35)
+"""The extension reaches into the V1 model runner, which this version of vLLM has removed."""
 LOOPBACK = ("VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "MASTER_ADDR")
 """Without the first, vLLM finds its address by connecting a socket to a public DNS server."""
 
@@ -169,10 +171,21 @@ def _gather_with_targets(
     return found
 
 
+def _require_v1_runner() -> None:
+    from vllm.version import __version__, __version_tuple__
+
+    if __version_tuple__[:2] >= FIRST_WITHOUT_V1_RUNNER:
+        sys.exit(
+            f"error: vLLM {__version__} no longer has the V1 model runner, which Tinsmith's extension needs. "
+            "It works with vLLM 0.32: pip install 'vllm>=0.32,<0.33'."
+        )
+
+
 def main() -> None:
     os.environ.update(ENVIRONMENT)
     for name in LOOPBACK:
         os.environ.setdefault(name, "127.0.0.1")
+    _require_v1_runner()
     from vllm.entrypoints.launchers.api_server.entry import main as serve
     from vllm.platforms import current_platform
 

@@ -1,7 +1,7 @@
-"""Building any backend with vLLM in place of its own sampler."""
+"""Building any backend with vLLM or SGLang in place of its own sampler."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,32 +10,57 @@ import numpy as np
 from tinsmith.backends.base import Backend, Ranks, Trainer
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
-from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.families.description import ModelDescription
+from tinsmith.protocol.settings import RemoteSamplerSettings, ServerKind, WorkerSettings
 from tinsmith.protocol.training import Examples, Segment
 from tinsmith.samplers.remote.checks import Probe
+from tinsmith.samplers.remote.limits import require_tested_model
 from tinsmith.samplers.remote.pool import Server
+from tinsmith.samplers.remote.process import SEQUENCES, SupervisedProcess
 from tinsmith.samplers.remote.sampler import FollowerSampler, RemoteSampler
 from tinsmith.samplers.remote.snapshots import SnapshotStore
+from tinsmith.samplers.sglang import abilities as sglang_abilities
+from tinsmith.samplers.sglang import process as sglang_process
+from tinsmith.samplers.sglang.dialect import SglangPool
+from tinsmith.samplers.vllm import process as vllm_process
 from tinsmith.samplers.vllm.dialect import VllmPool
-from tinsmith.samplers.vllm.process import SEQUENCES, VllmProcess, server_flags
 from tinsmith.weights.parameters import ModelSpec
 
 PROBE_TOKENS = 33
 Build = Callable[[WorkerSettings, Path, Ranks], Backend]
 
 
-def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
-    """The trainer that `build` makes, with a sampler that talks to vLLM from rank 0."""
+@dataclass(frozen=True)
+class Dialect:
+    """All that differs between the kinds of inference server."""
+
+    pool: type[VllmPool] | type[SglangPool]
+    process: Callable[[str | None, list[str], Path, Callable[[], None]], SupervisedProcess]
+    flags: Callable[[WorkerSettings, RemoteSamplerSettings, Path], list[str]]
+    require_model: Callable[[ModelDescription], None] = lambda arch: None
+
+
+DIALECTS: dict[ServerKind, Dialect] = {
+    "vllm": Dialect(VllmPool, vllm_process.VllmProcess, vllm_process.server_flags),
+    "sglang": Dialect(
+        SglangPool, sglang_process.SglangProcess, sglang_process.server_flags, sglang_abilities.require_model
+    ),
+}
+
+
+def build_with_remote_sampler(build: Build, settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
+    """The trainer that `build` makes, with a sampler that talks to inference servers from rank 0."""
     arch = read_description(folder)
     config = settings.config
-    vllm = settings.vllm
-    assert vllm
-    if arch.classifier:
-        raise UserError("The base model is a classifier, which cannot be sampled from; leave out the vLLM flags.")
-    if arch.delta_nets:  # vLLM would pass over the adapters on a delta net's q, k and v, which it has as one module.
-        raise UserError(f"vLLM cannot yet sample for a {arch.family} model; use the built-in sampler.")
-    if vllm.urls and config.sampler_tensor_parallel_size != 1:
-        raise UserError("A running vLLM cannot honour sampler_tensor_parallel_size; give it --tensor-parallel-size.")
+    remote = settings.remote_sampler
+    assert remote
+    dialect = DIALECTS[remote.kind]
+    require_tested_model(arch, remote.name)
+    dialect.require_model(arch)
+    if remote.urls and config.sampler_tensor_parallel_size != 1:
+        raise UserError(
+            f"A running {remote.name} cannot honour sampler_tensor_parallel_size; give it --tensor-parallel-size."
+        )
 
     if ranks.rank != 0:
         backend = build(_without_sampler_keys(settings), folder, ranks)
@@ -46,17 +71,18 @@ def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks:
     scratch = settings.scratch_dir.absolute()
     require_same_base = partial(_require_same_base, settings)
     process = None
-    if vllm.urls:
-        servers = [Server(f"The vLLM at {url}", url) for url in vllm.urls]
+    if remote.urls:
+        servers = [Server(f"The {remote.name} at {url}", url) for url in remote.urls]
     else:
         # It starts before the trainer, which then plans with the memory that is left.
-        process = VllmProcess(vllm.python, server_flags(settings, vllm, folder), scratch / "vllm", require_same_base)
-        servers = [Server("vLLM", process.address, restart=process.kill)]
+        flags = dialect.flags(settings, remote, folder)
+        process = dialect.process(remote.python, flags, scratch / remote.kind, require_same_base)
+        servers = [Server(remote.name, process.address, restart=process.kill, key=process.key)]
 
     backend = build(_without_sampler_keys(settings), folder, ranks)
-    store = SnapshotStore(scratch / "vllm-snapshots", arch, VllmPool.name, require_same_base)
+    store = SnapshotStore(scratch / f"{remote.kind}-snapshots", arch, remote.name, require_same_base)
     tokens, (scores,) = _score_probe(backend.trainer, arch.vocab_size)
-    pool = VllmPool(servers, store, Probe(tokens, scores[:, 0]), config.sample_max_num_sequences or SEQUENCES)
+    pool = dialect.pool(servers, store, Probe(tokens, scores[:, 0]), config.sample_max_num_sequences or SEQUENCES)
     try:
         sampler = RemoteSampler(pool, store, folder)
     except UserError as error:
@@ -69,13 +95,13 @@ def build_with_vllm(build: Build, settings: WorkerSettings, folder: Path, ranks:
 
 
 def _require_same_base(settings: WorkerSettings) -> None:
-    """vLLM reads the base model's folder again when it restarts, or goes back to it. A running one has its own."""
-    if settings.base_identity and settings.vllm and not settings.vllm.urls:
+    """A server reads the base model's folder again when it restarts, or goes back to it. A running one has its own."""
+    if settings.base_identity and settings.remote_sampler and not settings.remote_sampler.urls:
         settings.base_identity.require_unchanged()
 
 
 def _without_sampler_keys(settings: WorkerSettings) -> WorkerSettings:
-    """These keys are vLLM's to honour, and a backend might refuse them."""
+    """These keys are the server's to honour, and a backend might refuse them."""
     config = settings.config.model_copy(update={"sampler_tensor_parallel_size": 1, "sample_max_num_sequences": None})
     return replace(settings, config=config)
 
