@@ -41,14 +41,14 @@ def running_server(command, environment):
 
 
 def check_training_and_sampling_through_the_sdk(server):
-    trainer = connect(server.url).create_lora_training_client(server.base_model, rank=4)
+    trainer = connect(server.url).create_lora_training_client(server.base_model, rank=4).result()
     tokens = list(range(5, 25))
     inputs = {"target_tokens": tokens[1:], "weights": [1.0] * 19}
     datum = tinker.Datum(model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=inputs)
     before = trainer.forward_backward([datum], "cross_entropy").result().loss_fn_outputs[0]["logprobs"].tolist()
     trainer.optim_step(tinker.AdamParams(learning_rate=0.01))
     after = trainer.forward([datum], "cross_entropy").result().loss_fn_outputs[0]["logprobs"].tolist()
-    client = trainer.save_weights_and_get_sampling_client()
+    client = trainer.save_weights_and_get_sampling_client().result()
     scored = client.compute_logprobs(tinker.ModelInput.from_ints(tokens)).result()
     np.testing.assert_allclose(scored[1:], after, rtol=0, atol=1e-4)
     assert sum(after) > sum(before) + 1

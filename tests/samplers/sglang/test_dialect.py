@@ -82,6 +82,13 @@ def test_what_a_server_cannot_honour_is_refused_by_name(start):
     assert driver.sampler.gauges() == {"sglang_servers_up": 1, "sglang_jobs": 0, "sglang_jobs_retried": 0}
 
 
+def test_top_logprobs_that_a_stock_server_cannot_hold_are_refused(start):
+    driver = start(**STOCK)
+    driver.finish(make_job(temperature=0.01, top_k_logprobs=1))
+    with pytest.raises(UserError, match="100 top logprobs at this temperature"):
+        driver.finish(make_job(temperature=0.01, top_k_logprobs=100))
+
+
 @either_server
 def test_only_a_stock_server_is_made_to_sort_for_every_draw(start, settings):
     driver = start(**settings)

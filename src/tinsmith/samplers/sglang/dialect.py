@@ -35,6 +35,8 @@ WIDEST_TOP_K = 2**30 - 1
 """Keeps every token, but unlike `NO_TOP_K` makes SGLang sort them."""
 NARROWEST_TOP_P = 1e-9
 """Keeps only the likeliest token."""
+LEAST_STOCK_LOGPROB = -87.0
+"""A stock server reports the logarithms of float32 probabilities, which underflow below this."""
 UNKNOWN_ADAPTER = "has never been loaded"
 """In the refusal of a request whose adapter went with a restart."""
 
@@ -179,6 +181,10 @@ class SglangClient:
                 news = event["meta_info"]
                 _raise_if_aborted(news)
                 completion = _read_completion(news, repeated[index], job.top_k_logprobs)
+                if not extended and completion.top_k and (completion.top_k.logprobs < LEAST_STOCK_LOGPROB).any():
+                    raise UserError(
+                        f"This SGLang cannot honour {job.top_k_logprobs} top logprobs at this temperature; {EXTENDED}."
+                    )
                 if not self._settings["incremental_streaming_output"]:  # Each event then has all the tokens so far.
                     repeated[index] += len(completion.tokens)
                 yield index, completion, news
@@ -237,12 +243,10 @@ def _read_completion(news: dict[str, Any], first: int, top_k: int) -> Completion
     entries: list[Entry] = news["output_token_logprobs"][first:]
     tokens = np.array([token for _, token, _ in entries], np.int32)
     logprobs = require_finite([logprob for logprob, _, _ in entries])
-    if not top_k:
-        return Completion(tokens, logprobs, stop_reason=None)
-    rows: list[list[Entry]] = news["output_top_logprobs"][first:]
-    if any(row[-1][0] is None for row in rows):
-        raise UserError(f"This SGLang cannot honour {top_k} top logprobs at this temperature; {EXTENDED}.")
-    return Completion(tokens, logprobs, stop_reason=None, top_k=_token_scores(rows, top_k))
+    likeliest = None
+    if top_k:
+        likeliest = _token_scores(news["output_top_logprobs"][first:], top_k)
+    return Completion(tokens, logprobs, stop_reason=None, top_k=likeliest)
 
 
 def _token_scores(rows: list[list[Entry]], width: int) -> TokenScores:
