@@ -78,6 +78,23 @@ def test_a_narrower_type_is_advised_where_it_helps(cards):
     fit.require_fit(WorkerSettings("model", "jax"), SPARSE)
 
 
+def test_the_finest_quantisation_that_helps_is_advised(cards):
+    for mebibytes, quantize in ((46068, "fp8"), (32607, "nf4")):
+        cards(mebibytes)
+        with pytest.raises(UserError, match=f"give --quantize {quantize}, or give --backend-config"):
+            fit.require_fit(WorkerSettings("model"), SPARSE)
+        fit.require_fit(WorkerSettings("model", quantize=quantize), SPARSE)
+
+
+@pytest.mark.parametrize(
+    ("shape", "quantize", "card_bytes"), [("qwen3.5-35b-a3b", "fp8", H100), ("qwen3.5-9b", "nf4", 22 * GIB)]
+)
+def test_a_quantised_model_has_room_for_rl_at_rank_32(shape, quantize, card_bytes):
+    plan = plan_on(describe(shape).quantized(quantize), card_bytes)
+    assert plan.largest_rank >= 32 and plan.cache_bytes > 3 * GIB
+    assert plan.max_tokens(0) >= 512
+
+
 def test_ranks_on_a_cpu_share_the_hosts_memory(monkeypatch):
     monkeypatch.setattr(fit, "_host_memory", lambda: fit.Memory(128 * GIB, on_gpu=False))
     worker = WorkerSettings("model", device="cpu")

@@ -36,10 +36,11 @@ def check(tmp_path):
     [
         ("qwen3.5", ()),
         pytest.param("qwen3", ("--dtype", "bfloat16"), marks=pytest.mark.long),
+        pytest.param("gpt-oss", ("--quantize", "fp8", *TWO_RANKS), marks=pytest.mark.long),
         pytest.param("llama", ("--backend", "megatron", *TWO_RANKS), marks=pytest.mark.long),
         pytest.param("qwen2", ("--backend", "jax", "--device", "cpu"), marks=pytest.mark.long),
     ],
-    ids=["fsdp", "bfloat16", "megatron", "jax"],
+    ids=["fsdp", "bfloat16", "quantize", "megatron", "jax"],
 )
 def test_a_right_layout_passes(check, variant, flags):
     status, report = check(variant, *flags, "--port", "8000")

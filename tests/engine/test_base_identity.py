@@ -23,13 +23,14 @@ pytestmark = pytest.mark.anyio
 BASE = tiny_model("qwen3")
 
 
-async def serve(rig, name, *, finish=False, **settings):
+async def serve(rig, name, *, finish=False, quantize=None, **settings):
     """Start anew. With `finish`, the session of the last server is not left active."""
     if finish:
         await rig.engine.sessions.finish(ME, rig.session, "success", None)
         rig.session = None
     await rig.stop()
-    await rig.start(worker=WorkerSettings(str(name)), **{"revision": None, "allow_other_base": False} | settings)
+    worker = WorkerSettings(str(name), quantize=quantize)
+    await rig.start(worker=worker, **{"revision": None, "allow_other_base": False} | settings)
 
 
 def as_released(rig):
@@ -112,6 +113,21 @@ async def test_a_replaced_folder_stops_the_start_and_loses_nothing(idle_rig, tmp
     await serve(rig, BASE, finish=True)
     with pytest.raises(UserError, match="and this server runs"):
         await rig.engine.checkpoints.loadable(ME, before)
+
+
+async def test_sessions_and_checkpoints_stay_with_the_form_of_their_base(idle_rig):
+    rig = idle_rig
+    await serve(rig, BASE, quantize="nf4")
+    saved = await rig.save(await rig.model(), "saved")
+    with pytest.raises(UserError, match=r"rounded to nf4.*Run Tinsmith with --quantize nf4 to let them go on"):
+        await serve(rig, BASE)
+    await serve(rig, BASE, quantize="nf4")
+    await rig.engine.checkpoints.loadable(ME, saved)
+    await serve(rig, BASE, finish=True, quantize="fp8")
+    with pytest.raises(UserError, match=r"rounded to nf4.*rounded to fp8.*Run Tinsmith with --quantize nf4, or"):
+        await rig.engine.checkpoints.loadable(ME, saved)
+    with pytest.raises(UserError, match="Run Tinsmith with --quantize fp8"):
+        await serve(rig, BASE, quantize="nf4")
 
 
 async def test_a_relative_path_is_not_mistaken_in_either_direction(idle_rig, tmp_path, monkeypatch):

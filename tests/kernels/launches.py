@@ -14,6 +14,7 @@ from tinsmith.batching.forest import Forest
 from tinsmith.families.blocks import KVState
 from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.experts import ClampedSwiGlu
+from tinsmith.families.quantization import BLOCKS, Quantization
 from tinsmith.kernels import lora_triton, pointwise
 from tinsmith.kernels.attention import Packing, packed_attention
 from tinsmith.kernels.convolution import convolve
@@ -27,6 +28,7 @@ from tinsmith.kernels.routing import SMALL_BATCH, Routing, Site
 from tinsmith.kernels.sampling import draw
 from tinsmith.kernels.sampling_common import Draws
 from tinsmith.kernels.tree_attention import TreePacking
+from tinsmith.kernels.unpacking import PackedWeight, unpack
 from tinsmith.models.softmax import Softmax, TemperedSoftmax
 
 CPU = torch.device("cpu")
@@ -146,6 +148,14 @@ def delta_net(model):
     DecodeDeltaNet(cache, indices(TOKENS), indices(TOKENS))(0, inputs)
 
 
+def unpacking(model):
+    for format, block in BLOCKS.items():
+        row_bytes = Quantization(format, block).row_bytes(HIDDEN)
+        stack = [torch.zeros(2, 64, size, dtype=torch.uint8) for size in row_bytes]
+        unpack(PackedWeight(format, *stack), model.dtype, ends=indices(2))
+    unpack(PackedWeight(format, *(tensor[0] for tensor in stack)), model.dtype)
+
+
 LAUNCHES = [
     attention,
     tree_attention,
@@ -157,4 +167,5 @@ LAUNCHES = [
     softmax,
     sampling,
     delta_net,
+    unpacking,
 ]

@@ -36,9 +36,15 @@ def describe_software() -> list[str]:
 
 
 def check_model(
-    model: str, revision: str | None, config: BackendConfig, flags: Sequence[str], timeout: float, say: Say
+    model: str,
+    revision: str | None,
+    config: BackendConfig,
+    flags: Sequence[str],
+    timeout: float,
+    say: Say,
+    quantize: str | None = None,
 ) -> bool:
-    """Whether everything agreed. `flags` are for the server under test, and hold the `config`."""
+    """Whether everything agreed. `flags` are for the server under test, and hold the `config` and `quantize`."""
     arch = read_description(fetch_model(model, weights=False, revision=revision))
     layers = arch.num_layers
     if config.pipeline_parallel_size == 1:
@@ -46,8 +52,9 @@ def check_model(
         layers = min(layers, max(LAYERS, first_attention + 1))
     say(f"A tiny random {arch.family} model of {layers} layers, with the heads of {model}")
     tiny = ["--random-weights", "--tiny-layers", str(layers), *(["--revision", revision] if revision else [])]
+    same_weights = ["--quantize", quantize] if quantize else []
 
-    servers = LocalServer(model, *tiny, *flags), LocalServer(model, *tiny, *REFERENCE)
+    servers = LocalServer(model, *tiny, *flags), LocalServer(model, *tiny, *same_weights, *REFERENCE)
     with ExitStack() as stack:
         for server in servers:
             server.start()

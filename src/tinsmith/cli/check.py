@@ -21,6 +21,7 @@ def command(
     device: Literal["auto", "cuda", "cpu"] = "auto",
     revision: str | None = None,
     timeout: Annotated[float, Option(min=1, help="Seconds without an answer that count as a hang.")] = 300,
+    quantize: Literal["fp8", "nf4"] | None = None,
 ) -> None:
     """Train, sample and recover a tiny model in your layout, and compare it with a float32 run on the CPU."""
     from tinsmith.check.run import check_model, describe_software
@@ -31,6 +32,8 @@ def command(
     flags = ["--backend", backend, "--backend-config", backend_config, "--device", device]
     if dtype:
         flags += ["--dtype", dtype]
+    if quantize:
+        flags += ["--quantize", quantize]
     for line in describe_software():
         typer.echo(line)
     typer.echo(f"Checking {shlex.join(flags)}")
@@ -40,7 +43,7 @@ def command(
     all_agree = True
     for argument in base_model:
         _, source = split_base_model(argument)
-        all_agree &= check_model(source, revision, config, flags, timeout, typer.echo)
+        all_agree &= check_model(source, revision, config, flags, timeout, typer.echo, quantize)
     if not all_agree:
         typer.echo("Verdict: FAILED. Do not train in this layout. Please paste all of the above into a bug report.")
         raise typer.Exit(1)

@@ -43,27 +43,32 @@ def command(
     allow_other_base: Annotated[
         bool, typer.Option("--allow-other-base", help="Merge into other weights than the adapter was trained on.")
     ] = False,
+    unrounded: Annotated[
+        bool, typer.Option("--unrounded", help="Merge into the weights as they were before --quantize rounded them.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as a whole Hugging Face model, on the CPU."""
     from tinsmith.rl.results import fetched_result, find_result, is_run_folder
     from tinsmith.store.offline import fetched_checkpoint
     from tinsmith.weights.base_model import fetch_model
-    from tinsmith.weights.merge import differences, merge
+    from tinsmith.weights.merge import NOT_ROUNDED, differences, merge
 
     expected = fetch_model(verify) if verify else None
     dtype_name = dtype.value if dtype else None
     if checkpoint.startswith("tinker://"):
         state_dir = state_dir.expanduser().resolve()
         with fetched_checkpoint(checkpoint, state_dir, database_url, checkpoints_base) as source:
-            merge(source, folder, base_model, dtype_name, revision, allow_other_base)
+            merge(source, folder, base_model, dtype_name, revision, allow_other_base, unrounded)
     elif is_run_folder(Path(checkpoint).expanduser()):
         with fetched_result(find_result(Path(checkpoint).expanduser())) as source:
             if (source / "config.json").exists():
+                if unrounded:
+                    raise UserError(NOT_ROUNDED)
                 _keep_whole_model(source, folder, base_model or revision, dtype_name)
             else:
-                merge(source, folder, base_model, dtype_name, revision, allow_other_base)
+                merge(source, folder, base_model, dtype_name, revision, allow_other_base, unrounded)
     else:
-        merge(Path(checkpoint).expanduser(), folder, base_model, dtype_name, revision, allow_other_base)
+        merge(Path(checkpoint).expanduser(), folder, base_model, dtype_name, revision, allow_other_base, unrounded)
     typer.echo(f"Wrote {folder}.")
     if expected is None:
         return

@@ -21,6 +21,7 @@ from tinsmith.families.blocks import AttentionConfig
 from tinsmith.families.config import Config, decoder_config, read_end_tokens, read_json
 from tinsmith.families.description import NO_TOWER, ModelDescription
 from tinsmith.families.layer import LayerConfig
+from tinsmith.families.quantization import read_quantization
 from tinsmith.families.vision import NoVision, VisionConfig
 
 HEADS = ("ForCausalLM", "ForConditionalGeneration", "ForSequenceClassification", "TextForSequenceClassification")
@@ -69,6 +70,7 @@ def read_description(folder: Path) -> ModelDescription:
             classifier=class_name.endswith("ForSequenceClassification"),
             norm_offset=getattr(family, "NORM_OFFSET", 0.0),
             vision=_read_vision(family, folder),
+            quantization=read_quantization(class_name, config),
         )
     except KeyError as key:
         raise UserError(f"{folder / 'config.json'} lacks the key {key}.") from None
@@ -99,7 +101,6 @@ def _read_class_name(model_type: str, config: Config) -> str:
 def _refuse_variants(class_name: str, config: Config) -> None:
     is_classifier = class_name.endswith("ForSequenceClassification")
     variants = {
-        "quantised weights": config.get("quantization_config"),
         f"the activation {config.get('hidden_act')}": config.get("hidden_act", "silu") not in ("silu", "swish"),
         "attention dropout": config.get("attention_dropout"),
         "more than one label": is_classifier and _count_labels(config) != 1,

@@ -10,6 +10,7 @@ from tinsmith.families.blocks import AttentionConfig
 from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.experts import ExpertsConfig
 from tinsmith.families.layer import LayerConfig
+from tinsmith.families.quantization import BLOCKS, Quantization, QuantizeFlag
 from tinsmith.families.tensors import EMBEDDING, FINAL_NORM, OUTPUTS, UNEMBEDDING, VALUE_HEAD, Split, TensorSpec
 from tinsmith.families.vision import NoVision, VisionConfig
 
@@ -38,6 +39,7 @@ class ModelDescription:
     """Added to the weight of every RMS norm but a delta net's own. It is 1 where those weights are centred on zero."""
     vision: VisionConfig | NoVision = NO_TOWER
     """How it takes images, or why it takes none."""
+    quantization: Quantization | None = None
 
     @property
     def num_layers(self) -> int:
@@ -93,6 +95,26 @@ class ModelDescription:
             if tensor.section_of is not None:
                 sections.setdefault(tensor.section_of, []).append(tensor)
         return sections
+
+    @cached_property
+    def packed_tensors(self) -> frozenset[str]:
+        """The names of the weights that the base model keeps packed. A copy that is trained has none."""
+        if self.quantization is None:
+            return frozenset()
+        return self.quantization.select(self.tensors.values())
+
+    @property
+    def rounded_to(self) -> str | None:
+        """The format that the weights are rounded to while they are loaded, if any."""
+        if self.quantization is None or self.quantization.published:
+            return None
+        return self.quantization.format
+
+    def quantized(self, quantize: QuantizeFlag | None) -> "ModelDescription":
+        """The model under this value of `--quantize`. One that is published in that format stays as it is."""
+        if quantize is None or (self.quantization and self.quantization.format == quantize):
+            return self
+        return replace(self, quantization=Quantization(quantize, BLOCKS[quantize]))
 
     def with_layers(self, layers: Collection[LayerConfig]) -> "ModelDescription":
         """The same model with other layers, such as those of one pipeline stage."""

@@ -132,11 +132,12 @@ def expert_linear(
 ) -> torch.Tensor:
     """Each pair times its expert's weight, plus its tenant's adapter. The routings say where its A and its B are."""
     if not a_routing.rank:
-        return _grouped_product(x, weight.mT, ends)
+        return grouped_product(x, weight.mT, ends)
     return _ExpertLinear.apply(x, weight, ends, site, a_routing, b_routing)
 
 
-def _grouped_product(x: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+def grouped_product(x: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Each pair times its expert's matrix, which is [inputs, outputs]."""
     if not len(x):  # A rank without pairs must still get gradients, for it to join the backward pass's collectives.
         return x @ matrices[0]
     return F.grouped_mm(x.contiguous(), matrices, offs=ends)
@@ -153,7 +154,7 @@ class _ExpertLinear(torch.autograd.Function):
         a_routing: Routing,
         b_routing: Routing,
     ) -> torch.Tensor:
-        output = _grouped_product(x, weight.mT, ends)
+        output = grouped_product(x, weight.mT, ends)
         low = add_adapters(output, x, site, a_routing, b_routing)
         ctx.save_for_backward(x, low, weight, ends)
         ctx.adapters = site, a_routing, b_routing
@@ -162,6 +163,6 @@ class _ExpertLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, low, weight, ends = ctx.saved_tensors
-        grad_x = _grouped_product(grad, weight, ends)
+        grad_x = grouped_product(grad, weight, ends)
         add_adapters_backward(grad_x, grad, x, low, *ctx.adapters)
         return grad_x, None, None, None, None, None

@@ -7,13 +7,18 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from tinsmith.errors import UserError
 from tinsmith.families.blocks import BlockConfig
 from tinsmith.families.description import ModelDescription
+from tinsmith.families.quantization import Format, Quantization
 from tinsmith.kernels.attention import Attend
 from tinsmith.kernels.delta_net_common import DeltaInputs
+from tinsmith.kernels.experts import expert_linear
 from tinsmith.kernels.lora import lora_linear
+from tinsmith.kernels.packed_products import packed_expert_linear, packed_linear
 from tinsmith.kernels.pointwise import delta_rates, gated_norm, sigmoid_gate, split_rotate, split_rotate_gated, swiglu
 from tinsmith.kernels.routing import Routing, Site
+from tinsmith.kernels.unpacking import PackedWeight
 from tinsmith.models.adapter import sites_of
 from tinsmith.models.expert_exchange import ExpertExchange
 from tinsmith.models.rotary import Rotations, rotary_key
@@ -54,24 +59,51 @@ class ForwardContext:
     experts: ExpertContext = PLAIN_EXPERTS
 
 
-def meta_parameter(*shape: int) -> nn.Parameter:
+def meta_parameter(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
     """A frozen parameter without memory. `tinsmith.models.loading` gives it that."""
-    return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
+    return nn.Parameter(torch.empty(shape, device="meta", dtype=dtype), requires_grad=False)
 
 
 class Projection(nn.Module):
-    """A `FusedLinear`: one product for several linear modules on the same input, plus each row's own adapter."""
+    """A `FusedLinear`: one product for several linear modules on the same input, plus each row's own adapter.
+
+    Its weight is plain, or else packed: `weight` then holds the codes, and `scales` their scales.
+    """
 
     def __init__(self, site: Site, bias: bool, experts: int = 0) -> None:
-        """With `experts` it only holds their stacked parameters, which their block multiplies."""
+        """With `experts` its parameters are stacks, and their block calls `expert_product` and adds the bias."""
         super().__init__()
         rows = (experts, sum(site.outputs)) if experts else (sum(site.outputs),)
         self.site = site
         self.weight = meta_parameter(*rows, site.inputs)
         self.bias = meta_parameter(*rows) if bias else None
+        self.format: Format | None = None
+
+    def keep_packed(self, quantization: Quantization) -> None:
+        """Change to parameters for a packed weight. This comes before they get their memory."""
+        if self.site.inputs % quantization.codes_per_byte:
+            raise UserError(f"{quantization.format} packs weights in twos, but a rank has rows of {self.site.inputs}.")
+        rows = self.weight.shape[:-1]
+        code_bytes, scale_bytes = quantization.row_bytes(self.site.inputs)
+        self.format = quantization.format
+        self.weight = meta_parameter(*rows, code_bytes, dtype=torch.uint8)
+        self.scales = meta_parameter(*rows, scale_bytes, dtype=torch.uint8)
 
     def forward(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
-        return self.add_bias(lora_linear(x, self.weight, self.site, routing))
+        return self.add_bias(self.product(x, routing))
+
+    def product(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
+        if self.format is None:
+            return lora_linear(x, self.weight, self.site, routing)
+        return packed_linear(x, PackedWeight(self.format, self.weight, self.scales), self.site, routing)
+
+    def expert_product(
+        self, x: torch.Tensor, ends: torch.Tensor, a_routing: Routing, b_routing: Routing
+    ) -> torch.Tensor:
+        if self.format is None:
+            return expert_linear(x, self.weight, ends, self.site, a_routing, b_routing)
+        weight = PackedWeight(self.format, self.weight, self.scales)
+        return packed_expert_linear(x, weight, ends, self.site, a_routing, b_routing)
 
     def add_bias(self, output: torch.Tensor) -> torch.Tensor:
         return output if self.bias is None else output + self.bias

@@ -13,7 +13,6 @@ from tinsmith.kernels.experts import (
     ROW_ALIGNMENT,
     SortedPairs,
     copy_to_pairs,
-    expert_linear,
     sort_pairs,
     sum_over_pairs,
     weighted_activation,
@@ -100,7 +99,7 @@ class Experts(Block):
         shared, own = route_pairs(routing, pairs, config.intermediate_size, inputs.dtype)
 
         def product(module: Projection, inputs: torch.Tensor, a_routing: Routing, b_routing: Routing) -> torch.Tensor:
-            return expert_linear(inputs, module.weight, pairs.ends, module.site, a_routing, b_routing)
+            return module.expert_product(inputs, pairs.ends, a_routing, b_routing)
 
         def bias(module: Projection) -> torch.Tensor:
             assert module.bias is not None

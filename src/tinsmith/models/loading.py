@@ -4,18 +4,21 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from tinsmith.devices.tensors import as_tensor
 from tinsmith.families.description import ModelDescription
+from tinsmith.models.blocks import Projection
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.sharding import Region, TensorShard
 from tinsmith.models.split_decoder import make_decoder
 from tinsmith.weights.base_model import map_weights
+from tinsmith.weights.packing import Library, QuantizedMatrix
 from tinsmith.weights.parameters import stored_shapes
+from tinsmith.weights.quantized import matrix_of, rounded
 
 
 def local(tensor: Any) -> torch.Tensor:
@@ -82,17 +85,25 @@ def _first_local_row(parameter: Any) -> int:
     return mesh.get_local_rank() * rows_each
 
 
+def keep_packed(decoder: Decoder) -> Decoder:
+    """Make a new decoder hold its weights as the base model does, which may be packed."""
+    arch = decoder.shard.arch
+    if arch.quantization:
+        for parameter in {arch.tensors[name].parameter for name in arch.packed_tensors}:
+            projection = decoder.get_submodule(parameter.removesuffix(".weight"))
+            cast(Projection, projection).keep_packed(arch.quantization)
+    return decoder
+
+
 def allocate(decoder: Decoder) -> Decoder:
-    """Give a new decoder weights of zero."""
-    zeros = {
-        name: torch.zeros(parameter.shape, device=decoder.device, dtype=decoder.dtype)
-        for name, parameter in decoder.named_parameters()
-    }
+    """Give a new decoder weights of zero. Packed ones stay bytes."""
+    parameters = decoder.to(decoder.dtype).named_parameters()
+    zeros = {name: torch.zeros_like(parameter, device=decoder.device) for name, parameter in parameters}
     decoder.load_state_dict(zeros, assign=True)
     return decoder
 
 
-def map_base(folder: Path, arch: ModelDescription) -> Mapping[str, np.ndarray]:
+def map_base(folder: Path, arch: ModelDescription) -> Mapping[str, Any]:
     return map_weights(folder, stored_shapes(arch))
 
 
@@ -101,9 +112,50 @@ def write_weights(decoder: Decoder, tensors: Iterable[tuple[str, Any]]) -> Decod
     return decoder
 
 
+def write_base(decoder: Decoder, folder: Path) -> Decoder:
+    """Fill a decoder that went through `keep_packed`. What has to be rounded is, piece by piece, on its device."""
+    arch = decoder.shard.arch
+    placement = Placement(decoder)
+    weights = local_weights(decoder)
+    library = Library(torch, torch.float8_e4m3fn, lambda array: as_tensor(array).to(decoder.device))
+    for name, tensor in map_base(folder, arch).items():
+        if name not in arch.packed_tensors:
+            placement.write(weights, [(name, tensor)])
+            continue
+        if arch.rounded_to:
+            tensor = rounded(arch, name, tensor)
+        place = placement.places[name]
+        codes = placement.view(weights, name)
+        scales = weights[place.parameter.removesuffix("weight") + "scales"][place.rows]
+        if tensor.ndim == 2:
+            _write_packed(codes, scales, tensor, place.region, library)
+            continue
+        experts, *region = place.region
+        for index, expert in enumerate(range(len(tensor))[experts]):
+            _write_packed(codes[index], scales[index], matrix_of(tensor, expert), tuple(region), library)
+    return decoder
+
+
+def _write_packed(
+    codes: torch.Tensor, scales: torch.Tensor, matrix: QuantizedMatrix, region: Region, library: Library
+) -> None:
+    """Keep a region of a matrix. It is cut only after packing, so its values are the same in every layout."""
+    quantization = matrix.quantization
+    whole_axes = (slice(None),) * (2 - len(region))
+    rows, columns = (range(size)[part] for size, part in zip(matrix.shape, region + whole_axes, strict=True))
+    code_bytes = slice(columns.start // quantization.codes_per_byte, columns.stop // quantization.codes_per_byte)
+    group_starts = np.arange(columns.start, columns.stop, quantization.group_size(len(columns)))
+    blocks = library.load(group_starts // quantization.block[1])
+    for chunk in matrix.chunks(rows):
+        chunk_codes, chunk_scales = matrix.packed(chunk, library)
+        within = slice(chunk.start - rows.start, chunk.stop - rows.start)
+        codes[within] = chunk_codes[:, code_bytes]
+        scales.view(chunk_scales.dtype)[within] = chunk_scales[:, blocks]
+
+
 def load_decoder(
     folder: Path, arch: ModelDescription, device: torch.device, dtype: torch.dtype, rank: int = 0, size: int = 1
 ) -> Decoder:
     """The frozen base model: whole, or one of `size` tensor-parallel parts."""
     decoder = make_decoder(TensorShard(arch, rank, size), device, dtype)
-    return write_weights(allocate(decoder), map_base(folder, arch).items())
+    return write_base(allocate(keep_packed(decoder)), folder)

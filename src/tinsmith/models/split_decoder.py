@@ -11,7 +11,6 @@ from tinsmith.devices.collectives import neighbours
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.experts import ExpertsConfig
 from tinsmith.families.tensors import INPUTS, OUTPUTS
-from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.routing import Routing
 from tinsmith.models.blocks import ForwardContext, Projection
 from tinsmith.models.decoder import Decoder
@@ -65,8 +64,7 @@ class _RowParallel(_SplitProjection):
     """Each rank has some of the inputs, and computes one term of the whole output."""
 
     def forward(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
-        term = lora_linear(x, self.weight, self.site, routing)
-        return self.add_bias(_SumOutputs.apply(term, self.group))
+        return self.add_bias(_SumOutputs.apply(self.product(x, routing), self.group))
 
 
 class _SplitExperts(Experts):

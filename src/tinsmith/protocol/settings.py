@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.families.description import ModelDescription
+from tinsmith.families.quantization import QuantizeFlag
 from tinsmith.families.vision import NoVision
 from tinsmith.protocol.device_share import DeviceShare
 from tinsmith.weights.identity import BaseIdentity
@@ -164,11 +165,24 @@ class WorkerSettings:
     """`auto` is an accelerator if one can be used, and otherwise the CPU."""
     tiny_layers: int | None = None
     """With `random_weights`: serve a narrow model of the same family with this many layers, for `tinsmith check`."""
+    quantize: QuantizeFlag | None = None
+    """The format to round the frozen weights to, and to keep them in."""
+
+    def __post_init__(self) -> None:
+        if self.quantize and self.backend != "fsdp":
+            raise UserError(f"The {self.backend} backend cannot honour --quantize; use --backend fsdp.")
+        if self.quantize and self.remote_sampler:
+            raise UserError("Only the built-in sampler has the weights that --quantize gives the trainer; use that.")
 
 
 def served_description(folder: Path, settings: WorkerSettings) -> ModelDescription:
-    """The base model as a worker with these settings runs it, which may be without its vision tower."""
-    arch = read_description(folder)
+    """The base model as a worker with these settings runs it, which may be quantised, or without its vision tower."""
+    arch = read_description(folder).quantized(settings.quantize)
+    if arch.quantization and settings.remote_sampler:
+        raise UserError(
+            f"An inference server would round the activations of a model in {arch.quantization.format} in its own "
+            "way, and so differ from the trainer; use the built-in sampler."
+        )
     if isinstance(arch.vision, NoVision):
         return arch
     if settings.backend != "fsdp":

@@ -9,6 +9,7 @@ import tinker
 from rich.console import Console
 from rich.table import Table
 
+from tinsmith.families.quantization import QuantizeFlag
 from tinsmith.rl.advantages import group_advantages
 from tinsmith.rl.config.shared import Server
 from tinsmith.rl.problems import Problem
@@ -55,7 +56,7 @@ def sums(seed: int) -> tuple[list[Problem], list[Problem]]:
     return problems[HELD_OUT:], problems[:HELD_OUT]
 
 
-def run_demo(seed: int, console: Console) -> None:
+def run_demo(seed: int, console: Console, quantize: QuantizeFlag | None = None) -> None:
     started = time.monotonic()
     console.print(f"Teaching {MODEL} to add. A reply of at most {MAX_TOKENS} tokens is right if its last number is.")
     with console.status("Starting a server; the first run downloads 270 MB", spinner="line") as status:
@@ -63,7 +64,7 @@ def run_demo(seed: int, console: Console) -> None:
         train_problems, held_out_problems = sums(seed)
         train = [Prompt(problem, chat.encode(problem.messages)) for problem in train_problems]
         held_out = [Prompt(problem, chat.encode(problem.messages)) for problem in held_out_problems]
-        with open_server(MODEL, Server()) as server:
+        with open_server(MODEL, Server(quantize=quantize)) as server:
             for line in server.device_report:
                 console.print(line)
             client = server.service.create_lora_training_client(MODEL, rank=8, seed=seed, train_unembed=False).result()

@@ -32,6 +32,7 @@ class Result:
     storage: dict[str, str]
     """The flags with which that server keeps its database or its checkpoints elsewhere."""
     commit: str | None
+    quantize: str | None = None
 
     @property
     def state_dir(self) -> Path:
@@ -59,7 +60,9 @@ def find_result(folder: Path) -> Result:
     server = settings["server"]
     commit = state.identity.get(f"commit of {settings['model']}@{settings.get('revision') or 'main'}")
     storage = _storage_flags(server["flags"])
-    return Result(output_dir, state.step, state.models["actor"], settings["model"], server["url"], storage, commit)
+    actor = state.models["actor"]
+    quantize = server.get("quantize")
+    return Result(output_dir, state.step, actor, settings["model"], server["url"], storage, commit, quantize)
 
 
 @contextmanager
@@ -88,6 +91,8 @@ def describe_result(result: Result) -> str:
         serve = ["tinsmith", "serve", "--base-model", result.model, "--state-dir", str(result.state_dir)]
         if result.commit:
             serve += ["--revision", result.commit]
+        if result.quantize:
+            serve += ["--quantize", result.quantize]
         # A database's URL may hold a password.
         serve += [word for flag in result.storage for word in (flag, "AS-IN-THE-CONFIG")]
         lines += [f"  {shlex.join(serve)}", f"and then use the playground at {url}, or:"]

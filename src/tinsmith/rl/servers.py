@@ -66,4 +66,6 @@ def _flags(server: Server) -> list[str]:
     flags = ["--backend", server.backend, "--backend-config", config]
     if server.dtype:
         flags += ["--dtype", server.dtype]
+    if server.quantize:
+        flags += ["--quantize", server.quantize]
     return [*flags, *server.flags]

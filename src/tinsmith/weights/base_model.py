@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape, TensorSpec
 from tinsmith.weights.experts import SEPARATE_FAMILY, StoredTensor, stack_experts, stored_expert_names
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
+from tinsmith.weights.packing import PackedMatrix
+from tinsmith.weights.quantized import PACKED_DTYPES, join_scales, require_packed, rounded, separate_packed_experts
 from tinsmith.weights.random_model import is_random, random_model, random_tensors, tiny_random_model
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
@@ -96,27 +99,29 @@ def _download(name: str, patterns: list[str], revision: str | None) -> Path:
         raise UserError(message) from None
 
 
-def map_safetensors(path: Path) -> dict[str, np.ndarray]:
-    """The floating-point tensors of a file as memory maps, so that slicing one reads only that slice."""
+def map_safetensors(path: Path, dtypes: Mapping[str, np.dtype] = DTYPES) -> dict[str, np.ndarray]:
+    """A file's tensors of these types as memory maps, so that slicing one reads only that slice."""
     with _reading_safetensors(path) as (header, data):
         tensors = {}
         for name, entry in header.items():
-            if name != "__metadata__" and entry["dtype"] in DTYPES:
+            if name != "__metadata__" and entry["dtype"] in dtypes:
                 first, end = entry["data_offsets"]
-                tensors[name] = data[first:end].view(DTYPES[entry["dtype"]]).reshape(entry["shape"])
+                tensors[name] = data[first:end].view(dtypes[entry["dtype"]]).reshape(entry["shape"])
         return tensors
 
 
-def require_known_dtypes(path: Path, names: Container[str] | None = None) -> None:
+def require_known_dtypes(
+    path: Path, names: Container[str] | None = None, dtypes: Mapping[str, np.dtype] = DTYPES
+) -> None:
     """Refuse a file of which `map_safetensors` would leave out a tensor: any, or one of `names`."""
     with _reading_safetensors(path) as (header, _):
         header.pop("__metadata__", None)
         for name, entry in header.items():
             is_needed = names is None or name in names
-            if is_needed and entry["dtype"] not in DTYPES:
+            if is_needed and entry["dtype"] not in dtypes:
                 raise UserError(
                     f"The tensor {name:.200} in {path.name} has the type {entry['dtype']!s:.20}; "
-                    f"Tinsmith reads only {', '.join(DTYPES)}."
+                    f"Tinsmith reads only {', '.join(dtypes)}."
                 )
 
 
@@ -143,7 +148,8 @@ def map_weights(folder: Path, shapes: Mapping[str, Shape]) -> Mapping[str, Any]:
         return ConvertedWeights(folder, shapes)
     if is_random(folder):
         drawn = random_tensors(folder)
-        return {name: drawn[name] for name in shapes}
+        arch = read_description(folder)
+        return {name: rounded(arch, name, drawn[name]) for name in shapes}
     stored = map_stored_weights(folder, shapes)
     if EMBEDDING in shapes and UNEMBEDDING in stored and read_description(folder).tied_embeddings:
         _require_tied(folder, stored[EMBEDDING], stored[UNEMBEDDING])
@@ -158,10 +164,8 @@ def map_stored_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, S
     arch = read_description(folder)
     wanted = {*shapes, *arch.sections, *stored_expert_names(arch), UNEMBEDDING}
     wanted |= {nested_name(name) for name in wanted}
-    in_files: dict[str, np.ndarray] = {}
-    for file in _weight_files(folder):
-        require_known_dtypes(file, wanted)
-        in_files |= {table_name(name): tensor for name, tensor in map_safetensors(file).items()}
+    in_files = {table_name(name): tensor for name, tensor in _map_files(folder, arch, wanted).items()}
+    in_files |= separate_packed_experts(arch, in_files, str(folder))
     stored = in_files | stack_experts(arch, in_files, str(folder))
     for name, parts in arch.sections.items():
         if name not in stored:
@@ -172,7 +176,21 @@ def map_stored_weights(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, S
             raise UserError(f"The weights in {folder} lack the tensor {name}.")
         if stored[name].shape != shape:
             raise UserError(f"{name} in {folder} has the shape {stored[name].shape}, but config.json implies {shape}.")
+        if name in arch.packed_tensors:
+            require_packed(name, stored[name], str(folder))
     return stored
+
+
+def _map_files(folder: Path, arch: ModelDescription, wanted: Container[str]) -> dict[str, Any]:
+    """The tensors of all the files, under their own names. A packed one reads as its unpacked values."""
+    dtypes = DTYPES | PACKED_DTYPES if arch.quantization else DTYPES
+    tensors: dict[str, np.ndarray] = {}
+    for file in _weight_files(folder):
+        require_known_dtypes(file, wanted, dtypes)
+        tensors |= map_safetensors(file, dtypes)
+    if arch.quantization is None:
+        return tensors
+    return join_scales(tensors, arch.quantization, str(folder))
 
 
 def has_separate_experts(folder: Path) -> bool:
@@ -190,12 +208,8 @@ def has_separate_experts(folder: Path) -> bool:
 
 def map_tower_weights(folder: Path) -> dict[str, np.ndarray]:
     """The vision tower's tensors as memory maps, under their names within it."""
-    tensors = {}
-    for file in _weight_files(folder):
-        for name, tensor in map_safetensors(file).items():
-            if name.startswith(TOWER):
-                tensors[name.removeprefix(TOWER)] = tensor
-    return tensors
+    tensors = _map_files(folder, read_description(folder), wanted=())
+    return {name.removeprefix(TOWER): np.asarray(tensors[name]) for name in tensors if name.startswith(TOWER)}
 
 
 def table_name(name: str) -> str:
@@ -213,14 +227,15 @@ def nested_name(name: str) -> str:
 
 
 def _cut_into_sections(
-    folder: Path, name: str, whole: np.ndarray, sections: Sequence[TensorSpec]
-) -> dict[str, np.ndarray]:
+    folder: Path, name: str, whole: np.ndarray | PackedMatrix, sections: Sequence[TensorSpec]
+) -> dict[str, StoredTensor]:
     heights = [section.shape[0] for section in sections]
     shape = (sum(heights), *sections[0].shape[1:])
     if whole.shape != shape:
         raise UserError(f"{name} in {folder} has the shape {whole.shape}, but config.json implies {shape}.")
-    views = np.split(whole, np.cumsum(heights)[:-1])
-    return {section.name: view for section, view in zip(sections, views, strict=True)}
+    narrow = whole.narrow if isinstance(whole, PackedMatrix) else whole.__getitem__
+    bounds = pairwise(accumulate(heights, initial=0))
+    return {section.name: narrow(slice(*rows)) for section, rows in zip(sections, bounds, strict=True)}
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -14,6 +14,7 @@ import numpy as np
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import Shape, TensorSpec
+from tinsmith.weights.packing import QuantizedMatrix
 
 INTERLEAVED_FAMILY = "gpt_oss"
 SEPARATE_FAMILY = "qwen3_moe"
@@ -26,7 +27,7 @@ class ExpertStack:
 
     shape: Shape
     dtype: np.dtype
-    read_expert: Callable[[int], np.ndarray]
+    read_expert: Callable[[int], np.ndarray | QuantizedMatrix]
 
     @property
     def ndim(self) -> int:
@@ -52,8 +53,8 @@ class ExpertStack:
         return np.asarray(self, dtype)
 
 
-StoredTensor = np.ndarray | ExpertStack
-"""A tensor that is still on disk. An index, or `np.asarray`, gives an array of either."""
+StoredTensor = np.ndarray | ExpertStack | QuantizedMatrix
+"""A tensor that is still on disk. An index, or `np.asarray`, gives an array of any of them."""
 
 
 @dataclass(frozen=True)
@@ -165,4 +166,5 @@ def read_flat(tensor: StoredTensor, run: slice) -> np.ndarray:
     rows = range(run.start // row_size, -(-run.stop // row_size))
     starts = [row * row_size for row in rows]
     within = [slice(max(run.start - start, 0), min(run.stop - start, row_size)) for start in starts]
-    return np.concatenate([read_flat(tensor[row], part) for row, part in zip(rows, within, strict=True)])
+    read_row = tensor.read_expert if isinstance(tensor, ExpertStack) else tensor.__getitem__
+    return np.concatenate([read_flat(read_row(row), part) for row, part in zip(rows, within, strict=True)])

@@ -5,17 +5,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import xxhash
 
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
+from tinsmith.families.quantization import QuantizeFlag
 from tinsmith.families.tensors import Shape
 from tinsmith.weights.base_model import is_folder, map_stored_weights
 from tinsmith.weights.experts import read_flat
 from tinsmith.weights.megatron import ConvertedWeights, is_converted
+from tinsmith.weights.packing import ROUNDING_VERSION
 from tinsmith.weights.parameters import stored_shapes
 from tinsmith.weights.random_model import MARKER, is_random
 
@@ -25,6 +27,8 @@ RUN_LENGTH = 1024
 SHOWN_DIGITS = 12
 RANDOM = "random-"
 """How the fingerprint of `--random-weights` begins."""
+ROUNDED = "+"
+"""Under `--quantize`, the files' fingerprint goes on with this, the format and the rounding's version: `+nf4-1`."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class BaseIdentity:
 
     def __str__(self) -> str:
         short = self.fingerprint[:SHOWN_DIGITS]
+        if self.quantize:
+            short += f", rounded to {self.quantize}"
         if self.commit:
             return f"{self.name} (revision {self.commit}, fingerprint {short})"
         return f"{self.folder} (fingerprint {short})"
@@ -50,18 +56,38 @@ class BaseIdentity:
         return self.fingerprint.startswith(RANDOM)
 
     @property
+    def files_fingerprint(self) -> str:
+        """That of the weights before `--quantize` rounded them."""
+        return self.fingerprint.partition(ROUNDED)[0]
+
+    @property
+    def quantize(self) -> QuantizeFlag | None:
+        """What `--quantize` rounded the weights to. A model that is published packed has its own fingerprint."""
+        for flag in get_args(QuantizeFlag):
+            if f"{ROUNDED}{flag}-" in self.fingerprint:
+                return flag
+        return None
+
+    @property
     def flags(self) -> str:
         """The flags that ask for this model."""
+        quantize = f" --quantize {self.quantize}" if self.quantize else ""
         if self.is_random:
-            return f"--base-model {self.name} --random-weights"
+            return f"--base-model {self.name} --random-weights{quantize}"
         if self.commit:
-            return f"--base-model {self.name} --revision {self.commit}"
-        return "--base-model with a folder that holds those weights"
+            return f"--base-model {self.name} --revision {self.commit}{quantize}"
+        return "--base-model with a folder that holds those weights" + (quantize and f", and{quantize}")
+
+    def change_of_form(self, other: "BaseIdentity") -> str | None:
+        """If only `--quantize` sets the `other` apart from this model: how to run Tinsmith to get this one."""
+        if self.files_fingerprint != other.files_fingerprint or self.quantize == other.quantize:
+            return None
+        return f"with --quantize {self.quantize}" if self.quantize else "without --quantize"
 
     def require_in(self, folder: Path) -> None:
         """Refuse a folder that is about to be read as the served model, and holds another."""
         found = fingerprint(folder)
-        if found != self.fingerprint:
+        if found != self.files_fingerprint:
             raise UserError(
                 f"The server runs {self}, but {folder} holds another model (fingerprint {found[:SHOWN_DIGITS]}); "
                 "put the server's model there, or start the server again."
@@ -81,20 +107,24 @@ class BaseIdentity:
         return cls(stored["name"], stored["fingerprint"], stored["commit"], stored["folder"])
 
 
-def identity_of(name: str, folder: Path) -> BaseIdentity:
+def identity_of(name: str, folder: Path, quantize: QuantizeFlag | None = None) -> BaseIdentity:
     """`folder` is what `fetch_model` gave for `name`, with the weights."""
+    found = fingerprint(folder)
+    if read_description(folder).quantized(quantize).rounded_to:
+        found += f"{ROUNDED}{quantize}-{ROUNDING_VERSION}"
     if is_folder(name):
-        return BaseIdentity(name, fingerprint(folder), folder=str(folder))
+        return BaseIdentity(name, found, folder=str(folder))
     # The hub's cache names each snapshot's folder after its commit.
-    return BaseIdentity(name, fingerprint(folder), commit=folder.name)
+    return BaseIdentity(name, found, commit=folder.name)
 
 
 def require_same_base(what: str, trained_on: BaseIdentity | None, given: BaseIdentity) -> None:
     """Refuse to put an adapter onto other weights. One that does not record its base passes."""
     if trained_on and trained_on.fingerprint != given.fingerprint:
+        remedy = trained_on.change_of_form(given) or f"with {trained_on.flags}"
         raise UserError(
             f"{what} was trained on {trained_on}, and this is another base model: {given}. "
-            f"Run Tinsmith with {trained_on.flags}, or with --allow-other-base to use it on this one all the same."
+            f"Run Tinsmith {remedy}, or with --allow-other-base to use it on this one all the same."
         )
 
 
@@ -109,6 +139,8 @@ def fingerprint(folder: Path) -> str:
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
     if is_random(folder):
         digest.update(MARKER.encode())
+        if arch.quantization:  # They are rounded as the real ones are published.
+            digest.update(repr((arch.quantization.format, arch.quantization.block, ROUNDING_VERSION)).encode())
         return RANDOM + digest.hexdigest()
     for values in _sampled_values(folder, stored_shapes(arch)):
         digest.update(values.astype("<f4").tobytes())

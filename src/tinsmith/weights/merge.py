@@ -32,10 +32,12 @@ from tinsmith.weights.experts import stored_expert_names
 from tinsmith.weights.identity import BaseIdentity, identity_of, require_same_base
 from tinsmith.weights.parameters import ModelSpec, base_tensors
 from tinsmith.weights.published import has_tower, published_config, published_tensors
+from tinsmith.weights.quantized import rounded
 from tinsmith.weights.shards import Tensors, group_by_size, write_safetensors
 
 SHARD_BYTES = 1 << 30
 NOT_COPIED = ("config.json", INDEX, *megatron.JSON_FILES)
+NOT_ROUNDED = "--unrounded is only for an adapter that was trained under --quantize."
 TOLERANCE = 1e-6
 """Absolute and relative: enough for float32 sums in another order, and less than a step of training."""
 
@@ -47,16 +49,22 @@ def merge(
     dtype: str | None = None,
     revision: str | None = None,
     allow_other_base: bool = False,
+    unrounded: bool = False,
 ) -> None:
     """Write a checkpoint or a PEFT adapter into a new folder.
 
     `base_model` and `revision` replace those that the source names. Other weights than an adapter was trained on are
     refused, unless `allow_other_base` is set.
 
+    The result is never packed. An adapter that was trained under `--quantize` is added to the rounded weights that it
+    was trained on, or with `unrounded` to those of the files.
+
     The default is float32, because bfloat16 would round away much of what an adapter has learnt. A converted
     Megatron checkpoint keeps its types.
     """
     if megatron.is_converted(source):
+        if unrounded:
+            raise UserError(NOT_ROUNDED)
         _restore_converted(source, folder, base_model or revision, dtype)
         return
     dtype = dtype or "float32"
@@ -88,8 +96,13 @@ def merge(
     else:
         raise UserError(f"{source} holds neither a checkpoint ({MANIFEST}) nor a PEFT adapter ({peft.CONFIG}).")
 
+    quantize = trained_on.quantize if trained_on and spec.is_lora else None
     if spec.is_lora and trained_on and not allow_other_base:
-        require_same_base("The adapter", trained_on, identity_of(name, base))
+        require_same_base("The adapter", trained_on, identity_of(name, base, quantize))
+    if not unrounded:
+        arch = arch.quantized(quantize)
+    elif not quantize:
+        raise UserError(NOT_ROUNDED)
 
     # An adapter on the output layer leaves the embedding alone, so the two can no longer be one tensor.
     tied = arch.tied_embeddings and lora_names("lm_head")[0] not in trained
@@ -183,6 +196,8 @@ def _add_adapter(
     frozen = map_weights(base, {source: merged[name].shape for name, source in sources.items()})
     for name, entry in merged.items():
         tensor = adapter[name] if name in adapter else frozen[sources[name]]
+        if arch.rounded_to:
+            tensor = rounded(arch, name, tensor)
         a_name, b_name = lora_names(entry.module)
         if name.endswith(".weight") and a_name in adapter:
             a, b = (np.ascontiguousarray(adapter[each], np.float32) for each in (a_name, b_name))

@@ -48,6 +48,7 @@ def published_config(base: Path, arch: ModelDescription, head: str, dtype: str, 
     sub_configs = [config[key] for key in SUB_CONFIGS if isinstance(config.get(key), dict)]
     for each in (config, *sub_configs):
         each.pop("torch_dtype", None)
+        each.pop("quantization_config", None)
         each["dtype"] = dtype
     if has_tower(base):
         config["text_config"] |= of_decoder

@@ -9,7 +9,7 @@ from tinsmith.backends.assembly import assemble, uses_builtin_sampler
 from tinsmith.backends.base import Backend, Ranks, Trainer
 from tinsmith.backends.distributed import start_process_group
 from tinsmith.backends.fsdp.layout import Layout
-from tinsmith.backends.fsdp.memory import gathered_weights
+from tinsmith.backends.fsdp.memory import passing_bytes
 from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
 from tinsmith.backends.fsdp.trainer import TorchTrainer
 from tinsmith.backends.fsdp.trunk import GraphedTrunk, capture_graphs
@@ -19,13 +19,14 @@ from tinsmith.devices.device import describe, open_device, require_room
 from tinsmith.families.vision import VisionConfig
 from tinsmith.kernels.experts import can_capture_experts
 from tinsmith.models.decoder import BLOCKS, Decoder
-from tinsmith.models.loading import map_base, write_weights
+from tinsmith.models.loading import write_base
 from tinsmith.models.sharding import TensorShard, require_divisible
 from tinsmith.models.tower import VisionTower
 from tinsmith.protocol.settings import WorkerSettings, served_description
 from tinsmith.samplers.base import Sampler
 from tinsmith.samplers.builtin.ranks import build_sampler_on_ranks, load_sampling_decoder, require_sampler_layout
 from tinsmith.weights.parameters import ModelSpec, count_weights
+from tinsmith.weights.quantized import frozen_bytes
 
 HONOURED = (
     "tensor_parallel_size",
@@ -110,11 +111,14 @@ class FsdpBuilder:
 
     def _load_base_model(self) -> Decoder:
         local = self._shard.local
-        weights = count_weights(local) // self._layout.shards + gathered_weights(local, self._layout.shards)
+        shards = self._layout.shards
+        nbytes = frozen_bytes(local, self._dtype.itemsize) // shards + passing_bytes(local, self._dtype, shards)
         remedy = "raise tensor_parallel_size or fully_sharded_data_parallel_size"
-        require_room(weights * self._dtype.itemsize, self._device, "The base model", remedy)
+        if self.arch.quantization is None:
+            remedy += ", or give --quantize"
+        require_room(nbytes, self._device, "The base model", remedy)
         decoder = self._layout.new_decoder(self._shard, trained=False)
-        return write_weights(decoder, map_base(self._folder, self.arch).items())
+        return write_base(decoder, self._folder)
 
     def _load_for_sampler(self) -> Decoder:
         """The trainer's own decoder, where both lay the base model out alike."""
@@ -124,9 +128,10 @@ class FsdpBuilder:
         return load_sampling_decoder(self._folder, self.arch, self._config, self._device, self._dtype)
 
     def _plan_memory(self) -> MemoryPlan:
-        """What FSDP will gather during a pass is taken first, so that the plan does not count it as free."""
+        """What a pass will gather or unpack is taken first, so that the plan does not count it as free."""
         local = self._shard.local
-        set_aside = torch.empty(gathered_weights(local, self._layout.shards), device=self._device, dtype=self._dtype)
+        nbytes = passing_bytes(local, self._dtype, self._layout.shards)
+        set_aside = torch.empty(nbytes, device=self._device, dtype=torch.uint8)
         plan = plan_memory(local, self._device, self._dtype, kv_cache=self._sampling_decoder is not None)
         del set_aside
         return plan

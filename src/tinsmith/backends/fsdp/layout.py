@@ -8,8 +8,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tinsmith.backends.tenant import TenantRanks
 from tinsmith.devices.collectives import COLLECTIVE_TIMEOUT, world_size
+from tinsmith.errors import UserError
 from tinsmith.models.decoder import Decoder
-from tinsmith.models.loading import allocate, local_weights
+from tinsmith.models.loading import allocate, keep_packed, local_weights
 from tinsmith.models.sharding import TensorShard
 from tinsmith.models.split_decoder import make_decoder
 from tinsmith.protocol.settings import BackendConfig
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 REPLICAS, SHARDS, TENSOR_PARTS, EXPERT_PARTS = 0, 1, 2, 3
 """The grid's axes. Along the ranks, tensor parts vary fastest, then expert parts, then shards."""
+TORCH_THAT_SHARDS_BYTES = "2.12"
+"""Before it, FSDP takes only floating-point parameters."""
 
 
 class Layout:
@@ -64,8 +67,15 @@ class Layout:
     def new_decoder(self, shard: TensorShard, trained: bool) -> Decoder:
         """With weights of zero. FSDP cuts them up before they exist, so no rank ever holds more than its share."""
         decoder = make_decoder(shard, self._device, self._dtype)
+        if not trained:
+            keep_packed(decoder)
         if self._mesh is None:
             return allocate(decoder).requires_grad_(trained)
+        if shard.arch.packed_tensors and torch.__version__ < TORCH_THAT_SHARDS_BYTES:
+            raise UserError(
+                f"fully_sharded_data_parallel_size on a quantised base model needs torch {TORCH_THAT_SHARDS_BYTES}; "
+                "upgrade it, or use tensor_parallel_size or expert_parallel_size."
+            )
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # This takes seconds.
 
         decoder.to(self._dtype).requires_grad_(trained)

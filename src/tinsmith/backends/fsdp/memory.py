@@ -5,9 +5,12 @@ import torch
 from tinsmith.backends.memory import SNAPSHOTS, STATE_BYTES
 from tinsmith.families.description import ModelDescription
 from tinsmith.weights.parameters import count_weights
+from tinsmith.weights.quantized import frozen_bytes, largest_unpacked_bytes
 
 GATHERED_LAYERS = 3
 """A layer, the next one, and the buffer that it arrives in."""
+UNPACKED_COPIES = 3
+"""One product's weights are unpacked at a time, but the trainer's graphs and the sampler's each keep that room."""
 
 
 def gathered_weights(arch: ModelDescription, shards: int) -> int:
@@ -15,6 +18,14 @@ def gathered_weights(arch: ModelDescription, shards: int) -> int:
     if shards == 1:
         return 0
     return count_weights(arch.with_layers(arch.layers[:GATHERED_LAYERS]))
+
+
+def passing_bytes(arch: ModelDescription, dtype: torch.dtype, shards: int) -> int:
+    """What the base model takes only during a pass: the weights that FSDP has gathered, and those that are unpacked."""
+    unpacked = UNPACKED_COPIES * largest_unpacked_bytes(arch, dtype.itemsize)
+    if shards == 1:
+        return unpacked
+    return unpacked + frozen_bytes(arch.with_layers(arch.layers[:GATHERED_LAYERS]), dtype.itemsize)
 
 
 def full_model_bytes(arch: ModelDescription, dtype: torch.dtype, shards: int, snapshot_weights: int) -> int:

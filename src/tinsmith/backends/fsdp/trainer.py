@@ -115,6 +115,11 @@ class TorchTrainer(TenantTrainer):
 
     def _new_full(self, model_id: str, spec: ModelSpec) -> FullModel:
         base = self._decoder.shard
+        if base.arch.rounded_to:
+            raise UserError(
+                f"This server runs with --quantize {base.arch.rounded_to}, which is for frozen weights, so it cannot "
+                "train all the weights; train a LoRA adapter, or serve the model without --quantize."
+            )
         shard = replace(base, arch=replace(base.arch, classifier=spec.head == "value"))
         needed = full_model_bytes(shard.local, self._decoder.dtype, self._layout.shards, self._snapshot_weights)
         self._plan.require_full_model(needed, self._claims.values(), FULL_MODEL_REMEDY)

@@ -59,6 +59,8 @@ def write_converted(source: Path, folder: Path) -> None:
         raise UserError(f"{source} is a Megatron checkpoint already.")
     arch = read_description(source)
     require_supported(arch)
+    if arch.quantization:
+        raise UserError("A quantised model cannot be converted; the megatron backend loads its folder as it is.")
     if arch.delta_nets:
         raise UserError(
             f"A {arch.family} model cannot be converted, because its delta nets have no converted layout; "

@@ -115,6 +115,9 @@ def command(
         str | None, Option(metavar="FLAGS", help="Further flags for that SGLang.", rich_help_panel=SAMPLER)
     ] = None,
     tiny_layers: Annotated[int | None, Option(min=1, hidden=True)] = None,
+    quantize: Annotated[
+        Literal["fp8", "nf4"] | None, Option(help="Round the frozen weights to 8 or 4 bits, to save memory.")
+    ] = None,
 ) -> None:
     """Serve base models to clients of the Tinker SDK."""
     started = time.monotonic()
@@ -146,6 +149,7 @@ def command(
         "random_weights": random_weights,
         "device": device,
         "tiny_layers": tiny_layers,
+        "quantize": quantize,
     }
     bases = choose_base_models(base_model or (), config, flags)
     client_flags = parse_client_flags(client_config)

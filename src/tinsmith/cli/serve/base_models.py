@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Valida
 from tinsmith.backends import BackendName
 from tinsmith.engine.settings import BaseSettings
 from tinsmith.errors import UserError
+from tinsmith.families.quantization import QuantizeFlag
 from tinsmith.launch import split_base_model
 from tinsmith.protocol.settings import BackendConfig, RemoteSamplerSettings, WorkerSettings
 from tinsmith.rl.config_file import explain_invalid, read_settings
@@ -42,6 +43,7 @@ class Table(BaseModel):
     random_weights: StrictBool = False
     device: Literal["auto", "cuda", "cpu"] = "auto"
     tiny_layers: int | None = None
+    quantize: QuantizeFlag | None = None
 
     def settings(self) -> BaseSettings:
         urls = self.external_inference_url or ()
@@ -64,6 +66,7 @@ class Table(BaseModel):
             random_weights=self.random_weights,
             device=self.device,
             tiny_layers=self.tiny_layers,
+            quantize=self.quantize,
         )
         return BaseSettings(worker, self._own_name(), self.revision, self.memory_share)
 

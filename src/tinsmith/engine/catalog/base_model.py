@@ -40,7 +40,7 @@ def pin_base_model(
 
     worker = settings.worker
     folder = fetch_served_model(name, commit or wanted, worker.random_weights, worker.tiny_layers, check)
-    identity = identity_of(name, folder)
+    identity = identity_of(name, folder, worker.quantize)
     if pin and pin.base_identity.fingerprint != identity.fingerprint:
         _refuse_unless_allowed(settings, pin.base_identity, identity)
     table.put(BasePin(journal=journal_id, base_identity=identity, revision=wanted))
@@ -58,6 +58,8 @@ def _refuse_unless_allowed(settings: EngineSettings, pinned: BaseIdentity, found
         log.warning("%s They go on with this one, as --allow-other-base is given.", problem)
         return
     remedy = "Leave out --revision" if pinned.commit and pinned.name == found.name else "Put the earlier model back"
+    if pinned.change_of_form(found):
+        remedy = f"Run Tinsmith {pinned.change_of_form(found)}"
     raise UserError(
         f"{problem} {remedy} to let them go on, or give another --state-dir, "
         "or give --allow-other-base to move them onto this one. Nothing was changed."

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tinsmith.engine.settings import EngineSettings
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.protocol.device_share import DeviceShare
 from tinsmith.protocol.settings import WorkerSettings
-from tinsmith.weights.parameters import count_weights
+from tinsmith.weights.quantized import frozen_bytes
 
 
 def share_devices(bases: Sequence[EngineSettings], archs: Sequence[ModelDescription]) -> list[dict[int, DeviceShare]]:
@@ -63,8 +64,12 @@ def weight_bytes(worker: WorkerSettings, arch: ModelDescription) -> int:
     """What a base model's frozen weights take on each of its GPUs, with the sampler's copy if that has its own."""
     config = worker.config
     itemsize = 4 if worker.dtype == "float32" else 2
-    whole = count_weights(arch) * itemsize
-    trainer = count_weights(arch.narrowed(1, config.expert_parallel_size)) * itemsize // _trainer_shards(worker)
+    arch = arch.quantized(worker.quantize)
+    trainer_arch = arch.narrowed(1, config.expert_parallel_size)
+    if worker.backend != "fsdp":  # The others unpack a published model.
+        trainer_arch = replace(trainer_arch, quantization=None)
+    whole = frozen_bytes(arch, itemsize)
+    trainer = frozen_bytes(trainer_arch, itemsize) // _trainer_shards(worker)
     same_layout = _trainer_shards(worker) == config.tensor_parallel_size == config.sampler_tensor_parallel_size
     sampler_reads_trainers = worker.backend == "jax" or (
         worker.backend == "fsdp" and same_layout and config.expert_parallel_size == 1

@@ -9,12 +9,14 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 import psutil
 
 from tinsmith.engine.supervisor.device_plan import count_devices, weight_bytes
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
+from tinsmith.families.quantization import QuantizeFlag
 from tinsmith.protocol.device_share import GIB, PROCESS_BYTES
 from tinsmith.protocol.settings import WorkerSettings
 
@@ -94,6 +96,11 @@ def _helpful_flags(worker: WorkerSettings, arch: ModelDescription, memory: Memor
 
     if leaves_room(replace(worker, dtype="bfloat16")):
         yield "--dtype bfloat16"
+    if worker.backend == "fsdp" and not worker.remote_sampler:
+        for quantize in get_args(QuantizeFlag):
+            if leaves_room(replace(worker, quantize=quantize)):
+                yield f"--quantize {quantize}"
+                break
     if not memory.on_gpu:
         return
     for size in ADVISED_SIZES:

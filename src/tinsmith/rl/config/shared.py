@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from tinsmith.backends import BackendName
+from tinsmith.families.quantization import QuantizeFlag
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.rl.data.names import hub_set
 
@@ -81,11 +82,13 @@ class Server(Section):
     dtype: Literal["bfloat16", "float32"] | None = None
     backend_config: BackendConfig = BackendConfig()
     flags: list[str] = []
+    quantize: QuantizeFlag | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.url:
-            self.refuse("backend", "dtype", "backend_config", "flags", reason="on the running server that url names")
+            keys = "backend", "dtype", "backend_config", "flags", "quantize"
+            self.refuse(*keys, reason="on the running server that url names")
         return self
 
 

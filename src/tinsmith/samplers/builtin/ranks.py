@@ -22,7 +22,8 @@ from tinsmith.protocol.settings import BackendConfig
 from tinsmith.samplers.base import Event, Sampler
 from tinsmith.samplers.builtin.build import build_sampler
 from tinsmith.samplers.builtin.scheduler import Scheduler
-from tinsmith.weights.parameters import ModelSpec, count_weights
+from tinsmith.weights.parameters import ModelSpec
+from tinsmith.weights.quantized import frozen_bytes
 
 KEY = "sampler_tensor_parallel_size"
 
@@ -42,7 +43,7 @@ def load_sampling_decoder(
 ) -> Decoder:
     """This rank's part of the base model."""
     size = config.sampler_tensor_parallel_size
-    nbytes = count_weights(TensorShard(arch, 0, size).local) * dtype.itemsize
+    nbytes = frozen_bytes(TensorShard(arch, 0, size).local, dtype.itemsize)
     require_room(nbytes, device, "The sampler's copy of the base model", f"raise {KEY} above {size}")
     return load_decoder(folder, arch, device, dtype, world_rank() % size, size)
 
