@@ -14,6 +14,7 @@ from tinsmith.protocol.settings import BackendConfig
 
 pytestmark = pytest.mark.slow
 PP2 = dict(pipeline_parallel_size=2)
+EP2 = dict(expert_parallel_size=2)
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +22,10 @@ def configure():
     import_megatron()
     from tinsmith.backends.megatron.layout import transformer_config
 
-    arch = read_description(tiny_model("qwen3"))
-    return lambda **config: transformer_config(arch, BackendConfig(**config), torch.float32)
+    def configure(variant="qwen3", **config):
+        return transformer_config(read_description(tiny_model(variant)), BackendConfig(**config), torch.float32)
+
+    return configure
 
 
 def overriding(**fields):
@@ -58,6 +61,47 @@ def test_a_layout_that_cannot_work_is_refused_with_the_numbers(configure, config
         configure(**config)
 
 
+@pytest.mark.parametrize(
+    ("variant", "config", "message"),
+    [
+        ("qwen3", EP2, "a qwen3 model has no experts"),
+        ("qwen3-moe", dict(expert_parallel_size=3), "must divide the model's 8 experts"),
+        ("qwen3-moe", dict(tensor_parallel_size=4), "an expert would be 64 by 6 numbers"),
+        ("qwen3-moe", EP2 | overriding(moe_token_dispatcher_type="flex"), "must be alltoall or allgather"),
+        ("qwen3-moe", overriding(moe_token_dispatcher_type="allgather"), "needs an expert_parallel_size above 1"),
+        ("qwen3-moe", dict(EP2, tensor_parallel_size=2) | overriding(sequence_parallel=False), "must stay on"),
+        ("qwen3.5-moe", dict(EP2, context_parallel_size=2), "context_parallel_size is 2, but the delta nets"),
+    ],
+)
+def test_a_layout_of_experts_that_cannot_work_is_refused(configure, variant, config, message):
+    with pytest.raises(UserError, match=message):
+        configure(variant, **config)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("moe_expert_capacity_factor", 1.25),
+        ("moe_token_dropping", True),
+        ("moe_aux_loss_coeff", 0.01),
+        ("moe_z_loss_coeff", 0.001),
+        ("moe_router_load_balancing_type", "aux_loss"),
+        ("moe_router_dtype", None),
+        ("moe_grouped_gemm", True),
+        ("expert_tensor_parallel_size", 2),
+    ],
+)
+def test_what_would_drop_tokens_add_a_loss_or_be_ignored_is_refused_by_name(configure, key, value):
+    with pytest.raises(UserError, match=f"cannot change {key};"):
+        configure("qwen3-moe", **EP2, **overriding(**{key: value}))
+
+
+def test_the_dispatcher_can_be_chosen_and_the_routers_settings_repeated(configure):
+    fields = dict(moe_token_dispatcher_type="allgather", moe_router_dtype="fp32", moe_router_load_balancing_type="none")
+    config = configure("qwen3-moe", **EP2, **overriding(**fields))
+    assert {key: getattr(config, key) for key in fields} == fields
+
+
 def test_overrides_reach_megatron_and_may_repeat_a_fixed_value(configure):
     fields = dict(recompute_granularity="full", recompute_method="block", recompute_num_layers=3, hidden_dropout=0.0)
     config = configure(**overriding(**fields))
@@ -65,13 +109,13 @@ def test_overrides_reach_megatron_and_may_repeat_a_fixed_value(configure):
 
 
 def test_layers_of_different_sizes_and_unknown_blocks_are_refused():
-    class ExpertsConfig(MlpConfig):
+    class MambaConfig(MlpConfig):
         pass
 
     arch = read_description(tiny_model("qwen2-windows"))
     require_supported(arch)
     *others, last = arch.layers
-    for mlp, message in [(MlpConfig(64, 48), "layers 0 and 3 differ"), (ExpertsConfig(64, 96), "has no Experts block")]:
+    for mlp, message in [(MlpConfig(64, 48), "layers 0 and 3 differ"), (MambaConfig(64, 96), "has no Mamba block")]:
         with pytest.raises(UserError, match=message):
             require_supported(arch.with_layers([*others, dataclasses.replace(last, mlp=mlp)]))
 

@@ -18,7 +18,7 @@ from tinsmith.errors import UserError
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.weights.base_model import fetch_model
 
-NOT_HONOURED = {"fully_sharded_data_parallel_size", "expert_parallel_size"}
+NOT_HONOURED = {"fully_sharded_data_parallel_size"}
 
 
 def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:

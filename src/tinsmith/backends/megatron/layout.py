@@ -12,10 +12,13 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
 
+from tinsmith.backends.megatron.dispatch import DISPATCHERS
 from tinsmith.backends.megatron.names import require_supported
 from tinsmith.devices.collectives import COLLECTIVE_TIMEOUT
 from tinsmith.errors import UserError
+from tinsmith.families.blocks import MlpConfig
 from tinsmith.families.description import ModelDescription
+from tinsmith.models.experts import require_aligned_experts
 from tinsmith.models.sharding import require_divisible
 from tinsmith.protocol.settings import BackendConfig
 
@@ -32,8 +35,9 @@ OVERRIDABLE: dict[str, Any] = {
     "recompute_granularity": str | None,
     "recompute_method": str | None,
     "recompute_num_layers": PositiveInt | None,
+    "moe_token_dispatcher_type": str,
 }
-"""Every other field would change the model under the sampler, needs TransformerEngine, or would be ignored."""
+"""Every other field would change the model or the loss, drop tokens, need TransformerEngine, or be ignored."""
 RECOMPUTE_LAYERS = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
@@ -41,6 +45,8 @@ def transformer_config(arch: ModelDescription, config: BackendConfig, dtype: tor
     """megatron-core's configuration of a model in a layout. What cannot work is refused with the numbers."""
     require_supported(arch)
     require_divisible(arch, config.tensor_parallel_size, "tensor_parallel_size")
+    arch.require_expert_parallel(config.expert_parallel_size)
+    require_aligned_experts(arch.narrowed(config.tensor_parallel_size), dtype)
     if arch.delta_nets and config.context_parallel_size > 1:
         raise UserError(
             f"context_parallel_size is {config.context_parallel_size}, but the delta nets of a {arch.family} model "
@@ -49,7 +55,7 @@ def transformer_config(arch: ModelDescription, config: BackendConfig, dtype: tor
     overrides = config.override_transformer_config
     if config.gradient_checkpointing is not None and "recompute_granularity" in overrides:
         raise UserError("Set either gradient_checkpointing or recompute_granularity, not both.")
-    fields = _model_fields(arch, config, dtype) | _layout_fields(config)
+    fields = _model_fields(arch, config, dtype) | _expert_fields(arch) | _layout_fields(config)
     _check_overrides(overrides, fields)
     if overrides.get("recompute_granularity") == "selective":
         fields["recompute_num_layers"] = None
@@ -57,11 +63,14 @@ def transformer_config(arch: ModelDescription, config: BackendConfig, dtype: tor
     if "recompute_granularity" not in overrides:
         _check_recomputation(fields)
     _check_stages(arch.num_layers, config, fields)
+    _check_dispatch(config, fields)
     try:
         with warnings.catch_warnings(action="ignore"):  # Of its own defaults, and of TransformerEngine.
-            result = TransformerConfig(**fields)
+            # It refuses variable lengths with the all-gather dispatcher, whose rows are padded here for that reason.
+            result = TransformerConfig(**fields | {"moe_token_dispatcher_type": "alltoall"})
     except (ValueError, AssertionError, KeyError) as error:
         raise UserError(f"megatron-core refuses this layout of {arch.num_layers} layers: {error}") from None
+    result.moe_token_dispatcher_type = fields["moe_token_dispatcher_type"]
     needed = result.virtual_pipeline_model_parallel_size or 1
     if needed != config.virtual_pipeline_parallel_size:
         raise UserError(f"This pipeline_model_parallel_layout needs a virtual_pipeline_parallel_size of {needed}.")
@@ -75,6 +84,7 @@ def start_groups(config: TransformerConfig, device: torch.device) -> None:
         pipeline_model_parallel_size=config.pipeline_model_parallel_size,
         virtual_pipeline_model_parallel_size=config.virtual_pipeline_model_parallel_size,
         context_parallel_size=config.context_parallel_size,
+        expert_model_parallel_size=config.expert_model_parallel_size,
         distributed_timeout_minutes=COLLECTIVE_TIMEOUT.seconds // 60,
         create_gloo_process_groups=False,
     )
@@ -86,7 +96,8 @@ def start_groups(config: TransformerConfig, device: torch.device) -> None:
 def _model_fields(arch: ModelDescription, config: BackendConfig, dtype: torch.dtype) -> dict[str, Any]:
     """The first block of each kind stands for all. Windows and RoPE are no fields here: each layer has its own."""
     mixer = arch.attentions[0]
-    mlp = arch.layers[0].mlp
+    dense_mlps = [layer.mlp for layer in arch.layers if isinstance(layer.mlp, MlpConfig)]
+    mlp = (*dense_mlps, *arch.mixtures)[0]
     return dict(
         num_layers=arch.num_layers,
         hidden_size=arch.hidden_size,
@@ -100,7 +111,7 @@ def _model_fields(arch: ModelDescription, config: BackendConfig, dtype: torch.dt
         layernorm_zero_centered_gamma=bool(arch.norm_offset),
         attention_output_gate=mixer.gated,
         qk_layernorm=mixer.qk_norm,
-        add_bias_linear=mlp.bias,
+        add_bias_linear=any(each.bias for each in dense_mlps),  # Experts add their own.
         add_qkv_bias=mixer.qkv_bias,
         gated_linear_unit=True,
         activation_func=F.silu,
@@ -118,6 +129,23 @@ def _model_fields(arch: ModelDescription, config: BackendConfig, dtype: torch.dt
     )
 
 
+def _expert_fields(arch: ModelDescription) -> dict[str, Any]:
+    """A float32 router without an auxiliary loss. megatron-core's defaults already give experts no capacity limit."""
+    if not arch.mixtures:
+        return {}
+    mixture = arch.mixtures[0]
+    return dict(
+        num_moe_experts=mixture.num_experts,
+        moe_ffn_hidden_size=mixture.intermediate_size,
+        moe_shared_expert_intermediate_size=mixture.shared_size or None,
+        moe_shared_expert_gate=bool(mixture.shared_size),
+        moe_router_topk=mixture.top_k,
+        moe_router_pre_softmax=not mixture.normalized or mixture.top_k == 1,  # It insists on that for one expert.
+        moe_router_dtype="fp32",
+        moe_router_load_balancing_type="none",
+    )
+
+
 def _layout_fields(config: BackendConfig) -> dict[str, Any]:
     interleaved = config.virtual_pipeline_parallel_size > 1
     recomputation = RECOMPUTE_LAYERS | {"recompute_granularity": None}  # The trainer turns it on for single passes.
@@ -127,8 +155,10 @@ def _layout_fields(config: BackendConfig) -> dict[str, Any]:
         pipeline_model_parallel_size=config.pipeline_parallel_size,
         virtual_pipeline_model_parallel_size=config.virtual_pipeline_parallel_size if interleaved else None,
         context_parallel_size=config.context_parallel_size,
+        expert_model_parallel_size=config.expert_parallel_size,
+        expert_tensor_parallel_size=config.tensor_parallel_size,
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # The default refuses variable lengths, even without experts.
+        moe_token_dispatcher_type="alltoall",
         # Batched sends between two interleaved stages silently swap activations and gradients.
         batch_p2p_comm=not interleaved,
         overlap_p2p_comm=interleaved,
@@ -158,6 +188,17 @@ def _check_recomputation(fields: dict[str, Any]) -> None:
         raise UserError("override_transformer_config: recompute_method must be uniform or block.")
     if fields["recompute_num_layers"] is None:
         raise UserError("override_transformer_config: recompute_num_layers must be set to a number.")
+
+
+def _check_dispatch(config: BackendConfig, fields: dict[str, Any]) -> None:
+    dispatcher = fields["moe_token_dispatcher_type"]
+    if dispatcher not in DISPATCHERS:
+        raise UserError(f"override_transformer_config: moe_token_dispatcher_type must be {' or '.join(DISPATCHERS)}.")
+    if config.expert_parallel_size == 1:
+        if dispatcher != "alltoall":
+            raise UserError("moe_token_dispatcher_type needs an expert_parallel_size above 1.")
+    elif config.tensor_parallel_size > 1 and not fields["sequence_parallel"]:
+        raise UserError("With both expert_parallel_size and tensor_parallel_size, sequence_parallel must stay on.")
 
 
 def _check_stages(layers: int, config: BackendConfig, fields: dict[str, Any]) -> None:

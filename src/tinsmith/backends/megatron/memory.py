@@ -57,6 +57,6 @@ def _token_bytes(stage: Stage) -> int:
         in_flight = 2 * in_flight - 1 + (chunks - 1) * config.microbatch_group_size_per_vp_stage
     layers_in_chunk = max(1, *(len(chunk.decoder.layers) for chunk in stage.chunks))
     local = stage.shard.local
-    widest = max(local.layers, key=lambda layer: layer.mixer.activation_width)
+    widest = max(local.layers, key=lambda layer: sum(block.activation_width for block in layer.blocks))
     held = local.with_layers([widest] * (in_flight * layers_in_chunk))
     return -(-activation_bytes(held, config.params_dtype) // config.context_parallel_size)

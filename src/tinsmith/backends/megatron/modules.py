@@ -4,6 +4,7 @@ megatron-core's activations are [tokens, batch, width]. A packed micro-batch has
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -20,11 +21,15 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import nn
 
+from tinsmith.backends.megatron.dispatch import GroupTokens
+from tinsmith.backends.megatron.experts import Mixture, MixtureBatch
 from tinsmith.backends.megatron.names import DELTA_NET_LINEARS, LINEARS
+from tinsmith.backends.megatron.tensor_parallel import gather_tokens, sum_terms
 from tinsmith.families.blocks import AttentionConfig
 from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.description import ModelDescription
-from tinsmith.families.layer import LayerConfig, MixerConfig
+from tinsmith.families.experts import ExpertsConfig
+from tinsmith.families.layer import MixerConfig
 from tinsmith.kernels.attention import Packing, packed_attention
 from tinsmith.kernels.delta_net import AnyDeltaPacking, packed_delta_net
 from tinsmith.kernels.delta_net_common import DeltaInputs
@@ -32,6 +37,7 @@ from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.pointwise import delta_rates, gated_norm, rms_norm, split_rotate, split_rotate_gated, swiglu
 from tinsmith.kernels.routing import Routing, Site
 from tinsmith.kernels.tree_attention import TreePacking
+from tinsmith.models.blocks import PLAIN_EXPERTS, ExpertContext, Projection
 from tinsmith.models.rotary import Rotations, rotary_key
 
 
@@ -44,14 +50,10 @@ class Packed:
     routing: Routing
     rotations: Rotations
     delta_packing: AnyDeltaPacking | None = None
+    group_tokens: GroupTokens | None = None
+    """Under expert parallelism."""
+    experts: ExpertContext = PLAIN_EXPERTS
     qkv_format = "thd"
-
-
-def gather_tokens(x: torch.Tensor, config: TransformerConfig) -> torch.Tensor:
-    """The input of a column-parallel module. The backward pass sums the ranks' gradients."""
-    if config.sequence_parallel:
-        return tp.gather_from_sequence_parallel_region(x)
-    return tp.copy_to_tensor_model_parallel_region(x)
 
 
 class Adapted:
@@ -89,9 +91,7 @@ class Row(Adapted, tp.RowParallelLinear):
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         if self.weight.requires_grad:
             return super().forward(x)
-        if self.sequence_parallel:
-            return tp.reduce_scatter_to_sequence_parallel_region(self.adapted(x)), self.bias
-        return tp.reduce_from_tensor_model_parallel_region(self.adapted(x)), self.bias
+        return sum_terms(self.adapted(x), self.config), self.bias
 
 
 class Norm(nn.RMSNorm):
@@ -176,17 +176,24 @@ class CoreAttention(nn.Module):
     attends over whole sequences, so the work is even whatever the lengths, and a window may reach across ranks.
     """
 
-    def __init__(self, pg_collection: Any, window: int | None = None, **_: Any) -> None:
+    def __init__(
+        self, pg_collection: Any, window: int | None = None, sinks: bool = False, *, config: TransformerConfig, **_: Any
+    ) -> None:
         super().__init__()
         self.group = pg_collection.cp
         self.window = window
+        self.softmax_offset: nn.Parameter | None = None
+        """megatron-core's name for the heads' sinks."""
+        if sinks:
+            heads = config.num_attention_heads // config.tensor_model_parallel_size
+            self.softmax_offset = nn.Parameter(torch.empty(heads, dtype=config.params_dtype))
 
     def forward(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, packed_seq_params: Packed, **__: Any
     ) -> torch.Tensor:
         packing = packed_seq_params.packing
         if self.group.size() == 1:
-            return packed_attention(q, k, v, packing, self.window)
+            return packed_attention(q, k, v, packing, self.window, self.softmax_offset)
         heads = q.shape[1]
         copies = self._kv_copies(heads, k.shape[1])
         if copies > 1:
@@ -195,8 +202,16 @@ class CoreAttention(nn.Module):
         q = self._scatter_heads(q)
         k = self._scatter_heads(k)
         v = self._scatter_heads(v)
-        output = packed_attention(q, k, v, packing, self.window)
+        output = packed_attention(q, k, v, packing, self.window, self._own_sinks())
         return self._gather_heads(output)[:, :heads]
+
+    def _own_sinks(self) -> torch.Tensor | None:
+        """Those of the heads that `_scatter_heads` gives this rank."""
+        sinks = self.softmax_offset
+        if sinks is None:
+            return None
+        ranks = self.group.size()
+        return F.pad(sinks, (0, -len(sinks) % ranks)).view(ranks, -1)[self.group.rank()]
 
     def _kv_copies(self, heads: int, kv_heads: int) -> int:
         """How often to repeat each key-value head, so that every rank gets those that belong to its queries."""
@@ -232,27 +247,36 @@ class Layer(TransformerLayer):
     """megatron-core's layer, which also tells its linear modules of the micro-batch, for they get only their input."""
 
     @cached_property
-    def projections(self) -> dict[str, Column | Row]:
+    def projections(self) -> dict[str, Column | Row | Projection]:
         """By the name of the `FusedLinear`."""
-        paths = LINEARS | DELTA_NET_LINEARS if isinstance(self.self_attention, DeltaNet) else LINEARS
+        paths = dict(LINEARS)
+        if isinstance(self.self_attention, DeltaNet):
+            paths |= DELTA_NET_LINEARS
+        if isinstance(self.mlp, Mixture):
+            paths = {name: path for name, path in paths.items() if not path.startswith("mlp.")}
+            paths |= {projection.name: f"mlp.{projection.name}" for projection in self.mlp.config.projections}
         return {name: self.get_submodule(path) for name, path in paths.items()}
 
     def forward(self, *args: Any, packed_seq_params: Packed, **kwargs: Any) -> Any:
         # Recomputation comes through here again, so each module sees the right micro-batch then too.
+        batch = packed_seq_params
         for projection in self.projections.values():
-            projection.batch = packed_seq_params
-        return super().forward(*args, packed_seq_params=packed_seq_params, **kwargs)
+            if isinstance(projection, Adapted):
+                projection.batch = batch
+        if isinstance(self.mlp, Mixture):
+            self.mlp.batch = MixtureBatch(batch.routing, batch.experts, batch.group_tokens)
+        return super().forward(*args, packed_seq_params=batch, **kwargs)
 
     def forget_batch(self) -> None:
         """Its routing would keep deleted adapters alive."""
-        for projection in self.projections.values():
-            if hasattr(projection, "batch"):
-                del projection.batch
+        for module in (*self.projections.values(), self.mlp):
+            if hasattr(module, "batch"):
+                del module.batch
 
 
 def block_spec(arch: ModelDescription, layers: int, first_layer: int = 0) -> TransformerBlockSubmodules:
     """What megatron-core builds a chunk of the model from: this many `layers`, from `first_layer` on."""
-    specs = [_layer_spec(layer) for layer in arch.layers[first_layer : first_layer + layers]]
+    specs = [_layer_spec(arch, index) for index in range(first_layer, first_layer + layers)]
     return TransformerBlockSubmodules(specs, layer_norm=Norm)
 
 
@@ -262,7 +286,7 @@ def _mixer_spec(mixer: MixerConfig) -> ModuleSpec:
     head_norm = Norm if mixer.qk_norm else None
     attention = SelfAttentionSubmodules(
         linear_qkv=partial(Column, has_bias=mixer.qkv_bias),
-        core_attention=partial(CoreAttention, window=mixer.window),
+        core_attention=partial(CoreAttention, window=mixer.window, sinks=mixer.sinks),
         linear_proj=partial(Row, has_bias=mixer.output_bias),
         q_layernorm=head_norm,
         k_layernorm=head_norm,
@@ -270,17 +294,24 @@ def _mixer_spec(mixer: MixerConfig) -> ModuleSpec:
     return ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal, "block": mixer}, attention)
 
 
-def _layer_spec(layer: LayerConfig) -> ModuleSpec:
-    mlp = MLPSubmodules(
-        linear_fc1=partial(Column, has_bias=layer.mlp.bias),
-        linear_fc2=partial(Row, has_bias=layer.mlp.bias),
+def _mlp_builder(arch: ModelDescription, index: int) -> Callable[..., nn.Module]:
+    mlp = arch.layers[index].mlp
+    if isinstance(mlp, ExpertsConfig):
+        return partial(Mixture, arch, index)
+    linears = MLPSubmodules(
+        linear_fc1=partial(Column, has_bias=mlp.bias),
+        linear_fc2=partial(Row, has_bias=mlp.bias),
     )
+    return partial(Mlp.as_mlp_submodule, submodules=linears)
+
+
+def _layer_spec(arch: ModelDescription, index: int) -> ModuleSpec:
     submodules = TransformerLayerSubmodules(
         input_layernorm=Norm,
-        self_attention=_mixer_spec(layer.mixer),
+        self_attention=_mixer_spec(arch.layers[index].mixer),
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=Norm,
-        mlp=partial(Mlp.as_mlp_submodule, submodules=mlp),
+        mlp=_mlp_builder(arch, index),
         mlp_bda=get_bias_dropout_add,
     )
     return ModuleSpec(Layer, submodules=submodules)

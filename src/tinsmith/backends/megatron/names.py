@@ -7,9 +7,10 @@ from tinsmith.errors import UserError
 from tinsmith.families.blocks import AttentionConfig, MlpConfig
 from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.description import ModelDescription
+from tinsmith.families.experts import ExpertsConfig
 from tinsmith.families.tensors import EMBEDDING, FINAL_NORM, UNEMBEDDING, VALUE_HEAD, TensorSpec
 
-BLOCKS = (AttentionConfig, DeltaNetConfig, MlpConfig)
+BLOCKS = (AttentionConfig, DeltaNetConfig, MlpConfig, ExpertsConfig)
 """The blocks that this backend has."""
 
 OUTER_KEYS = {
@@ -36,6 +37,7 @@ LAYER_PARAMETERS = {
     "attention.qkv.bias": "self_attention.linear_qkv.bias",
     "attention.q_norm": "self_attention.q_layernorm.weight",
     "attention.k_norm": "self_attention.k_layernorm.weight",
+    "attention.sinks": "self_attention.core_attention.softmax_offset",
     "attention.output.weight": "self_attention.linear_proj.weight",
     "attention.output.bias": "self_attention.linear_proj.bias",
     "attention.gate.weight": "self_attention.linear_gate.weight",
@@ -60,11 +62,12 @@ STORED_AS = {
 
 
 def require_supported(arch: ModelDescription) -> None:
-    """megatron-core has one set of sizes for all MLPs, and one for all attention. Only windows and RoPE may differ."""
+    """megatron-core has one set of sizes for each kind of block. Only windows and RoPE may differ."""
     arch.require_blocks(BLOCKS, "megatron")
     attention = arch.attentions[0]
+    first_of_kind: dict[type, MlpConfig | ExpertsConfig] = {}
     for index, layer in enumerate(arch.layers):
-        differs = layer.mlp != arch.layers[0].mlp
+        differs = layer.mlp != first_of_kind.setdefault(type(layer.mlp), layer.mlp)
         if isinstance(layer.mixer, AttentionConfig):
             differs |= replace(layer.mixer, window=attention.window, rope=attention.rope) != attention
         if differs:
@@ -76,6 +79,15 @@ def require_supported(arch: ModelDescription) -> None:
 def layer_parameter(tensor: TensorSpec) -> str:
     """The parameter that holds a tensor, within its megatron-core layer."""
     return LAYER_PARAMETERS[tensor.parameter.removeprefix(f"layers.{tensor.layer}.")]
+
+
+def module_parameter(arch: ModelDescription, tensor: TensorSpec) -> str:
+    """The same, in the layers that this backend builds. Their mixtures of experts keep the torch block's names."""
+    assert tensor.layer is not None
+    name = tensor.parameter.removeprefix(f"layers.{tensor.layer}.")
+    if name.startswith("mlp.") and isinstance(arch.layers[tensor.layer].mlp, ExpertsConfig):
+        return name
+    return layer_parameter(tensor)
 
 
 def checkpoint_key(tensor: TensorSpec) -> str:

@@ -11,20 +11,24 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from tinsmith.backends.megatron.modules import Packed, gather_tokens
+from tinsmith.backends.megatron.dispatch import GroupTokens
+from tinsmith.backends.megatron.modules import Packed
 from tinsmith.backends.megatron.stage import Stage
+from tinsmith.backends.megatron.tensor_parallel import gather_tokens
+from tinsmith.backends.replay import RouteReplay, sampled_routes
 from tinsmith.backends.tenant import TenantState
 from tinsmith.batching.chunks import rows_by_segment
-from tinsmith.batching.packed import PackedBatch, pack, round_up
+from tinsmith.batching.packed import ModelRun, PackedBatch, pack, round_up
 from tinsmith.batching.planner import MicroBatch
 from tinsmith.batching.slices import PassScores, SegmentSlice, count_rows, whole_slices
-from tinsmith.devices.collectives import sum_together
+from tinsmith.devices.collectives import from_every_rank, sum_together
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels import upload
 from tinsmith.kernels.attention import pack_for_attention
 from tinsmith.kernels.delta_net import pack_for_delta_nets
 from tinsmith.kernels.routing import Routing, Run
 from tinsmith.losses import LOSSES, evaluate
+from tinsmith.models.blocks import ExpertContext
 from tinsmith.models.scoring import OutputLayer, SplitOutputLayer, score_values
 from tinsmith.protocol.training import ENTROPY_WEIGHTS, Segment
 
@@ -42,6 +46,7 @@ class PipelineRun:
     logit_rows: int
     scores: PassScores
     """Each token's score is written on exactly one rank, of the last stage."""
+    replay: RouteReplay
 
     def run(self, batches: Sequence[MicroBatch]) -> None:
         chunks = self.stage.chunks
@@ -49,11 +54,12 @@ class PipelineRun:
         if len(chunks) > 1:  # The interleaved schedule takes whole groups of micro-batches.
             missing = -len(packed) % self.stage.config.microbatch_group_size_per_vp_stage
             packed += [self._pack([])] * missing
+        inputs = list(zip(packed, self._group_tokens(packed), strict=True))
         schedule = get_forward_backward_func()
         with self.stage.bound(self.weights, self.gradients), torch.set_grad_enabled(self.backward):
             schedule(
                 forward_step_func=self._forward,
-                data_iterator=[iter(packed) for _ in chunks],
+                data_iterator=[iter(inputs) for _ in chunks],
                 model=chunks,
                 num_microbatches=len(packed),
                 seq_length=0,  # Stages tell each other their lengths.
@@ -73,15 +79,46 @@ class PipelineRun:
         start = parallel_state.get_context_parallel_rank() * count
         return slice(start, start + count)
 
-    def _forward(self, batches: Iterator[PackedBatch], chunk: GPTModel) -> tuple[torch.Tensor, Callable]:
+    def _routed_rows(self, batch: PackedBatch) -> slice:
+        """Those whose experts this rank chooses. Only expert parallelism divides them among tensor-parallel ranks."""
+        rows = self._own_rows(batch)
+        shard = self.stage.shard
+        if shard.expert_size == 1:
+            return rows
+        count = (rows.stop - rows.start) // shard.size
+        start = rows.start + shard.rank * count
+        return slice(start, start + count)
+
+    def _group_tokens(self, batches: Sequence[PackedBatch]) -> Sequence[GroupTokens | None]:
+        """Ranks that dispatch tokens to each other first say whose those are, for all their micro-batches at once."""
+        stage = self.stage
+        if stage.shard.expert_size == 1:
+            return [None] * len(batches)
+        group = parallel_state.get_expert_tensor_and_model_parallel_group()
+        own = [batch.runs_within(self._routed_rows(batch)) for batch in batches]
+        return [
+            GroupTokens([self._runs(runs) for runs in runs_by_rank], group.rank(), stage.config, stage.device)
+            for runs_by_rank in zip(*from_every_rank(own, group), strict=True)
+        ]
+
+    def _expert_context(self, batch: PackedBatch) -> ExpertContext:
+        routes = sampled_routes(batch)
+        if routes is None:
+            return ExpertContext()
+        return ExpertContext(review=self.replay.review_for(routes[self._routed_rows(batch)]))
+
+    def _forward(
+        self, inputs: Iterator[tuple[PackedBatch, GroupTokens | None]], chunk: GPTModel
+    ) -> tuple[torch.Tensor, Callable]:
         """The next micro-batch through one chunk. On the last stage, the schedule then calls the function returned."""
-        batch = next(batches)
+        batch, group_tokens = next(inputs)
         device = self.stage.device
         rows = self._own_rows(batch)
         rotations = self.stage.rotary(upload(batch.positions[rows], device))
-        routing = Routing(self._runs(batch, rows), device)
+        routing = Routing(self._runs(batch.runs_within(rows)), device)
         delta_packing = pack_for_delta_nets(self.stage.arch, batch.lengths, device, batch.forest)
-        packed = Packed(pack_for_attention(batch, device), routing, rotations, delta_packing)
+        experts = self._expert_context(batch)
+        packed = Packed(pack_for_attention(batch, device), routing, rotations, delta_packing, group_tokens, experts)
         embedded = None
         if chunk.pre_process:
             embedded = chunk.embedding(upload(batch.tokens[None, rows], device), None)
@@ -97,9 +134,9 @@ class PipelineRun:
         )
         return output, partial(self._loss, batch)
 
-    def _runs(self, batch: PackedBatch, rows: slice) -> list[Run]:
+    def _runs(self, model_runs: Sequence[ModelRun]) -> list[Run]:
         runs: list[Run] = []
-        for model_id, count in batch.runs_within(rows):
+        for model_id, count in model_runs:
             adapter = None if model_id is None else self.tenants[model_id].adapter
             runs.append((adapter, count))
         return runs

@@ -17,7 +17,7 @@ from torch import nn
 
 from tinsmith.backends.megatron.checkpoint import load_pieces
 from tinsmith.backends.megatron.modules import Layer, block_spec
-from tinsmith.backends.megatron.names import OUTER_KEYS, fused_tensors, layer_parameter
+from tinsmith.backends.megatron.names import OUTER_KEYS, fused_tensors, module_parameter
 from tinsmith.batching.packed import round_up
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import EMBEDDING, FINAL_NORM, UNEMBEDDING, VALUE_HEAD, Shape
@@ -41,7 +41,7 @@ class BufferRange:
 
 
 class Stage:
-    """The model chunks of a pipeline rank, as narrow as tensor parallelism makes them.
+    """The model chunks of a pipeline rank, as narrow as tensor and expert parallelism make them.
 
     It has no weights of its own. They lie in a flat buffer of `size` numbers, the base model's or a full model's, to
     which it is `bound` for a pass. So all tenants share one set of megatron-core's modules.
@@ -51,8 +51,13 @@ class Stage:
         self.arch = arch
         self.config = config
         self.device = device
-        tensor_rank = parallel_state.get_tensor_model_parallel_rank()
-        self.shard = TensorShard(arch, tensor_rank, config.tensor_model_parallel_size)
+        self.shard = TensorShard(
+            arch,
+            rank=parallel_state.get_tensor_model_parallel_rank(),
+            size=config.tensor_model_parallel_size,
+            expert_rank=parallel_state.get_expert_model_parallel_rank(),
+            expert_size=config.expert_model_parallel_size,
+        )
         self.rotary = Rotary(arch, device)
 
         self.chunks = self._build_chunks()
@@ -153,7 +158,8 @@ class Stage:
         for tensors in fused_tensors(self.arch).values():
             first = tensors[0]
             if first.layer is not None and first.layer in layers:
-                yield layers[first.layer].get_parameter(layer_parameter(first)), [tensor.name for tensor in tensors]
+                parameter = layers[first.layer].get_parameter(module_parameter(self.arch, first))
+                yield parameter, [tensor.name for tensor in tensors]
         if self.is_last:
             last = self.chunks[-1]
             yield last.get_parameter(OUTER_KEYS[FINAL_NORM]), [FINAL_NORM]
@@ -166,7 +172,8 @@ class Stage:
 
         Without sequence parallelism, each copy of a norm or a bias gets the whole gradient, so only one may count.
         """
-        return self.config.sequence_parallel or self.shard.is_partial(name) or self.shard.owns(name)
+        is_first_copy = self.shard.rank % self.shard.copies(name) == 0
+        return self.config.sequence_parallel or self.shard.is_partial(name) or is_first_copy
 
     def _collect(self, adds_gradient: bool, parameter: nn.Parameter) -> None:
         if adds_gradient and parameter.grad is not None:

@@ -48,8 +48,10 @@ def stage_ranks(stage: Stage) -> StageRanks:
         embedding_group = parallel_state.get_embedding_group()
     return StageRanks(
         stage.shard,
-        replicas=parallel_state.get_data_parallel_group(with_context_parallel=True),
-        model_group=parallel_state.get_model_parallel_group(),
+        # Without expert parallelism, these are the ordinary data- and model-parallel groups.
+        replicas=parallel_state.get_expert_data_parallel_group(),
+        model_group=parallel_state.get_expert_tensor_model_pipeline_parallel_group(),
+        expert_group=parallel_state.get_expert_model_parallel_group(),
         is_first_stage=stage.is_first,
         embedding_group=embedding_group,
     )

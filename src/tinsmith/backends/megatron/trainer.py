@@ -14,11 +14,12 @@ from tinsmith.backends.megatron.pipeline import PipelineRun
 from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.megatron.tenants import StageFullModel, new_tenant
 from tinsmith.backends.memory import MemoryPlan, recomputation_gain
+from tinsmith.backends.replay import RouteReplay
 from tinsmith.backends.tenant import TenantState
 from tinsmith.backends.tenant_trainer import TenantTrainer
 from tinsmith.batching.planner import MicroBatch, charge_for, cut, deal, even_size
 from tinsmith.batching.slices import PassScores, SegmentSlice
-from tinsmith.devices.collectives import sum_together
+from tinsmith.devices.collectives import largest, sum_together
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Segment
 from tinsmith.weights.parameters import ModelSpec
@@ -36,7 +37,7 @@ class _Turn:
 
 
 class MegatronTrainer(TenantTrainer):
-    """A `Trainer` on one rank of megatron-core's data, tensor, pipeline and context parallelism.
+    """A `Trainer` on one rank of megatron-core's data, tensor, pipeline, context and expert parallelism.
 
     A pass is divided into turns, each turn is dealt to the data-parallel replicas, and a replica's share is cut into
     micro-batches for its pipeline. Adapters and full models alike wait in host memory when the devices are full.
@@ -62,12 +63,15 @@ class MegatronTrainer(TenantTrainer):
         self._release_memory = release_memory
         self._full_model_bytes = memory.full_model_bytes(stage, snapshot_weights)
         self._overridden_granularity = stage.config.recompute_granularity
+        self._replay = RouteReplay(stage.arch.mixtures, stage.device)
 
         self._base: torch.Tensor | None = base
         """`None` while it is offloaded."""
         self._host_base = base.cpu() if config.offload else None
         """Frozen weights never change, so they are copied to the host only once."""
 
+        self._shares = config.data_parallel_size * config.expert_parallel_size
+        """Into how many parts a turn is dealt. To megatron-core, expert-parallel ranks are data-parallel ones too."""
         stages = config.pipeline_parallel_size
         self._batches_per_pass = BATCHES_PER_STAGE * stages if stages > 1 else 1
 
@@ -79,7 +83,7 @@ class MegatronTrainer(TenantTrainer):
 
     @property
     def tokens_per_pass(self) -> int:
-        return self._max_tokens(claimed=0) * self._batches_per_pass * self._config.data_parallel_size
+        return self._max_tokens(claimed=0) * self._batches_per_pass * self._shares
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
         stage = self._stage
@@ -100,6 +104,9 @@ class MegatronTrainer(TenantTrainer):
             self._run_turn(turn, backward, scores)
         sum_together([torch.from_numpy(scores.flat)])
         return scores.by_segment
+
+    def gauges(self) -> dict[str, float]:
+        return super().gauges() | self._replay.gauges()
 
     def _turns(self, slices: list[SegmentSlice]) -> list[_Turn]:
         """Each slice joins the first turn that has room for its tenant."""
@@ -124,9 +131,11 @@ class MegatronTrainer(TenantTrainer):
     def _run_turn(self, turn: _Turn, backward: bool, scores: PassScores) -> None:
         claimed = self._make_room(turn)
         batches = self._own_micro_batches(turn, claimed)
+        self._stage.config.recompute_granularity = self._granularity(batches, claimed) if backward else None
+        if self._config.expert_parallel_size > 1:  # A rank whose datums have run out still serves the others' tokens.
+            batches += [[] for _ in range(len(batches), largest(len(batches)))]
         if not batches:
             return
-        self._stage.config.recompute_granularity = self._granularity(batches, claimed) if backward else None
         first = turn.tenants[0]
         gradients = None
         if isinstance(first, StageFullModel):
@@ -135,7 +144,10 @@ class MegatronTrainer(TenantTrainer):
                 (gradients,) = first.gradients
         else:
             weights = self._base_on_device()
-        pipeline = PipelineRun(self._stage, self._tenants, weights, gradients, backward, self._plan.logit_rows, scores)
+        logit_rows = self._plan.logit_rows
+        pipeline = PipelineRun(
+            self._stage, self._tenants, weights, gradients, backward, logit_rows, scores, self._replay
+        )
         pipeline.run(batches)
 
     def _make_room(self, turn: _Turn) -> int:
@@ -154,7 +166,7 @@ class MegatronTrainer(TenantTrainer):
     def _own_micro_batches(self, turn: _Turn, claimed: int) -> list[MicroBatch]:
         """This replica's. A small share is cut finer than memory demands, so that it fills the pipeline."""
         config = self._config
-        share = deal(turn.slices, config.data_parallel_size)[parallel_state.get_data_parallel_rank()]
+        share = deal(turn.slices, self._shares)[parallel_state.get_data_parallel_rank()]
         if not share:
             return []
         max_tokens = min(self._max_tokens(claimed), even_size(share, self._batches_per_pass))
@@ -174,7 +186,10 @@ class MegatronTrainer(TenantTrainer):
             return self._overridden_granularity
         recompute = self._config.gradient_checkpointing
         if recompute is None:
-            recompute = max(map(charge_for, batches)) > self._plan.tokens_kept(claimed)
+            most_tokens = max(map(charge_for, batches), default=0)
+            if self._config.expert_parallel_size > 1:  # A layer that is run again dispatches again, on all or none.
+                most_tokens = largest(most_tokens)
+            recompute = most_tokens > self._plan.tokens_kept(claimed)
         return "full" if recompute else None
 
     def _base_on_device(self) -> torch.Tensor:
