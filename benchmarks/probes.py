@@ -44,6 +44,11 @@ class Probes(Workloads):
             rounds = [timed(lambda: list(pool.map(self._sft_step, trainers, batches))) for _ in range(2)]
         return {"tokens_per_s": sum(lengths) / rounds[1]}
 
+    def adapters(self) -> dict[str, float]:
+        """Creating 64 adapters, all at once."""
+        with ThreadPoolExecutor(64) as pool:
+            return {"seconds": timed(lambda: list(pool.map(lambda _: self._trainer(), range(64))))}
+
     def long_sequence(self) -> dict[str, float]:
         """One step on a single example of 32,768 tokens."""
         return {"seconds": timed(self._sft_step, self._trainer(), [int(32768 * self._scale)])}

@@ -23,8 +23,11 @@ from tinsmith.families import read_description
 from tinsmith.launch import LocalServer
 from tinsmith.weights.base_model import fetch_model
 
-WORKLOADS = ["latency", "sft", "tenants", "rollout", "rl"]
-PROBES = ["new_shapes", "publish", "full_weights", "long_sequence", "crowd"]
+BASELINES = ["latency", "sft", "tenants", "rollout", "rl"]
+"""The workloads that `baseline.py` has."""
+WORKLOADS = [*BASELINES, "stream", "think", "agent"]
+RL_STEPS = ["rl", "think", "agent"]
+PROBES = ["new_shapes", "publish", "full_weights", "long_sequence", "crowd", "adapters"]
 ROW = "{:<10}{:>20}{:>20}{:>22}  {}"
 
 
@@ -46,7 +49,7 @@ def find_model(name: str) -> str:
 def figure(workload: str, seconds: float, tokens: float) -> str:
     if workload == "latency":
         return f"{1000 * seconds:.1f} ms"
-    return f"{seconds:.2f} s a step" if workload == "rl" else f"{tokens / seconds:,.0f} tokens/s"
+    return f"{seconds:.2f} s a step" if workload in RL_STEPS else f"{tokens / seconds:,.0f} tokens/s"
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -57,7 +60,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every length")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="*", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--baseline", nargs="*", choices=WORKLOADS, help="which to run on PEFT; by default the same")
+    parser.add_argument("--baseline", nargs="*", choices=BASELINES, help="which to run on PEFT; by default the same")
     parser.add_argument("--baseline-repeats", type=int, help="by default as --repeats")
     parser.add_argument("--probes", nargs="*", choices=PROBES, default=[], help="further measurements; see probes.py")
     return parser.parse_known_args()
@@ -69,7 +72,8 @@ def main() -> None:
     model = find_model(args.model)
     arch = read_description(fetch_model(model))
     flags = [f"--scale={args.scale}", f"--repeats={args.baseline_repeats or args.repeats}", "--only"]
-    lines = script("baseline.py", model, *flags, *(args.only if args.baseline is None else args.baseline))
+    baselines = [name for name in args.only if name in BASELINES] if args.baseline is None else args.baseline
+    lines = script("baseline.py", model, *flags, *baselines)
     peer = {row.pop("workload"): row for row in map(json.loads, lines.splitlines())}
     floors = Floors(arch, args.scale, **peer["ceilings"])
     print(f"Ceilings: {floors.flops / 1e12:.3g} TFLOP/s, {floors.bytes_per_second / 1e9:,.0f} GB/s")
@@ -84,7 +88,7 @@ def main() -> None:
             for name in args.only:
                 own = measure(getattr(workloads, name)(), args.repeats)
                 note = f"first {own['cold_s']} s, then {own['best_s']} to {own['worst_s']} s"
-                note += f"; mean logprob gap {own['mean_logprob_gap']:.4f}" if name == "rl" else ""
+                note += f"; mean logprob gap {own['mean_logprob_gap']:.4f}" if name in RL_STEPS else ""
                 cells = [figure(name, seconds, own["tokens"]) for seconds in (own["median_s"], floors.seconds(name))]
                 theirs = figure(name, peer[name]["median_s"], peer[name]["tokens"]) if name in peer else "not run"
                 print(ROW.format(name, *cells, theirs, note), flush=True)

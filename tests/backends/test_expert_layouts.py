@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.contract import experts, parity, trainer
+from tests.contract import experts, parity, prefixes, trainer
 from tests.support.models import tiny_model
 from tests.support.worker import Worker
 
@@ -33,6 +33,11 @@ def worker(request):
 class TestLora(parity.LoraParity, parity.SamplerParity, experts.ExpertsParity):
     test_a_shared_pass = trainer.TrainerContract.test_tenants_ranks_losses_and_widths_share_a_pass
     test_isolation = trainer.TrainerContract.test_a_nan_tenant_harms_neither_its_neighbours_nor_its_successor
+
+
+@pytest.mark.long
+class TestSharedPrefixes(prefixes.SharedPrefixes):
+    pass
 
 
 @pytest.mark.long
