@@ -9,6 +9,7 @@ import pytest
 from tests.batching.test_prefixes import group
 from tests.support.trees import plain_examples
 from tinsmith.engine.supervisor.isolation import CrashRecord
+from tinsmith.engine.training import gathering
 from tinsmith.engine.training.passes import Passes, Work
 from tinsmith.protocol.commands import Done
 
@@ -27,7 +28,7 @@ class EchoWorker:
         self.passes.append([(segment.model_id, len(segment.examples.lengths)) for segment in run.segments])
         answer = asyncio.get_running_loop().create_future()
         answer.set_result(Done(0, [segment.examples.inputs["weights"] for segment in run.segments]))
-        return SimpleNamespace(answer=answer, seconds=1.0)
+        return SimpleNamespace(answer=answer, seconds=600.0)
 
 
 async def passes_for(*requests, shares_prefixes=True):
@@ -63,3 +64,41 @@ async def test_a_group_that_came_in_two_requests_has_one_pass():
 async def test_each_tenant_pays_for_its_own_copy_of_a_prompt():
     datums = group(0, prompt=200, replies=2)
     assert await passes_for(*((model_id, datums) for model_id in "abc")) == [[("a", 2), ("b", 2)], [("c", 2)]]
+
+
+async def one_by_one(passes, model_ids, tokens=20):
+    """The requests come far enough apart that an idle worker could start on each."""
+    works = [Work(model_id, plain_examples([[1] * tokens]), True, CrashRecord(), True) for model_id in model_ids]
+    for work in works:
+        passes.add(work)
+        for _ in range(5):
+            await asyncio.sleep(0)
+    for work in works:
+        await work.ended.wait()
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """No clock ends a wait."""
+    monkeypatch.setattr(gathering, "RECENT_SECONDS", 600)
+    monkeypatch.setattr(gathering, "LONGEST_WAIT", 600)
+
+
+@pytest.mark.parametrize(("tokens", "sizes"), [(20, [1, 1, 1, 3, 3]), (100, [1] * 9)])
+async def test_tenants_that_train_in_step_share_a_pass_if_their_requests_are_small(patient, tokens, sizes):
+    worker = EchoWorker()
+    passes = Passes(worker)
+    await one_by_one(passes, "abc", tokens=100)
+    for _ in range(2):
+        await one_by_one(passes, "abc", tokens)
+    assert [len(each) for each in worker.passes] == sizes
+
+
+async def test_a_tenant_that_stays_away_is_waited_for_only_once(patient, monkeypatch):
+    passes = Passes(EchoWorker())
+    await one_by_one(passes, "ab", tokens=100)
+    with monkeypatch.context() as briefly:
+        briefly.setattr(gathering, "LONGEST_WAIT", 0.001)
+        await one_by_one(passes, "a")
+    async with asyncio.timeout(60):
+        await one_by_one(passes, "a")

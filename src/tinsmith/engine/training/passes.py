@@ -10,6 +10,7 @@ import numpy as np
 from tinsmith.batching.prefixes import STRETCH, Budget, PrefixTree, find_prefixes
 from tinsmith.engine.supervisor.isolation import CrashRecord
 from tinsmith.engine.supervisor.worker import Call, Worker
+from tinsmith.engine.training.gathering import Gathering
 from tinsmith.protocol.commands import Done, Failed, Run
 from tinsmith.protocol.training import Examples, Segment
 
@@ -17,6 +18,8 @@ MOST_SHARED_TARGETS = 64
 """The output layer pads all of a pass's targets to the widest, so a request with more for each token does not share."""
 MOST_SORTED_DATUMS = 2048
 """Finding the prefixes of more would hold up the event loop, so a larger request is cut as it came."""
+SMALL_REQUEST = 1 / 8
+"""Of a pass's tokens. A larger request keeps the device busy by itself, and waits for no other."""
 
 
 @dataclass(eq=False)
@@ -105,10 +108,14 @@ class Passes:
         self._queues: dict[str, deque[Work]] = {}
         """In the order of their turns."""
         self._under_way = 0
+        self._gathering = Gathering(self._send)
         self.count = 0
         self.tokens = 0
 
     def add(self, work: Work) -> None:
+        if not self._queues and not self._under_way:
+            self._gathering.begin()
+        self._gathering.note_arrival(work.model_id)
         queue = self._queues.setdefault(work.model_id, deque())
         if self._worker.shares_prefixes:
             work.sort_by_prefix(queue[-1] if queue else None)
@@ -128,6 +135,9 @@ class Passes:
         budget = self._worker.tokens_per_pass
         if self._under_way and not self._worth_sending_early(budget):
             return
+        if self._gathering.is_waiting and self._worth_waiting(budget):
+            return
+        self._gathering.end()
         works, segments = self._pack(budget)
         call = self._worker.call(Run(segments, works[0].backward), *(work.crash_record for work in works))
         call.answer.add_done_callback(lambda _: self._answered(call, works, segments))
@@ -141,6 +151,10 @@ class Passes:
                 if budget <= 0 or work.sent:
                     return True
         return False
+
+    def _worth_waiting(self, budget: int) -> bool:
+        sizes = [work.tokens_left for queue in self._queues.values() for work in queue]
+        return max(sizes) <= SMALL_REQUEST * budget and sum(sizes) < budget
 
     def _pack(self, budget: int) -> tuple[list[Work], list[Segment]]:
         works: list[Work] = []
@@ -186,6 +200,7 @@ class Passes:
         answer = call.answer.result()
         if isinstance(answer, Done):
             tokens = sum(len(segment.examples.tokens) for segment in segments)
+            self._gathering.note_pass((work.model_id for work in works), call.seconds)
             self.count += 1
             self.tokens += tokens
             for work, scores in zip(works, answer.value, strict=True):
