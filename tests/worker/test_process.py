@@ -11,7 +11,7 @@ from tests.worker.helpers import SPEC, calls, eventually, examples, fake_worker,
 from tinsmith.protocol.commands import Cancel, Create, Delete, LoadSnapshot, Publish, Run, Save, Step
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.checkpoint import map_part, read_manifest
-from tinsmith.weights.parameters import ModelSpec
+from tinsmith.weights.parameters import ModelSpec, random_weights
 
 MOMENTS = ("weights", "first_moments", "second_moments")
 COUNT = Adam(learning_rate=1.0)
@@ -152,3 +152,18 @@ def test_the_worker_exits_in_mid_computation_when_the_socket_closes():
         worker.submit(Run([], True))
         eventually(lambda: calls(worker)[-1][0] == "run")
     assert worker.process.returncode == 0
+
+
+def test_a_further_adapter_of_a_known_shape_is_built_from_its_seed_when_first_used(worker, model):
+    def built():
+        return {call[1] for call in calls(worker) if call[0] == "create"}
+
+    used, unused, wider = (worker.new_name() for _ in range(3))
+    spec = ModelSpec(SPEC.rank, seed=7)
+    for command in (Create(used, spec), Create(unused, spec), Create(wider, ModelSpec(rank=9)), Delete(unused)):
+        worker.call(command)
+    assert built() & {used, unused, wider} == {wider}
+    weights = worker.read(used)
+    for name, expected in random_weights(worker.arch, spec):
+        np.testing.assert_array_equal(weights[name], expected)
+    assert built() & {used, unused} == {used}

@@ -172,4 +172,8 @@ def random_weights(arch: ModelDescription, spec: ModelSpec) -> Iterator[tuple[st
     for a, _ in lora_matrices(arch, spec):
         generator = np.random.default_rng([spec.seed % 2**64, zlib.crc32(a.name.encode())])
         bound = np.float32(a.shape[-1] ** -0.5)
-        yield a.name, (generator.random(a.shape, np.float32) * 2 - 1) * bound
+        values = generator.random(a.shape, np.float32)
+        values *= 2
+        values -= 1
+        values *= bound
+        yield a.name, values

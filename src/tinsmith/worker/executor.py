@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,6 +38,8 @@ class Model:
     spec: ModelSpec
     steps: int = 0
     """The optimiser steps that it has taken."""
+    is_deferred: bool = False
+    """Whether it is a new adapter that is only its seed so far. The trainer gets it when it is first used."""
 
 
 class Executor:
@@ -148,7 +150,12 @@ class Executor:
     def _model(self, model_id: str) -> Model:
         if model_id not in self._models:
             raise NotFoundError(f"The model {model_id} is not loaded.")
-        return self._models[model_id]
+        model = self._models[model_id]
+        if model.is_deferred:
+            self._create_in_trainer(model, {"weights": random_weights(self._arch, model.spec)})
+            model.is_deferred = False
+            self._send_heartbeat()
+        return model
 
     def _create(self, command: commands.Create) -> None:
         """A model that replaces another is built beside it where possible, so that a failure leaves the old one."""
@@ -159,6 +166,11 @@ class Executor:
             self._base_identity.require_unchanged()
         old = self._models.get(command.model_id)
         model = Model(command.model_id, command.spec)
+        if not old and not command.checkpoint and not trains_base_tensors and self._has_one_like(model.spec):
+            # Building it now could push another adapter off the device, and it might be pushed off itself unused.
+            model.is_deferred = True
+            self._models[command.model_id] = model
+            return
         if old:
             model.key = f"{command.model_id}#{uuid.uuid4().hex}"
 
@@ -182,6 +194,10 @@ class Executor:
             raise
         self._delete(command.model_id)
         self._models[command.model_id] = model
+
+    def _has_one_like(self, spec: ModelSpec) -> bool:
+        """Whether the trainer has accepted a model that differs only in its seed, and so has no objection to this."""
+        return any(replace(model.spec, seed=spec.seed) == spec for model in self._models.values())
 
     def _create_in_trainer(self, model: Model, contents: dict[Part, Tensors]) -> None:
         self._trainer.create(model.key, model.spec)
@@ -210,7 +226,7 @@ class Executor:
 
     def _delete(self, model_id: str) -> None:
         model = self._models.pop(model_id, None)
-        if model:
+        if model and not model.is_deferred:
             self._trainer.delete(model.key)
             self._routes.forget(model.key)
 
