@@ -26,8 +26,8 @@ from tinsmith.protocol.images import moved
 from tinsmith.protocol.training import Examples, Segment
 from tinsmith.weights.parameters import trainable_shapes
 
-PICTURES = {0: picture(96, 64, seed=0), 1: picture(96, 64, seed=1), 3: picture(64, 160)}
-"""The parts that begin with one. The first two have the same tokens, so only their digests tell them apart."""
+PICTURES = {0: picture(224, 160, seed=0), 1: picture(224, 160, seed=1), 3: picture(64, 160)}
+"""The parts that begin with one. The first two have the same 35 tokens, enough to share but for their digests."""
 REQUESTS = [
     dict(loss="cross_entropy"),
     dict(loss="cross_entropy", width=3),
