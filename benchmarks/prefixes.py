@@ -3,8 +3,8 @@
     python benchmarks/prefixes.py HuggingFaceTB/SmolLM2-135M-Instruct
 
 The second kind also runs on a server with `share_prefixes` off, which shows what looking for prefixes costs.
-Beside the seconds that a client waits, it prints the CPU seconds of the servers and their workers, which other work on the
-machine disturbs far less. Other flags go to `tinsmith serve`.
+Beside the seconds that a client waits, it prints the CPU seconds of the servers and their workers, which other work on
+the machine disturbs far less. Other flags go to `tinsmith serve`.
 """
 
 import argparse
