@@ -9,8 +9,6 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from benchmarks.fits import H100, describe, plan_on, table
 from benchmarks.make_model import make_config
@@ -23,6 +21,8 @@ from tinsmith.engine.supervisor import fit
 from tinsmith.engine.supervisor.device_plan import weight_bytes
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
+from tinsmith.families.quantization import BLOCKS, Quantization
+from tinsmith.kernels.routing import RANK_BLOCK
 from tinsmith.models.adapter import Adapter
 from tinsmith.protocol.device_share import GIB, PROCESS_BYTES
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
@@ -55,7 +55,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_downloaded(tm
         return tmp_path / "snapshot"
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(UserError, match=r"someone/model needs at least 58.4 GiB on each GPU, .* has 22.5 GiB; give"):
+    with pytest.raises(UserError, match=r"someone/model needs at least 66.6 GiB on each GPU, .* has 22.5 GiB; give"):
         Engine(EngineSettings(WorkerSettings("someone/model"), tmp_path / "state"))
     assert asked == ["config.json"]
 
@@ -79,7 +79,7 @@ def test_a_narrower_type_is_advised_where_it_helps(cards):
 
 
 def test_the_finest_quantisation_that_helps_is_advised(cards):
-    for mebibytes, quantize in ((46068, "fp8"), (32607, "nf4")):
+    for mebibytes, quantize in ((49140, "fp8"), (46068, "nf4")):
         cards(mebibytes)
         with pytest.raises(UserError, match=f"give --quantize {quantize}, or give --backend-config"):
             fit.require_fit(WorkerSettings("model"), SPARSE)
@@ -93,6 +93,14 @@ def test_a_quantised_model_has_room_for_rl_at_rank_32(shape, quantize, card_byte
     plan = plan_on(describe(shape).quantized(quantize), card_bytes)
     assert plan.largest_rank >= 32 and plan.cache_bytes > 3 * GIB
     assert plan.max_tokens(0) >= 512
+
+
+def test_weights_that_leave_no_room_for_any_adapter_are_refused(cards):
+    cards(81559)
+    packed = replace(describe("gpt-oss-120b"), quantization=Quantization("mxfp4", BLOCKS["mxfp4"]))
+    assert weight_bytes(WorkerSettings("model"), packed) < 61 * GIB and fit.SMALLEST_RANK == RANK_BLOCK
+    with pytest.raises(UserError, match="on 2 GPUs"):
+        fit.require_fit(WorkerSettings("model"), packed)
 
 
 def test_ranks_on_a_cpu_share_the_hosts_memory(monkeypatch):
@@ -122,7 +130,7 @@ def test_the_plan_counts_the_rows_that_an_adapter_has(variant):
     assert adapter.matrix.numel() == count_adapter_weights(arch, 3)
 
 
-@given(st.integers(H100, 2 * H100))
+@pytest.mark.parametrize("card_bytes", [H100, 94 * GIB, 140 * GIB])
 def test_the_30b_model_has_room_for_an_adapter_of_rank_32_beside_all_its_shares(card_bytes):
     plan = plan_on(SPARSE, card_bytes)
     weights = count_adapter_weights(SPARSE, 32)
@@ -137,8 +145,10 @@ def test_the_30b_model_has_room_for_an_adapter_of_rank_32_beside_all_its_shares(
 
 
 def test_an_adapter_that_cannot_fit_is_refused_with_the_rank_that_can():
-    with pytest.raises(UserError, match=r"rank 64 needs 20.\d GiB .* one of 10.1 GiB; lower the rank to 32, or more"):
-        plan_on(SPARSE, H100).require_adapter(64, "more")
+    with pytest.raises(
+        UserError, match=r"rank 33 needs 20.\d GiB .* 15.\d GiB are left for it; lower the rank to 32, or"
+    ):
+        plan_on(SPARSE, H100).require_adapter(33, "more")
 
 
 def test_a_cramped_trainer_refuses_a_large_adapter_and_goes_on(monkeypatch):

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 
 import torch
 
+from tinsmith.batching.packed import round_up
 from tinsmith.batching.prefixes import STRETCH
 from tinsmith.devices.collectives import largest, smallest
 from tinsmith.devices.device import free_bytes, in_gib
@@ -62,10 +63,16 @@ class MemoryPlan:
     """What each token of a micro-batch adds to the activations."""
     recomputed_tokens: int = 0
     """If not 0, adapters' micro-batches are cut to this size, although their activations must then be recomputed."""
-    largest_rank: int = sys.maxsize
-    """That of the largest adapter that fits beside the KV cache."""
-    rank_bytes: int = 0
+    adapter_room: int = sys.maxsize
+    """The most that one adapter can take, beside the KV cache."""
+    rank_bytes: int = 1
     """What an adapter in training takes for each unit of its rank."""
+    rank_block: int = 1
+    """The kernels pad a rank to a multiple of this."""
+
+    @property
+    def largest_rank(self) -> int:
+        return self.adapter_room // (self.rank_bytes * self.rank_block) * self.rank_block
 
     def require_adapter(self, rank: int, remedy: str) -> None:
         """Refuse an adapter that does not fit even alone. Other adapters do not count, since they can be offloaded."""
@@ -73,9 +80,10 @@ class MemoryPlan:
             return
         if self.largest_rank:
             remedy = f"lower the rank to {self.largest_rank}, or {remedy}"
+        needed = round_up(rank, self.rank_block) * self.rank_bytes
         raise UserError(
-            f"An adapter of rank {rank} needs {in_gib(rank * self.rank_bytes)} on each device, with its gradient and "
-            f"Adam's moments, and there is room for one of {in_gib(self.largest_rank * self.rank_bytes)}; {remedy}."
+            f"An adapter of rank {rank} needs {in_gib(needed)} on each device, with its gradient and "
+            f"Adam's moments, and {in_gib(self.adapter_room)} are left for it; {remedy}."
         )
 
     def require_full_model(self, needed: int, others: Collection[int], remedy: str) -> None:
@@ -199,7 +207,6 @@ def divide_memory(
             for_activations = recomputed_tokens * each
 
     tokens = max(1, int(for_activations / kept_bytes))
-    largest_rank = int(available - cache_bytes - 2 * logit_bytes) // rank_bytes
     return MemoryPlan(
         activation_tokens=tokens,
         micro_batch_tokens=max(min(tokens, most_tokens), recomputed_tokens),
@@ -208,8 +215,9 @@ def divide_memory(
         cache_bytes=cache_bytes,
         token_bytes=kept_bytes,
         recomputed_tokens=recomputed_tokens,
-        largest_rank=largest_rank - largest_rank % padded_rank(1, device),
+        adapter_room=int(available - cache_bytes - 2 * logit_bytes),
         rank_bytes=rank_bytes,
+        rank_block=padded_rank(1, device),
     )
 
 

@@ -4,6 +4,7 @@ This is a lower bound against a device's whole memory. The worker checks again, 
 """
 
 import json
+import math
 import os
 import subprocess
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from tinsmith.families.description import ModelDescription
 from tinsmith.families.quantization import QuantizeFlag
 from tinsmith.protocol.device_share import GIB, PROCESS_BYTES
 from tinsmith.protocol.settings import WorkerSettings
+from tinsmith.weights.parameters import ModelSpec, trainable_shapes
 
 BACKENDS = ("fsdp", "megatron", "jax")
 """Those whose layouts `weight_bytes` knows."""
@@ -32,8 +34,12 @@ OTHER_ACCELERATORS = (
     Path("/dev/vfio"),
 )
 """Where one of these exists there may be a GPU or a TPU, although `nvidia-smi` reports none."""
-ADVISED_SHARE = 0.75
-"""Flags are advised only if the weights then take at most this much of a device."""
+SMALLEST_RANK = 32
+"""On a GPU the torch backends pad every adapter to this rank, and make one when they start."""
+ADAPTER_BYTES_PER_WEIGHT = 18
+"""The float32 weight, its gradient and Adam's two moments, and the copy that passes read."""
+ADVISED_SHARE = 0.85
+"""Flags are advised only if what is needed then takes at most this much of a device."""
 ADVISED_SIZES = (2, 4, 8, 16, 32, 64)
 EXPERT_ALIGNMENT = 8
 """The grouped product needs a rank's part of an expert to be a multiple of this many numbers wide."""
@@ -83,9 +89,18 @@ def _host_memory() -> Memory:
 
 def _needed_bytes(worker: WorkerSettings, arch: ModelDescription, memory: Memory) -> int:
     if memory.on_gpu:
-        return weight_bytes(worker, arch) + PROCESS_BYTES
+        return weight_bytes(worker, arch) + _smallest_adapter_bytes(worker, arch) + PROCESS_BYTES
     local_ranks = 1 if worker.config.coordinator_address else count_devices(worker)
     return local_ranks * weight_bytes(replace(worker, dtype=worker.dtype or "float32"), arch)
+
+
+def _smallest_adapter_bytes(worker: WorkerSettings, arch: ModelDescription) -> int:
+    if worker.backend == "jax":
+        return 0
+    config = worker.config
+    part = arch.narrowed(config.tensor_parallel_size, config.expert_parallel_size)
+    in_layers = trainable_shapes(part, ModelSpec(SMALLEST_RANK, train_unembed=False))
+    return ADAPTER_BYTES_PER_WEIGHT * sum(map(math.prod, in_layers.values())) // config.pipeline_parallel_size
 
 
 def _helpful_flags(worker: WorkerSettings, arch: ModelDescription, memory: Memory) -> Iterator[str]:
