@@ -55,13 +55,10 @@ class TestWholeContract(parity.FullWeightsSamplerParity):
     test_a_shared_pass = trainer.TrainerContract.test_tenants_ranks_losses_and_widths_share_a_pass
 
 
-def test_megatron_refuses_context_parallelism_and_converting_by_name(tmp_path):
+def test_megatron_refuses_context_parallelism_by_name():
     import_megatron()
-    from tinsmith.backends.megatron.checkpoint import write_converted
     from tinsmith.backends.megatron.layout import transformer_config
 
     folder = tiny_model("qwen3.5")
     with pytest.raises(UserError, match="context_parallel_size is 2, but the delta nets"):
         transformer_config(read_description(folder), BackendConfig(context_parallel_size=2), torch.float32)
-    with pytest.raises(UserError, match="qwen3_5 model cannot be converted"):
-        write_converted(folder, tmp_path / "converted")

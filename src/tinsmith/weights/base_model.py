@@ -16,7 +16,7 @@ from tinsmith.families.config import read_json
 from tinsmith.families.description import ModelDescription
 from tinsmith.families.tensors import EMBEDDING, UNEMBEDDING, Shape, TensorSpec
 from tinsmith.weights.experts import SEPARATE_FAMILY, StoredTensor, stack_experts, stored_expert_names
-from tinsmith.weights.megatron import ConvertedWeights, is_converted
+from tinsmith.weights.megatron import BESIDE_DECODER_FILE, ConvertedWeights, is_converted
 from tinsmith.weights.packing import PackedMatrix
 from tinsmith.weights.quantized import PACKED_DTYPES, join_scales, require_packed, rounded, separate_packed_experts
 from tinsmith.weights.random_model import is_random, random_model, random_tensors, tiny_random_model
@@ -29,6 +29,8 @@ COMPARED_ROWS = 4096
 DECODER = "model."
 NESTED_DECODER = "model.language_model."
 TOWER = "model.visual."
+BESIDE_DECODER = (TOWER, "mtp.")
+"""How the names of the tower's tensors begin, and those of the head that predicts several tokens."""
 Check = Callable[[ModelDescription], None]
 """Raises `UserError` to refuse a model."""
 
@@ -206,10 +208,16 @@ def has_separate_experts(folder: Path) -> bool:
     return any(name.startswith(DECODER) and ".experts.0." in name for name in names)
 
 
+def map_beside_decoder(folder: Path) -> dict[str, Any]:
+    """The tensors of a model that are not its decoder's, each as a `StoredTensor`."""
+    stored = _map_files(folder, read_description(folder), wanted=())
+    return {name: tensor for name, tensor in stored.items() if name.startswith(BESIDE_DECODER)}
+
+
 def map_tower_weights(folder: Path) -> dict[str, np.ndarray]:
     """The vision tower's tensors as memory maps, under their names within it."""
-    tensors = _map_files(folder, read_description(folder), wanted=())
-    return {name.removeprefix(TOWER): np.asarray(tensors[name]) for name in tensors if name.startswith(TOWER)}
+    stored = map_beside_decoder(folder)
+    return {name.removeprefix(TOWER): np.asarray(stored[name]) for name in stored if name.startswith(TOWER)}
 
 
 def table_name(name: str) -> str:
@@ -239,6 +247,9 @@ def _cut_into_sections(
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    """Of a converted model, only what lies beside the decoder is in such a file."""
+    if is_converted(folder):
+        return list(folder.glob(BESIDE_DECODER_FILE))
     if not (folder / INDEX).exists():
         if not (folder / "model.safetensors").exists():
             raise UserError(_why_no_weights(folder))

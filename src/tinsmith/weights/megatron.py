@@ -15,6 +15,8 @@ from tinsmith.families.tensors import Shape
 
 VERSION = 1
 INDEX = "megatron.json"
+BESIDE_DECODER_FILE = "beside_decoder.safetensors"
+"""A vision tower, and whatever else megatron-core's model has no place for, as the Hugging Face model had it."""
 JSON_FILES = (INDEX, "metadata.json")
 """The others in the folder came from the Hugging Face model."""
 

@@ -8,13 +8,11 @@ import numpy as np
 from tinsmith.families import all_families
 from tinsmith.families.config import Config, read_json
 from tinsmith.families.description import ModelDescription
-from tinsmith.weights.base_model import has_separate_experts, map_stored_weights, nested_name
+from tinsmith.weights.base_model import has_separate_experts, map_beside_decoder, nested_name
 from tinsmith.weights.experts import unstack_experts
 from tinsmith.weights.shards import Tensors
 
 SUB_CONFIGS = ("text_config", "vision_config")
-BESIDE_DECODER = ("model.visual.", "mtp.")
-"""How the names of the tower's tensors begin, and those of the head that predicts several tokens."""
 
 
 def has_tower(base: Path) -> bool:
@@ -29,9 +27,8 @@ def published_tensors(base: Path, arch: ModelDescription, tensors: Tensors) -> T
         return
     for name, tensor in joined:
         yield nested_name(name), tensor
-    for name, tensor in map_stored_weights(base, {}).items():
-        if name.startswith(BESIDE_DECODER):
-            yield name, np.asarray(tensor)
+    for name, tensor in map_beside_decoder(base).items():
+        yield name, np.asarray(tensor)
 
 
 def published_config(base: Path, arch: ModelDescription, head: str, dtype: str, tied: bool) -> Config:

@@ -1,4 +1,4 @@
-"""Which models megatron-core can hold, and what it calls their tensors. No other module of the backend names one."""
+"""Which models megatron-core can hold, and what it calls their tensors."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -54,12 +54,6 @@ LAYER_PARAMETERS = {
 }
 """The parameter of a megatron-core layer, by the tensor table's `parameter` within its layer."""
 
-STORED_AS = {
-    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
-    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
-}
-"""A checkpoint keeps these two where TransformerEngine would, which fuses each norm with the product after it."""
-
 
 def require_supported(arch: ModelDescription) -> None:
     """megatron-core has one set of sizes for each kind of block. Only windows and RoPE may differ."""
@@ -88,14 +82,6 @@ def module_parameter(arch: ModelDescription, tensor: TensorSpec) -> str:
     if name.startswith("mlp.") and isinstance(arch.layers[tensor.layer].mlp, ExpertsConfig):
         return name
     return layer_parameter(tensor)
-
-
-def checkpoint_key(tensor: TensorSpec) -> str:
-    """A checkpoint stacks the same tensor of all layers under one key."""
-    if tensor.layer is None:
-        return OUTER_KEYS[tensor.name]
-    parameter = layer_parameter(tensor)
-    return f"decoder.layers.{STORED_AS.get(parameter, parameter)}"
 
 
 def fused_tensors(arch: ModelDescription) -> dict[str, list[TensorSpec]]:
