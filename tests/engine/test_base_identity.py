@@ -130,6 +130,22 @@ async def test_sessions_and_checkpoints_stay_with_the_form_of_their_base(idle_ri
         await serve(rig, BASE, quantize="nf4")
 
 
+@pytest.mark.long
+async def test_what_the_first_release_trained_is_not_moved_onto_rounded_weights(idle_rig):
+    rig = idle_rig
+    await serve(rig, BASE)
+    saved = await rig.save(await rig.model(), "saved")
+    as_released(rig)
+    with pytest.raises(UserError, match="Run Tinsmith without --quantize"):
+        await serve(rig, BASE, quantize="nf4")
+    await serve(rig, BASE)
+    await serve(rig, BASE, finish=True, quantize="nf4")
+    with pytest.raises(UserError, match="not rounded to nf4"):
+        await rig.engine.checkpoints.loadable(ME, saved)
+    await serve(rig, BASE, quantize="nf4", allow_other_base=True)
+    await rig.engine.checkpoints.loadable(ME, saved)
+
+
 async def test_a_relative_path_is_not_mistaken_in_either_direction(idle_rig, tmp_path, monkeypatch):
     rig = idle_rig
     shutil.copytree(BASE, tmp_path / "here" / "m")

@@ -1,6 +1,7 @@
 """Settling, when the server starts, which weights `--base-model` stands for."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from tinsmith.engine.settings import EngineSettings
@@ -28,7 +29,8 @@ def pin_base_model(
     pin = None
     wanted = settings.revision
     commit = None
-    if holds_models or table.has_active_sessions(journal_id):
+    under_way = holds_models or table.has_active_sessions(journal_id)
+    if under_way:
         pin = table.get(journal_id)
         if pin and pin.base_identity.name == name and settings.revision in (None, pin.revision):
             wanted = pin.revision
@@ -41,8 +43,11 @@ def pin_base_model(
     worker = settings.worker
     folder = fetch_served_model(name, commit or wanted, worker.random_weights, worker.tiny_layers, check)
     identity = identity_of(name, folder, worker.quantize)
-    if pin and pin.base_identity.fingerprint != identity.fingerprint:
-        _refuse_unless_allowed(settings, pin.base_identity, identity)
+    if under_way:
+        # The first release's sessions are taken to be on these files, but it never rounded any.
+        earlier = pin.base_identity if pin else replace(identity, fingerprint=identity.files_fingerprint)
+        if earlier.fingerprint != identity.fingerprint:
+            _refuse_unless_allowed(settings, earlier, identity)
     table.put(BasePin(journal=journal_id, base_identity=identity, revision=wanted))
     log.info("The base model is %s", identity)
     if worker.random_weights:

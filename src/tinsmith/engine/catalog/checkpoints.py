@@ -206,6 +206,11 @@ class Checkpoints:
                 f"{checkpoint.path} was trained on {checkpoint.base_model}, and this server runs {self._name}. "
                 "Start the server with that --base-model, or with --allow-other-base to use it on this one."
             )
+        elif self._base_identity and self._base_identity.quantize:  # The first release had no such flag.
+            raise UserError(
+                f"{checkpoint.path} was trained on weights that were not rounded to {self._base_identity.quantize}. "
+                "Start the server without --quantize, or with --allow-other-base to use it on these."
+            )
 
     async def check_upload(self, folder: Path) -> ModelSpec:
         """Refuse an adapter that this server could not load."""
