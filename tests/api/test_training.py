@@ -244,3 +244,22 @@ def test_json_requests_out_of_order_and_repeated_run_once_in_order(service, serv
         assert http.call("forward_backward", **first) == http.call("forward_backward", **first)
         result = deserialize_forward_backward_output(http.wait(last).content)
     close(result.loss_fn_outputs[0]["logprobs"].data, logprobs(expected))
+
+
+def test_shuffled_groups_get_their_own_logprobs_and_one_update(service, server):
+    generator = np.random.default_rng(0)
+    prompts = generator.integers(VOCAB, size=(2, 400))
+    texts = [np.append(prompts[index % 2], generator.integers(VOCAB, size=50 + index)) for index in range(8)]
+    tokens = np.int32(np.concatenate([each[:-1] for each in texts]))
+    targets = np.int32(np.concatenate([each[1:] for each in texts]))[:, None]
+    lengths = np.int32([len(each) - 1 for each in texts])
+    apart = Examples(lengths, tokens, targets, "cross_entropy", {}, {"weights": np.ones(targets.shape, np.float32)})
+    trainer = new_trainer(service, server)
+    reference = reference_for(ModelSpec(4, 1))
+    adam = Adam(0.01, eps=1e-2)
+
+    outputs = trainer.forward_backward([datum(each) for each in texts], "cross_entropy").result().loss_fn_outputs
+    close(np.concatenate([output["logprobs"].data for output in outputs]), reference.run(apart, backward=True)[:, 0])
+    trainer.optim_step(types.AdamParams(**vars(adam)))
+    reference.step(adam)
+    close(logprobs(trainer), reference.run(examples("cross_entropy", {}, {}))[:, 0])

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -191,6 +192,22 @@ def test_a_group_that_runs_out_of_memory_is_split(computed_rows):
     computed_rows.limit = 250
     assert count_rows(share_prefixes(whole_slices(segments))) > computed_rows.limit
     compare("qwen3", LORA, segments)
+
+
+def test_a_group_that_fits_a_graph_is_computed_apart_by_it(monkeypatch):
+    trainer, _ = trainers("qwen3")
+    batches = []
+
+    def run(batch, runs):
+        batches.append((len(batch), batch.forest, [rows for _, rows in runs]))
+        return fsdp_trainer.run_eagerly(trainer._decoder, batch, runs, backward=True, recompute=False)
+
+    # Only a GPU can capture one.
+    graph = Mock(rows=128, holds=lambda lengths, runs: lengths.sum() <= 128, run=run)
+    monkeypatch.setattr(trainer, "_graphs", [graph])
+    for replies in (2, 3):
+        compare("qwen3", LORA, [Segment("a", plain_examples([[*range(50), reply] for reply in range(replies)]))])
+    assert batches == [(128, None, [102])]
 
 
 def test_warming_up_takes_both_kinds_of_kernel(monkeypatch):
