@@ -184,7 +184,7 @@ class Passes:
 
     def _waiting_datums(self, queue: deque[Work], budget: int) -> PrefixTree:
         """A model's next datums, from requests that may be in one pass, until they are too many for any pass."""
-        lengths = []
+        lengths: list[np.ndarray] = []
         shared = []
         charged = 0
         for work in queue:
