@@ -39,6 +39,7 @@ LAYOUTS = {
     "qwen3.5-moe-ep2-tp2-pp2": ("qwen3.5-moe", EP2 | TP2 | PP2),
     "gpt-oss-ep2-tp2-pp2": ("gpt-oss", EP2 | TP2 | PP2),
     "mixed-ep2-pp2-vpp2": ("qwen3-moe-mixed", dict(EP2 | PP2, virtual_pipeline_parallel_size=2)),
+    "mixed-ep2-dp2": ("qwen3-moe-mixed", dict(EP2, data_parallel_size=2)),
     "gpt-oss-ep2-cp2": ("gpt-oss", EP2 | CP2),
     "qwen3.5-moe-text-tp2-whole-sequences": ("qwen3.5-moe-text", TP2 | overriding(sequence_parallel=False)),
     "gpt-oss-ep2-tp2-allgather": ("gpt-oss", EP2 | TP2 | ALL_GATHER),

@@ -7,7 +7,7 @@ from tinsmith.devices.device import require_room
 
 FEWEST_TOKENS = 256
 """A layout or a full model that leaves no room for the activations of this many tokens is refused."""
-ADVICE = "raise tensor_parallel_size or pipeline_parallel_size"
+ADVICE = "raise tensor_parallel_size or pipeline_parallel_size, or expert_parallel_size if the model has experts"
 
 
 def require_room_for_weights(stage: Stage) -> None:
