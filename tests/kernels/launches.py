@@ -19,11 +19,13 @@ from tinsmith.kernels import lora_triton, pointwise
 from tinsmith.kernels.attention import Packing, packed_attention
 from tinsmith.kernels.convolution import convolve
 from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, Taps
-from tinsmith.kernels.delta_net_triton import DecodeDeltaNet
+from tinsmith.kernels.delta_net_triton import DecodeDeltaNet, delta_rule_in_order
+from tinsmith.kernels.exact_attention_triton import ExactDecode, attend_in_batch, cut_tiles
 from tinsmith.kernels.experts import weighted_activation
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.paged_attention_triton import DecodeAttention, PrefillAttention
+from tinsmith.kernels.products_triton import ordered_linear
 from tinsmith.kernels.routing import SMALL_BATCH, Routing, Site
 from tinsmith.kernels.sampling import draw
 from tinsmith.kernels.sampling_common import Draws
@@ -114,6 +116,7 @@ def gated_mixers(model):
     norms = (model.zeros(dim), model.zeros(dim))
     backward(*pointwise.split_rotate_gated(qkv, KV_HEADS, torch.zeros(TOKENS, dim // 4), norms, 1e-6, 1.0))
     x = model.zeros(TOKENS, HEADS, 128).requires_grad_()
+    backward(pointwise.sigmoid_gate(x, x))
     backward(pointwise.gated_norm(x, x.flatten(1), model.zeros(128), 1e-6))
     backward(convolve(x.flatten(1), model.zeros(HEADS * 128, 1, 4), Taps(np.tile(np.arange(TOKENS), (4, 1)), CPU)))
     with torch.no_grad():
@@ -123,6 +126,22 @@ def gated_mixers(model):
 def experts(model):
     x = model.zeros(TOKENS, 2880).requires_grad_()
     backward(weighted_activation(x, x, torch.zeros(TOKENS), ClampedSwiGlu(1.702, 7.0) if model.has_sinks else None))
+
+
+def exact_mode(model):
+    x = model.zeros(TOKENS, HIDDEN)
+    for rows in (1, 100, 2000):
+        ordered_linear(model.zeros(rows, HIDDEN), model.zeros(64, HIDDEN), None, model.dtype)
+    ordered_linear(x, model.zeros(8, 64, HIDDEN), indices(8), model.dtype)
+
+    mixer = SimpleNamespace(state=KVState(KV_HEADS, model.head_dim, model.window))
+    cache = KVCache(SimpleNamespace(attentions=[mixer]), 1, PAGE, CPU, model.dtype)
+    spans = Spans(np.array([0]), np.array([TOKENS]), np.zeros(TOKENS, np.int32), np.array([0]))
+    with torch.no_grad():
+        q, k, v = model.heads()
+        tiles = cut_tiles(spans, q, KV_HEADS)
+        attend_in_batch(q.contiguous(), k.contiguous(), v, tiles, model.window, model.sinks(), torch.zeros(HEADS, 16))
+        ExactDecode(cache, indices(TOKENS), indices(TOKENS), indices(TOKENS), 4096)(0, q, k, v, model.sinks())
 
 
 def softmax(model):
@@ -146,6 +165,7 @@ def delta_net(model):
     rates = torch.zeros(TOKENS, config.num_value_heads)
     inputs = DeltaInputs(model.zeros(TOKENS, channels), model.zeros(channels, 1, config.conv_width), rates, rates)
     DecodeDeltaNet(cache, indices(TOKENS), indices(TOKENS))(0, inputs)
+    delta_rule_in_order(config, inputs.qkv, inputs, indices(2).long(), torch.zeros(1, *config.state.memory_shape))
 
 
 def unpacking(model):
@@ -164,6 +184,7 @@ LAUNCHES = [
     between_products,
     gated_mixers,
     experts,
+    exact_mode,
     softmax,
     sampling,
     delta_net,

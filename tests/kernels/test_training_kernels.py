@@ -15,7 +15,15 @@ from tinsmith.kernels.convolution import convolve
 from tinsmith.kernels.delta_net import DeltaTreePacking
 from tinsmith.kernels.experts import weighted_activation
 from tinsmith.kernels.lora import lora_linear
-from tinsmith.kernels.pointwise import add_norm, delta_rates, gated_norm, split_rotate, split_rotate_gated, swiglu
+from tinsmith.kernels.pointwise import (
+    add_norm,
+    delta_rates,
+    gated_norm,
+    sigmoid_gate,
+    split_rotate,
+    split_rotate_gated,
+    swiglu,
+)
 from tinsmith.kernels.routing import FixedRouting, Routing, Site
 from tinsmith.kernels.softmax import log_normalizers, logit_gradients
 from tinsmith.models.softmax import TemperedSoftmax
@@ -75,18 +83,23 @@ def test_split_rotate_gated(check, device, heads, kv_heads, dim, pairs):
     check(function, torch.randn(3, 2 * (heads + kv_heads) * dim), torch.randn(2, dim))
 
 
+def test_sigmoid_gate(check):
+    check(lambda x, gates: sigmoid_gate(x, gates[:, 1::2]), torch.randn(3, 5, 256), torch.randn(3, 10, 256))
+    check(sigmoid_gate, torch.randn(3, 70), torch.randn(3, 1))
+
+
 @pytest.mark.parametrize("dim", [24, 128])
 def test_gated_norm(check, dim):
     inputs = torch.randn(5, 7, dim), 3 * torch.randn(5, 7 * dim), torch.randn(dim)
     check(lambda x, gate, weight: gated_norm(x, gate, weight.detach(), 1e-2), *inputs)
 
 
-def test_delta_rates(device):
-    rates = torch.linspace(-30, 30, 48 * 4, device=device).view(4, 48)
+def test_delta_rates(check, device):
+    check(lambda rates, both: delta_rates(rates, *both.detach()), 3 * torch.randn(4, 48), torch.randn(2, 24))
+    extremes = torch.linspace(-30, 30, 48 * 4, device=device).view(4, 48)
     a_log, dt_bias = torch.randn(2, 24, device=device)
-    with torch.no_grad():
-        fused = delta_rates(rates, a_log, dt_bias)
-    torch.testing.assert_close(fused, delta_rates(rates, a_log, dt_bias), rtol=5e-5, atol=0)
+    unfused = delta_rates(extremes, a_log.clone().requires_grad_(), dt_bias)
+    torch.testing.assert_close(delta_rates(extremes, a_log, dt_bias), unfused, rtol=5e-5, atol=0)
 
 
 @pytest.mark.parametrize("clamped", [None, ClampedSwiGlu(1.702, 1.3)])

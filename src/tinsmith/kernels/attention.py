@@ -6,8 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tinsmith.batching.forest import Forest
 from tinsmith.batching.packed import PackedBatch
-from tinsmith.kernels import refill, upload, uses_triton
+from tinsmith.kernels import exact, refill, upload, uses_triton
 from tinsmith.kernels.attention_blocks import BLOCK, block_table
 from tinsmith.kernels.grouping import group_by_length
 from tinsmith.kernels.sinks import masked_attention
@@ -57,9 +58,11 @@ class FixedPacking(Packing):
 
 
 def pack_for_attention(batch: PackedBatch, device: torch.device) -> Packing | TreePacking:
-    if batch.forest is None:
-        return Packing(batch.lengths, device)
-    return TreePacking(batch.forest, device)
+    if batch.forest is not None:
+        return TreePacking(batch.forest, device)
+    if exact.ENABLED:  # Its forward pass goes with the trees' backward pass.
+        return TreePacking(Forest(batch.lengths, np.zeros_like(batch.lengths)), device)
+    return Packing(batch.lengths, device)
 
 
 def packed_attention(

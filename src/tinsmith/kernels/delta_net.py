@@ -15,7 +15,7 @@ from torch import Tensor
 from tinsmith.batching.forest import Forest
 from tinsmith.families.delta_net import L2_EPS, DeltaNetConfig
 from tinsmith.families.description import ModelDescription
-from tinsmith.kernels import upload
+from tinsmith.kernels import exact, upload
 from tinsmith.kernels.convolution import convolve
 from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, StateSpans, Taps
 from tinsmith.kernels.grouping import group_by_length
@@ -180,6 +180,25 @@ def _recur(
     memory: Tensor | None,  # float32 [sequences, value heads, key_dim, value_dim]. It may be overwritten.
 ) -> tuple[Tensor, Tensor | None]:
     """What each token reads. Given the `memory` that each sequence starts with, also the one that it ends with."""
+    if not exact.ENABLED or inputs.filters.requires_grad:
+        return _recur_in_chunks(config, mixed, inputs, packing, memory)
+    from tinsmith.kernels.delta_net_triton import delta_rule_in_order
+
+    last_memory = inputs.beta.new_zeros(packing.count, *config.state.memory_shape)
+    if memory is not None:
+        last_memory.copy_(memory.detach())
+    output = delta_rule_in_order(config, mixed, inputs, packing.offsets[0], last_memory)
+    if mixed.requires_grad:  # The chunks then serve only for the backward pass.
+        chunked_output, chunked_memory = _recur_in_chunks(config, mixed, inputs, packing, memory)
+        output = exact.with_value(chunked_output, output)
+        if chunked_memory is not None:
+            last_memory = exact.with_value(chunked_memory, last_memory)
+    return output, None if memory is None else last_memory
+
+
+def _recur_in_chunks(
+    config: DeltaNetConfig, mixed: Tensor, inputs: DeltaInputs, packing: DeltaPacking, memory: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     dtype = inputs.qkv.dtype
     if mixed.is_cuda and dtype == torch.bfloat16:  # In float32, fla's products would be rounded to TF32.
         from tinsmith.kernels.delta_net_fla import delta_rule

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from tinsmith.families.experts import ClampedSwiGlu
-from tinsmith.kernels import uses_triton
+from tinsmith.kernels import exact, uses_triton
 from tinsmith.kernels.lora import add_adapters, add_adapters_backward
+from tinsmith.kernels.products import grouped_linear, grouped_product
 from tinsmith.kernels.routing import Routing, Site
 
 ROW_ALIGNMENT = 16
@@ -49,6 +50,13 @@ class Pairs(SortedPairs):
     """[pairs]: each one's index in the flattened [tokens, top_k] choices."""
     places: torch.Tensor
     """[tokens, top_k]: where each choice lies among the pairs. For another rank's expert, just past their end."""
+
+
+def top_experts(scores: torch.Tensor, count: int) -> torch.Tensor:
+    """Each row's best, the best first. How `topk` orders equal scores depends on the batch's size."""
+    if exact.ENABLED:
+        return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+    return scores.topk(count, dim=1).indices
 
 
 def sort_pairs(chosen: torch.Tensor, experts: int, held_here: torch.Tensor | None = None) -> Pairs:
@@ -132,15 +140,8 @@ def expert_linear(
 ) -> torch.Tensor:
     """Each pair times its expert's weight, plus its tenant's adapter. The routings say where its A and its B are."""
     if not a_routing.rank:
-        return grouped_product(x, weight.mT, ends)
+        return grouped_linear(x, weight, ends)
     return _ExpertLinear.apply(x, weight, ends, site, a_routing, b_routing)
-
-
-def grouped_product(x: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Each pair times its expert's matrix, which is [inputs, outputs]."""
-    if not len(x):  # A rank without pairs must still get gradients, for it to join the backward pass's collectives.
-        return x @ matrices[0]
-    return F.grouped_mm(x.contiguous(), matrices, offs=ends)
 
 
 class _ExpertLinear(torch.autograd.Function):
@@ -154,7 +155,7 @@ class _ExpertLinear(torch.autograd.Function):
         a_routing: Routing,
         b_routing: Routing,
     ) -> torch.Tensor:
-        output = grouped_product(x, weight.mT, ends)
+        output = grouped_linear(x, weight, ends)
         low = add_adapters(output, x, site, a_routing, b_routing)
         ctx.save_for_backward(x, low, weight, ends)
         ctx.adapters = site, a_routing, b_routing

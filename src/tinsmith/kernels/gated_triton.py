@@ -1,4 +1,4 @@
-"""The fused steps around a gated mixer's core: its rotation, its norm and its rates. Norm weights are frozen."""
+"""The fused steps around a gated mixer's core: its rotation, gate, norm and rates. Norm weights are frozen."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from tinsmith.kernels.pointwise_triton import inverse_rms, load_float
 ROTATE_HEADS = 4
 NORM_HEADS = 16
 """How many heads one program takes."""
+GATE_BLOCK = 1024
 SOFTPLUS_THRESHOLD = tl.constexpr(20.0)
 """Above it, torch's softplus is its input."""
 
@@ -148,6 +149,63 @@ def _norm_backward(x: tl.tensor, grad_unit: tl.tensor, DIM: tl.constexpr, EPS: t
     return scale * (grad_unit - unit * tl.sum(grad_unit * unit, 1, keep_dims=True) / DIM)
 
 
+class SigmoidGate(torch.autograd.Function):
+    """`sigmoid_gate` on a GPU. The gate is read where it lies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        x = x.contiguous()
+        output = torch.empty_like(x)
+        _launch_gate(x, gate, None, output, None)
+        ctx.save_for_backward(x, gate)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x, gate = ctx.saved_tensors
+        grad_x = torch.empty_like(x)
+        grad_gate = torch.empty_like(x)
+        _launch_gate(x, gate, grad.contiguous(), grad_x, grad_gate)
+        return grad_x, grad_gate
+
+
+def _launch_gate(x: torch.Tensor, gate: torch.Tensor, *others: torch.Tensor | None) -> None:
+    by_head = gate if gate.ndim == 3 else gate[:, None]
+    tokens, heads, dim = by_head.shape
+    token_stride, head_stride, channel_stride = by_head.stride()
+    sizes = dict(WIDTH=heads * dim, DIM=dim, HEAD_STRIDE=head_stride, CHANNEL_STRIDE=channel_stride, BLOCK=GATE_BLOCK)
+    _sigmoid_gate[tokens, triton.cdiv(heads * dim, GATE_BLOCK)](x, gate, *others, token_stride, **sizes)
+
+
+@triton.jit
+def _sigmoid_gate(
+    x: tl.tensor,  # [tokens, WIDTH]
+    gate: tl.tensor,  # [tokens, WIDTH // DIM, DIM], with these strides
+    grad: tl.tensor,  # [tokens, WIDTH], or None in the forward pass
+    output: tl.tensor,  # out: [tokens, WIDTH], which in the backward pass is the gradient of x
+    grad_gate: tl.tensor,  # out: [tokens, WIDTH], or None
+    token_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    CHANNEL_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < WIDTH
+    offsets = token * WIDTH + columns
+    gate += token * token_stride + columns // DIM * HEAD_STRIDE + columns % DIM * CHANNEL_STRIDE
+    sigmoid = tl.sigmoid(load_float(gate, mask))
+    value = load_float(x + offsets, mask)
+    if grad is None:
+        tl.store(output + offsets, value * sigmoid, mask)
+    else:
+        upstream = load_float(grad + offsets, mask) * sigmoid
+        tl.store(output + offsets, upstream, mask)
+        tl.store(grad_gate + offsets, upstream * value * (1 - sigmoid), mask)
+
+
 class GatedNorm(torch.autograd.Function):
     """`gated_norm` on a GPU."""
 
@@ -222,15 +280,28 @@ def _gated_norm_backward(
     tl.store(grad_x + offsets, _norm_backward(value, upstream * z * sigmoid, DIM, EPS), mask)
 
 
-def delta_rates(rates: torch.Tensor, a_log: torch.Tensor, dt_bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Without a backward pass. A decode step would spend more on launching the reference's kernels than on this."""
-    heads = len(a_log)
-    log_decay = rates.new_empty(len(rates), heads, dtype=torch.float32)
-    beta = torch.empty_like(log_decay)
-    _delta_rates[(len(rates),)](
-        rates.contiguous(), a_log, dt_bias, log_decay, beta, heads, triton.next_power_of_2(heads)
-    )
-    return log_decay, beta
+class DeltaRates(torch.autograd.Function):
+    """`delta_rates` on a GPU, for a frozen `a_log` and `dt_bias`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rates: torch.Tensor, a_log: torch.Tensor, dt_bias: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        heads = len(a_log)
+        log_decay = rates.new_empty(len(rates), heads, dtype=torch.float32)
+        beta = torch.empty_like(log_decay)
+        block = triton.next_power_of_2(heads)
+        _delta_rates[(len(rates),)](rates.contiguous(), a_log, dt_bias, log_decay, beta, heads, block)
+        ctx.save_for_backward(rates, a_log, dt_bias, beta)
+        return log_decay, beta
+
+    @staticmethod
+    def backward(ctx: Any, grad_decay: torch.Tensor, grad_beta: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rates, a_log, dt_bias, beta = ctx.saved_tensors
+        a, _ = rates.float().chunk(2, dim=1)
+        grad_a = grad_decay * -a_log.float().exp() * (a + dt_bias).sigmoid()
+        grad_b = grad_beta * beta * (1 - beta)
+        return torch.cat([grad_a, grad_b], dim=1).to(rates.dtype), None, None
 
 
 @triton.jit

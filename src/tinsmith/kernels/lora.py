@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from tinsmith.kernels import uses_triton
+from tinsmith.kernels import exact, uses_triton
+from tinsmith.kernels.products import linear
 from tinsmith.kernels.routing import LowRank, Routing, Site
 
 
@@ -20,7 +21,7 @@ def lora_linear(
 ) -> torch.Tensor:
     """`x @ weight.T` plus the adapters. Those are trained whenever `x` needs a gradient."""
     if not routing.rank or not site.adapted:
-        return x @ weight.T
+        return linear(x, weight)
     if torch.is_grad_enabled() and x.requires_grad:
         return _LoraLinear.apply(x, weight, site, routing)
     output, _ = lora_forward(x, weight, site, routing)
@@ -31,12 +32,12 @@ def lora_forward(
     x: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, and the scaled low-rank activations [rows, slices, rank] that the backward pass needs."""
-    if routing.rank and uses_triton(x.device):
+    if routing.rank and uses_triton(x.device) and not exact.ENABLED:
         from tinsmith.kernels import lora_triton
 
         low = x.new_empty(len(x), len(site.outputs), routing.rank)
         return lora_triton.forward(x.contiguous(), weight, low, site, routing), low
-    output = x @ weight.T
+    output = linear(x, weight)
     return output, add_adapters(output, x, site, routing, routing)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tinsmith.kernels.experts import grouped_product
 from tinsmith.kernels.lora import add_adapters, add_adapters_backward, lora_backward, lora_forward
+from tinsmith.kernels.products import grouped_linear, grouped_product
 from tinsmith.kernels.routing import Routing, Site
 from tinsmith.kernels.unpacking import PackedWeight, unpack
 
@@ -51,7 +51,7 @@ class _PackedExpertLinear(torch.autograd.Function):
         a_routing: Routing,
         b_routing: Routing,
     ) -> torch.Tensor:
-        output = grouped_product(x, unpack(weight, x.dtype, ends).mT, ends)
+        output = grouped_linear(x, unpack(weight, x.dtype, ends), ends)
         low = add_adapters(output, x, site, a_routing, b_routing)
         ctx.save_for_backward(x, low, ends)
         ctx.weight = weight

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tinsmith.kernels import uses_triton
+from tinsmith.kernels import exact, uses_triton
 from tinsmith.kernels.attention import Attend
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.sinks import masked_attention
@@ -22,6 +22,10 @@ GATHER_BYTES = 2**21
 
 def prefill_attention(cache: KVCache, spans: Spans) -> Attend:
     """The decoder's `Attend` for one batch, on the cache's device."""
+    if exact.ENABLED:
+        from tinsmith.kernels.exact_attention_triton import ExactPrefill
+
+        return ExactPrefill(cache, spans)
     if uses_triton(cache.device):
         from tinsmith.kernels.paged_attention_triton import PrefillAttention
 

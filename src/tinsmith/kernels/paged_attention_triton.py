@@ -142,7 +142,7 @@ def _geometry(cache: KVCache, heads: int) -> dict[str, float]:
 
 
 @triton.jit
-def _head_memory(
+def head_memory(
     address: tl.tensor,  # [1]: where the cache's memory is
     like: tl.tensor,  # a pointer of the cache's type
     cache_pages: tl.tensor,
@@ -235,7 +235,7 @@ def _prefill(
     rows = (tl.load(tile) + steps).to(tl.int64)[:, None]
     mask = (steps < count)[:, None] & (channels < DIM)
     query = tl.load(queries + rows * query_row_stride + head * query_head_stride + channels, mask=mask, other=0.0)
-    key_memory, value_memory = _head_memory(address, queries, cache_pages, layer, head // GROUP, KV_HEADS, PAGE * DIM)
+    key_memory, value_memory = head_memory(address, queries, cache_pages, layer, head // GROUP, KV_HEADS, PAGE * DIM)
 
     pages += tl.load(tile + 3)
     end = start + count
@@ -321,7 +321,7 @@ def _decode(
     query = tl.load(query_pointers, mask=mask, other=0.0)
     key = tl.load(keys + row * key_row_stride + kv_head * key_head_stride + channels, mask=inside, other=0.0)
     value = tl.load(values + row * value_row_stride + kv_head * value_head_stride + channels, mask=inside, other=0.0)
-    key_memory, value_memory = _head_memory(address, queries, cache_pages, layer, kv_head, KV_HEADS, PAGE * DIM)
+    key_memory, value_memory = head_memory(address, queries, cache_pages, layer, kv_head, KV_HEADS, PAGE * DIM)
     new_cells = (tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE) * DIM + channels
 
     # Every split starts from the new token's score, so that no peak is infinite; only split 0 gives it weight.

@@ -76,6 +76,11 @@ def _rotate(x: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
 
 
 def sigmoid_gate(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    """`gate` is shaped like `x`, or has one number for each token."""
+    if uses_triton(x.device):
+        from tinsmith.kernels.gated_triton import SigmoidGate
+
+        return SigmoidGate.apply(x, gate.expand_as(x))
     return x * gate.sigmoid()
 
 
@@ -99,10 +104,10 @@ def delta_rates(
     dt_bias: torch.Tensor,  # [heads]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A delta net's `log_decay` and `beta`, in float32."""
-    if uses_triton(rates.device) and not torch.is_grad_enabled():
-        from tinsmith.kernels import gated_triton
+    if uses_triton(rates.device) and not a_log.requires_grad:
+        from tinsmith.kernels.gated_triton import DeltaRates
 
-        return gated_triton.delta_rates(rates, a_log, dt_bias)
+        return DeltaRates.apply(rates, a_log, dt_bias)
     a, b = rates.float().chunk(2, dim=1)
     return -a_log.float().exp() * F.softplus(a + dt_bias), b.sigmoid()
 

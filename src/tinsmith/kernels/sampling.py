@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from tinsmith.kernels import uses_triton
 from tinsmith.kernels.sampling_common import BLOCK, Draws, inverse_temperature
+from tinsmith.kernels.softmax import log_normalizers
 from tinsmith.protocol.randomness import mix
 
 CHUNK_CELLS = 2**20
@@ -26,6 +27,12 @@ def draw(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
 
         return sampling_triton.draw(logits, draws)
     return reference_draw(logits, draws)
+
+
+def as_in_training(logits: Tensor, tokens: Tensor, temperature: Tensor, logprobs: Tensor) -> Tensor:
+    """The drawn tokens' `logprobs`, by the trainer's own formula in the rows whose logits are not scaled."""
+    chosen = logits.gather(1, tokens[:, None].long())[:, 0]
+    return torch.where(inverse_temperature(temperature) == 1, chosen - log_normalizers(logits), logprobs)
 
 
 def reference_draw(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:

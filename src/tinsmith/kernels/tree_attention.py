@@ -1,13 +1,19 @@
 """Causal attention in a packed batch whose sequences share prefixes: each row attends to itself and its ancestors."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from tinsmith.batching.forest import Forest
-from tinsmith.kernels import upload, uses_triton
+from tinsmith.kernels import exact, upload, uses_triton
+from tinsmith.kernels.paged_attention_common import Spans
 from tinsmith.kernels.sinks import masked_attention
 from tinsmith.kernels.tree_blocks import key_tables, query_table, row_blocks
+
+if TYPE_CHECKING:
+    from tinsmith.kernels.exact_attention_triton import Tiles
 
 
 class TreePacking:
@@ -17,6 +23,7 @@ class TreePacking:
         self._forest = forest
         self._device = device
         self._by_window: dict[int | None, list[torch.Tensor]] = {}
+        self._exact_tiles: Tiles | None = None
         self.positions = upload(forest.positions.astype(np.int32), device)
         self.subtree_ends = upload(forest.subtree_ends.astype(np.int32), device)
         if uses_triton(device):
@@ -33,6 +40,16 @@ class TreePacking:
             self._by_window[window] = [upload(table, self._device) for table in tables(self._forest, window)]
         return self._by_window[window]
 
+    def exact_tiles(self, q: torch.Tensor, kv_heads: int) -> "Tiles":
+        """For the exact mode's forward pass, to which a sequence's shared tokens are a cached prefix."""
+        from tinsmith.kernels.exact_attention_triton import cut_tiles
+
+        if self._exact_tiles is None:
+            forest = self._forest
+            spans = Spans(forest.shared, forest.lengths - forest.shared, forest.paths, forest.offsets[:-1])
+            self._exact_tiles = cut_tiles(spans, q, kv_heads)
+        return self._exact_tiles
+
 
 def tree_attention(
     q: torch.Tensor,  # [rows, heads, head_dim]
@@ -48,7 +65,8 @@ def tree_attention(
 
         by_row = packing.positions, packing.subtree_ends
         tables = Tables(packing.paths, packing.query_blocks, *by_row, *packing.keys(window))
-        return TreeAttention.apply(q, k, v, tables, window, sinks)
+        exact_tiles = packing.exact_tiles(q, k.shape[1]) if exact.ENABLED else None
+        return TreeAttention.apply(q, k, v, tables, window, sinks, exact_tiles)
     outputs = []
     for queries, key_rows in zip(q.split(packing.block_sizes), packing.keys(window), strict=True):
         # Each block gathers its own copy of the prompt's keys, which is too much to keep for the backward pass.

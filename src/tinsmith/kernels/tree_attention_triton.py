@@ -22,6 +22,7 @@ from tinsmith.kernels.attention_triton import (
     _pointers,
     tile_settings,
 )
+from tinsmith.kernels.exact_attention_triton import Tiles, attend_in_batch
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
 
 
@@ -48,18 +49,22 @@ class TreeAttention(torch.autograd.Function):
         tables: Tables,
         window: int | None = None,
         sinks: torch.Tensor | None = None,
+        exact_tiles: Tiles | None = None,
     ) -> torch.Tensor:
         q = q.contiguous()
         k = k.contiguous()
         if not v[0].is_contiguous():  # Its rows may lie apart, as they do in the fused projection's output.
             v = v.contiguous()
         rows, heads, _ = q.shape
-        output = torch.empty_like(q)
         # A width of 16n keeps Triton from compiling a variant for odd row counts.
         lse = q.new_empty(heads, -(-rows // 16) * 16, dtype=torch.float32)
-        _launch(_forward, FORWARD, heads, window, tables.query_blocks, q, k, v, lse, tables.paths, output)
-        if sinks is not None:
-            add_sinks(output, lse[:, :rows], sinks)
+        if exact_tiles is not None:
+            output = attend_in_batch(q, k, v, exact_tiles, window, sinks, lse)
+        else:
+            output = torch.empty_like(q)
+            _launch(_forward, FORWARD, heads, window, tables.query_blocks, q, k, v, lse, tables.paths, output)
+            if sinks is not None:
+                add_sinks(output, lse[:, :rows], sinks)
         ctx.save_for_backward(q, k, v, lse, output, sinks)
         ctx.tables = tables
         ctx.window = window
@@ -82,7 +87,7 @@ class TreeAttention(torch.autograd.Function):
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, : len(q)], deltas[:, : len(q)], sinks)
-        return grad_q, grad_k, grad_v, None, None, grad_sinks
+        return grad_q, grad_k, grad_v, None, None, grad_sinks, None
 
 
 def _launch(

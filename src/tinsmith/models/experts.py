@@ -15,9 +15,11 @@ from tinsmith.kernels.experts import (
     copy_to_pairs,
     sort_pairs,
     sum_over_pairs,
+    top_experts,
     weighted_activation,
 )
 from tinsmith.kernels.pointwise import sigmoid_gate, swiglu
+from tinsmith.kernels.products import float32_linear
 from tinsmith.kernels.routing import Routing
 from tinsmith.models.adapter import sites_of
 from tinsmith.models.blocks import Block, ExpertContext, ForwardContext, Projection
@@ -60,9 +62,8 @@ class Experts(Block):
 
     def _choose(self, x: torch.Tensor, context: ExpertContext) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's experts, and their weights. Scores in bfloat16 would often tie, so they are float32."""
-        bias = None if self.router.bias is None else self.router.bias.float()
-        scores = F.linear(x.float(), self.router.weight.float(), bias)
-        chosen = scores.topk(self.config.top_k, dim=1).indices
+        scores = self.router.add_bias(float32_linear(x, self.router.weight))
+        chosen = top_experts(scores, self.config.top_k)
         if context.review is not None:
             chosen = context.review(self.index, chosen)
         if self.config.normalized:

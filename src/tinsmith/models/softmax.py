@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from tinsmith.kernels import softmax, tempered_softmax
+from tinsmith.kernels import exact, softmax, tempered_softmax
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ class TemperedSoftmax:
         self._shard = shard
         self._scales = scales
         self._normalizers = tempered_softmax.log_normalizers(logits, scales)
+        if exact.ENABLED:  # Or a row at temperature 1 would depend on its neighbours' temperatures.
+            self._normalizers = torch.where(scales == 1, softmax.log_normalizers(logits), self._normalizers)
         if shard is None:
             chosen = logits.gather(1, targets)
         else:

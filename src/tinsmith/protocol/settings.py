@@ -167,12 +167,18 @@ class WorkerSettings:
     """With `random_weights`: serve a narrow model of the same family with this many layers, for `tinsmith check`."""
     quantize: QuantizeFlag | None = None
     """The format to round the frozen weights to, and to keep them in."""
+    exact: bool = False
+    """Whether sampler and trainer must give the same logprobs, bit for bit, under any load."""
 
     def __post_init__(self) -> None:
         if self.quantize and self.backend != "fsdp":
             raise UserError(f"The {self.backend} backend cannot honour --quantize; use --backend fsdp.")
         if self.quantize and self.remote_sampler:
             raise UserError("Only the built-in sampler has the weights that --quantize gives the trainer; use that.")
+        if self.exact and self.backend != "fsdp":
+            raise UserError(f"The {self.backend} backend cannot honour --exact; use --backend fsdp.")
+        if self.exact and self.remote_sampler:
+            raise UserError("--exact needs the built-in sampler, which has the trainer's kernels.")
 
 
 def served_description(folder: Path, settings: WorkerSettings) -> ModelDescription:

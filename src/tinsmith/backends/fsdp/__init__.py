@@ -8,6 +8,7 @@ import torch
 from tinsmith.backends.assembly import assemble, uses_builtin_sampler
 from tinsmith.backends.base import Backend, Ranks, Trainer
 from tinsmith.backends.distributed import start_process_group
+from tinsmith.backends.fsdp.exactness import enable_exact, require_exact
 from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.memory import passing_bytes
 from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
@@ -17,6 +18,7 @@ from tinsmith.backends.memory import MemoryPlan, plan_memory
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.devices.device import describe, open_device, require_room
 from tinsmith.families.vision import VisionConfig
+from tinsmith.kernels import exact
 from tinsmith.kernels.experts import can_capture_experts
 from tinsmith.models.decoder import BLOCKS, Decoder
 from tinsmith.models.loading import write_base
@@ -51,9 +53,11 @@ GRAPH_SHARE = 6
 
 
 def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
-    return assemble(
-        FsdpBuilder(settings, folder, ranks), settings, shares_prefixes=settings.config.share_prefixes is not False
-    )
+    builder = FsdpBuilder(settings, folder, ranks)
+    backend = assemble(builder, settings, shares_prefixes=settings.config.share_prefixes is not False)
+    if settings.exact:
+        require_exact(backend, builder.arch)
+    return backend
 
 
 class FsdpBuilder:
@@ -73,6 +77,8 @@ class FsdpBuilder:
         self._ranks = ranks
         self._device, self._dtype = open_device(settings, self.arch, ranks.local_rank)
         self.device_name = describe(self._device, self._dtype, ranks.size)
+        if settings.exact:
+            enable_exact(self.arch, self._device, ranks.size)
         if ranks.size > 1:
             start_process_group(ranks, self._device)
         self._layout = Layout(config, self._device, self._dtype)
@@ -140,7 +146,7 @@ class FsdpBuilder:
         config = self._config
         if self._device.type != "cuda" or config.enforce_eager or config.gradient_checkpointing:
             return []
-        if self.arch.delta_nets:  # The shapes of their tensors depend on a batch's lengths.
+        if self.arch.delta_nets or exact.ENABLED:  # The shapes of their tensors and tables depend on a batch's lengths.
             return []
         if self.arch.mixtures and not can_capture_experts(self._device, self._dtype):
             return []

@@ -23,6 +23,7 @@ from tinsmith.batching.planner import MicroBatch, apart, charge_for, cut, halve
 from tinsmith.batching.slices import PassScores, SegmentSlice, count_tokens
 from tinsmith.errors import UserError
 from tinsmith.families.tensors import VALUE_HEAD
+from tinsmith.kernels import exact
 from tinsmith.kernels.routing import Run
 from tinsmith.models.blocks import ExpertContext
 from tinsmith.models.decoder import Decoder
@@ -114,6 +115,11 @@ class TorchTrainer(TenantTrainer):
         return tenant
 
     def _new_full(self, model_id: str, spec: ModelSpec) -> FullModel:
+        if exact.ENABLED and spec.head == "logits":
+            raise UserError(
+                "This server runs with --exact, which holds for adapters and not for a model that trains all its "
+                "weights; train a LoRA adapter, or serve the model without --exact."
+            )
         base = self._decoder.shard
         if base.arch.rounded_to:
             raise UserError(

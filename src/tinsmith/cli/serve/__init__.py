@@ -118,6 +118,9 @@ def command(
     quantize: Annotated[
         Literal["fp8", "nf4"] | None, Option(help="Round the frozen weights to 8 or 4 bits, to save memory.")
     ] = None,
+    exact: Annotated[
+        bool, Option("--exact", help="Give the trainer's logprobs bit for bit, on one GPU.", rich_help_panel=SAMPLER)
+    ] = False,
 ) -> None:
     """Serve base models to clients of the Tinker SDK."""
     started = time.monotonic()
@@ -150,6 +153,7 @@ def command(
         "device": device,
         "tiny_layers": tiny_layers,
         "quantize": quantize,
+        "exact": exact,
     }
     bases = choose_base_models(base_model or (), config, flags)
     client_flags = parse_client_flags(client_config)

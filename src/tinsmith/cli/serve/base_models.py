@@ -44,6 +44,7 @@ class Table(BaseModel):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     tiny_layers: int | None = None
     quantize: QuantizeFlag | None = None
+    exact: StrictBool = False
 
     def settings(self) -> BaseSettings:
         urls = self.external_inference_url or ()
@@ -67,6 +68,7 @@ class Table(BaseModel):
             device=self.device,
             tiny_layers=self.tiny_layers,
             quantize=self.quantize,
+            exact=self.exact,
         )
         return BaseSettings(worker, self._own_name(), self.revision, self.memory_share)
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.kernels import upload, uses_triton
+from tinsmith.kernels import exact, upload, uses_triton
 from tinsmith.kernels.delta_net import CachedDeltaNet
 from tinsmith.kernels.delta_net_common import StateCache, StateSpans
 from tinsmith.kernels.paged_attention import ReferenceAttention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
-from tinsmith.kernels.sampling import draw, top_logits
+from tinsmith.kernels.sampling import as_in_training, draw, top_logits
 from tinsmith.kernels.sampling_common import Draws, inverse_temperature
 from tinsmith.models.blocks import Attend, Recur
 from tinsmith.models.decoder import Decoder
@@ -167,6 +167,8 @@ class DecodeSteps:
                 rows = upload(edits.rows, logits.device).long()
                 draws = Draws(*(columns[name][rows] for name in Draws._fields))
                 tokens, logprobs = redraw(logits[rows], draws, edits)
+                if exact.ENABLED:
+                    logprobs = as_in_training(logits[rows], tokens, draws.temperature, logprobs)
                 self._last_drawn[columns["slots"][rows].long()] = tokens
                 self._tokens[rows] = tokens
                 self._logprobs[rows] = logprobs
@@ -224,10 +226,12 @@ class DecodeSteps:
 
     def _run_padded(self, rows: int, routing: Routing) -> None:
         from tinsmith.kernels.delta_net_triton import DecodeDeltaNet
+        from tinsmith.kernels.exact_attention_triton import ExactDecode
         from tinsmith.kernels.paged_attention_triton import DecodeAttention
 
         columns = self._inputs.columns
-        attend = DecodeAttention(self._cache, columns["positions"], self._inputs.pages, columns["page_starts"])
+        where = self._cache, columns["positions"], self._inputs.pages, columns["page_starts"]
+        attend = ExactDecode(*where, self._limits.max_tokens) if exact.ENABLED else DecodeAttention(*where)
         recur = None
         if self._states is not None:
             recur = DecodeDeltaNet(self._states, columns["positions"], columns["states"])
@@ -252,6 +256,8 @@ class DecodeSteps:
                 hidden = forward(experts=experts)
         logits = self._decoder.logits(hidden, routing)
         drawn, logprobs = draw(logits, Draws(inputs["keys"], inputs["temperature"], inputs["top_k"], inputs["top_p"]))
+        if exact.ENABLED:
+            logprobs = as_in_training(logits, drawn, inputs["temperature"], logprobs)
         self._last_drawn.index_copy_(0, slots, drawn)
         self._tokens[:rows] = drawn
         self._logprobs[:rows] = logprobs
