@@ -23,6 +23,7 @@ from tests.support.models import tiny_model
 from tests.support.worker import Worker
 from tinsmith.backends.jax import decoding
 from tinsmith.backends.jax.layout import Compiled
+from tinsmith.families import read_description
 from tinsmith.protocol import commands
 from tinsmith.protocol.sampling import PromptScoring
 from tinsmith.protocol.training import Adam, Segment
@@ -93,11 +94,15 @@ def test_decoding_updates_the_cache_in_place(monkeypatch):
 
 
 def assert_near_float32(folder, scores, gradients, job, completion):
-    """For bfloat16: rounding gives errors of a few hundredths, and a mistake gives errors near 1."""
+    """For bfloat16: rounding gives errors of a few hundredths, and a mistake gives errors near 1.
+
+    With experts, rounding also takes some tokens to another expert or past a clamp, where their gradients jump.
+    """
     expected = expected_pass(folder, LORA)
+    bound = 0.3 if read_description(folder).mixtures else 0.15
     assert np.abs(scores - expected.scores).mean() < 0.05
     for name, gradient in expected.gradients.items():
-        assert np.linalg.norm(gradients[name] - gradient) < 0.15 * np.linalg.norm(gradient), name
+        assert np.linalg.norm(gradients[name] - gradient) < bound * np.linalg.norm(gradient), name
     logprobs = frozen_reference(folder, LORA).logprobs(np.concatenate([job.prompt, completion.tokens[:-1]]))
     chosen = logprobs[len(job.prompt) - 1 :][np.arange(job.max_tokens), completion.tokens]
     assert np.abs(completion.logprobs - chosen).mean() < 0.05
