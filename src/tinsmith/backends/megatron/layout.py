@@ -97,7 +97,7 @@ def _model_fields(arch: ModelDescription, config: BackendConfig, dtype: torch.dt
     """The first block of each kind stands for all. Windows and RoPE are no fields here: each layer has its own."""
     mixer = arch.attentions[0]
     dense_mlps = [layer.mlp for layer in arch.layers if isinstance(layer.mlp, MlpConfig)]
-    mlp = (*dense_mlps, *arch.mixtures)[0]
+    mlp = dense_mlps[0] if dense_mlps else arch.mixtures[0]
     return dict(
         num_layers=arch.num_layers,
         hidden_size=arch.hidden_size,
