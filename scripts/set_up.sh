@@ -66,6 +66,11 @@ set_up_postgresql() {
     install_package postgresql "PostgreSQL's server, with initdb on the PATH"
 }
 
+set_up_iproute2() {
+    if PATH="$PATH:/usr/sbin:/sbin" has ip; then return; fi
+    install_package iproute2 "iproute2, with ip on the PATH"
+}
+
 set_up_chromium() {
     local by_hand="Chromium, as chromium on the PATH"
     if has chromium; then return; fi

@@ -51,10 +51,19 @@ class Fake:
     def note(self, *entry):
         print(json.dumps(entry), file=self.log)
 
+    def lose_rank_if(self, switch):
+        """The switch's file holds how many more times."""
+        times = int((self.folder / switch).read_text()) if self.on(switch) else 0
+        if times:
+            (self.folder / switch).write_text(str(times - 1))
+            self.send(commands.RankLost())
+            os._exit(1)
+
     def serve(self):
         self.note("Start", os.getpid())
         if self.on("refuse-start"):
             return self.send(commands.Failed(0, "No such device.", True))
+        self.lose_rank_if("lose-rank-at-start")
         self.send(commands.Ready(CAPABILITIES))
         while True:
             if select.select([self.connection], [], [], 0.02)[0]:
@@ -115,6 +124,7 @@ class Fake:
     def run(self, segments, backward):
         self.note("Run", [[segment.model_id, segment.examples.tokens.tolist()] for segment in segments], backward)
         tokens = np.concatenate([segment.examples.tokens for segment in segments])
+        self.lose_rank_if("lose-rank-in-run")
         while HOLD in tokens and self.on("hold"):
             time.sleep(0.01)
         self.misbehave([REFUSE] if self.on("refuse-run") else tokens)

@@ -219,6 +219,15 @@ async def test_chance_kills_do_not_convict_a_request(rig):
     assert isinstance(await rig.outcome(request), Scored)
 
 
+async def test_hosts_that_come_and_go_neither_end_the_first_start_nor_condemn_a_request(idle_rig):
+    rig = idle_rig
+    (rig.folder / "lose-rank-at-start").write_text("1")
+    (rig.folder / "lose-rank-in-run").write_text("3")
+    await rig.start()
+    assert isinstance(await rig.do(await rig.model(), forward([2])), Scored)
+    assert len(rig.commands("Start")) == 5
+
+
 async def test_a_hung_worker_is_restarted(idle_rig):
     rig = idle_rig
     await rig.start(worker_timeout=0.7)

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub on loopback, for the real client to talk to, and models that differ slightly."""
+"""A stand-in for the Hugging Face hub, for the real client to talk to, and models that differ slightly."""
 
 import contextlib
 import hashlib
@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
@@ -31,9 +32,11 @@ def fine_tuned(folder, tensor="model.layers.2.mlp.up_proj.weight"):
 class Hub(ThreadingHTTPServer):
     """Holds one repository, `NAME`, which answers as a model and as a data set."""
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, host="127.0.0.1"):
+        super().__init__((host, 0), Handler)
+        self.url = f"http://{host}:{self.server_port}"
+        self.slow_clients = set()
+        """While a client's IP address is in here, its weights come a byte at a time."""
         self.commits = {}
         self.branches = {}
 
@@ -76,17 +79,34 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(content)
+            with contextlib.suppress(OSError):  # The client has gone.
+                self.write_body(content)
+
+    def write_body(self, content):
+        sent = 0
+        while self.path.endswith(".safetensors") and self.client_address[0] in self.server.slow_clients:
+            sent += self.wfile.write(content[sent : sent + 1])
+            time.sleep(0.2)
+        self.wfile.write(content[sent:])
 
     def log_message(self, *_):
         pass
 
 
 @contextlib.contextmanager
+def serving_hub(host="127.0.0.1"):
+    with Hub(host) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
+
+
+@contextlib.contextmanager
 def running_hub(cache, monkeypatch):
     """This process, and those that it starts, use the stand-in and an empty cache."""
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+    with serving_hub() as hub:
         env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
         for key, value in env.items():
             monkeypatch.setenv(key, value)
@@ -97,7 +117,4 @@ def running_hub(cache, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
-        try:
-            yield hub
-        finally:
-            hub.shutdown()
+        yield hub

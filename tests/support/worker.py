@@ -38,6 +38,7 @@ class Worker:
         self.scratch = Path(self._scratch.name)
         self.progress = collections.defaultdict(list)
         self.gauges = None
+        self.lost_a_rank = False
         self.connection, theirs = socket.socketpair()
         self.process = start_rank(theirs, os.environ | (env or {}))
         fields = {"dtype": "float32", "scratch_dir": self.new_path()} | (settings or {})
@@ -93,6 +94,8 @@ class Worker:
                     self.progress[call_id].append(progress)
                 case commands.Ready(capabilities):
                     self._answers[0] = commands.Done(0, capabilities)
+                case commands.RankLost():
+                    self.lost_a_rank = True
                 case _:
                     assert not self.answered(reply.call_id), "a second answer"
                     self._answers[reply.call_id] = reply

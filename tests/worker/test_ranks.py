@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
@@ -113,6 +114,7 @@ def test_ranks_started_by_hand_join_in_any_order_and_rejoin_after_a_kill():
             group = pids(worker, 3)
             late.kill()
             assert worker.wait_for_exit() == 1
+            assert worker.lost_a_rank
             eventually(lambda: all(map(ended, group)))
         with joiner(address, *second), fake_worker(**layout) as worker:
             exercise(worker, 3)
@@ -142,6 +144,21 @@ def test_strangers_and_misfits_are_turned_away_and_the_group_still_forms(tmp_pat
         assert not (tmp_path / "unpickled").exists()
         pickle.loads(pickle.dumps(Trace()))
         assert (tmp_path / "unpickled").exists()
+
+
+def test_a_rank_whose_id_stays_taken_says_so_and_in_the_end_gives_up(monkeypatch, capsys):
+    monkeypatch.setattr(joining, "ID_TAKEN_SECONDS", 0.1)
+    address = f"127.0.0.1:{free_port()}"
+    hellos = [joining.Hello(rank, 3, "machine", joining._hash_source()) for rank in (1, 2)]
+    with ThreadPoolExecutor() as threads:
+        admitting = threads.submit(joining.admit_followers, address, 3)
+        twins = [threads.submit(joining._join, address, hellos[0]) for _ in range(2)]
+        refusal = next(as_completed(twins)).exception()
+        threads.submit(joining._join, address, hellos[1])
+        for follower in admitting.result():
+            follower.connection.sendall(b"its assignment")
+    assert isinstance(refusal, UserError) and "already joined with the id 1" in str(refusal)
+    assert capsys.readouterr().err.count("may have been lost. Rank 1 keeps trying.") == 1
 
 
 def test_beyond_loopback_a_secret_is_required(monkeypatch):

@@ -9,30 +9,28 @@ import torch
 import torch.distributed as dist
 
 from tinsmith.backends.base import Ranks
+from tinsmith.backends.network import locate, own_address
 from tinsmith.devices.collectives import COLLECTIVE_TIMEOUT
 
 
 def start_process_group(ranks: Ranks, device: torch.device) -> None:
     """Returns once all ranks have called it."""
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    host, _, port = (ranks.rendezvous or "127.0.0.1:0").rpartition(":")
-    family, *_, address = min(socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM))
-    _choose_interface(family, address)
+    rendezvous = ranks.rendezvous or "127.0.0.1:0"
+    family, address = locate(rendezvous)
+    _choose_interface(own_address(rendezvous))
     store: dist.Store = dist.HashStore()
     if ranks.size > 1:
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server(address, family=family).detach() if ranks.rank == 0 else None
         store = dist.TCPStore(
-            str(address[0]), int(port), ranks.size, ranks.rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener
+            address[0], address[1], ranks.size, ranks.rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener
         )
     dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=COLLECTIVE_TIMEOUT)
 
 
-def _choose_interface(family: socket.AddressFamily, address: tuple) -> None:
-    """The one that leads to rank 0. Gloo would go by the host's name, which may resolve to any, or to none."""
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((address[0], address[1] or 1))  # This only looks up the route.
-        own = probe.getsockname()[0]
+def _choose_interface(own: str) -> None:
+    """The one that has this IP address."""
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == own for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

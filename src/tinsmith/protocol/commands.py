@@ -184,4 +184,9 @@ class OutOfMemory:
         return cls(tokens, datums)
 
 
-Reply = Ready | Done | Failed | Progress | Alive | OutOfMemory
+@dataclass(frozen=True)
+class RankLost:
+    """The worker's last message, if a rank that joined over the network has gone. Its machine may be at fault."""
+
+
+Reply = Ready | Done | Failed | Progress | Alive | OutOfMemory | RankLost

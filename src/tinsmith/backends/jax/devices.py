@@ -7,16 +7,19 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils, multihost_utils
+from jax.extend.backend import register_backend_factory
 from jax.sharding import Mesh
 
 from tinsmith.backends.base import Ranks
 from tinsmith.backends.jax.blocks import MIXERS, MLPS
 from tinsmith.backends.jax.layout import EP, FSDP, TP, Layout, Sizes, power_of_two
+from tinsmith.backends.network import own_address
 from tinsmith.batching.packed import round_up
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
@@ -77,6 +80,22 @@ def start_jax(config: BackendConfig, ranks: Ranks) -> None:
             cluster_detection_method="deactivate",
             coordinator_bind_address=ranks.rendezvous,
         )
+        if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+            _bind_gloo(own_address(ranks.rendezvous))
+
+
+def _bind_gloo(address: str) -> None:
+    """Have the collectives between CPUs listen at this IP address. JAX has no public way to say so."""
+
+    def make_client() -> Any:
+        from jax._src import distributed, xla_bridge
+        from jax._src.lib import _jax
+
+        assert distributed.global_state.client
+        collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+        return xla_bridge.make_cpu_client(collectives)
+
+    register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
 def choose_layout(settings: WorkerSettings, arch: ModelDescription) -> tuple[Layout, int]:
@@ -96,6 +115,8 @@ def choose_layout(settings: WorkerSettings, arch: ModelDescription) -> tuple[Lay
     if device.platform == "cpu":
         sizes = CPU_SIZES
         spare = CPU_SPARE_BYTES // len(mesh.local_devices)
+        if jax.process_count() > 1:  # Hosts that cannot reach each other then fail the start, and not a request.
+            multihost_utils.sync_global_devices("start")
     else:
         sizes = ACCELERATOR_SIZES
         if not kernels:

@@ -26,9 +26,12 @@ log = logging.getLogger(__name__)
 FROZEN_SECONDS = 10
 """The silence after which a worker that a signal has stopped is killed."""
 KILLED_STARTS = 5
-"""How often the first worker may be killed while it starts. Later ones are started again for ever."""
+"""How often the first worker may be killed or lose a host while it starts. Later ones are started again for ever."""
 KILL_EVIDENCE = 0.25
-"""A SIGKILL from outside may be the kernel's answer to a request that takes too much memory, but need not be."""
+"""A SIGKILL from outside may be the kernel's answer to a request that takes too much memory, but need not be.
+
+The same goes for the loss of a rank that joined over the network.
+"""
 MOST_SHRINKING = 32
 """For lack of memory, passes shrink to no less than what the worker asked for, divided by this."""
 
@@ -233,13 +236,13 @@ class Worker:
         failed_starts = 0
         while True:
             restarts_before = self.restarts
-            problem, status = await self._run_process()
+            problem, status, lost_rank = await self._run_process()
             if self.restarts > restarts_before:  # It had become ready.
                 failed_starts = 0
             else:
                 failed_starts += 1
             was_killed = status < 0 and not problem
-            worth_another_try = was_killed and failed_starts < KILLED_STARTS
+            worth_another_try = (was_killed or lost_rank) and failed_starts < KILLED_STARTS
             if self.capabilities is None and not worth_another_try:
                 self._start_error = problem or f"The worker {_ending(status)} while it started; is there enough memory?"
                 self._started.set()
@@ -249,8 +252,12 @@ class Worker:
             )
             await asyncio.sleep(min(30, 0.1 * 2 ** min(failed_starts, 9)))
 
-    async def _run_process(self) -> tuple[str, int]:
-        """Run one worker to its end. Returns why it could not start, if it said so, and its exit status."""
+    async def _run_process(self) -> tuple[str, int, bool]:
+        """Run one worker to its end.
+
+        Returns why it could not start, if it said so; its exit status; and whether it sent `RankLost`.
+        """
+        lost_rank = False
         problem = ""
         out_of_memory = None
         with self._state.drafting() as scratch:
@@ -258,7 +265,7 @@ class Worker:
                 scratch.mkdir()
                 process = WorkerProcess()
             except OSError as error:
-                return f"The worker could not be launched: {error}.", 1
+                return f"The worker could not be launched: {error}.", 1, False
             self._process = process
             await process.connect()
             try:
@@ -270,6 +277,8 @@ class Worker:
                         problem = reply.message
                     elif isinstance(reply, commands.OutOfMemory):
                         out_of_memory = reply
+                    elif isinstance(reply, commands.RankLost):
+                        lost_rank = True
                     else:
                         self._take(reply)
             finally:
@@ -280,9 +289,10 @@ class Worker:
         if was_ready:
             explained = out_of_memory is not None and self._handle_out_of_memory(out_of_memory)
             if not explained:
-                self._note_crash(killed_from_outside=status == -signal.SIGKILL and not process.killed)
+                was_killed = status == -signal.SIGKILL and not process.killed
+                self._note_crash(killed_from_outside=was_killed or lost_rank)
             self._lose_calls()
-        return problem, status
+        return problem, status, lost_rank
 
     def _become_ready(self, capabilities: Capabilities) -> None:
         self.capabilities = capabilities

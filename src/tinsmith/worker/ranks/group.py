@@ -13,12 +13,12 @@ from tinsmith.backends import ONE_PROCESS_PER_HOST
 from tinsmith.backends.base import Ranks
 from tinsmith.errors import UserError
 from tinsmith.protocol.channel import frame, receive, send
-from tinsmith.protocol.commands import Failed, OutOfMemory, Ready
+from tinsmith.protocol.commands import Failed, OutOfMemory, RankLost, Ready
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.worker.link import EngineLink
 from tinsmith.worker.process import start_rank
 from tinsmith.worker.ranks.follower import START, Assignment, Fetched
-from tinsmith.worker.ranks.joining import Follower, admit_followers, resolve, this_machine
+from tinsmith.worker.ranks.joining import Follower, admit_followers, limit_unacknowledged, resolve, this_machine
 
 MAX_LOCAL_RANKS = 32
 SAME_MACHINE = ""
@@ -55,6 +55,7 @@ class RankGroup:
 
         size = count_ranks(settings)
         coordinator_address = settings.config.coordinator_address
+        self._has_joined_ranks = bool(coordinator_address)
         if coordinator_address:
             self._followers = admit_followers(coordinator_address, size)
         else:
@@ -82,6 +83,9 @@ class RankGroup:
         for _ in self._followers:
             self._ready_followers.acquire()
         self._running = True
+        if self._has_joined_ranks:  # Heartbeats count from now on, and a busy rank may leave its calls unread for long.
+            for follower in self._followers:
+                limit_unacknowledged(follower.connection, milliseconds=0)
 
     def broadcast(self, message: object) -> None:
         buffers = frame(message)
@@ -97,7 +101,10 @@ class RankGroup:
         for rank, follower in enumerate(self._followers, 1):
             ranks = dataclasses.replace(self.ranks, rank=rank, local_rank=machines.count(follower.machine))
             machines.append(follower.machine)
-            send(follower.connection, Assignment(settings, ranks))
+            try:
+                send(follower.connection, Assignment(settings, ranks))
+            except OSError:
+                self._lose(rank)
             threading.Thread(target=self._watch, args=[rank, follower.connection], daemon=True).start()
 
     def _watch(self, rank: int, connection: socket.socket) -> None:
@@ -120,10 +127,11 @@ class RankGroup:
         self._lose(rank)
 
     def _lose(self, rank: int) -> None:
+        report = [RankLost()] if self._has_joined_ranks else []
         if not self._running:
-            self._link.abort(Failed(0, f"Rank {rank} was lost while the worker started.", by_user=False))
+            self._link.abort(*report, Failed(0, f"Rank {rank} was lost while the worker started.", by_user=False))
         print(f"Rank {rank} was lost, so all the ranks stop.", file=sys.stderr)
-        self._link.abort()
+        self._link.abort(*report)
 
 
 def _start_followers(size: int) -> list[Follower]:

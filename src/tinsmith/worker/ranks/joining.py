@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import ipaddress
+import math
 import os
 import select
 import shutil
@@ -26,10 +27,17 @@ HANDSHAKE_SECONDS = 10
 RETRY_SECONDS = 0.5
 TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 10}
 UNACKNOWLEDGED_MILLISECONDS = 60_000
-"""A follower ends when rank 0's machine has not taken its heartbeats for this long."""
+"""A follower ends when rank 0's machine has not taken its heartbeats for this long. So does a starting rank 0."""
+ID_TAKEN = "Another process has already joined with the id {}."
+ID_TAKEN_SECONDS = 90
+"""How long a rank waits for its id. Rank 0 takes up to a minute to notice that the last holder's machine has gone."""
 LIST_GPUS = ("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader")
 LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
 """The variables in which torchrun and Slurm give a task's index and the number of tasks."""
+
+
+class IdTakenError(UserError):
+    """Rank 0 holds a connection for this rank already, which may be that of a machine that has since restarted."""
 
 
 @dataclass(frozen=True)
@@ -115,12 +123,27 @@ def join_forever(address: str, rank: int, size: int) -> NoReturn:
             process.kill()
 
 
+def limit_unacknowledged(connection: socket.socket, milliseconds: int) -> None:
+    """Break the connection when what was sent has not been taken for this long. 0 leaves that to the kernel.
+
+    Keepalive probes do not find a lost machine while anything is unacknowledged.
+    """
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+
 def _listen(address: str) -> socket.socket:
     try:
         family, (host, port) = resolve(address)
         if ipaddress.ip_address(host).is_unspecified:
             raise UserError(f"coordinator_address must be where the other machines reach this one, unlike {address}.")
         read_secret(host)  # Refuses a missing secret before anyone can connect.
+        name, _ = _split(address)
+        if ipaddress.ip_address(host).is_loopback and name not in (host, "localhost"):
+            _say(
+                f"On this machine {name} stands for {host}, which no other machine can reach. "
+                "If ranks are to join from elsewhere, give this machine's IP address as the coordinator_address."
+            )
         return socket.create_server((host, port), family=family)
     except OSError as error:
         raise UserError(f"The coordinator cannot listen at {address}: {error.strerror}.") from None
@@ -165,17 +188,29 @@ def _objection(hello: Hello, size: int, followers: dict[int, Follower]) -> str |
     if hello.size != size:
         return f"The server's layout has {size} processes, but this one was told {hello.size}."
     if hello.rank in followers:
-        return f"Another process has already joined with the id {hello.rank}."
+        return ID_TAKEN.format(hello.rank)
     return None
 
 
 def _join(address: str, hello: Hello) -> socket.socket:
     """A connection on which the assignment is waiting. Tries again while rank 0 is not there, or goes away."""
+    reasons_given = set()
+    id_deadline = math.inf
     while True:
         try:
             return _try_to_join(address, hello)
-        except (OSError, EOFError):
-            time.sleep(RETRY_SECONDS)
+        except IdTakenError as error:
+            id_deadline = min(id_deadline, time.monotonic() + ID_TAKEN_SECONDS)
+            if time.monotonic() > id_deadline:
+                raise
+            reason = f"{error} Its machine may have been lost"
+        except (OSError, EOFError) as error:
+            id_deadline = math.inf
+            reason = f"{address} does not answer: {str(error) or 'it hung up'}"
+        if reason not in reasons_given:
+            reasons_given.add(reason)
+            _say(f"{reason}. Rank {hello.rank} keeps trying.")
+        time.sleep(RETRY_SECONDS)
 
 
 def _try_to_join(address: str, hello: Hello) -> socket.socket:
@@ -187,11 +222,11 @@ def _try_to_join(address: str, hello: Hello) -> socket.socket:
         authenticate_leader(connection, secret, address)
         send(connection, hello)
         objection = receive(connection)
+        if objection == ID_TAKEN.format(hello.rank):
+            raise IdTakenError(objection)
         if objection:
             raise UserError(objection)
         connection.settimeout(None)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNACKNOWLEDGED_MILLISECONDS)
         # The assignment comes once all ranks have joined. It stays unread, for the rank's own process.
         if not connection.recv(1, socket.MSG_PEEK):
             raise EOFError
@@ -201,6 +236,7 @@ def _try_to_join(address: str, hello: Hello) -> socket.socket:
 def _set_options(connection: socket.socket) -> None:
     connection.settimeout(HANDSHAKE_SECONDS)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    limit_unacknowledged(connection, UNACKNOWLEDGED_MILLISECONDS)
     for name, value in TCP_OPTIONS.items():
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
