@@ -50,11 +50,12 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_downloaded(tm
     make_config("qwen3-30b-a3b").save_pretrained(tmp_path / "snapshot")
     asked = []
 
-    def download(name, allow_patterns, **_):
-        asked.extend(allow_patterns)
-        return tmp_path / "snapshot"
+    def download(name, file, **_):
+        asked.append(file)
+        return tmp_path / "snapshot" / file
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: asked.append("the rest"))
     with pytest.raises(UserError, match=r"someone/model needs at least 66.6 GiB on each GPU, .* has 22.5 GiB; give"):
         Engine(EngineSettings(WorkerSettings("someone/model"), tmp_path / "state"))
     assert asked == ["config.json"]

@@ -51,11 +51,12 @@ def test_what_is_not_supported_is_refused_by_name_before_any_download(tmp_path, 
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     asked = []
 
-    def download(name, allow_patterns, **_):
-        asked.extend(allow_patterns)
-        return tmp_path
+    def download(name, file, **_):
+        asked.append(file)
+        return tmp_path / file
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: asked.append("the rest"))
     with pytest.raises(UserError, match=message):
         fetch_model("someone/model")
     assert asked == ["config.json"]
@@ -72,7 +73,7 @@ def test_a_download_that_breaks_off_ends_in_one_sentence(monkeypatch):
     def download(*_, **__):
         raise huggingface_hub.errors.HTTPError("The connection was reset.\nMore lines follow.")
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(UserError, match=r"hub failed: The connection was reset\.$"):
         fetch_model("someone/model")
 

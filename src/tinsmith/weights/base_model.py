@@ -51,10 +51,15 @@ def fetch_model(name: str, *, weights: bool = True, revision: str | None = None,
         folder = Path(name).expanduser().resolve()
         check(read_description(folder))
         return folder
-    snapshot = _download(name, ["config.json"], revision)
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    with _fetching(name, revision, show_progress=False):
+        snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
     check(read_description(snapshot))
     patterns = [*SMALL_FILES, WEIGHT_FILES] if weights else SMALL_FILES
-    return _download(name, patterns, snapshot.name)  # That is its commit; a branch may have moved meanwhile.
+    commit = snapshot.name  # A branch may have moved meanwhile.
+    with _fetching(name, commit, show_progress=weights):
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
 def fetch_served_model(
@@ -79,15 +84,17 @@ def cached_commit(name: str) -> str | None:
     return Path(config).parent.name if isinstance(config, str) else None
 
 
-def _download(name: str, patterns: list[str], revision: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download, utils
+@contextlib.contextmanager
+def _fetching(name: str, revision: str | None, show_progress: bool) -> Iterator[None]:
+    """What the hub's client raises within the block becomes a sentence."""
+    from huggingface_hub import errors, utils
 
     try:
         with contextlib.ExitStack() as stack:
-            if WEIGHT_FILES not in patterns and not utils.are_progress_bars_disabled():
+            if not show_progress and not utils.are_progress_bars_disabled():
                 utils.disable_progress_bars()  # It is a context manager only from version 2 on.
                 stack.callback(utils.enable_progress_bars)
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            yield
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN.") from None
     except errors.RevisionNotFoundError:
