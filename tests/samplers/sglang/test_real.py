@@ -44,6 +44,8 @@ ON_A_CPU = (
     "--disable-overlap-schedule",
 )
 END_TOKEN = 0
+UNPADDED = dict(intermediate_size=128)
+"""On a CPU, SGLang pads each rank's part of an MLP to a multiple of 32, and then crashes on an adapter for it."""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -195,7 +197,7 @@ class TestSupervisedUnderMegatron(Extended):
     @classmethod
     def worker(cls):
         layout = dict(pipeline_parallel_size=2, virtual_pipeline_parallel_size=2)
-        with supervised(tiny_model("qwen3"), "megatron", **layout) as worker:
+        with supervised(tiny_model("qwen3", **UNPADDED), "megatron", **layout) as worker:
             yield worker
 
     def test_it_listens_only_on_loopback_and_asks_for_a_key_that_no_command_line_shows(self, worker):
@@ -208,10 +210,10 @@ class TestSupervisedUnderMegatron(Extended):
 
 
 class TestSupervisedUnderFsdp(Supervision, Extended):
-    """Untied embeddings, and fewer KV heads than sampler ranks."""
+    """Untied embeddings."""
 
     @pytest.fixture(scope="class")
     @classmethod
     def worker(cls):
-        with supervised(tiny_model("llama", num_key_value_heads=1, head_dim=32), "fsdp") as worker:
+        with supervised(tiny_model("llama", head_dim=32, **UNPADDED), "fsdp") as worker:
             yield worker

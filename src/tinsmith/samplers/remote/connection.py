@@ -30,6 +30,12 @@ class WeightsGroup:
     started: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+def _take_note_of_error(load: asyncio.Future[str]) -> None:
+    """Keeps asyncio from logging the error of a load whose job has gone, as when the server was lost meanwhile."""
+    if not load.cancelled():
+        load.exception()
+
+
 class Connection:
     """Tracks which weights and adapters one server holds, and loads those that a job needs before it runs.
 
@@ -88,7 +94,9 @@ class Connection:
         async def work_in_turn() -> Result:
             await group.started.wait()
             # A job that is cancelled must not leave a load half done.
-            name = await asyncio.shield(self._load(snapshot))
+            loading = asyncio.ensure_future(self._load(snapshot))
+            loading.add_done_callback(_take_note_of_error)
+            name = await asyncio.shield(loading)
             return await work(self.client, name)
 
         try:
