@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tinsmith.kernels.pointwise_triton import inverse_rms, load_float
+from tinsmith.kernels.pointwise_triton import inverse_rms, load_float, norm_weights
 
 ROTATE_HEADS = 4
 NORM_HEADS = 16
@@ -89,11 +89,10 @@ def _rotate_gated(
     is_query = heads < HEADS
     partners, own_factor, partner_factor = _turns(rotation + token * 2 * PAIRS, channels, PAIRS)
     source = qkv + (token * 2 * (HEADS + KV_HEADS) + heads + tl.minimum(heads, HEADS)) * DIM
-    weight = tl.where(is_query, q_norm + 0 * heads, k_norm + 0 * heads)
 
     x = load_float(source + channels, mask)
-    own = x * (load_float(weight + channels, mask) + OFFSET)
-    partner = load_float(source + partners, mask) * (load_float(weight + partners, mask) + OFFSET)
+    own = x * (norm_weights(is_query, q_norm, k_norm, channels) + OFFSET)
+    partner = load_float(source + partners, mask) * (norm_weights(is_query, q_norm, k_norm, partners) + OFFSET)
     rotated = (own * own_factor + partner * partner_factor) * inverse_rms(x * x, DIM, EPS)
     tl.store(q + (token * HEADS + heads) * DIM + channels, rotated, is_query)
     tl.store(k + (token * KV_HEADS + heads - HEADS) * DIM + channels, rotated, mask & (heads >= HEADS))
@@ -129,12 +128,11 @@ def _rotate_gated_backward(
     offsets = (token * 2 * (HEADS + KV_HEADS) + heads + tl.minimum(heads, HEADS)) * DIM + channels
     q_head = (token * HEADS + heads) * DIM
     k_head = (token * KV_HEADS + heads - HEADS) * DIM
-    upstream = tl.where(is_query, grad_q + q_head, grad_k + k_head)
-    weight = tl.where(is_query, q_norm + channels, k_norm + channels)
+    weight = norm_weights(is_query, q_norm, k_norm, channels)
 
-    own = load_float(upstream + channels, mask)
-    partner = load_float(upstream + partners, mask)
-    grad_unit = (own * own_factor - partner * partner_factor) * (load_float(weight, mask) + OFFSET)
+    own = load_float(grad_q + q_head + channels, is_query) + load_float(grad_k + k_head + channels, is_key)
+    partner = load_float(grad_q + q_head + partners, is_query) + load_float(grad_k + k_head + partners, is_key)
+    grad_unit = (own * own_factor - partner * partner_factor) * (weight + OFFSET)
     x = load_float(qkv + offsets, mask)
     tl.store(grad + offsets, _norm_backward(x, grad_unit, DIM, EPS), mask)
     tl.store(grad + offsets + DIM, tl.load(grad_gate + q_head + channels, is_query), is_query)

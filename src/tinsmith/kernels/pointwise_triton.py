@@ -154,14 +154,24 @@ def _split_rotate(
     sin = tl.load(rotation + token * DIM + HALF + channels)
     if NORM:
         scale = inverse_rms(first * first + second * second, DIM, EPS)
-        weight = tl.where(is_query, q_norm + channels, k_norm + channels)
-        first *= scale * load_float(weight, mask)
-        second *= scale * load_float(weight + HALF, mask)
+        first *= scale * norm_weights(is_query, q_norm, k_norm, channels)
+        second *= scale * norm_weights(is_query, q_norm, k_norm, channels + HALF)
     q_row = q + token * HEADS * DIM
     k_row = k + (token * KV_HEADS - HEADS) * DIM  # Key heads are numbered from HEADS on.
-    target = tl.where(is_query, q_row, k_row) + heads * DIM + channels
-    tl.store(target, first * cos - second * sin, mask)
-    tl.store(target + HALF, second * cos + first * sin, mask)
+    offsets = heads * DIM + channels
+    is_key = mask & (heads >= HEADS)
+    rotated_first = first * cos - second * sin
+    rotated_second = second * cos + first * sin
+    tl.store(q_row + offsets, rotated_first, is_query)
+    tl.store(q_row + offsets + HALF, rotated_second, is_query)
+    tl.store(k_row + offsets, rotated_first, is_key)
+    tl.store(k_row + offsets + HALF, rotated_second, is_key)
+
+
+@triton.jit
+def norm_weights(is_query: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    """Each head's weights in float32. It chooses between values, as AMD's compiler cannot between pointers."""
+    return tl.where(is_query, tl.load(q_norm + channels), tl.load(k_norm + channels)).to(tl.float32)
 
 
 @triton.jit
@@ -204,9 +214,8 @@ def _split_rotate_backward(
     first = rotated_first * cos + rotated_second * sin
     second = rotated_second * cos - rotated_first * sin
     if NORM:
-        weight = tl.where(is_query, q_norm + channels, k_norm + channels)
-        first *= load_float(weight, mask)
-        second *= load_float(weight + HALF, mask)
+        first *= norm_weights(is_query, q_norm, k_norm, channels)
+        second *= norm_weights(is_query, q_norm, k_norm, channels + HALF)
         x_first = load_float(qkv + offsets, mask)
         x_second = load_float(qkv + offsets + HALF, mask)
         scale = inverse_rms(x_first * x_first + x_second * x_second, DIM, EPS)
