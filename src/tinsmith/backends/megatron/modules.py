@@ -177,7 +177,13 @@ class CoreAttention(nn.Module):
     """
 
     def __init__(
-        self, pg_collection: Any, window: int | None = None, sinks: bool = False, *, config: TransformerConfig, **_: Any
+        self,
+        pg_collection: Any,
+        window: int | None = None,
+        sinks: bool = False,
+        *,
+        config: TransformerConfig | None = None,
+        **_: Any,
     ) -> None:
         super().__init__()
         self.group = pg_collection.cp
@@ -185,6 +191,7 @@ class CoreAttention(nn.Module):
         self.softmax_offset: nn.Parameter | None = None
         """megatron-core's name for the heads' sinks."""
         if sinks:
+            assert config is not None
             heads = config.num_attention_heads // config.tensor_model_parallel_size
             self.softmax_offset = nn.Parameter(torch.empty(heads, dtype=config.params_dtype))
 
