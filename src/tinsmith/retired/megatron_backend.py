@@ -11,6 +11,7 @@ from tinsmith.backends.megatron.names import LINEARS
 from tinsmith.backends.megatron.pipeline import PipelineRun
 from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.memory import MAX_TOKENS
+from tinsmith.backends.replay import RouteReplay
 from tinsmith.backends.tenant import TenantState
 from tinsmith.batching.slices import PassScores, whole_slices
 from tinsmith.devices.device import in_gib
@@ -91,8 +92,9 @@ class Pass:
         segments = [piece.segment for piece in pieces]
         scores = PassScores(segments)
         slices = iter(whole_slices(segments))
+        replay = RouteReplay(self.stage.arch.mixtures, self.stage.device)
         run = PipelineRun(
-            self.stage, self.tenants, self.weights, self.gradients, self.backward, self.logit_rows, scores
+            self.stage, self.tenants, self.weights, self.gradients, self.backward, self.logit_rows, scores, replay
         )
         run.run([[next(slices) for _ in batch] for batch in batches])
         for piece, array in zip(pieces, scores.by_segment, strict=True):

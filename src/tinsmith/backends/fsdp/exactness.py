@@ -76,4 +76,5 @@ def _sample(sampler: Sampler, job: SampleJob) -> SampleResult:
 
 def _as_datum(text: np.ndarray) -> Examples:
     weights = np.ones((len(text) - 1, 1), np.float32)
-    return Examples(np.int32([len(text) - 1]), text[:-1], text[1:, None], "cross_entropy", {}, {"weights": weights})
+    lengths = np.array([len(text) - 1], np.int32)
+    return Examples(lengths, text[:-1], text[1:, None], "cross_entropy", {}, {"weights": weights})
