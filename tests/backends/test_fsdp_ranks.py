@@ -49,7 +49,7 @@ def test_a_layout_that_cannot_work_is_refused_before_the_ranks_meet(config, size
         build(WorkerSettings(str(folder), config=BackendConfig(**config)), folder, Ranks(size=size))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 class TestTwoMeasuredRanks:
     @pytest.fixture(scope="class")
     @staticmethod

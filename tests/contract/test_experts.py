@@ -8,11 +8,12 @@ from tests.support.worker import Worker
 
 pytestmark = pytest.mark.slow
 SPLITS = {"qwen3-moe-mixed": dict(max_tokens_per_micro_batch=24, gradient_checkpointing=True)}
-ORDINARY = ("gpt-oss", "qwen3.5-moe")
+ORDINARY = "qwen3.5-moe"
+"""The ordinary set has gpt-oss among the quantised models, and qwen3-moe among the layouts."""
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.long] * (name not in ORDINARY)) for name in MIXTURES]
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.long] * (name != ORDINARY)) for name in MIXTURES]
 )
 def worker(request):
     with Worker(tiny_model(request.param), **SPLITS.get(request.param, {})) as worker:

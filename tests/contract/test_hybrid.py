@@ -35,6 +35,7 @@ class TestSampler(parity.SamplerParity, sampler.SamplerContract):
     pass
 
 
+@pytest.mark.long
 class TestUntiedAndSplit(parity.LoraParity, parity.SamplerParity):
     @pytest.fixture(scope="class")
     @classmethod

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 TENSOR_MEMORY_COLUMNS = 512
 """What a B200 has. Other GPUs have no tensor memory, and their kernels ask for none."""
-USUAL_GPUS = ["A100", "4090", "H100", "B200"]
+TUNED_GPUS = ["H100", *(pytest.param(gpu, marks=pytest.mark.long) for gpu in ("A100", "4090", "B200"))]
 USUAL_MODEL = Model(torch.bfloat16, head_dim=128, window=None)
 MODELS = {
     "bfloat16": USUAL_MODEL,
@@ -31,7 +31,7 @@ MODELS = {
 def cases():
     for gpu in GPUS:
         for name, model in MODELS.items():
-            is_usual = gpu in USUAL_GPUS and model == USUAL_MODEL
+            is_usual = gpu == "H100" and model == USUAL_MODEL
             yield pytest.param(gpu, model, id=f"{gpu}-{name}", marks=() if is_usual else pytest.mark.long)
 
 
@@ -91,7 +91,7 @@ def test_every_kernel_compiles_and_fits(compiled, gpu, model):
     )
 
 
-@pytest.mark.parametrize("gpu", USUAL_GPUS)
+@pytest.mark.parametrize("gpu", TUNED_GPUS)
 def test_bfloat16_keeps_the_tiles_that_were_tuned_on_an_h100(compiled, gpu):
     settings = {kernel.name: kernel.settings for kernel in compiled(gpu, USUAL_MODEL)}
     for name, tuned in {

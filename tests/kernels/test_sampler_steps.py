@@ -35,7 +35,7 @@ def count_adapters():
     ("variant", "options"),
     [
         ("qwen3", {}),
-        ("mistral", dict(sliding_window=5)),
+        pytest.param("mistral", dict(sliding_window=5), marks=pytest.mark.long),
         pytest.param("qwen3.5", dict(full_attention_interval=2), marks=pytest.mark.long),
     ],
 )

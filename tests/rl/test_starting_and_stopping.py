@@ -141,7 +141,7 @@ def test_merge_takes_the_folder_of_a_run_on_a_running_server(tmp_path, on_server
     assert differences(tmp_path / "first", tmp_path / "last")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_starts_from_one_that_trained_all_the_weights(tmp_path, on_server):
     run(tmp_path, "first", "sft", *on_server, "actor.lora_rank=0")
     run(tmp_path, "out", "sft", on_server[0], f"start_from={tmp_path / 'first'}", "steps=1")
@@ -188,7 +188,7 @@ def test_one_command_without_a_file_and_the_commands_that_it_prints(tmp_path, on
     assert rows(tmp_path / "next")[0]["validation/loss"] < 0.2 * rows(out)[1]["sft/loss"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_after_a_kill_the_same_command_ends_the_orphan_and_its_session(tmp_path, on_server):
     out = tmp_path / "out"
     settings = on_server[0], "steps=30", "checkpoint.every=2", "checkpoint.export=false"

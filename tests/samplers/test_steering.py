@@ -88,7 +88,7 @@ class TestRanks(SteeringContract):
             yield lambda jobs: on_worker(worker, jobs)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_triton_and_replayed_steps_draw_what_the_reference_does(shallow, monkeypatch):
     expected = replies(sampler_of(shallow), mixed_jobs(3))
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -44,6 +44,7 @@ class TestFullWeights(parity.FullWeightsParity, parity.FullWeightsSamplerParity,
     pass
 
 
+@pytest.mark.long
 class TestUnevenLora(parity.UnevenLoraParity):
     pass
 

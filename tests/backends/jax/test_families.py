@@ -49,6 +49,7 @@ def test_a_variant_matches_transformers(variant):
     check_training_and_sampling(folder, make_layout(folder, decode_sizes=(4,)))
 
 
+@pytest.mark.long
 def test_the_kernels_match_transformers_where_some_layers_have_a_window():
     folder = tiny_model("qwen2-windows")
     check_training_and_sampling(folder, make_layout(folder, kernels=True, decode_sizes=(4,)))
@@ -85,6 +86,7 @@ def test_only_what_differs_besides_windows_lengthens_the_period():
     assert find_period([a, b, a]) == [a, b, a]
 
 
+@pytest.mark.long
 def test_layers_whose_tensors_differ_are_scanned_by_their_period():
     """To transformers, the biases that every other layer lacks here are zeros."""
     folder = tiny_model("llama-linear")

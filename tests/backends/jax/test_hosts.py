@@ -58,7 +58,7 @@ def train(client, texts):
 
 @pytest.mark.parametrize(
     "config",
-    [pytest.param(TWO_HOSTS, marks=pytest.mark.slow, id="2x2"), pytest.param(POD, marks=pytest.mark.long, id="4x4")],
+    [pytest.param(TWO_HOSTS, marks=pytest.mark.long, id="2x2"), pytest.param(POD, marks=pytest.mark.long, id="4x4")],
 )
 def test_hosts_train_sample_save_and_resume_a_tied_model(config):
     folder, generator = tiny_model("qwen3"), np.random.default_rng(0)

@@ -54,6 +54,7 @@ def test_merge_returns_the_original_exactly(converted, tmp_path):
     assert ours == theirs
 
 
+@pytest.mark.long
 def test_mistral_is_converted_trained_on_and_restored(tmp_path):
     original = tiny_model("mistral")
     tinsmith("convert", original, tmp_path / "converted")

@@ -24,7 +24,7 @@ def layout(name, variant, config, sizes=None, mark=pytest.mark.long, **overrides
 
 
 LAYOUTS = [
-    layout("tp2", "qwen3", TP2, mark=pytest.mark.slow),
+    layout("tp2", "qwen3", TP2),
     layout("pp2-vpp2", "qwen2-windows", VPP2 | SAMPLER_TP2, TIED, mark=pytest.mark.slow),
     layout("dp2", "llama", dict(data_parallel_size=2, max_lora_adapters=1, offload=True)),
     layout("pp2", "qwen2", PP2 | dict(gradient_checkpointing=True, max_tokens_per_micro_batch=24)),
