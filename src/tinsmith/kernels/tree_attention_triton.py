@@ -10,7 +10,6 @@ import torch
 import triton
 import triton.language as tl
 
-from tinsmith.kernels import attention_blocks
 from tinsmith.kernels.attention_triton import (
     BLOCK,
     FORWARD,
@@ -18,9 +17,9 @@ from tinsmith.kernels.attention_triton import (
     LOG2_E,
     QUERY_BACKWARD,
     _first_key,
+    _launch,
     _load_rows,
     _pointers,
-    tile_settings,
 )
 from tinsmith.kernels.exact_attention_triton import Tiles, attend_in_batch
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
@@ -88,26 +87,6 @@ class TreeAttention(torch.autograd.Function):
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, : len(q)], deltas[:, : len(q)], sinks)
         return grad_q, grad_k, grad_v, None, None, grad_sinks, None
-
-
-def _launch(
-    kernel: Any,
-    settings: dict[str, int],
-    grid_heads: int,
-    window: int | None,
-    blocks: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    lse: torch.Tensor,
-    *others: torch.Tensor,
-) -> None:
-    """Run one program for each of `grid_heads` heads and each tile of each block."""
-    _, heads, dim = q.shape
-    settings = tile_settings(settings, q)
-    tiles = attention_blocks.BLOCK // settings["TILE"] * len(blocks)
-    constants = dict(HEADS=heads, KV_HEADS=k.shape[1], DIM=dim, SCALE=dim**-0.5, WINDOW=window)
-    kernel[(grid_heads * tiles,)](blocks, q, k, v, lse, *others, v.stride(0), lse.stride(0), **constants, **settings)
 
 
 @triton.jit

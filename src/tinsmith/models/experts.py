@@ -99,21 +99,18 @@ class Experts(Block):
         config = self.config
         shared, own = route_pairs(routing, pairs, config.intermediate_size, inputs.dtype)
 
-        def product(module: Projection, inputs: torch.Tensor, a_routing: Routing, b_routing: Routing) -> torch.Tensor:
-            return module.expert_product(inputs, pairs.ends, a_routing, b_routing)
-
         def bias(module: Projection) -> torch.Tensor:
             assert module.bias is not None
             return F.embedding(pairs.experts, module.bias)
 
-        gate = product(self.expert_gate, inputs, shared, own)
-        up = product(self.expert_up, inputs, shared, own)
+        gate = self.expert_gate.expert_product(inputs, pairs.ends, shared, own)
+        up = self.expert_up.expert_product(inputs, pairs.ends, shared, own)
         if config.bias:
             gate = gate + bias(self.expert_gate)
             up = up + bias(self.expert_up)
         # The last product is linear, so the weights go before it, where rows are narrower.
         inner = weighted_activation(gate, up, weights, config.clamped)
-        outputs = product(self.expert_down, inner, own, shared)
+        outputs = self.expert_down.expert_product(inner, pairs.ends, own, shared)
         if config.bias:
             outputs = outputs + bias(self.expert_down) * (weights / self.terms).to(inputs.dtype)[:, None]
         return outputs
