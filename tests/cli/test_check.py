@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import tiny_model
+from tinsmith.backends.fsdp.trunk import GRAPH_TOKENS
+from tinsmith.check.scenario import LENGTHS, SHARED_PROMPT
 
 pytestmark = pytest.mark.slow
 TWO_RANKS = ("--backend-config", json.dumps({"tensor_parallel_size": 2}))
@@ -44,14 +46,25 @@ def check(tmp_path):
 )
 def test_a_right_layout_passes(check, variant, flags):
     status, report = check(variant, *flags, "--port", "8000")
-    assert (status, report.count("\nok  ")) == (0, 5)
+    assert (status, report.count("\nok  ")) == (0, 7)
     assert re.search(r"torch 2\.\d+.*NOT CHECKED: --port 8000.* x (CPU|cpu), .*Verdict: passed", report, re.DOTALL)
 
 
 @pytest.mark.long
 def test_a_wrong_kernel_fails(check):
     status, report = check("qwen3", *TWO_RANKS, planted="wrong")
-    assert status == 1 and "FAILED  Logprobs" in report and "Verdict: FAILED" in report
+    assert status == 1 and "FAILED  Logprobs:" in report and "Verdict: FAILED" in report
+
+
+@pytest.mark.long
+def test_a_wrong_kernel_for_shared_prefixes_fails_their_steps_only(check):
+    status, report = check("qwen3", *TWO_RANKS, planted="tree")
+    failed = re.findall(r"^FAILED  (.*): off by", report, re.MULTILINE)
+    assert (status, failed) == (1, ["Logprobs with a shared prefix", "Two steps with a shared prefix"])
+
+
+def test_no_cuda_graph_would_take_the_batch_with_the_shared_prefix():
+    assert sum(len(SHARED_PROMPT) + length for length in LENGTHS) > max(GRAPH_TOKENS)
 
 
 @pytest.mark.long

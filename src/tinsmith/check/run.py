@@ -10,7 +10,7 @@ import numpy as np
 import tinker
 
 from tinsmith.check.ranks import where_ranks_are
-from tinsmith.check.scenario import Scenario
+from tinsmith.check.scenario import SHARED_PROMPT, Scenario
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.launch import LocalServer, reason_of
@@ -94,6 +94,8 @@ def _compare(server: LocalServer, reference: LocalServer, timeout: float, stack:
 def _steps(tested: Scenario, reference: Scenario) -> Iterator[tuple[str, float, dict[str, float]]]:
     """Each step's name, its error and its limits."""
     yield "Logprobs", _mean_gap(tested.score(), reference.score()), LOGPROB_LIMITS
+    gap = _mean_gap(tested.score(prompt=SHARED_PROMPT), reference.score(prompt=SHARED_PROMPT))
+    yield "Logprobs with a shared prefix", gap, LOGPROB_LIMITS
     yield "Two training steps", _relative_gap(tested.train(2), reference.train(2)), UPDATE_LIMITS
 
     texts, logprobs = tested.sample()
@@ -104,6 +106,9 @@ def _steps(tested: Scenario, reference: Scenario) -> Iterator[tuple[str, float, 
 
     tested.kill_worker()
     yield "A step after killing the worker", _relative_gap(tested.train(1), reference.train(1)), UPDATE_LIMITS
+
+    gap = _relative_gap(tested.train(2, SHARED_PROMPT), reference.train(2, SHARED_PROMPT))
+    yield "Two steps with a shared prefix", gap, UPDATE_LIMITS
 
 
 def _mean_gap(actual: np.ndarray, expected: np.ndarray) -> float:

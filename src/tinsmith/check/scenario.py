@@ -1,5 +1,7 @@
 """What the check does on a server, through the SDK. Each step gives numbers, to be held against another server's."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import tinker
 
@@ -9,6 +11,8 @@ from tinsmith.weights.random_model import TINY_VOCABULARY
 
 LENGTHS = (150, 7, 70, 33, 2, 131, 64, 19)
 """Ragged, and on both sides of the kernels' tile sizes."""
+SHARED_PROMPT = np.random.default_rng(1).integers(TINY_VOCABULARY, size=470).tolist()
+"""With this before each text, the batch is too long for a CUDA graph, which would compute its datums apart."""
 PROMPT_TOKENS = 75
 REPLY_TOKENS = 24
 RANK = 8
@@ -31,18 +35,18 @@ class Scenario:
     def close(self) -> None:
         self._service.close("success")
 
-    def score(self, texts: list[list[int]] | None = None) -> np.ndarray:
-        """The logprob of each token but the first, of these texts or of the batch."""
-        result = self._trainer.forward(_datums(texts or self._texts), "cross_entropy").result(self._timeout)
-        return np.concatenate([output["logprobs"].to_numpy() for output in result.loss_fn_outputs])
+    def score(self, texts: list[list[int]] | None = None, prompt: Sequence[int] = ()) -> np.ndarray:
+        """The logprob of each token but the first, of these texts or of the batch. Each text follows the `prompt`."""
+        result = self._trainer.forward(_datums(texts or self._texts, prompt), "cross_entropy").result(self._timeout)
+        return np.concatenate([output["logprobs"].to_numpy()[len(prompt) :] for output in result.loss_fn_outputs])
 
-    def train(self, steps: int) -> np.ndarray:
+    def train(self, steps: int, prompt: Sequence[int] = ()) -> np.ndarray:
         """By how much some steps on the batch change its logprobs."""
-        before = self.score()
+        before = self.score(prompt=prompt)
         for _ in range(steps):
-            self._trainer.forward_backward(_datums(self._texts), "cross_entropy").result(self._timeout)
+            self._trainer.forward_backward(_datums(self._texts, prompt), "cross_entropy").result(self._timeout)
             self._trainer.optim_step(ADAM).result(self._timeout)
-        return self.score() - before
+        return self.score(prompt=prompt) - before
 
     def sample(self) -> tuple[list[list[int]], np.ndarray]:
         """Some prompts with their replies, and the replies' logprobs as [replies, tokens]."""
@@ -65,12 +69,16 @@ class Scenario:
         local_ranks(self._server)[0].kill()
 
 
-def _datums(texts: list[list[int]]) -> list[tinker.Datum]:
+def _datums(texts: list[list[int]], prompt: Sequence[int]) -> list[tinker.Datum]:
+    """Each text after the prompt, which has no weight."""
     datums = []
     for text in texts:
+        tokens = [*prompt, *text]
+        weights = np.ones(len(tokens) - 1, np.float32)
+        weights[: len(prompt)] = 0
         inputs = {
-            "target_tokens": tinker.TensorData.from_numpy(np.array(text[1:], np.int64)),
-            "weights": tinker.TensorData.from_numpy(np.ones(len(text) - 1, np.float32)),
+            "target_tokens": tinker.TensorData.from_numpy(np.array(tokens[1:], np.int64)),
+            "weights": tinker.TensorData.from_numpy(weights),
         }
-        datums.append(tinker.Datum(model_input=tinker.ModelInput.from_ints(text[:-1]), loss_fn_inputs=inputs))
+        datums.append(tinker.Datum(model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=inputs))
     return datums

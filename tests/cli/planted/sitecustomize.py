@@ -4,18 +4,28 @@ import os
 import sys
 import threading
 
-if "tinsmith.worker" in sys.orig_argv:
-    from tinsmith.models import blocks
 
-    correct = blocks.swiglu
+def plant(module, name):
+    """Every rank but the first hangs in this kernel, or gets 2% too much from it."""
+    correct = getattr(module, name)
 
-    def planted_kernel(gate_up):
+    def planted_kernel(*arguments):
         import torch.distributed as dist
 
         if not dist.is_initialized() or dist.get_rank() == 0:
-            return correct(gate_up)
+            return correct(*arguments)
         if os.environ["PLANTED"] == "hang":
             threading.Event().wait()
-        return correct(gate_up) * 1.02
+        return correct(*arguments) * 1.02
 
-    blocks.swiglu = planted_kernel
+    setattr(module, name, planted_kernel)
+
+
+if "tinsmith.worker" in sys.orig_argv:
+    from tinsmith.kernels import attention
+    from tinsmith.models import blocks
+
+    if os.environ["PLANTED"] == "tree":
+        plant(attention, "tree_attention")
+    else:
+        plant(blocks, "swiglu")
