@@ -48,6 +48,13 @@ def test_a_gpu_that_is_hidden_on_purpose_gives_no_warning(opened, old_driver, ca
     assert opened("auto")[0] == torch.device("cpu") and not caplog.text
 
 
+def test_nccl_registers_no_captured_buffers_under_expandable_segments(opened, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    opened("cpu")
+    assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
+    assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
+
+
 def test_a_missing_c_compiler_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
