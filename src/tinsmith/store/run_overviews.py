@@ -1,16 +1,18 @@
 """Runs as people see them: each with its name, and with what its session says of it."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+import orjson
 import sqlalchemy as sa
 
 from tinsmith.errors import NotFoundError
 from tinsmith.store import database
 from tinsmith.store.database import Transaction
-from tinsmith.store.records import Checkpoint, Run, Session
+from tinsmith.store.records import Checkpoint, Identity, Run, Session, Spec
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,22 @@ class CheckpointListing:
     until: datetime | None
 
 
-_COLUMNS = [column for column in Run.__table__.columns if column.name != "history"]
+def _as_text(column: sa.ColumnExpressionArgument[Any], name: str) -> sa.Label[str]:
+    """A JSON column, left for orjson to read. SQLAlchemy's own reading would take most of a large table's time."""
+    return sa.func.coalesce(sa.cast(column, sa.Text), "null").label(name)
+
+
 _QUERY = sa.select(
-    *_COLUMNS,
+    *(column for column in Run.__table__.columns if not isinstance(column.type, sa.JSON | Spec | Identity)),
+    _as_text(Run.spec, "spec"),
+    _as_text(Run.user_metadata, "user_metadata"),
+    _as_text(Run.tags, "tags"),
+    _as_text(Run.latest, "latest"),
     Session.status,
     Session.detail,
     Session.display_name,
-    Session.tags.label("session_tags"),
-    Session.user_metadata.label("session_metadata"),
+    _as_text(Session.tags, "session_tags"),
+    _as_text(Session.user_metadata, "session_metadata"),
 ).join(Session, Session.id == Run.session_id)
 
 
@@ -135,18 +145,22 @@ def short_id(run_id: str) -> str:
 
 
 def _overview(row: Mapping[str, Any]) -> RunOverview:
-    own_metadata = row["user_metadata"] or {}
-    metadata = (row["session_metadata"] or {}) | own_metadata
+    own_metadata = orjson.loads(row["user_metadata"]) or {}
+    metadata = (orjson.loads(row["session_metadata"]) or {}) | own_metadata
+    tags = orjson.loads(row["tags"])
+    if tags is None:
+        tags = orjson.loads(row["session_tags"])
+    latest = orjson.loads(row["latest"]) or {}
     given_name = own_metadata.get("name") or row["display_name"] or metadata.get("name") or metadata.get("recipe_name")
     return RunOverview(
         id=row["id"],
         name=row["name"] or given_name or short_id(row["id"]),
         given_name=given_name,
         base_model=row["base_model"],
-        lora_rank=row["spec"].rank,
+        lora_rank=json.loads(row["spec"])["rank"],  # orjson would refuse an uploaded alpha that is not finite.
         created=row["created"],
         metadata=metadata,
-        tags=row["session_tags"] if row["tags"] is None else row["tags"],
+        tags=tags,
         hidden=row["hidden"],
         status=row["status"],
         detail=row["detail"],
@@ -157,7 +171,7 @@ def _overview(row: Mapping[str, Any]) -> RunOverview:
         last_step=row["last_step"],
         last_request=row["last_request"],
         loss_fn=row["loss_fn"],
-        latest={name: value for name, (_, value) in (row["latest"] or {}).items()},
+        latest={name: value for name, (_, value) in latest.items()},
         revision=row["revision"],
         parent_id=row["parent_id"],
         resumed_from=row["resumed_from"],

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from tinsmith.api.call import PREFIX, Caller, reply
 from tinsmith.api.dashboard import models, runs
+from tinsmith.api.dashboard.bundle import bundle
 
 router = APIRouter()
 router.include_router(runs.router)
@@ -31,11 +32,16 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+ICON_HEADERS = HEADERS | {"Cache-Control": "max-age=86400"}
+"""A browser would otherwise fetch the icon again whenever the address changes, as it does with each key of a search."""
 
 
 def static_file(request: Request) -> Response:
     file = FILES[request.scope["route"].path]
-    return Response(file.read_bytes(), headers=HEADERS, media_type=MEDIA_TYPES[file.suffix])
+    if file.name == "app.js":
+        return Response(bundle(STATIC), headers=HEADERS, media_type=MEDIA_TYPES[".js"])
+    headers = ICON_HEADERS if file.name == "icon.svg" else HEADERS
+    return Response(file.read_bytes(), headers=headers, media_type=MEDIA_TYPES[file.suffix])
 
 
 for path in FILES:

@@ -81,5 +81,5 @@ $("#sign-in").onsubmit = (event) => {
 $("#sign-out").onclick = () => useKey(null);
 for (const event of ["hashchange", "visibilitychange"]) addEventListener(event, refresh);
 addEventListener("refresh", rememberTab);
-keepFresh(refreshHeader, "visibilitychange");
 keepFresh(refreshPage, "refresh");
+keepFresh(refreshHeader, "visibilitychange");

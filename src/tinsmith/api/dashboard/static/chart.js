@@ -55,7 +55,11 @@ export class Chart {
     this.element = element("figure", { className: "card" }, caption, this.#area, this.#readouts);
     this.element.dataset.figure = name;
     this.#area.ondblclick = () => onZoom(null, null);
-    new ResizeObserver(() => this.#plot?.setSize(this.#size())).observe(this.#area);
+    new ResizeObserver(() => this.#resize()).observe(this.#area);
+  }
+
+  #resize() {
+    if (this.#plot && this.#plot.width !== this.#size().width) this.#plot.setSize(this.#size());
   }
 
   #size() {

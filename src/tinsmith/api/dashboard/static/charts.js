@@ -1,4 +1,4 @@
-// The charts of the chosen runs. Each asks for its points only while it is in view, and when they have changed.
+// The charts of the chosen runs. Each asks for its points when they have changed, and only while it is in view.
 
 import { Chart } from "./chart.js";
 import { $, element, empty, show } from "./dom.js";
@@ -7,9 +7,13 @@ import { get, runRoute } from "./server.js";
 import { bindControls, change, refresh, setting } from "./view.js";
 
 const BUCKETS = 300;
+const CHARTS_READ_AHEAD = 6;
 const showControls = bindControls($("#chart-controls"));
 const darkScheme = matchMedia("(prefers-color-scheme: dark)");
-/** By the name of their figure: the `chart`, whether it is `inView`, the `curves` that it has and what it has `drawn`. */
+/**
+ * By the `name` of their figure: the `chart`, whether it is `inView` (null until that is known), its `curves` by run,
+ * and descriptions of what is `wanted` in it and of what it has `drawn`.
+ */
 const panels = new Map();
 const groups = new Map(GROUPS.map((title) => [title, addGroup(title)]));
 let chosenRuns = [];
@@ -59,7 +63,7 @@ function arrange(figures) {
   }
   for (const figure of figures.filter(({ name }) => !panels.has(name))) {
     const chart = new Chart(figure, zoom);
-    panels.set(figure.name, { chart, inView: false, curves: new Map(), drawn: null });
+    panels.set(figure.name, { name: figure.name, chart, inView: null, curves: new Map(), wanted: null, drawn: null });
     viewport.observe(chart.element);
   }
   for (const [title, grid] of groups) {
@@ -70,29 +74,57 @@ function arrange(figures) {
   }
 }
 
-async function refreshPanel(name, panel, runs, look) {
-  const query = { name, x: look.x, start: look.start, stop: look.stop, window: look.window, buckets: BUCKETS };
-  const withFigure = runs.filter((run) => Object.hasOwn(run.latest, name));
-  const keys = withFigure.map((run) => JSON.stringify([run.id, run.revision, query]));
-  const wanted = JSON.stringify([keys, withFigure.map((run) => [run.name, run.colour]), look, darkScheme.matches]);
+/** The request for a run's curve, which is made once for each revision and look. One that failed is made again. */
+function readCurve(panel, run, look) {
+  const query = { name: panel.name, x: look.x, start: look.start, stop: look.stop, window: look.window, buckets: BUCKETS };
+  const key = JSON.stringify([run.revision, query]);
+  if (panel.curves.get(run.id)?.key !== key) {
+    const points = get(`${runRoute(run.id)}/curve`, query);
+    points.catch(() => panel.curves.delete(run.id));
+    panel.curves.set(run.id, { key, points });
+  }
+  return panel.curves.get(run.id).points;
+}
+
+const runsOf = (panel) => chosenRuns.filter((run) => Object.hasOwn(run.latest, panel.name));
+
+async function refreshPanel(panel, look) {
+  const runs = runsOf(panel);
+  const wanted = JSON.stringify([runs.map((run) => [run.id, run.revision, run.name, run.colour]), look, darkScheme.matches]);
+  panel.wanted = wanted;
   if (wanted === panel.drawn) return;
   if (!panel.inView) {
     panel.drawn = null;
     return panel.chart.clear();
   }
-  const read = (run, index) => panel.curves.get(keys[index]) ?? get(`${runRoute(run.id)}/curve`, query);
-  const curves = await Promise.all(withFigure.map(read));
-  panel.curves = new Map(keys.map((key, index) => [key, curves[index]]));
+  const curves = await Promise.all(runs.map((run) => readCurve(panel, run, look)));
+  if (wanted !== panel.wanted || wanted === panel.drawn) return; // Another refresh has overtaken this one.
   panel.drawn = wanted;
   panel.chart.draw(
-    withFigure.map((run, index) => ({ ...curves[index], name: run.name, colour: run.colour })),
+    runs.map((run, index) => ({ ...curves[index], name: run.name, colour: run.colour })),
     look,
   );
 }
 
+/** Which charts are in view is known only after the page has been laid out. Meanwhile the server can read the first. */
+function readAhead(figures, look) {
+  for (const { name } of figures.slice(0, CHARTS_READ_AHEAD)) {
+    const panel = panels.get(name);
+    if (panel.inView === null) runsOf(panel).forEach((run) => readCurve(panel, run, look));
+  }
+}
+
+function forgetOtherRuns() {
+  for (const { curves } of panels.values()) {
+    for (const runId of curves.keys()) {
+      if (!chosenRuns.some((run) => run.id === runId)) curves.delete(runId);
+    }
+  }
+}
+
 function refreshPanels() {
   const look = currentLook();
-  return Promise.all([...panels].map(([name, panel]) => refreshPanel(name, panel, chosenRuns, look)));
+  return Promise.all([...panels.values()].map((panel) => refreshPanel(panel, look)));
 }
 
 function customLossNote(runs) {
@@ -111,6 +143,8 @@ export async function refreshCharts(runs) {
   show($("#chart-notes"), customLossNote(runs), runs.length > 0 && !figures.length && empty("No steps yet."));
   arrange(figures);
   chosenRuns = runs;
+  forgetOtherRuns();
+  readAhead(figures, look);
   await refreshPanels();
 }
 
