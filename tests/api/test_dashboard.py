@@ -7,13 +7,14 @@ import signal
 import tarfile
 from types import SimpleNamespace
 
+import numpy as np
 import pyrage
 import pytest
 import tinker
 from playwright.sync_api import Error, expect
 
 from tests.api.browser import chromium
-from tests.api.helpers import TEACHER, Http, datum, new_trainer, text, train
+from tests.api.helpers import BIG_STEP, PROMPT, TEACHER, Http, datum, new_trainer, text, train
 from tests.support import sweeps
 from tests.support.reference import Reference
 from tinsmith.launch import connect
@@ -123,6 +124,30 @@ def test_curves_follow_a_run_and_markup_stays_text(guarded, page, user):
     expect(page.locator("#rollouts pre")).to_have_text(["later"])
 
 
+def test_every_figure_of_an_rl_step_is_charted_and_a_phone_shows_the_whole_row(guarded, page, user):
+    sampler = user.trainer.save_weights_and_get_sampling_client().result()
+    [reply] = sampler.sample(text(), 1, tinker.SamplingParams(max_tokens=4, seed=1)).result().sequences
+    logprobs = np.array([0] * (len(PROMPT) - 1) + reply.logprobs, np.float32)
+    user.trainer.forward_backward([datum([*PROMPT, *reply.tokens], logprobs=logprobs, advantages=logprobs)], "ppo")
+    user.trainer.optim_step(BIG_STEP).result()
+    figures = user.http.get(f"training_runs/{user.trainer.model_id}/overview").json()["latest"]
+    assert figures.keys() >= {"logprob_gap", "clip_fraction", "cut_off_fraction", "time/publishing"}
+    page.set_viewport_size({"width": 390, "height": 844})
+    sign_in(page, guarded.url, user.key)
+    expect(page.get_by_role("button", name="Edit")).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    page.set_viewport_size({"width": 1400, "height": 1200})
+    for name, value in figures.items():
+        assert shown(page, name, 1) == value, name
+
+
+def test_a_curve_whose_request_failed_is_asked_for_again(guarded, page, user):
+    backward, _ = train(user.trainer)
+    page.route(re.compile("name=loss&"), lambda route: route.abort(), times=1)
+    sign_in(page, guarded.url, user.key)
+    assert shown(page, "loss", 1) == backward.metrics["loss:sum"] / 5
+
+
 def test_a_run_is_found_among_a_thousand_and_the_view_survives_a_reload(guarded, page, sweep):
     sign_in(page, guarded.url, sweep.key)
     expect(page.locator("#run-footer")).to_contain_text("25 of 1,000 runs")
@@ -134,7 +159,7 @@ def test_a_run_is_found_among_a_thousand_and_the_view_survives_a_reload(guarded,
     expect(names(page)).to_have_text(sweep_names(110, 130, 150, 170, 190))
     page.get_by_role("button", name="Columns").click()
     page.locator("#column-choices").get_by_label("lr").click()
-    page.keyboard.press("Escape")
+    page.get_by_role("button", name="Done").click()
     page.get_by_role("button", name="lr", exact=True).click()
     expect(names(page)).to_have_text(sweep_names(190, 170, 150, 130, 110))
     page.get_by_role("button", name="Clear").click()
@@ -208,6 +233,8 @@ def test_a_run_is_renamed_tagged_hidden_and_resumed_and_a_new_one_moves_nothing(
     page.get_by_role("link", name="Runs").click()
     page.get_by_label("Show hidden").check()
     expect(names(page)).to_have_count(2)
+    page.get_by_role("button", name="Chart the first 2").click()
+    expect(page.locator("#legend li")).to_have_text([f"best {MARKUP}resumed×", f"best {MARKUP}×"])
 
 
 def test_a_custom_loss_is_explained_and_an_errored_run_gives_its_reason(guarded, page, user):
@@ -305,7 +332,7 @@ def test_the_playground_gives_each_checkpoints_own_reply(guarded, page, user):
     opens = page.locator("#checkpoint-table").get_by_role("link", name="Playground")
     expect(opens).to_have_count(2)
     opens.first.click()
-    labels = [f"run {MARKUP}: {name} (step {step}, sampler)" for name, step in [("late", 4), ("early", 2)]]
+    labels = [f"{name} (step {step}, sampler) of run {MARKUP}" for name, step in [("late", 4), ("early", 2)]]
     expect(page.get_by_label("Left model").locator("option")).to_have_text(
         [f"{guarded.base_model} (base model)", *labels]
     )

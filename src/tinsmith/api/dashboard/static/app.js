@@ -54,6 +54,7 @@ async function refreshHeader() {
 
 function askForKey(problem) {
   clearInterval(bannerTimer);
+  $("nav").hidden = true;
   $("main").hidden = true;
   $("#sign-in").hidden = false;
   $("#sign-in input").focus();

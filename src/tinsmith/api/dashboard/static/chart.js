@@ -115,7 +115,7 @@ export class Chart {
       scales: { x: { time: false, range: (plot) => this.#range(plot.data[0]) }, y: log ? LOG_SCALE : PLAIN_SCALE },
       axes: [
         { ...axis, grid: { show: false }, size: 24, space: 60, incrs, values: labels(spell) },
-        { ...axis, grid, size: 56, values: labels(number), ...(log && LOG_AXIS) },
+        { ...axis, grid, size: 62, values: labels(number), ...(log && LOG_AXIS) },
       ],
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 5 }, sync: SHARED_POINTER },
       hooks: { setCursor: [() => this.#showValues()], setSelect: [(plot) => this.#zoom(plot)] },

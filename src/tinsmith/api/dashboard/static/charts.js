@@ -139,6 +139,7 @@ export async function refreshCharts(runs) {
   const figures = inOrder(runs.flatMap((run) => Object.keys(run.latest)));
   const look = currentLook();
   showControls();
+  $("#chart-controls").hidden = !figures.length;
   $("#reset-zoom").disabled = look.start === null && look.stop === null;
   show($("#chart-notes"), customLossNote(runs), runs.length > 0 && !figures.length && empty("No steps yet."));
   arrange(figures);

@@ -42,7 +42,8 @@ async function readChosen(runId, listed) {
 
 function legendEntry(run) {
   const remove = button("×", () => toggle(run.id), { ariaLabel: `Remove ${run.name}` });
-  return element("li", { className: `swatch run-${run.colour}` }, element("a", { href: runAddress(run.id) }, run.name), remove);
+  const name = element("a", { href: runAddress(run.id) }, run.name);
+  return element("li", { className: `swatch run-${run.colour}` }, name, run.resumed_from && muted("resumed"), remove);
 }
 
 function showLegend(runs, listed) {

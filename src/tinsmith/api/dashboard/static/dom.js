@@ -17,7 +17,7 @@ export const option = (value, label) => element("option", { value }, label);
 export const empty = (text) => element("p", { className: "empty" }, text);
 
 export function chips(entries) {
-  const chip = ([name, value]) => element("li", {}, muted(`${name} `), String(value));
+  const chip = ([name, value]) => element("li", { title: `${name} ${value}` }, muted(`${name} `), String(value));
   return element("ul", { className: "chips" }, ...Object.entries(entries ?? {}).map(chip));
 }
 

@@ -37,7 +37,7 @@ async function readOffers() {
   const offers = models.map(({ name, prompt }) => [name, { label: `${name} (base model)`, prompt }]);
   for (const checkpoint of checkpoints) {
     const step = checkpoint.step === null ? "" : `step ${whole(checkpoint.step)}, `;
-    const label = `${checkpoint.run_name}: ${checkpoint.name} (${step}${checkpoint.checkpoint_type})`;
+    const label = `${checkpoint.name} (${step}${checkpoint.checkpoint_type}) of ${checkpoint.run_name}`;
     offers.push([checkpoint.tinker_path, { label, prompt: models.find(({ name }) => name === checkpoint.sampled_on).prompt }]);
   }
   return new Map(offers.filter(([, { prompt }]) => prompt));

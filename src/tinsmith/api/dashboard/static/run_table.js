@@ -30,10 +30,12 @@ const FIXED_COLUMNS = [
   { key: "base_model", title: "Base model", className: "model", cell: baseModel },
 ];
 
+const isMetadata = (key) => key.startsWith("metadata:");
+
 /** The column of `figure:NAME` or `metadata:KEY`. */
 function chosenColumn(key) {
   const name = key.slice(key.indexOf(":") + 1);
-  if (key.startsWith("metadata:")) {
+  if (isMetadata(key)) {
     const cell = (run) => (Object.hasOwn(run.metadata, name) ? run.metadata[name] : muted("–"));
     return { key, title: name, className: "value", cell };
   }
@@ -54,6 +56,13 @@ function heading({ key, title, className = "" }) {
   return cell;
 }
 
+/** On a narrow screen the cells wrap, and each is labelled with its column's title. */
+function bodyCell({ title, cell, className = "" }, run) {
+  const node = element("td", { className }, cell(run));
+  node.dataset.title = title;
+  return node;
+}
+
 function row(run, columns, selector) {
   const name = element("a", { href: runAddress(run.id) }, run.name);
   const shown = new Set(columns.map((column) => column.key));
@@ -63,8 +72,8 @@ function row(run, columns, selector) {
     {},
     element("td", { className: "choice" }, selector(run)),
     element("td", { className: "name" }, name, run.resumed_from && muted("resumed"), ...labels(run), chips(Object.fromEntries(others))),
-    ...columns.map(({ cell, className = "" }) => element("td", { className }, cell(run))),
-    element("td", {}, editButton(run)),
+    ...columns.map((column) => bodyCell(column, run)),
+    element("td", { className: "edit" }, editButton(run)),
   );
 }
 
@@ -77,14 +86,16 @@ function table(runs, chosenKeys, selector) {
 
 function showColumnChoices(page, chosenKeys) {
   const figures = inOrder(page.figures).map(({ name }) => `figure:${name}`);
-  const keys = new Set([...figures, ...page.metadata_keys.map((key) => `metadata:${key}`), ...chosenKeys]);
+  const keys = [...new Set([...figures, ...page.metadata_keys.map((key) => `metadata:${key}`), ...chosenKeys])];
   const choice = (key) => {
     const checked = chosenKeys.includes(key);
     const onclick = () => change({ column: checked ? chosenKeys.filter((other) => other !== key) : [...chosenKeys, key] });
     const box = element("input", { type: "checkbox", checked, onclick });
-    return element("label", {}, box, chosenColumn(key).title, key.startsWith("metadata:") && muted("metadata"));
+    return element("label", {}, box, chosenColumn(key).title);
   };
-  show($("#column-choices"), ...[...keys].map(choice));
+  const group = (title, own) => own.length > 0 && element("fieldset", {}, element("legend", {}, title), ...own.map(choice));
+  const ofFigures = keys.filter((key) => !isMetadata(key));
+  show($("#column-groups"), group("Latest figures", ofFigures), group("Metadata", keys.filter(isMetadata)));
 }
 
 export function readRuns() {
