@@ -4,6 +4,9 @@
 
 Prints one JSON line for each thing that a user does, with the median and the range of its seconds. Pages open in a new
 browser context, so nothing is cached, and are usable once their table and all charts in view have been drawn.
+
+Chromium goes on loading parts of its own interface after it has opened a window, and the first page shares the cores
+with that. `--settle 3` lets it finish first, as it has in a browser that is already open.
 """
 
 import argparse
@@ -47,6 +50,7 @@ def visit(page: Page, url: str, long_run: str, seconds: dict[str, list[float]]) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--settle", type=float, default=0, help="seconds between opening a window and using it")
     args = parser.parse_args()
     seconds: dict[str, list[float]] = defaultdict(list)
     with LocalServer(str(tiny_model("qwen3"))) as server, chromium() as browser:
@@ -55,6 +59,7 @@ def main() -> None:
             with browser.new_context(viewport={"width": 1440, "height": 1100}, bypass_csp=True) as context:
                 page = context.new_page()
                 page.goto(f"{server.url}/api/v1/healthz")  # Starting a browser process is not the page's work.
+                time.sleep(args.settle)
                 visit(page, server.url, ids[-1], seconds)
     for what, values in seconds.items():
         summary = {"median": statistics.median(values), "least": min(values), "most": max(values)}
