@@ -234,7 +234,7 @@ def test_a_run_is_renamed_tagged_hidden_and_resumed_and_a_new_one_moves_nothing(
     page.get_by_label("Show hidden").check()
     expect(names(page)).to_have_count(2)
     page.get_by_role("button", name="Chart the first 2").click()
-    expect(page.locator("#legend li")).to_have_text([f"best {MARKUP}resumed×", f"best {MARKUP}×"])
+    expect(page.locator("#legend li > :not(button)")).to_have_text([f"best {MARKUP}", "resumed", f"best {MARKUP}"])
 
 
 def test_a_custom_loss_is_explained_and_an_errored_run_gives_its_reason(guarded, page, user):
