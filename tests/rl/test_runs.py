@@ -227,6 +227,8 @@ def test_the_command_starts_its_own_server_and_resumes_after_being_killed(tmp_pa
         while child.is_running() and child.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.05)
 
-    assert "Resuming after step" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "Resuming after step" in printed
+    assert "on 1 x CPU, float32" in " ".join(printed.split())
     run(tmp_path, "unbroken", *on_server, *settings)
     assert_same_run(tmp_path / "out", tmp_path / "unbroken", small_model("llama"))
