@@ -13,11 +13,15 @@ EXPORT = re.compile(r"^export (?=(?:const|class|function|async function\*?) ([\w
 
 
 def bundle(folder: Path) -> str:
-    """All the modules of a folder, each after those that it imports."""
+    """All the modules of a folder, each after those that it imports, and then uPlot.
+
+    uPlot comes last so that it loads while the page's first requests are under way. Nothing draws before they return.
+    """
     sources = {file.name: file.read_text(encoding="utf-8") for file in sorted(folder.glob("*.js"))}
     imports = {name: [found["file"] for found in IMPORT.finditer(source)] for name, source in sources.items()}
     modules = [_in_own_scope(name, sources[name]) for name in TopologicalSorter(imports).static_order()]
-    return "\n".join(["const modules = {};", *modules])
+    uplot = (folder / "vendor/uPlot.iife.min.js").read_text(encoding="utf-8")
+    return "\n".join(["const modules = {};", *modules, uplot])
 
 
 def _in_own_scope(name: str, source: str) -> str:

@@ -1,21 +1,27 @@
 // Spelling numbers, sizes and times.
 
-const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
-const WHOLE = new Intl.NumberFormat("en");
-const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+const compactFormat = onFirstUse(() => new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 }));
+const wholeFormat = onFirstUse(() => new Intl.NumberFormat("en"));
+const momentFormat = onFirstUse(() => new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" }));
 const UNITS = [
   ["d", 86400],
   ["h", 3600],
   ["min", 60],
 ];
 
+/** A browser takes long over its first formats, which would hold up the page's first request. */
+function onFirstUse(make) {
+  let made;
+  return () => (made ??= make());
+}
+
 export function number(value) {
   const size = Math.abs(value);
   if (value && (size < 1e-3 || size >= 1e15)) return Number(value.toPrecision(4)).toExponential();
-  return COMPACT.format(value);
+  return compactFormat().format(value);
 }
 
-export const whole = (value) => WHOLE.format(value);
+export const whole = (value) => wholeFormat().format(value);
 
 export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -24,7 +30,7 @@ export function bytes(value) {
   return `${Number((value / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
-export const moment = (text) => MOMENT.format(new Date(text));
+export const moment = (text) => momentFormat().format(new Date(text));
 
 export function duration(seconds, digits = 3) {
   const [unit, length] = UNITS.find(([, length]) => seconds >= 2 * length) ?? ["s", 1];
