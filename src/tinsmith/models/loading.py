@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from tinsmith.devices.tensors import as_tensor
+from tinsmith.devices.tensors import spread_on
 from tinsmith.families.description import ModelDescription
 from tinsmith.models.blocks import Projection
 from tinsmith.models.decoder import Decoder
@@ -73,7 +73,8 @@ class Placement:
     def write(self, values: Mapping[str, torch.Tensor], tensors: Iterable[tuple[str, Any]]) -> None:
         """Keep this rank's part of whole tensors. Of a memory map, no more than that is read."""
         for name, tensor in tensors:
-            self.view(values, name).copy_(as_tensor(tensor[self.places[name].region]))
+            own = self.view(values, name)
+            own.copy_(spread_on(own.device, tensor[self.places[name].region]))
 
 
 def _first_local_row(parameter: Any) -> int:
@@ -117,7 +118,7 @@ def write_base(decoder: Decoder, folder: Path) -> Decoder:
     arch = decoder.shard.arch
     placement = Placement(decoder)
     weights = local_weights(decoder)
-    library = Library(torch, torch.float8_e4m3fn, lambda array: as_tensor(array).to(decoder.device))
+    library = Library(torch, torch.float8_e4m3fn, lambda array: spread_on(decoder.device, array).to(decoder.device))
     for name, tensor in map_base(folder, arch).items():
         if name not in arch.packed_tensors:
             placement.write(weights, [(name, tensor)])
