@@ -6,10 +6,11 @@ from torch import Tensor
 
 from tinsmith.families.delta_net import L2_EPS, DeltaNetConfig
 from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache
+from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.pointwise_triton import load_float
 
 CONV_BLOCK = 512
-VALUE_BLOCK = 32
+VALUE_BLOCK = 64
 """How many of a memory's columns one program updates."""
 
 
@@ -37,6 +38,7 @@ class DecodeDeltaNet:
             CHANNELS=channels,
             WIDTH=config.conv_width,
             BLOCK=CONV_BLOCK,
+            **early_launch(mixed.device),
         )
         return _launch(config, mixed, inputs, rows, None, None, *where)
 
@@ -71,6 +73,7 @@ def _launch(
         EPS=L2_EPS,
         SCALE=config.key_dim**-0.5,
         enable_fp_fusion=False,  # Both uses must round alike.
+        **early_launch(mixed.device),
     )
     return output
 
@@ -89,6 +92,7 @@ def _convolve(
     BLOCK: tl.constexpr,
 ) -> None:
     """The convolution and its SiLU for some channels of one row. The stored inputs move on by one token."""
+    await_inputs()
     row = tl.program_id(0)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = channels < CHANNELS
@@ -133,6 +137,7 @@ def _update_memory(
     SCALE: tl.constexpr,
 ) -> None:
     """The delta rule for some columns of one head's memory, over one sequence's rows. No column depends on another."""
+    await_inputs()
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     sequence = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)

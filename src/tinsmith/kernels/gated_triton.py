@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.pointwise_triton import inverse_rms, load_float, norm_weights
 
 ROTATE_HEADS = 4
@@ -39,7 +40,7 @@ class SplitRotateGated(torch.autograd.Function):
         ctx.settings = dict(EPS=eps, OFFSET=offset, **sizes)
         ctx.grid = (tokens, triton.cdiv(heads + kv_heads, ROTATE_HEADS))
         ctx.norms = norms
-        _rotate_gated[ctx.grid](qkv, rotation, *norms, q, k, **ctx.settings)
+        _rotate_gated[ctx.grid](qkv, rotation, *norms, q, k, **ctx.settings, **early_launch(qkv.device))
         ctx.save_for_backward(qkv, rotation)
         all_heads = qkv.view(tokens, -1, dim)
         return q, k, all_heads[:, -kv_heads:], all_heads[:, 1 : 2 * heads : 2]
@@ -82,6 +83,7 @@ def _rotate_gated(
     BLOCK: tl.constexpr,
 ) -> None:
     """BLOCK of one token's query and key heads. Key heads are numbered from HEADS on."""
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     channels = tl.arange(0, DIM)[None, :]
@@ -172,7 +174,9 @@ def _launch_gate(x: torch.Tensor, gate: torch.Tensor, *others: torch.Tensor | No
     tokens, heads, dim = by_head.shape
     token_stride, head_stride, channel_stride = by_head.stride()
     sizes = dict(WIDTH=heads * dim, DIM=dim, HEAD_STRIDE=head_stride, CHANNEL_STRIDE=channel_stride, BLOCK=GATE_BLOCK)
-    _sigmoid_gate[tokens, triton.cdiv(heads * dim, GATE_BLOCK)](x, gate, *others, token_stride, **sizes)
+    _sigmoid_gate[tokens, triton.cdiv(heads * dim, GATE_BLOCK)](
+        x, gate, *others, token_stride, **sizes, **early_launch(x.device)
+    )
 
 
 @triton.jit
@@ -189,6 +193,7 @@ def _sigmoid_gate(
     CHANNEL_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH
@@ -216,7 +221,7 @@ class GatedNorm(torch.autograd.Function):
         ctx.heads = tokens * heads
         ctx.settings = dict(EPS=eps, DIM=dim, WIDTH=triton.next_power_of_2(dim), BLOCK=NORM_HEADS)
         ctx.grid = (triton.cdiv(ctx.heads, NORM_HEADS),)
-        _gated_norm[ctx.grid](x, gate, weight, output, ctx.heads, **ctx.settings)
+        _gated_norm[ctx.grid](x, gate, weight, output, ctx.heads, **ctx.settings, **early_launch(x.device))
         ctx.save_for_backward(x, gate, weight)
         return output
 
@@ -241,6 +246,7 @@ def _gated_norm(
     WIDTH: tl.constexpr,  # DIM, rounded up to a power of two
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     heads = (tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
     channels = tl.arange(0, WIDTH)[None, :]
     offsets = heads * DIM + channels
@@ -289,7 +295,9 @@ class DeltaRates(torch.autograd.Function):
         log_decay = rates.new_empty(len(rates), heads, dtype=torch.float32)
         beta = torch.empty_like(log_decay)
         block = triton.next_power_of_2(heads)
-        _delta_rates[(len(rates),)](rates.contiguous(), a_log, dt_bias, log_decay, beta, heads, block)
+        _delta_rates[(len(rates),)](
+            rates.contiguous(), a_log, dt_bias, log_decay, beta, heads, block, **early_launch(rates.device)
+        )
         ctx.save_for_backward(rates, a_log, dt_bias, beta)
         return log_decay, beta
 
@@ -312,6 +320,7 @@ def _delta_rates(
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0)
     heads = tl.arange(0, BLOCK)
     mask = heads < HEADS

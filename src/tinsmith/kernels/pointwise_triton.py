@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tinsmith.kernels.early_launch import await_inputs, early_launch
+
 SWIGLU_BLOCK = 1024
 HEAD_BLOCK = 16
 
@@ -34,7 +36,7 @@ class AddNorm(torch.autograd.Function):
         total = torch.empty_like(x)
         next_power_of_two = 1 << (len(weight) - 1).bit_length()
         ctx.settings = dict(EPS=eps, OFFSET=offset, WIDTH=len(weight), BLOCK=next_power_of_two)
-        _add_norm[(len(x),)](x, residual, weight, normed, total, **ctx.settings)
+        _add_norm[(len(x),)](x, residual, weight, normed, total, **ctx.settings, **early_launch(x.device))
         ctx.save_for_backward(total, weight)
         return normed, total
 
@@ -60,6 +62,7 @@ def _add_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     mask = columns < WIDTH
@@ -111,7 +114,7 @@ class SplitRotate(torch.autograd.Function):
             unread = qkv.new_empty(1)
             norms = (unread, unread)
         ctx.norms = norms
-        _split_rotate[ctx.grid](qkv, rotation, *norms, q, k, **ctx.settings)
+        _split_rotate[ctx.grid](qkv, rotation, *norms, q, k, **ctx.settings, **early_launch(qkv.device))
         ctx.save_for_backward(qkv, rotation)
         v = qkv.view(tokens, -1, dim)[:, -kv_heads:]
         return q, k, v
@@ -141,6 +144,7 @@ def _split_rotate(
     BLOCK: tl.constexpr,
 ) -> None:
     """BLOCK of one token's query and key heads. `first` and `second` are the halves of each head."""
+    await_inputs()
     HALF: tl.constexpr = DIM // 2
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
@@ -237,7 +241,7 @@ class SwiGlu(torch.autograd.Function):
         width = gate_up.shape[1] // 2
         output = gate_up.new_empty(len(gate_up), width)
         ctx.grid = (len(gate_up) * -(-width // SWIGLU_BLOCK),)
-        _swiglu[ctx.grid](gate_up, output, width, SWIGLU_BLOCK)
+        _swiglu[ctx.grid](gate_up, output, width, SWIGLU_BLOCK, **early_launch(output.device))
         ctx.save_for_backward(gate_up)
         return output
 
@@ -265,6 +269,7 @@ def _swiglu(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     gate_offsets, output_offsets, mask = _swiglu_offsets(WIDTH, BLOCK)
     gate = load_float(gate_up + gate_offsets, mask)
     up = load_float(gate_up + gate_offsets + WIDTH, mask)

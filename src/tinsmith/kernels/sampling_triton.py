@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.kernels import sampling_common
+from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.sampling_common import Draws
 
 CUT = {"SPAN": 8192, "num_warps": 16}
@@ -28,7 +29,9 @@ def draw(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
 
     _find_cuts[(rows,)](logits, stride, draws.temperature, draws.top_k, draws.top_p, cuts, vocab, bits, **CUT)
     grid = (rows, triton.cdiv(blocks, WEIGH["BLOCKS"]))
-    _weigh_blocks[grid](logits, stride, draws.temperature, cuts, summary, vocab, blocks, **WEIGH)
+    _weigh_blocks[grid](
+        logits, stride, draws.temperature, cuts, summary, vocab, blocks, **WEIGH, **early_launch(logits.device)
+    )
     _pick[(rows,)](
         logits,
         stride,
@@ -41,6 +44,7 @@ def draw(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         VOCAB=vocab,
         COUNT=blocks,
         BLOCKS=triton.next_power_of_2(blocks),
+        **early_launch(logits.device),
     )
     return tokens, logprobs
 
@@ -166,6 +170,7 @@ def _weigh_blocks(
     BLOCKS: tl.constexpr,  # blocks for one program
 ) -> None:
     """Each block's largest logit and, relative to that, its whole mass and the mass that the cut keeps."""
+    await_inputs()
     row = tl.program_id(0)
     blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     logits += row.to(tl.int64) * stride
@@ -195,6 +200,7 @@ def _pick(
     BLOCKS: tl.constexpr,  # COUNT, rounded up to a power of two
 ) -> None:
     """Draw one row's block from the summary, and then a token of that block."""
+    await_inputs()
     row = tl.program_id(0)
     blocks = tl.arange(0, BLOCKS)
     logits += row.to(tl.int64) * stride

@@ -1,0 +1,31 @@
+"""Programmatic dependent launch: from Hopper on, a kernel may be launched while the one before it still runs.
+
+A decode step is hundreds of kernels of a few microseconds each, so the gaps between them count.
+A kernel that is launched with `early_launch` must call `await_inputs` before it writes a tensor, or reads one that
+a kernel writes.
+On other GPUs, nothing here has any effect.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+HOPPER = tl.constexpr(9)
+
+
+@cache
+def early_launch(device: torch.device) -> dict[str, bool]:
+    """The options for such a launch."""
+    return {"launch_pdl": True} if cuda_capability_geq(HOPPER.value) else {}
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Wait until all earlier kernels have ended, and then let the next one be launched."""
+    if cuda_capability_geq(HOPPER):
+        gdc_wait()
+        gdc_launch_dependents()
