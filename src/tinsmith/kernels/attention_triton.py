@@ -5,7 +5,7 @@ scores, in base 2. `WINDOW` is the sliding window, or `None`, which compiles eve
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,14 +13,29 @@ import triton.language as tl
 
 from tinsmith.kernels import attention_blocks
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
-from tinsmith.kernels.tiles import MEDIUM_MEMORY, has_memory
+from tinsmith.kernels.tiles import HUGE_MEMORY, MEDIUM_MEMORY, has_memory
 
 BLOCK = tl.constexpr(attention_blocks.BLOCK)
 LOG2_E = tl.constexpr(math.log2(math.e))
-# A program keeps a tile of TILE tokens in registers, and walks over the other tokens STEP at a time.
+
+
+class Tuned(NamedTuple):
+    """One kernel's settings for bfloat16 on an H100.
+
+    A program keeps a tile of TILE tokens in registers, and walks over the other tokens STEP at a time.
+    """
+
+    usual: dict[str, int]
+    wide: dict[str, int]
+    """For heads beyond `WIDEST_TUNED`."""
+
+
 FORWARD = dict(TILE=64, STEP=64, num_warps=4, num_stages=3)
 QUERY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=4)
 KEY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=3)
+TUNED_FORWARD = Tuned(FORWARD, wide=dict(TILE=128, STEP=64, num_warps=8, num_stages=2))
+TUNED_QUERIES = Tuned(QUERY_BACKWARD, wide=dict(TILE=128, STEP=32, num_warps=8, num_stages=2))
+TUNED_KEYS = Tuned(KEY_BACKWARD, wide=dict(TILE=64, STEP=64, num_warps=8, num_stages=2))
 FLOAT32 = dict(TILE=32, STEP=32, num_warps=4, num_stages=1)
 WIDEST_TUNED = 128
 WIDE = dict(TILE=32, STEP=32, num_warps=4, num_stages=2)
@@ -52,7 +67,7 @@ class Attention(torch.autograd.Function):
         output = torch.empty_like(q)
         # A width of 16n keeps Triton from compiling a variant for odd token counts.
         lse = q.new_empty(heads, -(-tokens // 16) * 16, dtype=torch.float32)
-        _launch(_forward, FORWARD, heads, window, blocks, q, k, v, lse, output)
+        _launch(_forward, TUNED_FORWARD, heads, window, blocks, q, k, v, lse, output)
         if sinks is not None:
             add_sinks(output, lse[:, :tokens], sinks)
         ctx.save_for_backward(blocks, q, k, v, lse, output, sinks)
@@ -69,27 +84,29 @@ class Attention(torch.autograd.Function):
         grad_q = torch.empty_like(q)
         grad_k = torch.empty_like(k)
         grad_v = torch.empty_like(k)
-        _launch(_query_backward, QUERY_BACKWARD, heads, ctx.window, blocks, q, k, v, lse, output, grad, deltas, grad_q)
-        _launch(_key_backward, KEY_BACKWARD, kv_heads, ctx.window, blocks, q, k, v, lse, grad, deltas, grad_k, grad_v)
+        _launch(_query_backward, TUNED_QUERIES, heads, ctx.window, blocks, q, k, v, lse, output, grad, deltas, grad_q)
+        _launch(_key_backward, TUNED_KEYS, kv_heads, ctx.window, blocks, q, k, v, lse, grad, deltas, grad_k, grad_v)
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, :tokens], deltas[:, :tokens], sinks)
         return grad_q, grad_k, grad_v, None, None, grad_sinks
 
 
-def tile_settings(tuned: dict[str, int], q: torch.Tensor) -> dict[str, int]:
+def tile_settings(tuned: Tuned, q: torch.Tensor) -> dict[str, int]:
     """A kernel's `tuned` settings, or smaller tiles where the GPU, or the queries' type or width, needs them."""
     is_wide = q.shape[2] > WIDEST_TUNED
     if not has_memory(q.device, MEDIUM_MEMORY):
         return SMALL_WIDE if is_wide else SMALL
     if q.dtype == torch.float32:
         return WIDE_FLOAT32 if is_wide else FLOAT32
-    return WIDE if is_wide else tuned
+    if is_wide:
+        return tuned.wide if has_memory(q.device, HUGE_MEMORY) else WIDE
+    return tuned.usual
 
 
 def _launch(
     kernel: Any,
-    settings: dict[str, int],
+    tuned: Tuned,
     grid_heads: int,
     window: int | None,
     blocks: torch.Tensor,
@@ -101,7 +118,7 @@ def _launch(
 ) -> None:
     """Run one program for each of `grid_heads` heads and each tile of each block."""
     _, heads, dim = q.shape
-    settings = tile_settings(settings, q)
+    settings = tile_settings(tuned, q)
     tiles = attention_blocks.BLOCK // settings["TILE"] * len(blocks)
     constants = dict(HEADS=heads, KV_HEADS=k.shape[1], DIM=dim, SCALE=dim**-0.5, WINDOW=window)
     kernel[(grid_heads * tiles,)](blocks, q, k, v, lse, *others, v.stride(0), lse.stride(0), **constants, **settings)

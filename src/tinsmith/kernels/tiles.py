@@ -9,8 +9,10 @@ from functools import cache
 import torch
 import triton
 
+HUGE_MEMORY = 227 << 10
+"""An H100 or a B200 gives one program this many bytes."""
 LARGE_MEMORY = 160 << 10
-"""An A100, H100 or B200 gives one program at least this many bytes."""
+"""An A100."""
 MEDIUM_MEMORY = 99 << 10
 """An A10, L4, L40S, or an RTX card from the 3090 on."""
 SMALL_MEMORY = 64 << 10
@@ -22,7 +24,7 @@ SHORT_PIPELINE = 2
 def shared_memory(device: torch.device) -> int:
     """The most bytes that one program may use, which is the limit that Triton holds a launch to."""
     if triton.knobs.runtime.interpret:
-        return LARGE_MEMORY
+        return HUGE_MEMORY
     driver = triton.runtime.driver.active
     index = driver.get_current_device() if device.index is None else device.index
     return driver.utils.get_device_properties(index)["max_shared_mem"]

@@ -12,10 +12,10 @@ import triton.language as tl
 
 from tinsmith.kernels.attention_triton import (
     BLOCK,
-    FORWARD,
-    KEY_BACKWARD,
     LOG2_E,
-    QUERY_BACKWARD,
+    TUNED_FORWARD,
+    TUNED_KEYS,
+    TUNED_QUERIES,
     _first_key,
     _launch,
     _load_rows,
@@ -23,6 +23,9 @@ from tinsmith.kernels.attention_triton import (
 )
 from tinsmith.kernels.exact_attention_triton import Tiles, attend_in_batch
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
+
+TUNED_SHARED_KEYS = TUNED_KEYS._replace(usual=dict(TILE=64, STEP=64, num_warps=4, num_stages=2))
+"""A shared key has many viewers, which are best taken in longer steps."""
 
 
 class Tables(NamedTuple):
@@ -61,7 +64,7 @@ class TreeAttention(torch.autograd.Function):
             output = attend_in_batch(q, k, v, exact_tiles, window, sinks, lse)
         else:
             output = torch.empty_like(q)
-            _launch(_forward, FORWARD, heads, window, tables.query_blocks, q, k, v, lse, tables.paths, output)
+            _launch(_forward, TUNED_FORWARD, heads, window, tables.query_blocks, q, k, v, lse, tables.paths, output)
             if sinks is not None:
                 add_sinks(output, lse[:, :rows], sinks)
         ctx.save_for_backward(q, k, v, lse, output, sinks)
@@ -79,10 +82,10 @@ class TreeAttention(torch.autograd.Function):
         grad_k = torch.empty_like(k)
         grad_v = torch.empty_like(k)
         for_queries = tables.query_blocks, q, k, v, lse, tables.paths, output, grad, deltas, grad_q
-        _launch(_query_backward, QUERY_BACKWARD, q.shape[1], ctx.window, *for_queries)
+        _launch(_query_backward, TUNED_QUERIES, q.shape[1], ctx.window, *for_queries)
         by_row = tables.positions, tables.subtree_ends
         for_keys = tables.key_blocks, q, k, v, lse, tables.viewers, *by_row, grad, deltas, grad_k, grad_v
-        _launch(_key_backward, KEY_BACKWARD, k.shape[1], ctx.window, *for_keys)
+        _launch(_key_backward, TUNED_SHARED_KEYS, k.shape[1], ctx.window, *for_keys)
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, : len(q)], deltas[:, : len(q)], sinks)
