@@ -12,11 +12,16 @@ def convolve(
     filters: Tensor,  # [channels, 1, conv_width]
     taps: Taps,
 ) -> Tensor:
-    """[rows, channels], computed in float32. The fused kernel, for frozen filters, rounds it to the inputs' type."""
+    """[rows, channels], computed in float32. The fused kernel, for frozen filters, rounds it to the inputs' type.
+
+    A tap past the end of the `inputs` reads zeros.
+    """
     if uses_triton(inputs.device) and not filters.requires_grad:
         from tinsmith.kernels.convolution_triton import Convolve
 
         return Convolve.apply(inputs, filters, taps)
     weights = filters.squeeze(1).T.float()
-    terms = [inputs.index_select(0, rows) * weight for rows, weight in zip(taps.table, weights, strict=True)]
+    padded = F.pad(inputs, (0, 0, 0, 1))
+    table = taps.table.clamp(max=len(inputs))
+    terms = [padded.index_select(0, rows) * weight for rows, weight in zip(table, weights, strict=True)]
     return F.silu(sum(terms[1:], start=terms[0]))

@@ -9,19 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tinsmith.batching.forest import Forest
 from tinsmith.families.delta_net import L2_EPS, DeltaNetConfig
 from tinsmith.families.description import ModelDescription
-from tinsmith.kernels import exact, upload
+from tinsmith.kernels import exact, upload, uses_triton
 from tinsmith.kernels.convolution import convolve
 from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, StateSpans, Taps
 from tinsmith.kernels.grouping import group_by_length
 
 CHUNK = 64
 """How many tokens the recurrence takes in one step."""
+IN_ORDER_TOKENS = 256
+"""Up to this length, one kernel that goes token by token is done before those for chunks have all been launched."""
 
 
 class _Group(NamedTuple):
@@ -39,6 +40,7 @@ class DeltaPacking:
 
     def __init__(self, lengths: np.ndarray, conv_width: int, device: torch.device) -> None:
         self.count = len(lengths)
+        self.longest = int(lengths.max())
         self._lengths = lengths
         self._device = device
         starts = np.cumsum(lengths) - lengths
@@ -121,15 +123,14 @@ def packed_delta_net(config: DeltaNetConfig, inputs: DeltaInputs, packing: AnyDe
     """What each token reads from the memory, as [tokens, value heads, value_dim]. Every sequence starts afresh."""
     if isinstance(packing, DeltaTreePacking):
         return _tree_delta_net(config, inputs, packing)
-    zeros = inputs.qkv.new_zeros(packing.count, *config.state.conv_shape)
-    mixed = convolve(torch.cat([inputs.qkv, zeros.flatten(0, 1)]), inputs.filters, packing.taps)
+    mixed = convolve(inputs.qkv, inputs.filters, packing.taps)
     output, _ = _recur(config, mixed, inputs, packing, memory=None)
     return output
 
 
 def _tree_delta_net(config: DeltaNetConfig, inputs: DeltaInputs, packing: DeltaTreePacking) -> Tensor:
     """A level at a time. Autograd adds up what the branches owe to the memory that they started from."""
-    mixed = convolve(F.pad(inputs.qkv, (0, 0, 0, 1)), inputs.filters, packing.taps)
+    mixed = convolve(inputs.qkv, inputs.filters, packing.taps)
     outputs = []
     memory = None
     for rows, level, parents in packing.levels:
@@ -180,7 +181,8 @@ def _recur(
     memory: Tensor | None,  # float32 [sequences, value heads, key_dim, value_dim]. It may be overwritten.
 ) -> tuple[Tensor, Tensor | None]:
     """What each token reads. Given the `memory` that each sequence starts with, also the one that it ends with."""
-    if not exact.ENABLED or inputs.filters.requires_grad:
+    is_short = packing.longest <= IN_ORDER_TOKENS and uses_triton(mixed.device) and not torch.is_grad_enabled()
+    if not (exact.ENABLED or is_short) or inputs.filters.requires_grad:
         return _recur_in_chunks(config, mixed, inputs, packing, memory)
     from tinsmith.kernels.delta_net_triton import delta_rule_in_order
 

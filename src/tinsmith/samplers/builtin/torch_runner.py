@@ -13,7 +13,7 @@ from tinsmith.devices.device import require_room
 from tinsmith.devices.offload import DeviceCache
 from tinsmith.errors import UserError
 from tinsmith.kernels import upload
-from tinsmith.kernels.delta_net import CachedDeltaNet
+from tinsmith.kernels.delta_net import IN_ORDER_TOKENS, CachedDeltaNet
 from tinsmith.kernels.delta_net_common import StateCache, StateSpans
 from tinsmith.kernels.paged_attention import prefill_attention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
@@ -81,7 +81,7 @@ class TorchRunner:
         self._weights[BASE].steps.warm_up()
         decoder = self._decoder
         adapter = Adapter(decoder.arch, ModelSpec(rank=1), decoder.device, decoder.dtype)
-        for rows in (SMALL_BATCH, SMALL_BATCH + 1):
+        for rows in (IN_ORDER_TOKENS, SMALL_BATCH, SMALL_BATCH + 1):  # Each size takes other kernels.
             spare_pages = np.full(rows, self.limits.pages, np.int32)
             chunk = PrefillChunk(BASE, np.zeros(rows, np.int32), 0, spare_pages, target_state=self.limits.states)
             self._forward([chunk], [(adapter, rows)])
