@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tinsmith.kernels import exact, uses_triton
+from tinsmith.kernels import uses_triton
 from tinsmith.kernels.products import linear
 from tinsmith.kernels.routing import LowRank, Routing, Site
 
@@ -24,6 +24,11 @@ def lora_linear(
         return linear(x, weight)
     if torch.is_grad_enabled() and x.requires_grad:
         return _LoraLinear.apply(x, weight, site, routing)
+    if uses_triton(x.device):
+        from tinsmith.kernels import lora_split_triton
+
+        if lora_split_triton.takes(x):
+            return lora_split_triton.split_linear(x.contiguous(), weight.contiguous(), site, routing)
     output, _ = lora_forward(x, weight, site, routing)
     return output
 
@@ -32,7 +37,7 @@ def lora_forward(
     x: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, and the scaled low-rank activations [rows, slices, rank] that the backward pass needs."""
-    if routing.rank and uses_triton(x.device) and not exact.ENABLED:
+    if routing.rank and uses_triton(x.device):
         from tinsmith.kernels import lora_triton
 
         low = x.new_empty(len(x), len(site.outputs), routing.rank)

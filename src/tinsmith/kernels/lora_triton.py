@@ -4,19 +4,21 @@ Each product joins a `wide` tensor (a module's input or output, or a gradient of
 and a band of the adapter's matrix. A slice's A spans all of the input's columns (`SHARED`); its B spans only its own.
 """
 
-from functools import cache
-from itertools import accumulate
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 
+from tinsmith.kernels import exact, lora_backward_triton
 from tinsmith.kernels import routing as tables
+from tinsmith.kernels.early_launch import await_inputs, early_launch
+from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, slice_ends, slice_of
+from tinsmith.kernels.products import linear, repeated_linear
 from tinsmith.kernels.routing import FixedRouting, Routing, Site
+from tinsmith.kernels.streams import side_by_side
 from tinsmith.kernels.tiles import fit_pipeline
 
-RANK_BLOCK = tl.constexpr(tables.RANK_BLOCK)
-FIELDS = tl.constexpr(tables.FIELDS)
 SHRINK = {
     tables.SMALL_TILE: dict(BYTES=512, num_warps=4, num_stages=4),
     tables.LARGE_TILE: dict(BYTES=256, num_warps=4, num_stages=3),
@@ -26,33 +28,21 @@ OUTER = dict(ROWS=64, COLUMNS=128, num_warps=4, num_stages=3)
 
 
 def forward(x: torch.Tensor, weight: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
-    if x.is_cuda and isinstance(routing, FixedRouting) and routing.tile_rows == tables.SMALL_TILE:
-        return _forked_forward(x, weight, low, site, routing)
+    if isinstance(routing, FixedRouting) and routing.tile_rows == tables.SMALL_TILE:
+        # A small batch leaves much of the GPU idle, so in a graph the product with A runs beside the base product.
+        shrink = partial(_shrink, x, low, site, routing, shared=True)
+        output, _ = side_by_side(x.device, partial(repeated_linear, x, weight), shrink)
+        _expand(output, low, site, routing, shared=False, add=True)
+        return output
+    if exact.ENABLED:  # It must round in that same order.
+        output = linear(x, weight)
+        add_adapters(output, x, low, site, routing, routing)
+        return output
     # The adapters' part is written first: the base product then adds it while it is busy with arithmetic anyway.
     output = x.new_empty(len(x), len(weight))
     _shrink(x, low, site, routing, shared=True)
     _expand(output, low, site, routing, shared=False)
     return output.addmm_(x, weight.T)
-
-
-def _forked_forward(
-    x: torch.Tensor, weight: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing
-) -> torch.Tensor:
-    """A small batch leaves much of the GPU idle, so in a graph the product with A runs beside the base product."""
-    main = torch.cuda.current_stream()
-    side = _side_stream(x.device)
-    side.wait_stream(main)
-    output = x @ weight.T
-    with torch.cuda.stream(side):
-        _shrink(x, low, site, routing, shared=True)
-    main.wait_stream(side)
-    _expand(output, low, site, routing, shared=False, add=True)
-    return output
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
 
 
 def backward(
@@ -89,9 +79,12 @@ def _add_gradients(
     grad: torch.Tensor, x: torch.Tensor, low: torch.Tensor, site: Site, a_routing: Routing, b_routing: Routing
 ) -> torch.Tensor:
     """Add to the gradients of each B and each A, and return that of the low-rank activations."""
-    grad_low = torch.empty_like(low)
-    _shrink(grad, grad_low, site, b_routing, shared=False)
-    _outer(grad, low, site, b_routing, shared=False)
+    if lora_backward_triton.takes(grad):
+        grad_low = lora_backward_triton.through_b(grad, low, site, b_routing)
+    else:
+        grad_low = torch.empty_like(low)
+        _shrink(grad, grad_low, site, b_routing, shared=False)
+        _outer(grad, low, site, b_routing, shared=False)
     _outer(x, grad_low, site, a_routing, shared=True)
     return grad_low
 
@@ -100,11 +93,10 @@ def _arguments(wide: torch.Tensor, low: torch.Tensor, site: Site, shared: bool) 
     """What all three kernels take: the tensors, their sizes, the band's first row, and where its slices end in it."""
     if shared:
         first_row = site.first_row
-        ends = list(accumulate([site.inputs] * len(site.outputs)))
+        ends = slice_ends([site.inputs] * len(site.outputs))
     else:
         first_row = site.first_up_row
-        ends = list(accumulate(site.outputs))
-    ends += [ends[-1]] * (3 - len(ends))  # The kernels take three slices; those that a module lacks are empty.
+        ends = slice_ends(site.outputs)
     _, slices, low_rank = low.shape
     return wide, low, wide.shape[1], slices, low_rank, first_row, *ends
 
@@ -112,7 +104,7 @@ def _arguments(wide: torch.Tensor, low: torch.Tensor, site: Site, shared: bool) 
 def _shrink(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
     grid = (len(site.outputs), len(routing.tiles))
     arguments = _arguments(wide, low, site, shared)
-    settings = fit_pipeline(SHRINK[routing.tile_rows], wide.device)
+    settings = fit_pipeline(SHRINK[routing.tile_rows], wide.device) | early_launch(wide.device)
     _shrink_kernel[grid](routing.tiles, *arguments, shared, routing.tile_rows, **settings)
 
 
@@ -127,7 +119,9 @@ def _expand(
         slices = len(site.outputs)
     grid = (-(-width // EXPAND["COLUMNS"]), slices, len(routing.tiles))
     arguments = _arguments(wide, low, site, shared)
-    _expand_kernel[grid](routing.tiles, *arguments, shared, routing.tile_rows, add, **EXPAND)
+    _expand_kernel[grid](
+        routing.tiles, *arguments, shared, routing.tile_rows, add, **EXPAND, **early_launch(wide.device)
+    )
 
 
 def _outer(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
@@ -135,30 +129,6 @@ def _outer(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, 
     grid = (len(site.outputs), -(-width // OUTER["COLUMNS"]), len(routing.spans))
     arguments = _arguments(wide, low, site, shared)
     _outer_kernel[grid](routing.spans, *arguments, shared, **fit_pipeline(OUTER, wide.device))
-
-
-@triton.jit
-def _read_entry(entry: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The first and the end row of a table's entry, and its adapter's rank."""
-    first = tl.load(entry).to(tl.int32)
-    end = tl.load(entry + 1).to(tl.int32)
-    rank = tl.load(entry + 2).to(tl.int32) * RANK_BLOCK
-    return first, end, rank
-
-
-@triton.jit
-def _band(field: tl.tensor, dtype: tl.constexpr, first_row: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """A pointer to `first_row` of the matrix whose address stands in this field of the table."""
-    matrix = tl.multiple_of(tl.load(field).to(tl.pointer_type(dtype)), 16)
-    return matrix + first_row.to(tl.int64) * rank
-
-
-@triton.jit
-def _slice(index: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Where a slice starts in the band, and its size."""
-    start = tl.where(index == 0, 0, tl.where(index == 1, end0, end1))
-    end = tl.where(index == 0, end0, tl.where(index == 1, end1, end2))
-    return start, end - start
 
 
 @triton.jit(do_not_specialize=["slices", "first_row"])
@@ -178,13 +148,14 @@ def _shrink_kernel(
     BYTES: tl.constexpr,
 ) -> None:
     """low = scale * wide @ band"""
+    await_inputs()
     COLUMNS: tl.constexpr = BYTES * 8 // wide.dtype.element_ty.primitive_bitwidth
     index = tl.program_id(0)
     entry = table + tl.program_id(1) * FIELDS
-    first, end, rank = _read_entry(entry)
-    band = _band(entry + 3, wide.dtype.element_ty, first_row, rank)
+    first, end, rank = read_entry(entry)
+    band = band_of(entry + 3, wide.dtype.element_ty, first_row, rank)
     scale = tl.load(entry + 5).to(tl.int32).to(tl.float32, bitcast=True)
-    start, size = _slice(index, end0, end1, end2)
+    start, size = slice_of(index, end0, end1, end2)
     rows = (first + tl.arange(0, ROWS))[:, None]
     wide += rows.to(tl.int64) * width
     if not SHARED:
@@ -218,12 +189,13 @@ def _expand_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """wide = (or +=) low @ band.T, summed over slices that share their columns. Without an adapter that is zero."""
+    await_inputs()
     index = tl.program_id(1)
     entry = table + tl.program_id(2) * FIELDS
-    start, size = _slice(index, end0, end1, end2)
+    start, size = slice_of(index, end0, end1, end2)
     if tl.program_id(0) * COLUMNS < size:
-        first, end, rank = _read_entry(entry)
-        band = _band(entry + 3, wide.dtype.element_ty, first_row, rank)
+        first, end, rank = read_entry(entry)
+        band = band_of(entry + 3, wide.dtype.element_ty, first_row, rank)
         rows = (first + tl.arange(0, ROWS))[:, None]
         columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
         pointers = wide + rows.to(tl.int64) * width + start + columns
@@ -260,10 +232,10 @@ def _outer_kernel(
     """the band's gradient += wide.T @ low"""
     index = tl.program_id(0)
     entry = table + tl.program_id(2) * FIELDS
-    start, size = _slice(index, end0, end1, end2)
+    start, size = slice_of(index, end0, end1, end2)
     if tl.program_id(1) * COLUMNS < size:
-        first, end, rank = _read_entry(entry)
-        gradient = _band(entry + 4, tl.float32, first_row, rank)
+        first, end, rank = read_entry(entry)
+        gradient = band_of(entry + 4, tl.float32, first_row, rank)
         columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
         if not SHARED:
             wide += start

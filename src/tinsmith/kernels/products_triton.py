@@ -4,13 +4,22 @@ import torch
 import triton
 import triton.language as tl
 
+from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory
 
-FEW_ROWS = 16
-MANY_ROWS = 1024
-SMALL = dict(ROWS=16, COLUMNS=32, STEP=128, num_warps=2, num_stages=6)
-MEDIUM = dict(ROWS=64, COLUMNS=64, STEP=128, num_warps=4, num_stages=4)
-LARGE = dict(ROWS=128, COLUMNS=256, STEP=64, num_warps=8, num_stages=3)
+TILES = [
+    dict(ROWS=128, COLUMNS=256, STEP=64, num_warps=8, num_stages=3),
+    dict(ROWS=128, COLUMNS=128, STEP=64, num_warps=8, num_stages=5),
+    dict(ROWS=64, COLUMNS=128, STEP=64, num_warps=4, num_stages=4),
+    dict(ROWS=64, COLUMNS=64, STEP=128, num_warps=4, num_stages=4),
+    dict(ROWS=64, COLUMNS=32, STEP=128, num_warps=4, num_stages=4),
+    dict(ROWS=32, COLUMNS=64, STEP=128, num_warps=4, num_stages=4),
+    dict(ROWS=32, COLUMNS=32, STEP=256, num_warps=4, num_stages=4),
+    dict(ROWS=16, COLUMNS=64, STEP=128, num_warps=4, num_stages=4),
+    dict(ROWS=16, COLUMNS=32, STEP=128, num_warps=4, num_stages=6),
+]
+"""A product takes the first that its rows fill by more than half, and that gives it `ENOUGH_PROGRAMS`."""
+ENOUGH_PROGRAMS = 96
 MODEST = dict(ROWS=32, COLUMNS=64, STEP=32, num_warps=4, num_stages=2)
 """For float32, and for a GPU with less shared memory."""
 BAND = tl.constexpr(8)
@@ -25,21 +34,23 @@ def ordered_linear(
 ) -> torch.Tensor:
     outputs, inputs = weight.shape[-2:]
     groups = 1 if ends is None else len(ends)
-    settings = _settings(x, rows=len(x) // groups)
+    settings = _settings(x, len(x) // groups, groups * outputs)
     row_tiles = min(len(x), triton.cdiv(len(x), settings["ROWS"]) + groups - 1)
     output = x.new_empty(len(x), outputs, dtype=dtype)
     grid = (row_tiles * triton.cdiv(outputs, settings["COLUMNS"]),)
     sizes = dict(INPUTS=inputs, OUTPUTS=outputs, GROUPS=groups, GROUP_BLOCK=triton.next_power_of_2(groups))
-    _ordered_linear[grid](x, weight, ends, output, len(x), row_tiles, **sizes, **settings)
+    _ordered_linear[grid](x, weight, ends, output, len(x), row_tiles, **sizes, **settings, **early_launch(x.device))
     return output
 
 
-def _settings(x: torch.Tensor, rows: int) -> dict[str, int]:
+def _settings(x: torch.Tensor, rows: int, columns: int) -> dict[str, int]:
     if x.dtype == torch.float32 or not has_memory(x.device, LARGE_MEMORY):
         return MODEST
-    if rows <= FEW_ROWS:
-        return SMALL
-    return MEDIUM if rows < MANY_ROWS else LARGE
+    for tile in TILES:
+        programs = triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"])
+        if programs >= ENOUGH_PROGRAMS and 2 * max(rows, 16) > tile["ROWS"]:
+            return tile
+    return TILES[-1]
 
 
 @triton.jit
@@ -73,6 +84,7 @@ def _ordered_linear(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    await_inputs()
     BAND_PROGRAMS: tl.constexpr = BAND * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
     band_start = tl.program_id(0) // BAND_PROGRAMS * BAND
     band_height = tl.minimum(row_tiles - band_start, BAND)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -17,7 +18,8 @@ from tinsmith.kernels.experts import expert_linear
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.packed_products import packed_expert_linear, packed_linear
 from tinsmith.kernels.pointwise import delta_rates, gated_norm, sigmoid_gate, split_rotate, split_rotate_gated, swiglu
-from tinsmith.kernels.routing import Routing, Site
+from tinsmith.kernels.routing import FixedRouting, Routing, Site
+from tinsmith.kernels.streams import side_by_side
 from tinsmith.kernels.unpacking import PackedWeight
 from tinsmith.models.adapter import sites_of
 from tinsmith.models.expert_exchange import ExpertExchange
@@ -176,9 +178,16 @@ class DeltaNet(Block):
     def forward(self, x: torch.Tensor, batch: ForwardContext) -> torch.Tensor:
         assert batch.recur is not None
         routing = batch.routing
-        log_decay, beta = delta_rates(self.rates(x, routing), self.a_log, self.dt_bias)
-        read = batch.recur(self.index, DeltaInputs(self.qkv(x, routing), self.conv, log_decay, beta))
-        return self.output(gated_norm(read, self.gate(x, routing), self.norm, self.eps), routing)
+        branches = partial(self.qkv, x, routing), partial(self.gate, x, routing), partial(self._rates, x, routing)
+        if isinstance(routing, FixedRouting) and not torch.is_grad_enabled():  # A decode step.
+            qkv, gate, (log_decay, beta) = side_by_side(x.device, *branches)
+        else:
+            qkv, gate, (log_decay, beta) = (branch() for branch in branches)
+        read = batch.recur(self.index, DeltaInputs(qkv, self.conv, log_decay, beta))
+        return self.output(gated_norm(read, gate, self.norm, self.eps), routing)
+
+    def _rates(self, x: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+        return delta_rates(self.rates(x, routing), self.a_log, self.dt_bias)
 
 
 class Mlp(Block):
