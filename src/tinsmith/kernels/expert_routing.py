@@ -10,10 +10,12 @@ import torch
 
 from tinsmith.kernels import uses_triton
 from tinsmith.kernels.experts import SortedPairs
-from tinsmith.kernels.routing import RANK_BLOCK, FixedRouting, LowRank, Routing, Run
+from tinsmith.kernels.routing import LowRank, Routing, Run
 
-END, RANK_BLOCKS, MATRIX, GRADIENT = 1, 2, 3, 4
-"""Columns of a routing's table."""
+END = 1
+"""The column of a routing's table that has each entry's end row."""
+TOKEN_RANGE = 1 << 32
+"""Pairs are sorted by `expert * TOKEN_RANGE + token`."""
 
 
 class ExpertRoutings(NamedTuple):
@@ -61,38 +63,27 @@ def _route_on_host(routing: Routing, pairs: SortedPairs, expert_rows: int) -> Ex
 
 
 def _route_on_device(routing: Routing, pairs: SortedPairs, expert_rows: int, dtype: torch.dtype) -> ExpertRoutings:
-    """The host never learns the router's choices, so the tables are as long as any choices could need."""
-    tile_ends = routing.tiles[:, END].cummax(0).values  # A fixed table ends in entries of zeros.
-    shared = routing.tiles[torch.searchsorted(tile_ends, pairs.tokens, right=True)]
-    skipped_numbers = pairs.experts * shared[:, RANK_BLOCKS] * (RANK_BLOCK * expert_rows)
-    own = shared.clone()
-    own[:, MATRIX] += skipped_numbers * dtype.itemsize
-    own[:, GRADIENT] += skipped_numbers * torch.float32.itemsize
+    from tinsmith.kernels.expert_routing_triton import cut_groups
 
-    token_runs = routing.max_runs + 1 if isinstance(routing, FixedRouting) else len(routing.runs)
-    most_runs = min(len(pairs), len(pairs.ends) * token_runs)
-    return ExpertRoutings(_PairRouting(shared, most_runs, routing.rank), _PairRouting(own, most_runs, routing.rank))
+    runs = routing.run_table
+    group_ends = pairs.ends
+    if len(runs) > 1:
+        experts = torch.arange(len(pairs.ends), device=runs.device)
+        keys = pairs.tokens.add(pairs.experts, alpha=TOKEN_RANGE)
+        end_keys = runs[:, END].add(experts[:, None], alpha=TOKEN_RANGE)
+        group_ends = torch.searchsorted(keys, end_keys, out_int32=True)
+
+    shared = _PairRouting(len(pairs), routing.rank)
+    own = _PairRouting(len(pairs), routing.rank)
+    shared.tiles, own.tiles = cut_groups(group_ends, runs, len(pairs), own.tile_rows, expert_rows, dtype.itemsize)
+    if torch.is_grad_enabled():
+        shared.spans, own.spans = cut_groups(group_ends, runs, len(pairs), own.span_rows, expert_rows, dtype.itemsize)
+    return ExpertRoutings(shared, own)
 
 
 class _PairRouting(Routing):
-    """A routing that exists only as tables, which are computed on the device from an entry for each row."""
+    """A routing that exists only as tables, which are computed on the device."""
 
-    def __init__(self, entries: torch.Tensor, most_runs: int, rank: int) -> None:
+    def __init__(self, rows: int, rank: int) -> None:
         self.rank = rank
-        self._size_tiles(len(entries))
-        rows = torch.arange(len(entries), device=entries.device)
-        starts_run = entries[:, MATRIX] != entries[:, MATRIX].roll(1)
-        places_in_runs = rows - (rows * starts_run).cummax(0).values
-        self.tiles = _cut_runs(entries, places_in_runs, self.tile_rows, most_runs)
-        if torch.is_grad_enabled():
-            self.spans = _cut_runs(entries, places_in_runs, self.span_rows, most_runs)
-
-
-def _cut_runs(entries: torch.Tensor, places_in_runs: torch.Tensor, height: int, most_runs: int) -> torch.Tensor:
-    """A table with an entry for every `height` rows of each run. Spare entries have no rows and no adapter."""
-    entry_of_row = (places_in_runs % height == 0).cumsum(0) - 1
-    numbers = torch.arange(len(entries) // height + most_runs, device=entries.device)
-    first = torch.searchsorted(entry_of_row, numbers)
-    end = torch.searchsorted(entry_of_row, numbers, right=True)
-    adapters = entries[first.clamp(max=len(entries) - 1), RANK_BLOCKS:] * (first < end)[:, None]
-    return torch.column_stack([first, end, adapters])
+        self._size_tiles(rows)

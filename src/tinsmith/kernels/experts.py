@@ -102,6 +102,10 @@ class _SumOverPairs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: torch.Tensor, pairs: Pairs) -> torch.Tensor:
         ctx.pairs = pairs
+        if uses_triton(y.device) and len(y):
+            from tinsmith.kernels.experts_triton import sum_rows
+
+            return sum_rows(y, pairs.places)
         if len(pairs) < pairs.places.numel():
             y = F.pad(y, (0, 0, 0, 1))
         return F.embedding(pairs.places, y).sum(dim=1)

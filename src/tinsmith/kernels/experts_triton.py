@@ -1,4 +1,4 @@
-"""The experts' activation times the router's weight, in one kernel each way. One program takes one pair."""
+"""The experts' activation times the router's weight, and the sum of each token's pairs, in one kernel each."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tinsmith.families.experts import ClampedSwiGlu
 from tinsmith.kernels.pointwise_triton import load_float
+
+SUM_BLOCK = 1024
 
 
 class WeightedActivation(torch.autograd.Function):
@@ -34,6 +36,34 @@ class WeightedActivation(torch.autograd.Function):
         grads = [torch.empty_like(each) for each in inputs]
         _activate_backward[(len(grad),)](*inputs, grad.contiguous(), *grads, **ctx.settings)
         return *grads, None
+
+
+def sum_rows(y: Tensor, places: Tensor) -> Tensor:
+    """For each row of `places`, the sum of those rows of `y`, in order. A place past the end stands for zeros."""
+    tokens, terms = places.shape
+    output = y.new_empty(tokens, y.shape[1])
+    grid = (tokens, triton.cdiv(y.shape[1], SUM_BLOCK))
+    _sum_rows[grid](y.contiguous(), places.contiguous(), output, len(y), terms, y.shape[1], SUM_BLOCK)
+    return output
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _sum_rows(
+    y: tl.tensor,  # [pairs, WIDTH]
+    places: tl.tensor,  # int64 [tokens, TERMS]
+    output: tl.tensor,  # out: [tokens, WIDTH]
+    pairs: tl.tensor,
+    TERMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for term in tl.static_range(TERMS):
+        place = tl.load(places + token * TERMS + term)
+        total += load_float(y + place * WIDTH + columns, (place < pairs) & (columns < WIDTH))
+    tl.store(output + token * WIDTH + columns, total, columns < WIDTH)
 
 
 @triton.jit

@@ -22,7 +22,7 @@ SMALL_SPAN = 256
 LARGE_SPAN = 1024
 
 FIELDS = 6
-"""Numbers in one entry of a table of tiles or spans."""
+"""Numbers in one entry of a table of tiles, of spans or of whole runs."""
 
 
 class LowRank(Protocol):
@@ -95,12 +95,12 @@ class Routing:
         self.runs = _merge_runs(runs)
         self.rank = max((adapter.matrix.shape[1] for adapter, _ in self.runs if adapter), default=0)
         """The widest rank, and 0 if there is no adapter."""
-        self._size_tiles(sum(count for _, count in runs))
+        rows = sum(count for _, count in runs)
+        self._size_tiles(rows)
         if self.rank and uses_triton(device):
-            tiles = self._table(self.tile_rows)
-            spans = self._table(self.span_rows)
-            both = upload(np.concatenate([tiles, spans]), device)
-            self.tiles, self.spans = both.split([len(tiles), len(spans)])
+            tables = [self._table(height) for height in (self.tile_rows, self.span_rows, rows)]
+            together = upload(np.concatenate(tables), device)
+            self.tiles, self.spans, self.run_table = together.split([len(table) for table in tables])
 
     def _size_tiles(self, rows: int) -> None:
         if rows <= SMALL_BATCH:
@@ -129,6 +129,7 @@ class FixedRouting(Routing):
         self._size_tiles(rows)
         self.tiles = torch.zeros(rows // self.tile_rows + max_runs + 1, FIELDS, dtype=torch.int64, device=device)
         self.spans = torch.zeros(rows // self.span_rows + max_runs + 1, FIELDS, dtype=torch.int64, device=device)
+        self.run_table = torch.zeros(max_runs + 1, FIELDS, dtype=torch.int64, device=device)
         self._uploaded_tiles = np.empty(0)
         self.update([])
 
@@ -141,6 +142,8 @@ class FixedRouting(Routing):
             return
         self._uploaded_tiles = tiles
         refill(self.tiles, tiles)
+        empty_runs = np.tile([self.rows, self.rows, *_adapter_fields(None)], (len(self.run_table) - len(self.runs), 1))
+        refill(self.run_table, np.concatenate([self._table(self.rows), empty_runs]))
         if any(adapter and adapter.gradient is not None for adapter, _ in runs):
             refill(self.spans, self._table(self.span_rows))
 
