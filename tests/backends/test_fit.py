@@ -16,6 +16,7 @@ from tests.contract.tools import LORA
 from tests.support.models import tiny_model
 from tinsmith.backends import fsdp, memory
 from tinsmith.backends.base import Ranks
+from tinsmith.backends.memory import LOGIT_CHUNKS
 from tinsmith.engine import Engine, EngineSettings
 from tinsmith.engine.supervisor import fit
 from tinsmith.engine.supervisor.device_plan import weight_bytes
@@ -137,7 +138,7 @@ def test_the_30b_model_has_room_for_an_adapter_of_rank_32_beside_all_its_shares(
     weights = count_adapter_weights(SPARSE, 32)
     training, snapshots = (18 + 4) * weights, 2 * 2 * weights
     per_token = plan.token_bytes / (memory.recomputation_gain(SPARSE, 48) if plan.recomputed_tokens else 1)
-    activations = plan.max_tokens(0) * per_token + 2 * plan.logit_rows * SPARSE.vocab_size * 2
+    activations = plan.max_tokens(0) * per_token + LOGIT_CHUNKS * plan.logit_rows * SPARSE.vocab_size * 2
     frozen = weight_bytes(WorkerSettings("model"), SPARSE) + PROCESS_BYTES
     assert frozen + training + snapshots + activations + plan.cache_bytes < card_bytes - GIB / 2
     assert plan.largest_rank >= 32 and plan.adapter_bytes >= 18 * weights

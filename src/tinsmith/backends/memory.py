@@ -31,6 +31,8 @@ HOST_SHARE = 0.5
 MAX_TOKENS = {"cuda": 32768, "cpu": 1024}
 MAX_LOGIT_BYTES = {"cuda": 1536 << 20, "cpu": 48 << 20}
 """Nothing gets faster beyond these, while other tenants wait longer."""
+LOGIT_CHUNKS = 3
+"""The logits of two chunks exist at once, and the gradient of one."""
 STATE_BYTES = 16
 """For each weight: its master copy, two moments and its gradient, all in float32."""
 SAVED_GRADIENT_BYTES = 4
@@ -210,7 +212,7 @@ def divide_memory(
     return MemoryPlan(
         activation_tokens=tokens,
         micro_batch_tokens=max(min(tokens, most_tokens), recomputed_tokens),
-        logit_rows=max(1, int(logit_bytes / (arch.vocab_size * dtype.itemsize))),
+        logit_rows=max(1, int(2 * logit_bytes / LOGIT_CHUNKS / (arch.vocab_size * dtype.itemsize))),
         adapter_bytes=int(adapter_bytes),
         cache_bytes=cache_bytes,
         token_bytes=kept_bytes,

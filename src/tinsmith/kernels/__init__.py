@@ -4,6 +4,8 @@ Each `x.py` has the plain-torch reference, which is also the CPU path, and hands
 A Triton module never imports its reference: what both need lies in a module below them.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -21,6 +23,21 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor
+
+
+def download(*tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
+    """Start copying to the host, and return a function that waits for that, but not for work that is queued later."""
+    copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+    arrived = None
+    if tensors[0].is_cuda:
+        arrived = torch.cuda.current_stream(tensors[0].device).record_event()
+
+    def wait() -> list[np.ndarray]:
+        if arrived is not None:
+            arrived.synchronize()
+        return [copy.numpy().copy() for copy in copies]
+
+    return wait
 
 
 def refill(table: torch.Tensor, rows: np.ndarray) -> None:

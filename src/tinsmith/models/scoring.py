@@ -1,6 +1,7 @@
 """The output layer and the loss, a chunk of tokens at a time, so that a batch's logits never exist at once."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tinsmith.batching.chunks import Chunk, cut_chunks
-from tinsmith.kernels import upload
+from tinsmith.kernels import download, upload
 from tinsmith.kernels.lora import lora_backward, lora_forward
 from tinsmith.kernels.routing import LowRank, Routing, Site
 from tinsmith.losses import LOSSES, evaluate
@@ -20,11 +21,23 @@ Scored = tuple[LowRank | None, Examples]
 
 
 @dataclass(frozen=True)
+class _LaunchedChunk:
+    """A chunk whose forward pass has been launched, with what its backward pass needs."""
+
+    chunk: Chunk
+    rows: torch.Tensor
+    hidden: torch.Tensor
+    low: torch.Tensor
+    softmax: Softmax | TemperedSoftmax
+    wait_for_scores: Callable[[], list[np.ndarray]]
+
+
+@dataclass(frozen=True)
 class OutputLayer:
     """The language-model head with its adapters: from hidden states to the scores, and back.
 
-    It lies outside autograd. The backward pass of each chunk follows at once on its forward pass, while its logits
-    still exist.
+    It lies outside autograd. A chunk's backward pass runs while its logits still exist. The next chunk's forward pass
+    comes in between, so that the device has work while the host evaluates the loss.
     """
 
     weight: torch.Tensor
@@ -53,25 +66,33 @@ class OutputLayer:
             first_pass = zip(all_examples, self.score(hidden, segments, None, rows), strict=True)
             known_gradients = [evaluate(examples, scores)[1] for examples, scores in first_pass]
         scores = [np.empty(examples.score_shape, np.float32) for examples in all_examples]
+        launched: deque[_LaunchedChunk] = deque()
         for chunk in cut_chunks(all_examples, rows, self.chunk_rows):
-            self._score_chunk(hidden, segments, chunk, scores, known_gradients, grad)
+            launched.append(self._launch(hidden, segments, chunk))
+            if len(launched) > 1:
+                self._finish(launched.popleft(), segments, scores, known_gradients, grad)
+        self._finish(launched.popleft(), segments, scores, known_gradients, grad)
         return scores
 
-    def _score_chunk(
-        self,
-        all_hidden: torch.Tensor,
-        segments: Sequence[Scored],
-        chunk: Chunk,
-        scores: list[np.ndarray],
-        known_gradients: list[np.ndarray] | None,
-        grad: torch.Tensor | None,
-    ) -> None:
+    def _launch(self, all_hidden: torch.Tensor, segments: Sequence[Scored], chunk: Chunk) -> _LaunchedChunk:
         device = all_hidden.device
         rows = upload(chunk.rows, device)
         hidden = all_hidden.index_select(0, rows)
         logits, low = lora_forward(hidden, self.weight, self.site, _routing(segments, chunk.segments, device))
         softmax = self._softmax(logits, segments, chunk)
-        table = softmax.scores.cpu().numpy()
+        return _LaunchedChunk(chunk, rows, hidden, low, softmax, download(softmax.scores))
+
+    def _finish(
+        self,
+        launched: _LaunchedChunk,
+        segments: Sequence[Scored],
+        scores: list[np.ndarray],
+        known_gradients: list[np.ndarray] | None,
+        grad: torch.Tensor | None,
+    ) -> None:
+        chunk = launched.chunk
+        device = launched.hidden.device
+        (table,) = launched.wait_for_scores()
         for overlap in chunk.overlaps:
             _, examples = segments[overlap.segment]
             scores[overlap.segment][overlap.tokens] = table[overlap.lines[:, None], examples.score_columns]
@@ -93,11 +114,12 @@ class OutputLayer:
         if not active.any():
             return
         lines = upload(np.flatnonzero(active), device)
-        grad_logits = softmax.logit_gradients(lines, upload(gradients[active], device))
+        grad_logits = launched.softmax.logit_gradients(lines, upload(gradients[active], device))
         routing = _routing(segments, chunk.segments[active], device)
-        low = low[lines, :, : routing.rank].contiguous()
-        hidden = hidden[lines]
-        grad.index_add_(0, rows[lines], lora_backward(grad_logits, hidden, low, self.weight, self.site, routing))
+        low = launched.low[lines, :, : routing.rank].contiguous()
+        hidden = launched.hidden[lines]
+        grad_hidden = lora_backward(grad_logits, hidden, low, self.weight, self.site, routing)
+        grad.index_add_(0, launched.rows[lines], grad_hidden)
         if self.weight_gradient is not None:
             self.weight_gradient.add_(grad_logits.T @ hidden)
 
