@@ -94,6 +94,8 @@ engine.worker: Suspicion -> engine.supervisor.isolation: CrashRecord
 
 kernels.attention: positions_in -> batching.packed
 kernels.attention: BLOCK -> kernels.attention_blocks
+kernels.paged_attention_triton: DECODE DECODE_PROGRAMS DecodeAttention -> kernels.decode_attention_triton
+kernels.paged_attention_triton: MAX_SPLITS -> retired.tables
 kernels.paged_attention: KVCache Spans -> kernels.paged_attention_common
 kernels.sampling: BLOCK COLDEST Draws inverse_temperature -> kernels.sampling_common
 

@@ -15,18 +15,20 @@ from tinsmith.families.blocks import KVState
 from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.experts import ClampedSwiGlu
 from tinsmith.families.quantization import BLOCKS, Quantization
-from tinsmith.kernels import lora_triton, pointwise
+from tinsmith.kernels import pointwise
 from tinsmith.kernels.attention import Packing, packed_attention
 from tinsmith.kernels.convolution import convolve
+from tinsmith.kernels.decode_attention_triton import DecodeAttention
 from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, Taps
 from tinsmith.kernels.delta_net_triton import DecodeDeltaNet, delta_rule_in_order
-from tinsmith.kernels.exact_attention_triton import ExactDecode, attend_in_batch, cut_tiles
-from tinsmith.kernels.experts import weighted_activation
+from tinsmith.kernels.exact_attention_triton import attend_in_batch, cut_tiles
+from tinsmith.kernels.expert_routing import route_pairs
+from tinsmith.kernels.experts import sort_pairs, sum_over_pairs, weighted_activation
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
-from tinsmith.kernels.paged_attention_triton import DecodeAttention, PrefillAttention
+from tinsmith.kernels.paged_attention_triton import PrefillAttention
 from tinsmith.kernels.products_triton import ordered_linear
-from tinsmith.kernels.routing import SMALL_BATCH, Routing, Site
+from tinsmith.kernels.routing import SMALL_BATCH, FixedRouting, Routing, Site
 from tinsmith.kernels.sampling import draw
 from tinsmith.kernels.sampling_common import Draws
 from tinsmith.kernels.tree_attention import TreePacking
@@ -87,18 +89,22 @@ def paged_attention(model):
     spans = Spans(np.array([0]), np.array([TOKENS]), np.zeros(1, np.int32), np.array([0]))
     with torch.no_grad():
         PrefillAttention(cache, spans)(0, *model.heads(), model.sinks())
-        DecodeAttention(cache, indices(TOKENS), indices(TOKENS), indices(TOKENS))(0, *model.heads(), model.sinks())
+        for rows in (1, TOKENS):
+            new = (heads[:rows] for heads in model.heads())
+            DecodeAttention(cache, indices(rows), indices(rows), indices(rows))(0, *new, model.sinks())
 
 
 def lora(model):
-    site = Site(0, 64, (64, 32, 32))
-    matrix = model.zeros(site.end_row, 32)
-    adapter = SimpleNamespace(matrix=matrix, gradient=matrix.float(), scale=1.0)
-    for rows in (SMALL_BATCH + 1, TOKENS):
-        routing = Routing([(adapter, rows)], CPU)
-        backward(lora_linear(model.zeros(rows, 64).requires_grad_(), model.zeros(128, 64), site, routing))
-    # Only a CUDA graph adds the adapters to the base product in this way.
-    lora_triton._expand(model.zeros(TOKENS, 128), model.zeros(TOKENS, 3, 32), site, routing, shared=False, add=True)
+    for outputs in (64, 32, 32), (4096,):
+        site = Site(0, 64, outputs)
+        matrix = model.zeros(site.end_row, 32)
+        weight = model.zeros(sum(outputs), 64)
+        adapter = SimpleNamespace(matrix=matrix, gradient=matrix.float(), scale=1.0)
+        in_graph = FixedRouting(TOKENS, 1, 32, CPU)
+        for rows in (SMALL_BATCH + 1, TOKENS):
+            backward(lora_linear(model.zeros(rows, 64).requires_grad_(), weight, site, Routing([(adapter, rows)], CPU)))
+        lora_linear(model.zeros(TOKENS, 64).requires_grad_(), weight, site, in_graph)
+        lora_linear(model.zeros(TOKENS, 64), weight, site, in_graph)
 
 
 def between_products(model):
@@ -126,22 +132,23 @@ def gated_mixers(model):
 def experts(model):
     x = model.zeros(TOKENS, 2880).requires_grad_()
     backward(weighted_activation(x, x, torch.zeros(TOKENS), ClampedSwiGlu(1.702, 7.0) if model.has_sinks else None))
+    pairs = sort_pairs(indices(TOKENS, 1).long(), experts=8)
+    sum_over_pairs(x, pairs)
+    adapter = SimpleNamespace(matrix=model.zeros(1, 32), gradient=None, scale=1.0)
+    route_pairs(Routing([(adapter, TOKENS)], CPU), pairs, 2880, model.dtype)
 
 
 def exact_mode(model):
     x = model.zeros(TOKENS, HIDDEN)
     for rows in (1, 100, 2000):
-        ordered_linear(model.zeros(rows, HIDDEN), model.zeros(64, HIDDEN), None, model.dtype)
+        ordered_linear(model.zeros(rows, HIDDEN), model.zeros(HIDDEN, HIDDEN), None, model.dtype)
     ordered_linear(x, model.zeros(8, 64, HIDDEN), indices(8), model.dtype)
 
-    mixer = SimpleNamespace(state=KVState(KV_HEADS, model.head_dim, model.window))
-    cache = KVCache(SimpleNamespace(attentions=[mixer]), 1, PAGE, CPU, model.dtype)
     spans = Spans(np.array([0]), np.array([TOKENS]), np.zeros(TOKENS, np.int32), np.array([0]))
     with torch.no_grad():
         q, k, v = model.heads()
         tiles = cut_tiles(spans, q, KV_HEADS)
         attend_in_batch(q.contiguous(), k.contiguous(), v, tiles, model.window, model.sinks(), torch.zeros(HEADS, 16))
-        ExactDecode(cache, indices(TOKENS), indices(TOKENS), indices(TOKENS), 4096)(0, q, k, v, model.sinks())
 
 
 def softmax(model):

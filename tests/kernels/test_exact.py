@@ -13,14 +13,15 @@ from tests.kernels.test_training_kernels import naive_attention
 from tinsmith.batching.forest import Forest
 from tinsmith.families.blocks import KVState
 from tinsmith.families.delta_net import DeltaNetConfig
-from tinsmith.kernels import exact, upload
+from tinsmith.kernels import exact, key_blocks, upload
 from tinsmith.kernels.attention import pack_for_attention, packed_attention
 from tinsmith.kernels.delta_net import CachedDeltaNet, pack_for_delta_nets, packed_delta_net
 from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, StateSpans
+from tinsmith.kernels.experts import top_experts
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.paged_attention import prefill_attention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
-from tinsmith.kernels.products import float32_linear, grouped_linear, linear
+from tinsmith.kernels.products import float32_linear, grouped_linear, linear, repeated_linear
 from tinsmith.kernels.routing import FixedRouting, Routing, Site
 from tinsmith.kernels.sampling import as_in_training, draw
 from tinsmith.kernels.sampling_common import Draws
@@ -52,7 +53,7 @@ def batch_sizes(device):
     return (3000, 300, 64, 7, 1) if device.type == "cuda" else (40, 7, 1)
 
 
-@pytest.mark.parametrize("product", [linear, float32_linear])
+@pytest.mark.parametrize("product", [linear, repeated_linear, float32_linear])
 def test_a_product_does_not_depend_on_the_other_rows(device, product):
     most, *fewer = batch_sizes(device)
     inputs, outputs = (3072, 1024) if device.type == "cuda" else (72, 70)
@@ -66,10 +67,18 @@ def test_a_product_does_not_depend_on_the_other_rows(device, product):
 
 def test_an_experts_product_is_the_plain_one(device):
     counts = [0, batch_sizes(device)[0], 1, 0, 5, 0]
-    x, weights = random(device, sum(counts), 64), random(device, len(counts), 24, 64)
+    inputs, outputs = (3072, 1024) if device.type == "cuda" else (64, 24)
+    x, weights = random(device, sum(counts), inputs), random(device, len(counts), outputs, inputs)
     ends = upload(np.cumsum(counts, dtype=np.int32), device)
     wanted = [linear(rows, weight) for rows, weight in zip(x.split(counts), weights, strict=True) if len(rows)]
     assert_same_bits(grouped_linear(x, weights, ends), torch.cat(wanted))
+
+
+def test_of_experts_with_equal_scores_the_lower_comes_first(device):
+    scores = torch.randint(3, (300, 128), device=device).float()
+    wanted = np.argsort(-scores.numpy(force=True), axis=1, kind="stable")[:, :8]
+    for rows in (300, 1):
+        assert np.array_equal(top_experts(scores[:rows], 8).numpy(force=True), wanted[:rows])
 
 
 def test_an_adapter_is_added_alike_in_a_pass_and_in_a_decode_step(device):
@@ -87,14 +96,15 @@ def test_an_adapter_is_added_alike_in_a_pass_and_in_a_decode_step(device):
 
 
 def test_logits_become_logprobs_by_one_formula(device):
-    logits = 3 * random(device, 6, 151936 if device.type == "cuda" else 5000)
-    ones = torch.ones(6, device=device)
-    tokens, logprobs = draw(logits, Draws(torch.arange(6, device=device), ones, ones.int() * 0, ones))
+    rows, vocab = (64, 151936) if device.type == "cuda" else (6, 5000)
+    logits = 3 * random(device, rows, vocab)
+    ones = torch.ones(rows, device=device)
+    tokens, logprobs = draw(logits, Draws(torch.arange(rows, device=device), ones, ones.int() * 0, ones))
     targets = tokens[:, None].long()
     in_training = Softmax(logits, targets, None).scores[:, 0]
-    assert_same_bits(as_in_training(logits, tokens, ones, logprobs), in_training)
-    scales = torch.tensor([1, 1, 1, 1, 1, 0.7], device=device)
-    assert_same_bits(TemperedSoftmax(logits, targets, None, scales, with_entropy=True).scores[:5, 0], in_training[:5])
+    assert_same_bits(as_in_training(logits, tokens, ones, logprobs) if exact.ENABLED else logprobs, in_training)
+    scales = torch.tensor([1] * (rows - 1) + [0.7], device=device)
+    assert_same_bits(TemperedSoftmax(logits, targets, None, scales, with_entropy=True).scores[:-1, 0], in_training[:-1])
 
 
 class Text:
@@ -102,7 +112,7 @@ class Text:
 
     def __init__(self, device, window, has_sinks):
         on_gpu = device.type == "cuda"
-        self.length, self.cut, dim = (1400, 555, 128) if on_gpu else (75, 37, 16)
+        self.length, self.cut, dim = (2900, 555, 128) if on_gpu else (75, 37, 16)
         self.device, self.window, self.split = device, window, [6, 2, 2] if on_gpu else [3, 1, 1]
         self.qkv = random(device, self.length, sum(self.split), dim)
         self.sinks = random(device, self.split[0]) if has_sinks else None
@@ -124,10 +134,8 @@ class Text:
 
 @pytest.fixture(params=[(None, False), (40, True)], ids=["whole", "window-and-sinks"])
 def text(device, request, monkeypatch):
-    from tinsmith.kernels import exact_attention_triton
-
     if device.type == "cpu":
-        monkeypatch.setattr(exact_attention_triton, "BLOCK_KEYS", 32)
+        monkeypatch.setattr(key_blocks, "SHORTEST", 32)
     return Text(device, *request.param)
 
 
@@ -150,16 +158,15 @@ def test_prefill_in_chunks_attends_as_training_does(text):
     assert_same_bits(torch.cat([text.prefill(0, text.cut), text.prefill(text.cut, text.length)]), text.trained)
 
 
-@pytest.mark.parametrize("programs", [1, 256], ids=["whole-rows", "split-rows"])
-def test_decoding_attends_as_training_does(text, monkeypatch, programs):
-    from tinsmith.kernels import exact_attention_triton
+@pytest.mark.parametrize("rows", ["alone", "sharing"])
+def test_decoding_attends_as_training_does(text, rows):
+    from tinsmith.kernels.decode_attention_triton import DecodeAttention
 
-    monkeypatch.setattr(exact_attention_triton, "DECODE_PROGRAMS", programs)
     slots = Spans(np.array([0]), np.array([text.length - 1]), text.pages, np.array([0])).new_slots(PAGE)
     text.cache.store(0, upload(slots, text.device), *text.qkv[:-1].split(text.split, dim=1)[1:])
-    positions = [0, text.cut, text.length - 1]
-    indices = (upload(np.int32(each), text.device) for each in (positions, text.pages, [0, 0, 0]))
-    decode = exact_attention_triton.ExactDecode(text.cache, *indices, most_keys=text.length)
+    positions = [0, text.cut, text.length - 1] if rows == "sharing" else [text.length - 1]
+    indices = (upload(np.int32(each), text.device) for each in (positions, text.pages, [0] * len(positions)))
+    decode = DecodeAttention(text.cache, *indices)
     assert_same_bits(decode(0, *text.qkv[positions].split(text.split, dim=1), text.sinks), text.trained[positions])
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tinsmith.families.blocks import KVState
-from tinsmith.kernels import paged_attention, upload
+from tinsmith.kernels import key_blocks, paged_attention, upload
 from tinsmith.kernels.paged_attention import ReferenceAttention, prefill_attention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 
@@ -91,14 +91,56 @@ def test_prefill_in_the_tiles_of_a_small_gpu(device, small_gpu, shape, window):
     case.check(prefill_attention(case.cache, case.spans))
 
 
-@pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize(("shape", "window"), SHAPES_AND_WINDOWS)
-def test_decode(device, shape, window, splits, monkeypatch):
-    from tinsmith.kernels import paged_attention_triton
+def test_decode(device, shape, window, monkeypatch):
+    from tinsmith.kernels import decode_attention_triton
 
-    case = Case([0, 16, 63, 200], [1] * 4, shape, window, device)
-    monkeypatch.setattr(paged_attention_triton, "DECODE_PROGRAMS", 4 * shape[1] * splits)
-    indices = (
-        upload(x.astype(np.int32), device) for x in (case.spans.starts, case.spans.pages, case.spans.page_starts)
-    )
-    case.check(paged_attention_triton.DecodeAttention(case.cache, *indices))
+    monkeypatch.setattr(decode_attention_triton, "DECODE_PROGRAMS", 3)
+    case = Case([0, 16, 127, 128, 2400 if device.type == "cuda" else 200], [1] * 5, shape, window, device)
+    case.check(decode_attention(case.cache, case.spans))
+
+
+def decode_attention(cache, spans):
+    from tinsmith.kernels.decode_attention_triton import DecodeAttention
+
+    indices = (upload(x.astype(np.int32), cache.device) for x in (spans.starts, spans.pages, spans.page_starts))
+    return DecodeAttention(cache, *indices)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_rows_that_share_pages_read_them_in_one_task(device, window, monkeypatch):
+    """Blocks have one page here. Rows 0 to 5 share one, rows 0 to 2 a second, and the last row shares nothing."""
+    from tinsmith.kernels import decode_attention_triton
+
+    monkeypatch.setattr(key_blocks, "SHORTEST", PAGE)
+    monkeypatch.setattr(decode_attention_triton, "MODEST_DECODE", dict(ROWS=16, KEYS=16))
+    page_lists = [[0, 1, 2], [0, 1, 3], [0, 1, 4], [0, 5], [0, 6], [0, 7, 8], [9, 10]]
+    positions = np.array([32, 40, 47, 16, 31, 33, 20])
+    counts = np.array([len(pages) for pages in page_lists])
+    spans = Spans(positions, np.ones_like(counts), np.concatenate(page_lists), np.cumsum(counts) - counts)
+    arch = SimpleNamespace(attentions=[SimpleNamespace(state=KVState(1, 16, window))])
+    generator = torch.Generator().manual_seed(0)
+    memory = torch.randn(1, 2, 1, 11, PAGE, 16, generator=generator)
+    new = torch.randn(len(positions), 6, 16, generator=generator)
+
+    def attend(kind, device):
+        cache = KVCache(arch, 11, PAGE, device, torch.float32)
+        cache.allocate().copy_(memory)
+        attention = kind(cache, spans)
+        return attention, attention(0, *new.to(device).split([4, 1, 1], dim=1)).cpu()
+
+    attention, got = attend(decode_attention, device)
+    _, wanted = attend(ReferenceAttention, torch.device("cpu"))
+    torch.testing.assert_close(got, wanted, atol=1e-5, rtol=0)
+    count, *fields = attention._tasks.tolist()
+    tasks = sorted(zip(fields[0::3][:count], fields[1::3], fields[2::3], strict=False))
+    shared = [(0, 0, 4), (0, 4, 2), (1, 0, 3)]  # The block, the first row and the number of rows, of which 4 fit.
+    alone = [(0, 6, 1), *((1, row, 1) for row in (3, 4, 5, 6)), *((2, row, 1) for row in (0, 1, 2, 5))]
+    assert tasks == sorted(shared + alone)
+
+
+def test_blocks_are_counted_as_the_kernels_cut_them():
+    starts = [0, *range(128, 2048, 128), *(eighths << shift for shift in range(8, 16) for eighths in range(8, 16))]
+    for block, start in enumerate(starts):
+        assert key_blocks.count_blocks(start) == block
+        assert key_blocks.count_blocks(start + 1) == block + 1

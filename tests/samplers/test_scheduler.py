@@ -239,6 +239,17 @@ def test_a_prompt_is_computed_once_for_a_group_and_for_jobs_that_arrive_together
     assert [result.cached_tokens for result in results] == [0, 16, 0]
 
 
+def test_requests_with_a_prefix_in_common_decode_as_neighbours_in_whatever_order_they_came(monkeypatch):
+    sampler, runner = toy()
+    batches, decode = [], runner.decode
+    monkeypatch.setattr(runner, "decode", lambda batch: batches.append(batch) or decode(batch))
+    systems_and_tasks = [(1, 3), (2, 5), (1, 4), (2, 5), (1, 3), (1, 4)]
+    finish(sampler, [SampleJob(None, np.int32([*pair, 0]).repeat(4), 3, 0) for pair in systems_and_tasks])
+    pages = max((batch.pages for batch in batches), key=len)
+    assert len(pages) == 6
+    assert [np.count_nonzero(np.diff(pages[:, depth])) + 1 for depth in (0, 1)] == [2, 3]
+
+
 def test_the_next_turn_of_a_conversation_finds_the_reply_cached():
     sampler, _ = toy()
     [first] = finish(sampler, [job(max_tokens=12)])

@@ -1,7 +1,6 @@
-"""The exact mode's one attention kernel, for training, prefill and decoding alike.
+"""The exact mode's attention, for training and prefill alike.
 
-Keys are taken in *blocks* at fixed positions. Each block's softmax starts afresh, and blocks are merged in order.
-So one program may take all of a row's blocks, or several may share them out. Keys that a row cannot see change nothing.
+Each of the `key_blocks` starts its softmax afresh, and they are merged in order, as in decoding.
 """
 
 import math
@@ -13,31 +12,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tinsmith.kernels import upload
+from tinsmith.kernels import key_blocks, upload
+from tinsmith.kernels.key_blocks_triton import (
+    SAME_ROUNDING,
+    before_any_key,
+    fold_keys,
+    merge_block,
+    oldest_key,
+    starts_block,
+)
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
-from tinsmith.kernels.paged_attention_triton import head_memory
+from tinsmith.kernels.paged_attention_triton import WIDEST_TUNED, head_memory
 from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory
 
-BLOCK_KEYS = 512
-TUNED = dict(ROWS=64, KEYS=64, num_warps=4, num_stages=2)
-WIDE = dict(ROWS=32, KEYS=32, num_warps=4, num_stages=2)
+TUNED = dict(ROWS=64, KEYS=32, num_warps=4, num_stages=5)
+WIDE = dict(ROWS=64, KEYS=32, num_warps=4, num_stages=3)
 MODEST = dict(ROWS=16, KEYS=16, num_warps=4, num_stages=1)
-"""Every use of the kernel takes the same of these, since the shape of a tile decides the order of its sums."""
-WIDEST_TUNED = 128
-DECODE_PROGRAMS = 256
-"""A smaller decode step shares out each row's blocks, until about this many programs run."""
-MAX_SPLITS = 16
-LOG2_E = tl.constexpr(math.log2(math.e))
-NO_PEAK = tl.constexpr(-1e30)
-"""The largest score of no keys. It is finite, as -inf minus -inf is NaN."""
+"""The shape of a tile decides the order of its sums, which decoding must keep."""
 
 
 class Tiles(NamedTuple):
     """The queries of each program: consecutive tokens of one sequence. All are int32 [tiles], but for `pages`."""
 
-    first_rows: Tensor | None
-    counts: Tensor | None
-    """`None` for both if each row is a tile."""
+    first_rows: Tensor
+    counts: Tensor
     positions: Tensor
     page_starts: Tensor
     pages: Tensor
@@ -71,41 +69,15 @@ def attend_in_batch(
     q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, window: int | None, sinks: Tensor | None, lse: Tensor
 ) -> Tensor:
     """In training. It fills `lse` [heads, at least rows] with each log-sum-exp in base 2, for the backward pass."""
-    output = torch.empty_like(q)
     keys = k, v, v.stride(0), None, 0, 0
-    _launch(q, k.shape[1], tiles, keys, sinks, (output, lse, lse.stride(0), None, 0), 1, PAGE=1, WINDOW=window)
-    return output
+    return _launch(q, k.shape[1], tiles, keys, sinks, lse, PAGE=1, WINDOW=window)
 
 
-class CachedAttention:
-    """The sampler's `Attend`. It is made once for a batch, and called for each layer."""
-
-    def __init__(self, cache: KVCache) -> None:
-        self._cache = cache
-
-    def _attend(self, layer: int, q: Tensor, tiles: Tiles, sinks: Tensor | None, splits: int, most_keys: int) -> Tensor:
-        cache = self._cache
-        rows, heads, dim = q.shape
-        window = cache.windows[layer]
-        output = torch.empty_like(q)
-        blocks = triton.cdiv(most_keys, BLOCK_KEYS)
-        parts = None
-        if splits > 1:
-            parts = q.new_empty(rows, heads, blocks, dim + 2, dtype=torch.float32)
-        keys = None, None, 0, cache.address, cache.pages, layer
-        results = output, None, 0, parts, blocks
-        _launch(q, cache.kv_heads, tiles, keys, sinks, results, splits, PAGE=cache.page_size, WINDOW=window)
-        if parts is not None:
-            sizes = dict(HEADS=heads, DIM=dim, BLOCK_KEYS=BLOCK_KEYS, WINDOW=window)
-            _merge_blocks[rows, heads](parts, blocks, tiles.positions, sinks, output, **sizes, enable_fp_fusion=False)
-        return output
-
-
-class ExactPrefill(CachedAttention):
-    """Stores a batch's keys and values, then attends."""
+class ExactPrefill:
+    """Stores a batch's keys and values, then attends. It is made once for a batch, and called for each layer."""
 
     def __init__(self, cache: KVCache, spans: Spans) -> None:
-        super().__init__(cache)
+        self._cache = cache
         self._spans = spans
         self._slots = upload(spans.new_slots(cache.page_size), cache.device)
         self._tiles: Tiles | None = None
@@ -113,43 +85,13 @@ class ExactPrefill(CachedAttention):
     def __call__(
         self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
     ) -> Tensor:
-        self._cache.store(layer, self._slots, keys, values)
-        if self._tiles is None:
-            self._tiles = cut_tiles(self._spans, queries, self._cache.kv_heads)
-        return self._attend(layer, queries.contiguous(), self._tiles, sinks, splits=1, most_keys=0)
-
-
-class ExactDecode(CachedAttention):
-    """The same for one row per sequence, with the indices on the device. No sequence has over `most_keys` tokens."""
-
-    def __init__(self, cache: KVCache, positions: Tensor, pages: Tensor, page_starts: Tensor, most_keys: int) -> None:
-        super().__init__(cache)
-        self._tiles = Tiles(None, None, positions, page_starts, pages)
-        self._most_keys = most_keys
-
-    def __call__(
-        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
-    ) -> Tensor:
         cache = self._cache
-        tiles = self._tiles
-        rows = len(queries)
-        _store[rows, cache.kv_heads](
-            keys,
-            *keys.stride()[:2],
-            values,
-            *values.stride()[:2],
-            tiles.positions,
-            tiles.page_starts,
-            tiles.pages,
-            cache.address,
-            cache.pages,
-            layer,
-            KV_HEADS=cache.kv_heads,
-            DIM=cache.head_dim,
-            PAGE=cache.page_size,
-        )
-        splits = min(MAX_SPLITS, max(1, DECODE_PROGRAMS // (rows * cache.kv_heads)))
-        return self._attend(layer, queries.contiguous(), tiles, sinks, splits, self._most_keys)
+        cache.store(layer, self._slots, keys, values)
+        if self._tiles is None:
+            self._tiles = cut_tiles(self._spans, queries, cache.kv_heads)
+        cached = None, None, 0, cache.address, cache.pages, layer
+        constants = dict(PAGE=cache.page_size, WINDOW=cache.windows[layer])
+        return _launch(queries.contiguous(), cache.kv_heads, self._tiles, cached, sinks, None, **constants)
 
 
 def _launch(
@@ -158,64 +100,33 @@ def _launch(
     tiles: Tiles,
     keys: tuple,
     sinks: Tensor | None,
-    results: tuple,
-    splits: int,
+    lse: Tensor | None,
     **constants: int | None,
-) -> None:
-    """`keys` and `results` are the kernel's arguments of those groups."""
-    rows, heads, dim = q.shape
-    grid = (rows if tiles.counts is None else len(tiles.counts), kv_heads, splits)
-    sizes = dict(KV_HEADS=kv_heads, GROUP=heads // kv_heads, DIM=dim, BLOCK_KEYS=BLOCK_KEYS)
-    # Whether a product and a sum are fused into one rounding must not be left to the compiler.
-    _attend[grid](
+) -> Tensor:
+    """`keys` has the kernel's arguments from `k` to `layer`."""
+    _, heads, dim = q.shape
+    output = torch.empty_like(q)
+    _attend[(len(tiles.counts) * kv_heads,)](
         q,
         *tiles,
         *keys,
         sinks,
-        *results,
-        **sizes,
+        output,
+        lse,
+        0 if lse is None else lse.stride(0),
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        DIM=dim,
+        SHORTEST=key_blocks.SHORTEST,
+        SCALE=math.log2(math.e) / math.sqrt(dim),
         **constants,
         **settings_for(q, kv_heads),
-        SCALE=math.log2(math.e) / math.sqrt(dim),
-        enable_fp_fusion=False,
+        **SAME_ROUNDING,
     )
+    return output
 
 
-@triton.jit
-def _merge(
-    peak: tl.tensor,  # [lines, 1]: the largest score so far
-    total: tl.tensor,  # [lines, 1]: the sum of the weights, relative to the peak
-    weighted: tl.tensor,  # [lines, DIM]: the sum of the weighted values
-    block_peak: tl.tensor,
-    block_total: tl.tensor,
-    block_weighted: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    new_peak = tl.maximum(peak, block_peak)
-    decay = tl.exp2(peak - new_peak)
-    block_decay = tl.exp2(block_peak - new_peak)
-    return new_peak, total * decay + block_total * block_decay, weighted * decay + block_weighted * block_decay
-
-
-@triton.jit
-def _before_any_key(sinks: tl.tensor, heads: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The peak, total and weighted sum of `heads` [lines, 1] that have seen at most their sink."""
-    total = tl.zeros(heads.shape, tl.float32)
-    peak = total + NO_PEAK
-    if sinks is not None:
-        peak = tl.load(sinks + heads).to(tl.float32) * LOG2_E
-        total += 1.0
-    return peak, total, tl.zeros((heads.shape[0], DIM), tl.float32)
-
-
-@triton.jit
-def _oldest_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    oldest = position * 0
-    if WINDOW is not None:
-        oldest = tl.maximum(position - WINDOW + 1, 0)
-    return oldest
-
-
-@triton.jit(do_not_specialize=["cache_pages", "layer", "lse_stride", "blocks"])
+@triton.jit(do_not_specialize=["cache_pages", "layer", "lse_stride"])
 def _attend(
     q: tl.tensor,  # [rows, heads, DIM]
     first_rows: tl.tensor,  # These five are the `Tiles`.
@@ -233,26 +144,21 @@ def _attend(
     output: tl.tensor,  # out: like q
     lse: tl.tensor,  # out: [heads, lse_stride], or None
     lse_stride: tl.tensor,
-    parts: tl.tensor,  # out, in place of `output`: [rows, heads, blocks, DIM + 2], or None
-    blocks: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,  # query heads for each key-value head
     DIM: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
+    SHORTEST: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,  # or None
     SCALE: tl.constexpr,
     ROWS: tl.constexpr,  # lines in a tile
     KEYS: tl.constexpr,  # keys loaded at a time
 ) -> None:
-    """One key-value head of one tile, over all its blocks or over one split's."""
-    tile = tl.program_id(0)
-    kv_head = tl.program_id(1)
-    first_row = tile
-    count = 1
-    if counts is not None:
-        first_row = tl.load(first_rows + tile)
-        count = tl.load(counts + tile)
+    """One key-value head of one tile."""
+    tile = tl.program_id(0) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_row = tl.load(first_rows + tile)
+    count = tl.load(counts + tile)
     start = tl.load(first_positions + tile)
     pages += tl.load(page_starts + tile)
     if address is None:
@@ -274,95 +180,27 @@ def _attend(
     cells = rows * (KV_HEADS * GROUP) + heads
     queries = tl.load(q + cells * DIM + channels, is_real, 0.0)
 
-    oldest = _oldest_key(start, WINDOW)
+    oldest = oldest_key(start, WINDOW)
     end = start + count
-    peak, total, weighted = _before_any_key(sinks, heads, DIM)
-    for block in range(oldest // BLOCK_KEYS + tl.program_id(2), tl.cdiv(end, BLOCK_KEYS), tl.num_programs(2)):
-        block_peak, block_total, block_weighted = _before_any_key(None, heads, DIM)
-        first_key = tl.maximum(block * BLOCK_KEYS, oldest // KEYS * KEYS)
-        for step in range(first_key, tl.minimum((block + 1) * BLOCK_KEYS, end), KEYS):
-            columns = step + tl.arange(0, KEYS)
-            present = (columns >= oldest) & (columns < end)  # Any other place may hold NaN.
-            slots = (tl.load(pages + columns // PAGE, present, 0).to(tl.int64) * PAGE + columns % PAGE)[:, None]
-            keys = tl.load(key_memory + slots * key_stride + channels, present[:, None], 0.0)
-            values = tl.load(value_memory + slots * value_stride + channels, present[:, None], 0.0)
-            visible = columns[None, :] <= positions
-            if WINDOW is not None:
-                visible &= columns[None, :] > positions - WINDOW
-            scores = tl.where(visible, tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE, -float("inf"))
+    peak, total, weighted = before_any_key(sinks, heads, DIM)
+    block_peak, block_total, block_weighted = before_any_key(None, heads, DIM)
+    for step in range(oldest // KEYS * KEYS, end, KEYS):
+        columns = step + tl.arange(0, KEYS)
+        present = (columns >= oldest) & (columns < end)  # Any other place may hold NaN.
+        slots = (tl.load(pages + columns // PAGE, present, 0).to(tl.int64) * PAGE + columns % PAGE)[:, None]
+        keys = tl.load(key_memory + slots * key_stride + channels, present[:, None], 0.0)
+        values = tl.load(value_memory + slots * value_stride + channels, present[:, None], 0.0)
+        visible = columns[None, :] <= positions
+        if WINDOW is not None:
+            visible &= columns[None, :] > positions - WINDOW
+        if starts_block(step, SHORTEST):
+            peak, total, weighted = merge_block(peak, total, weighted, block_peak, block_total, block_weighted)
+            block_peak, block_total, block_weighted = before_any_key(None, heads, DIM)
+        block_peak, block_total, block_weighted = fold_keys(
+            block_peak, block_total, block_weighted, queries, keys, values, visible, SCALE
+        )
+    peak, total, weighted = merge_block(peak, total, weighted, block_peak, block_total, block_weighted)
 
-            new_peak = tl.maximum(block_peak, tl.max(scores, 1, keep_dims=True))
-            weights = tl.exp2(scores - new_peak)
-            decay = tl.exp2(block_peak - new_peak)
-            block_total = block_total * decay + tl.sum(weights, 1, keep_dims=True)
-            block_weighted = tl.dot(weights.to(values.dtype), values, block_weighted * decay, input_precision="ieee")
-            block_peak = new_peak
-        if parts is None:
-            peak, total, weighted = _merge(peak, total, weighted, block_peak, block_total, block_weighted)
-        else:
-            part = parts + (cells * blocks + block) * (DIM + 2)
-            tl.store(part + channels, block_weighted, is_real)
-            tl.store(part + DIM, block_peak, is_real)
-            tl.store(part + DIM + 1, block_total, is_real)
-
-    if parts is None:
-        tl.store(output + cells * DIM + channels, weighted / total, is_real)
+    tl.store(output + cells * DIM + channels, weighted / total, is_real)
     if lse is not None:
         tl.store(lse + heads * lse_stride + rows, peak + tl.log2(total), is_real)
-
-
-@triton.jit(do_not_specialize=["blocks"])
-def _merge_blocks(
-    parts: tl.tensor,  # [rows, HEADS, blocks, DIM + 2]
-    blocks: tl.tensor,
-    positions: tl.tensor,  # [rows]
-    sinks: tl.tensor,  # [HEADS], or None
-    output: tl.tensor,  # out: [rows, HEADS, DIM]
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-    WINDOW: tl.constexpr,
-) -> None:
-    """One head of one row of a decode step whose blocks were shared out."""
-    position = tl.load(positions + tl.program_id(0))
-    head = tl.program_id(1) + tl.zeros((1, 1), tl.int64)
-    cell = tl.program_id(0) * HEADS + head
-    channels = tl.arange(0, DIM)[None, :]
-    peak, total, weighted = _before_any_key(sinks, head, DIM)
-    for block in range(_oldest_key(position, WINDOW) // BLOCK_KEYS, position // BLOCK_KEYS + 1):
-        part = parts + (cell * blocks + block) * (DIM + 2)
-        block_weighted = tl.load(part + channels)
-        peak, total, weighted = _merge(
-            peak, total, weighted, tl.load(part + DIM), tl.load(part + DIM + 1), block_weighted
-        )
-    tl.store(output + cell * DIM + channels, weighted / total)
-
-
-@triton.jit(do_not_specialize=["cache_pages", "layer"])
-def _store(
-    keys: tl.tensor,  # [rows, KV_HEADS, DIM]
-    key_row_stride: tl.tensor,
-    key_head_stride: tl.tensor,
-    values: tl.tensor,  # [rows, KV_HEADS, DIM]
-    value_row_stride: tl.tensor,
-    value_head_stride: tl.tensor,
-    positions: tl.tensor,  # [rows]
-    page_starts: tl.tensor,  # [rows]
-    pages: tl.tensor,
-    address: tl.tensor,
-    cache_pages: tl.tensor,
-    layer: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PAGE: tl.constexpr,
-) -> None:
-    """Put one head of one row of a decode step in the cache."""
-    row = tl.program_id(0)
-    head = tl.program_id(1)
-    channels = tl.arange(0, DIM)
-    position = tl.load(positions + row)
-    page = tl.load(pages + tl.load(page_starts + row) + position // PAGE).to(tl.int64)
-    cells = (page * PAGE + position % PAGE) * DIM + channels
-    key_memory, value_memory = head_memory(address, keys, cache_pages, layer, head, KV_HEADS, PAGE * DIM)
-    tl.store(key_memory + cells, tl.load(keys + row * key_row_stride + head * key_head_stride + channels))
-    tl.store(value_memory + cells, tl.load(values + row * value_row_stride + head * value_head_stride + channels))

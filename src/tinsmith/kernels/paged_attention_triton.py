@@ -1,6 +1,7 @@
-"""Attention over a paged KV cache on a GPU. No kernel is compiled again for a new length or batch size."""
+"""Prefill's attention over a paged KV cache on a GPU. It is never compiled again for a new length or batch size."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,17 +11,12 @@ from torch import Tensor
 
 from tinsmith.kernels import upload
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
-from tinsmith.kernels.tiles import LARGE_MEMORY, MEDIUM_MEMORY, fit_pipeline, has_memory
+from tinsmith.kernels.tiles import LARGE_MEMORY, MEDIUM_MEMORY, has_memory
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-DECODE = {"KEYS": 32, "num_warps": 1, "num_stages": 5}
-DECODE_PROGRAMS = 512
-"""A small batch splits each context until about this many programs run."""
-MAX_SPLITS = 16
-PREFILL = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 2}
+PREFILL = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
 WIDEST_TUNED = 128
-WIDE_DECODE = {"KEYS": 16, "num_warps": 2, "num_stages": 3}
-WIDE_PREFILL = PREFILL | {"KEYS": 16, "num_warps": 8}
+WIDE_PREFILL = PREFILL | {"KEYS": 32}
 """For wider heads, whose tiles take twice the registers and shared memory."""
 SMALL_PREFILL = {"ROWS": 32, "KEYS": 32, "num_warps": 4, "num_stages": 1}
 SMALL_WIDE_PREFILL = SMALL_PREFILL | {"ROWS": 16, "KEYS": 16}
@@ -64,60 +60,9 @@ class PrefillAttention:
             layer,
             sinks,
             WINDOW=cache.windows[layer],
-            **_geometry(cache, heads),
+            **geometry(cache, heads),
             **self._settings,
         )
-        return output
-
-
-class DecodeAttention:
-    """The same for one row per sequence, with the indices on the device, as a CUDA graph needs them.
-
-    A small batch would leave most of the GPU idle, so each row's keys are split among programs, and then merged.
-    """
-
-    def __init__(self, cache: KVCache, positions: Tensor, pages: Tensor, page_starts: Tensor) -> None:
-        self._cache = cache
-        self._positions = positions
-        self._pages = pages
-        self._page_starts = page_starts
-
-    def __call__(
-        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
-    ) -> Tensor:
-        cache = self._cache
-        rows, heads, head_dim = queries.shape
-        geometry = _geometry(cache, heads)
-        splits = min(MAX_SPLITS, max(1, DECODE_PROGRAMS // (rows * cache.kv_heads)))
-        output = queries.new_empty(queries.shape)
-        parts = output
-        if splits > 1:
-            parts = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
-        log_totals = queries.new_empty((rows, heads, splits), dtype=torch.float32)
-        # Rows vary fastest, so that the sequences of a group read their shared pages at about the same time.
-        _decode[rows, cache.kv_heads, splits](
-            queries,
-            *queries.stride()[:2],
-            keys,
-            *keys.stride()[:2],
-            values,
-            *values.stride()[:2],
-            parts,
-            log_totals,
-            self._positions,
-            self._pages,
-            self._page_starts,
-            cache.address,
-            cache.pages,
-            layer,
-            sinks,
-            WINDOW=cache.windows[layer],
-            ROWS=max(16, triton.next_power_of_2(geometry["GROUP"])),
-            **geometry,
-            **fit_pipeline(WIDE_DECODE if head_dim > WIDEST_TUNED else DECODE, cache.device),
-        )
-        if splits > 1:
-            _merge[(rows * heads,)](parts, log_totals, output, splits, head_dim, geometry["WIDTH"], MAX_SPLITS)
         return output
 
 
@@ -129,7 +74,7 @@ def _prefill_settings(cache: KVCache) -> dict[str, int]:
     return SMALL_WIDE_PREFILL if is_wide else SMALL_PREFILL
 
 
-def _geometry(cache: KVCache, heads: int) -> dict[str, float]:
+def geometry(cache: KVCache, heads: int) -> dict[str, Any]:
     """The compile-time constants that the prefill and decode kernels share."""
     return {
         "KV_HEADS": cache.kv_heads,
@@ -272,122 +217,3 @@ def _prefill(
         WINDOW,
     )
     tl.store(output + (rows * KV_HEADS * GROUP + head) * DIM + channels, weighted / total[:, None], mask=mask)
-
-
-@triton.jit(do_not_specialize=["cache_pages", "layer"])
-def _decode(
-    queries: tl.tensor,  # [rows, heads, DIM]
-    query_row_stride: tl.tensor,
-    query_head_stride: tl.tensor,
-    keys: tl.tensor,  # [rows, KV_HEADS, DIM]: of the new tokens
-    key_row_stride: tl.tensor,
-    key_head_stride: tl.tensor,
-    values: tl.tensor,  # [rows, KV_HEADS, DIM]: of the new tokens
-    value_row_stride: tl.tensor,
-    value_head_stride: tl.tensor,
-    parts: tl.tensor,  # out: [rows, heads, splits, DIM]
-    log_totals: tl.tensor,  # out: [rows, heads, splits], the log2 of each split's weight
-    positions: tl.tensor,  # [rows]
-    pages: tl.tensor,  # the page lists, one after the other
-    page_starts: tl.tensor,  # [rows]: where each row's list begins
-    address: tl.tensor,  # [1]: where the cache's memory is
-    cache_pages: tl.tensor,
-    layer: tl.tensor,
-    sinks: tl.tensor,  # [heads], or None
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAGE: tl.constexpr,
-    SCALE: tl.constexpr,
-    ROWS: tl.constexpr,  # GROUP, padded to what `tl.dot` takes
-    KEYS: tl.constexpr,  # keys loaded at a time
-    WINDOW: tl.constexpr,  # or None
-) -> None:
-    """The query heads of one KV head, over one split of one row's keys. Split 0 takes the new token and sink."""
-    row = tl.program_id(0)
-    kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    splits = tl.num_programs(2)
-    position = tl.load(positions + row)
-    pages += tl.load(page_starts + row)
-
-    members = tl.arange(0, ROWS)
-    channels = tl.arange(0, WIDTH)
-    heads = kv_head * GROUP + members
-    inside = channels < DIM
-    mask = (members < GROUP)[:, None] & inside[None, :]
-    query_pointers = queries + row * query_row_stride + heads[:, None] * query_head_stride + channels[None, :]
-    query = tl.load(query_pointers, mask=mask, other=0.0)
-    key = tl.load(keys + row * key_row_stride + kv_head * key_head_stride + channels, mask=inside, other=0.0)
-    value = tl.load(values + row * value_row_stride + kv_head * value_head_stride + channels, mask=inside, other=0.0)
-    key_memory, value_memory = head_memory(address, queries, cache_pages, layer, kv_head, KV_HEADS, PAGE * DIM)
-    new_cells = (tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE) * DIM + channels
-
-    # Every split starts from the new token's score, so that no peak is infinite; only split 0 gives it weight.
-    peak = tl.sum(query.to(tl.float32) * key.to(tl.float32)[None, :], axis=1) * SCALE
-    total = tl.zeros([ROWS], tl.float32) + (split == 0).to(tl.float32)
-
-    # The splits divide the cached keys that the token sees.
-    oldest = 0
-    if WINDOW is not None:
-        oldest = tl.maximum(position - WINDOW + 1, 0)
-    split_keys = tl.cdiv(position - oldest, splits * KEYS) * KEYS
-    peak, total, weighted = _attend(
-        query,
-        peak,
-        total,
-        total[:, None] * value.to(tl.float32)[None, :],
-        key_memory,
-        value_memory,
-        pages,
-        oldest + split * split_keys,
-        tl.minimum(position, oldest + (split + 1) * split_keys),
-        position + tl.zeros([ROWS], tl.int32),
-        SCALE,
-        DIM,
-        WIDTH,
-        PAGE,
-        KEYS,
-        None,
-    )
-    tl.store(key_memory + new_cells, key, mask=inside & (split == 0))
-    tl.store(value_memory + new_cells, value, mask=inside & (split == 0))
-
-    if sinks is not None:
-        sink = tl.load(sinks + heads, mask=members < GROUP, other=0.0).to(tl.float32) * LOG2_E
-        sink = tl.where(split == 0, sink, float("-inf"))
-        new_peak = tl.maximum(peak, sink)
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.exp2(sink - new_peak)
-        weighted *= decay[:, None]
-        peak = new_peak
-
-    total = tl.maximum(total, 1e-30)  # A split may be empty.
-    part = (row * KV_HEADS * GROUP + heads) * splits + split
-    tl.store(parts + part[:, None] * DIM + channels[None, :], weighted / total[:, None], mask=mask)
-    tl.store(log_totals + part, peak + tl.log2(total), mask=members < GROUP)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    parts: tl.tensor,  # [rows, heads, splits, DIM]
-    log_totals: tl.tensor,  # [rows, heads, splits]
-    output: tl.tensor,  # out: [rows, heads, DIM]
-    splits: tl.tensor,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr,  # the most that there can be
-) -> None:
-    """The weighted mean of the splits of one head of one row."""
-    head = tl.program_id(0)
-    split = tl.arange(0, SPLITS)
-    channels = tl.arange(0, WIDTH)
-    part = head * splits + split
-    present = split < splits
-    log_total = tl.load(log_totals + part, mask=present, other=float("-inf"))
-    weights = tl.exp2(log_total - tl.max(log_total, axis=0))
-    mask = present[:, None] & (channels < DIM)[None, :]
-    values = tl.load(parts + part[:, None] * DIM + channels[None, :], mask=mask, other=0.0)
-    merged = tl.sum(values * weights[:, None], axis=0) / tl.sum(weights, axis=0)
-    tl.store(output + head * DIM + channels, merged, mask=channels < DIM)

@@ -22,6 +22,7 @@ BY_OUTPUTS = (*BY_VOCABULARY, "q_proj", "k_proj", "v_proj", "gate_proj", "up_pro
 BY_INPUTS = ("o_proj", "down_proj")
 KEYS_AND_VALUES = ("k_proj", "v_proj")
 HEAD_NORMS = ("q_norm", "k_norm")
+MAX_SPLITS = 16
 NOT_COMPARED = ("context_length", "end_tokens", "classifier")
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

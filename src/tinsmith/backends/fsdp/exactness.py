@@ -21,8 +21,8 @@ PROBE = ""
 PROMPT_TOKENS = 1100
 """More than a small batch, and than two of attention's blocks."""
 REPLY_TOKENS = 4
-SAMPLES = (1, 40)
-"""Decode steps of both sizes, as a small one shares out its attention and a larger one does not."""
+SAMPLES = (1, 200)
+"""Decode steps of both sizes, as a small one takes other tiles than a large one."""
 
 
 def enable_exact(arch: ModelDescription, device: torch.device, ranks: int) -> None:

@@ -172,6 +172,10 @@ class SequenceCache:
         self._page_counts[full] += 1
         return True
 
+    def prefix_key(self, slot: int) -> bytes:
+        """Slots that share the start of their context have keys that start alike."""
+        return self._pages[slot, : self._page_counts[slot]].tobytes()
+
     def decode_pages(self, slots: np.ndarray) -> np.ndarray:
         """The `DecodeBatch.pages` of a step of these slots."""
         return self._pages[slots, : self._page_counts[slots].max()]

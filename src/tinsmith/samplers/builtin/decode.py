@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.kernels import exact, upload, uses_triton
+from tinsmith.kernels import download, exact, upload, uses_triton
 from tinsmith.kernels.delta_net import CachedDeltaNet
 from tinsmith.kernels.delta_net_common import StateCache, StateSpans
 from tinsmith.kernels.paged_attention import ReferenceAttention
@@ -204,7 +204,13 @@ class DecodeSteps:
         if batch.top_k_logprobs:
             assert logits is not None
             results += self._top_logprobs(logits[:rows], batch.top_k_logprobs)
-        return _download(results)
+        wait_for_results = download(*results)
+
+        def wait() -> DecodeOutput:
+            tokens, logprobs, *top_k = wait_for_results()
+            return DecodeOutput(tokens, logprobs, TokenScores(*top_k) if top_k else None)
+
+        return wait
 
     def release_adapters(self) -> None:
         """Empty the routing tables, or a batch size that is rarely used would keep a dropped adapter in memory."""
@@ -225,13 +231,12 @@ class DecodeSteps:
         return self._routings[rows, max_runs]
 
     def _run_padded(self, rows: int, routing: Routing) -> None:
+        from tinsmith.kernels.decode_attention_triton import DecodeAttention
         from tinsmith.kernels.delta_net_triton import DecodeDeltaNet
-        from tinsmith.kernels.exact_attention_triton import ExactDecode
-        from tinsmith.kernels.paged_attention_triton import DecodeAttention
 
         columns = self._inputs.columns
         where = self._cache, columns["positions"], self._inputs.pages, columns["page_starts"]
-        attend = ExactDecode(*where, self._limits.max_tokens) if exact.ENABLED else DecodeAttention(*where)
+        attend = DecodeAttention(*where, self._limits.max_tokens)
         recur = None
         if self._states is not None:
             recur = DecodeDeltaNet(self._states, columns["positions"], columns["states"])
@@ -272,19 +277,3 @@ class DecodeSteps:
         gaps = values - logits.gather(1, self._tokens[:rows, None].long())
         scale = inverse_temperature(self._inputs.columns["temperature"][:rows, None])
         return [ids, gaps * scale + self._logprobs[:rows, None]]
-
-
-def _download(results: list[Tensor]) -> Callable[[], DecodeOutput]:
-    """Start copying to the host. Waiting for that does not wait for what is launched after it."""
-    copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in results]
-    arrived = None
-    if results[0].is_cuda:
-        arrived = torch.cuda.current_stream(results[0].device).record_event()
-
-    def wait() -> DecodeOutput:
-        if arrived is not None:
-            arrived.synchronize()
-        tokens, logprobs, *top_k = (copy.numpy().copy() for copy in copies)
-        return DecodeOutput(tokens, logprobs, TokenScores(*top_k) if top_k else None)
-
-    return wait

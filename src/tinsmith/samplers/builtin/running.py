@@ -48,6 +48,8 @@ class RunningBatch:
         self._steps = 0
         self._last_step = column(np.int64)
         """The number of the last step that each slot was in."""
+        self._place = column()
+        self._sorted_admissions = 0
 
         # The next step's input, and how far the reply has come.
         self._token = column()
@@ -158,8 +160,7 @@ class RunningBatch:
 
     def advance(self, slots: np.ndarray) -> DecodeBatch:
         """Form the next step of these slots, and move them on by one position."""
-        # The sequences of a group become neighbours, so that a GPU's L2 cache serves their shared prompt.
-        slots = slots[np.lexsort((self.admission_ids[slots], self.snapshot[slots]))]
+        slots = slots[np.lexsort((self._places()[slots], self.snapshot[slots]))]
         snapshots, counts = np.unique(self.snapshot[slots], return_counts=True)
         batch = DecodeBatch(
             runs=list(zip(snapshots.tolist(), counts.tolist(), strict=True)),
@@ -180,6 +181,16 @@ class RunningBatch:
         self._steps += 1
         self._last_step[slots] = self._steps
         return batch
+
+    def _places(self) -> np.ndarray:
+        """Each slot's place in an order that makes neighbours of sequences with a prefix in common.
+
+        A GPU reads that prefix once for such neighbours.
+        """
+        if self._sorted_admissions != self._admissions:
+            self._sorted_admissions = self._admissions
+            self._place[sorted(self.sequences, key=self._cache.prefix_key)] = np.arange(len(self.sequences))
+        return self._place
 
     def record(self, slots: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Append a token to each slot's reply.
