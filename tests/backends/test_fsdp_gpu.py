@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from tests.contract import tools
+from tests.contract.experts import as_datums
 from tests.support.models import tiny_model
 from tests.support.reference import Reference
+from tests.support.sampling import finish
 from tests.support.tenants import add_tenant, backend_for, distance, flat
+from tinsmith.batching.packed import positions_in
 from tinsmith.protocol.sampling import SampleJob
 from tinsmith.protocol.training import Adam, Segment
 
@@ -25,7 +28,28 @@ WIDE = dict(
     head_dim=128,
     initializer_range=0.02,
 )
+PUBLISHED_HEADS = dict(
+    WIDE,
+    num_hidden_layers=4,
+    num_key_value_heads=4,
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=32,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    rms_norm_eps=1e-6,
+    rope_parameters=dict(rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25, mrope_section=[11, 11, 10]),
+)
+"""Those of Qwen3.5-4B."""
+SIZES = {
+    "qwen3": WIDE,
+    "qwen3.5": PUBLISHED_HEADS,
+    **{variant: {} for variant in ("qwen2", "llama", "qwen2-windows", "qwen3-moe", "qwen3.5-moe")},
+    "gpt-oss": dict(swiglu_limit=7.0),  # As published. Older transformers takes no other.
+}
 BATCHES = {"graph": [31, 1, 200], "eager": [700, 129, 1500, 64]}
+PROMPT_TOKENS = 300
+REPLY_TOKENS = 150
 
 
 @pytest.fixture(autouse=True)
@@ -57,18 +81,33 @@ def trained_together(folder, trainer, lengths):
         trainer.delete(segment.model_id)
 
 
-@pytest.mark.parametrize(("variant", "sizes"), [("qwen3", WIDE), ("qwen2", {}), ("llama", {}), ("qwen2-windows", {})])
-def test_bfloat16_is_within_twice_transformers_error(variant, sizes):
-    folder = tiny_model(variant, **sizes)
-    trainer = backend_for(folder).trainer
+def sampled(folder, backend):
+    """What the reference needs for a group of replies, and the logprobs with which they were drawn."""
+    spec, weights, segment = add_tenant(backend.trainer, folder, 8, [PROMPT_TOKENS])
+    backend.sampler.publish("snapshot", spec, backend.trainer.weights(segment.model_id))
+    prompt = segment.examples.tokens
+    (result,) = finish(backend.sampler, [SampleJob("snapshot", prompt, REPLY_TOKENS, seed=0, num_samples=8)])
+    examples = as_datums([np.append(prompt, reply.tokens) for reply in result.completions])
+    return (folder, spec, weights, examples), np.concatenate([reply.logprobs for reply in result.completions])
+
+
+@pytest.mark.parametrize("variant", SIZES)
+def test_bfloat16_is_within_twice_transformers_error(variant):
+    folder = tiny_model(variant, **SIZES[variant])
+    backend = backend_for(folder)
+    ratios = {}
     for path, lengths in BATCHES.items():
-        for case, own in trained_together(folder, trainer, lengths):
+        for case, own in trained_together(folder, backend.trainer, lengths):
             exact, theirs = reference(*case, torch.float32), reference(*case, torch.bfloat16)
-            ratios = [distance(own[i], exact[i]) / distance(theirs[i], exact[i]) for i in range(2)]
-            print(
-                f"{variant} {path}: error over transformers' own: logprobs {ratios[0]:.2f}, gradients {ratios[1]:.2f}"
-            )
-            assert max(ratios) <= 2
+            for i, name in enumerate(["logprobs", "gradients"]):
+                ratios[f"{path} {case[1].rank} {name}"] = distance(own[i], exact[i]) / distance(theirs[i], exact[i])
+
+    case, own = sampled(folder, backend)
+    is_reply = positions_in(case[-1].lengths) >= PROMPT_TOKENS - 1
+    exact, theirs = (reference(*case, dtype)[0][is_reply, 0] for dtype in (torch.float32, torch.bfloat16))
+    ratios["sampled logprobs"] = distance(own, exact) / distance(theirs, exact)
+    print(f"{variant}, error over transformers' own:", ", ".join(f"{key} {ratio:.2f}" for key, ratio in ratios.items()))
+    assert all(ratio <= 2 for ratio in ratios.values()), ratios
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "qwen3-yarn", "qwen2-windows"])

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import inspect
+import sys
 import warnings
 
 import numpy as np
@@ -39,7 +41,16 @@ def _pretrained(folder, head):
 
 
 def load_model(folder, head="logits"):
-    return copy.deepcopy(_pretrained(str(folder), head))
+    model = _pretrained(str(folder), head)
+    _keep_to_plain_torch(sys.modules[type(model).__module__])
+    return copy.deepcopy(model)
+
+
+def _keep_to_plain_torch(modeling):
+    """On a GPU, transformers would hand its delta rule to fla, whose kernels are among what is tested."""
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+        if hasattr(modeling, name):
+            setattr(modeling, name, inspect.unwrap(getattr(modeling, name)))
 
 
 class Joined(torch.nn.Module):

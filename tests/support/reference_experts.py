@@ -16,7 +16,7 @@ class Stack(torch.nn.Module):
     def merged(self):
         if self.scale is None:
             return self.weight
-        return self.weight + self.scale * self.lora_B.weight @ self.lora_A.weight
+        return (self.weight + self.scale * self.lora_B.weight @ self.lora_A.weight).to(self.weight.dtype)
 
 
 def add_expert_lora(stack, rank, alpha):
