@@ -1,13 +1,18 @@
 """Measurements beside the yardstick's workloads, through the same SDK calls. Each returns its figures."""
 
+import contextlib
 import statistics
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from tinker import types
+from tinker import TrainingClient, types
 from yardstick import Workloads, measure, ready, sft_lengths
+
+NEIGHBOURS_PAUSE = 0.05
+"""Seconds between a neighbour's steps."""
 
 
 def timed(work: Callable[..., object], *arguments: object) -> float:
@@ -17,6 +22,27 @@ def timed(work: Callable[..., object], *arguments: object) -> float:
 
 
 class Probes(Workloads):
+    @contextlib.contextmanager
+    def neighbours(self, count: int) -> Iterator[None]:
+        """While the block lasts, this many other tenants train, publish and sample, in small steps."""
+        ended = threading.Event()
+
+        def work(trainer: TrainingClient) -> None:
+            while not ended.wait(NEIGHBOURS_PAUSE):
+                self._sft_step(trainer, sft_lengths(2, self._scale))
+                sampler = ready(trainer.save_weights_and_get_sampling_client())
+                for reply in [self._ask(sampler, self._scaled(100), 200) for _ in range(3)]:
+                    reply.result()
+
+        with ThreadPoolExecutor(max(count, 1)) as pool:
+            tenants = [pool.submit(work, self._trainer()) for _ in range(count)]
+            try:
+                yield
+            finally:
+                ended.set()
+        for tenant in tenants:
+            tenant.result()
+
     def new_shapes(self) -> dict[str, float]:
         """The longest wait beyond the usual that a length or batch size costs when it is first seen."""
         trainer, rng = self._trainer(), np.random.default_rng(2)

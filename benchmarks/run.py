@@ -37,12 +37,12 @@ def script(name: str, *arguments: str) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def find_model(name: str) -> str:
+def find_model(name: str, with_weights: bool = True) -> str:
     if "/" in name or Path(name).is_dir():
         return name
-    folder = Path(tempfile.gettempdir(), "tinsmith-benchmarks", name)
+    folder = Path(tempfile.gettempdir(), "tinsmith-benchmarks", name if with_weights else f"{name}-config")
     if not (folder / "tokenizer.json").exists():
-        script("make_model.py", name, str(folder))
+        script("make_model.py", name, str(folder), *([] if with_weights else ["--no-weights"]))
     return str(folder)
 
 
@@ -62,6 +62,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--only", nargs="*", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--baseline", nargs="*", choices=BASELINES, help="which to run on PEFT; by default the same")
     parser.add_argument("--baseline-repeats", type=int, help="by default as --repeats")
+    parser.add_argument("--neighbours", type=int, default=0, help="how many other tenants work meanwhile")
     parser.add_argument("--probes", nargs="*", choices=PROBES, default=[], help="further measurements; see probes.py")
     return parser.parse_known_args()
 
@@ -69,7 +70,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
 def main() -> None:
     args, serve_flags = parse_arguments()
     os.environ["TINKER_TELEMETRY"] = "0"
-    model = find_model(args.model)
+    model = find_model(args.model, with_weights="--random-weights" not in serve_flags)
     arch = read_description(fetch_model(model))
     flags = [f"--scale={args.scale}", f"--repeats={args.baseline_repeats or args.repeats}", "--only"]
     baselines = [name for name in args.only if name in BASELINES] if args.baseline is None else args.baseline
@@ -86,9 +87,10 @@ def main() -> None:
             print(f"Launch to first finished step: {time.perf_counter() - launched:.1f} s")
             print(ROW.format("workload", "Tinsmith", "floor", "transformers + PEFT", ""))
             for name in args.only:
-                own = measure(getattr(workloads, name)(), args.repeats)
+                with workloads.neighbours(args.neighbours):
+                    own = measure(getattr(workloads, name)(), args.repeats)
                 note = f"first {own['cold_s']} s, then {own['best_s']} to {own['worst_s']} s"
-                note += f"; mean logprob gap {own['mean_logprob_gap']:.4f}" if name in RL_STEPS else ""
+                note += f"; mean logprob gap {own['mean_logprob_gap']:.2g}" if name in RL_STEPS else ""
                 cells = [figure(name, seconds, own["tokens"]) for seconds in (own["median_s"], floors.seconds(name))]
                 theirs = figure(name, peer[name]["median_s"], peer[name]["tokens"]) if name in peer else "not run"
                 print(ROW.format(name, *cells, theirs, note), flush=True)
