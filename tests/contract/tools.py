@@ -22,7 +22,7 @@ UNEVEN_LORA = ModelSpec(
     seed=4,
     alpha=12.0,
     modules=(
-        ("model.layers.0.mlp.down_proj", 2, 16.0),
+        ("model.layers.0.mlp.down_proj", 2, 20.0),
         ("model.layers.1.mlp.up_proj", 6, 12.0),
         ("model.layers.3.self_attn.q_proj", 3, 6.0),
         ("model.layers.3.self_attn.v_proj", 4, 3.0),

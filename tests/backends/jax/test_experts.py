@@ -35,10 +35,10 @@ UNEVEN_LORA = ModelSpec(
     seed=4,
     alpha=12.0,
     modules=(
-        ("model.layers.0.mlp.experts.down_proj", 2, 16.0),
+        ("model.layers.0.mlp.experts.down_proj", 2, 32.0),
         ("model.layers.0.mlp.experts.up_proj", 6, 12.0),
         ("model.layers.3.mlp.experts.gate_proj", 3, 2.0),
-        ("model.layers.3.mlp.experts.up_proj", 1, 5.0),
+        ("model.layers.3.mlp.experts.up_proj", 1, 10.0),
         ("model.layers.3.mlp.experts.down_proj", 4, 8.0),
     ),
 )
