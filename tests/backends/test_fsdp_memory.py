@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from tests.support.models import tiny_model
+from tests.support.sampling import finish
 from tests.support.tenants import add_tenant, backend_for, distance, flat
+from tinsmith.backends.fsdp import FsdpBuilder
 from tinsmith.backends.fsdp.trunk import GraphedTrunk
 from tinsmith.kernels import lora
 from tinsmith.kernels.routing import FixedRouting
+from tinsmith.protocol.sampling import SampleJob
 
 
 def two_passes(lengths, **config):
@@ -62,6 +65,36 @@ def test_tenants_beyond_the_resident_limit_take_turns():
     _, limited, trainer = two_passes([9, 5], max_lora_adapters=2)
     assert trainer.gauges()["adapters_on_device"] == 2
     assert distance(limited, gradients) < 1e-4
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_large_pass_borrows_the_cache_of_a_sampler_only_if_that_is_idle(monkeypatch, busy):
+    lengths = [400, 500, 600]
+    expected_scores, expected_gradients, _ = two_passes(lengths)
+    monkeypatch.setattr(FsdpBuilder, "_is_launch_bound", lambda builder: True)
+    folder = tiny_model("qwen3")
+    backend = backend_for(folder)
+    trainer, sampler = backend.trainer, backend.sampler
+    assert backend.capabilities.tokens_per_pass > 3 * sum(lengths)
+    segments = [add_tenant(trainer, folder, rank, lengths)[2] for rank in (2, 4, 8)]
+    job = SampleJob(None, np.arange(40, dtype=np.int32), 5, seed=0)
+    (before,) = finish(sampler, [job])
+    if busy:
+        sampler.submit(7, job)
+        sampler.step()
+    sizes = []
+    run_out_of_memory(monkeypatch, lambda rows, _: sizes.append(rows))
+
+    trainer.run(segments[:1], backward=True)
+    scores = np.concatenate(trainer.run(segments, backward=True))
+    assert max(sizes) == (1000 if busy else 3 * sum(lengths))
+    np.testing.assert_allclose(scores, expected_scores, atol=1e-5)
+    gradients = np.concatenate([flat(trainer.read(each.model_id, "gradients")) for each in segments])
+    assert distance(gradients, expected_gradients) < 1e-5
+    assert sampler.gauges()["sequences_preempted"] == 0
+    (after,) = finish(sampler, [job])
+    assert after.cached_tokens == (32 if busy else 0)
+    assert after.completions[0].tokens.tolist() == before.completions[0].tokens.tolist()
 
 
 def test_a_graph_keeps_no_deleted_adapter_in_memory():

@@ -14,7 +14,7 @@ from tinsmith.backends.fsdp.memory import passing_bytes
 from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
 from tinsmith.backends.fsdp.trainer import TorchTrainer
 from tinsmith.backends.fsdp.trunk import GraphedTrunk, capture_graphs
-from tinsmith.backends.memory import MemoryPlan, plan_memory
+from tinsmith.backends.memory import LAUNCH_BOUND_TOKENS, MemoryPlan, plan_memory
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.devices.device import describe, open_device, require_room
 from tinsmith.families.vision import VisionConfig
@@ -93,11 +93,14 @@ class FsdpBuilder:
         if isinstance(self.arch.vision, VisionConfig):
             self._tower = VisionTower(folder, self.arch.vision, self._device, self._dtype)
         self._plan = self._plan_memory()
+        self._sampler: Sampler | None = None
 
     def build_sampler(self) -> tuple[Sampler, int]:
         assert self._sampling_decoder is not None
         cache_bytes = self._plan.cache_bytes
-        return build_sampler_on_ranks(self._sampling_decoder, self._folder, self._config, cache_bytes, self._tower)
+        decoder = self._sampling_decoder
+        self._sampler, tokens = build_sampler_on_ranks(decoder, self._folder, self._config, cache_bytes, self._tower)
+        return self._sampler, tokens
 
     def build_trainer(self, release_memory: Callable[[], None]) -> tuple[Trainer, int]:
         sampling = self._sampling_decoder
@@ -109,11 +112,20 @@ class FsdpBuilder:
             trainer = ParallelTrainer(*common, release_memory, shares_base, snapshot_weights, self._tower)
         else:
             trainer = TorchTrainer(*common, self._capture_graphs(), release_memory, snapshot_weights, self._tower)
+            sampler = self._sampler
+            if sampler is not None and self._is_launch_bound():
+                trainer.borrow_cache_when(lambda: not sampler.busy)
         data_ranks = self._ranks.size // self._shard.size
         tokens_per_pass = trainer.micro_batch_tokens * data_ranks
         if self._device.type == "cuda":
             warm_up(trainer, ModelSpec(rank=1, head="value" if self.arch.classifier else "logits"), tokens_per_pass)
         return trainer, tokens_per_pass
+
+    def _is_launch_bound(self) -> bool:
+        """Whether larger micro-batches than the plan's would be faster, and the settings allow them."""
+        if self._device.type != "cuda" or self._config.max_tokens_per_micro_batch:
+            return False
+        return self._plan.micro_batch_tokens < LAUNCH_BOUND_TOKENS
 
     def _load_base_model(self) -> Decoder:
         local = self._shard.local

@@ -69,6 +69,7 @@ class TorchTrainer(TenantTrainer):
         self._release_memory = release_memory
         self._snapshot_weights = snapshot_weights
         self._tower = tower
+        self._sampler_is_idle: Callable[[], bool] = lambda: False
         self._replay = RouteReplay(decoder.arch.mixtures, decoder.device)
         self._claims: dict[str, int] = {}
         """The bytes that each full model has claimed."""
@@ -97,11 +98,18 @@ class TorchTrainer(TenantTrainer):
 
     def run(self, segments: Sequence[Segment], backward: bool) -> list[np.ndarray]:
         self._prepare_images(segments)
-        self._make_room(segments)
+        slices = self._slices(segments)
         scores = PassScores(segments)
-        for batch in self._micro_batches(self._slices(segments)):
-            self._run_or_halve(batch, backward, scores)
+        with self._borrowing_for(slices):
+            self._make_room(segments)
+            for batch in self._micro_batches(slices):
+                self._run_or_halve(batch, backward, scores)
         return scores.by_segment
+
+    def borrow_cache_when(self, sampler_is_idle: Callable[[], bool]) -> None:
+        """From now on, take an idle sampler's KV cache for a pass that needs several micro-batches without it."""
+        self._sampler_is_idle = sampler_is_idle
+        self.micro_batch_tokens = self._plan.with_cache_borrowed(self._recomputation_gain).micro_batch_tokens
 
     def gauges(self) -> dict[str, float]:
         return super().gauges() | self._replay.gauges()
@@ -168,6 +176,17 @@ class TorchTrainer(TenantTrainer):
         if images:
             assert self._tower is not None
             self._tower.prepare(images)
+
+    @contextlib.contextmanager
+    def _borrowing_for(self, slices: Sequence[SegmentSlice]) -> Iterator[None]:
+        usual = self._plan
+        if self._sampler_is_idle() and not self._claims and charge_for(slices) > usual.micro_batch_tokens:
+            self._release_memory()
+            self._plan = usual.with_cache_borrowed(self._recomputation_gain)
+        try:
+            yield
+        finally:
+            self._plan = usual
 
     def _make_room(self, segments: Sequence[Segment]) -> None:
         """Have the sampler give up its KV cache, if this pass needs that memory."""
