@@ -22,7 +22,7 @@ from tinsmith.kernels.grouping import group_by_length
 CHUNK = 64
 """How many tokens the recurrence takes in one step."""
 IN_ORDER_TOKENS = 256
-"""Up to this length, one kernel that goes token by token is done before those for chunks have all been launched."""
+"""A prefill of no longer sequences goes token by token: that kernel ends before those for chunks are all launched."""
 
 
 class _Group(NamedTuple):
@@ -40,7 +40,6 @@ class DeltaPacking:
 
     def __init__(self, lengths: np.ndarray, conv_width: int, device: torch.device) -> None:
         self.count = len(lengths)
-        self.longest = int(lengths.max())
         self._lengths = lengths
         self._device = device
         starts = np.cumsum(lengths) - lengths
@@ -158,13 +157,14 @@ class CachedDeltaNet:
         self._sources = upload(spans.sources.astype(np.int64), cache.device)
         self._targets = upload(spans.targets.astype(np.int64), cache.device)
         self._fresh = upload(np.flatnonzero(spans.starts == 0), cache.device)
+        self._in_order = uses_triton(cache.device) and int(spans.counts.max()) <= IN_ORDER_TOKENS
 
     def __call__(self, index: int, inputs: DeltaInputs) -> Tensor:
         memories, stored_inputs = self._cache.layer(index)
         conv_inputs = torch.cat([inputs.qkv, self._read(stored_inputs).flatten(0, 1)])
         stored_inputs.index_copy_(0, self._targets, conv_inputs[self._packing.last_inputs])
         mixed = convolve(conv_inputs, inputs.filters, self._packing.taps)
-        output, memory = _recur(self._cache.config, mixed, inputs, self._packing, self._read(memories))
+        output, memory = _recur(self._cache.config, mixed, inputs, self._packing, self._read(memories), self._in_order)
         assert memory is not None
         memories.index_copy_(0, self._targets, memory)
         return output
@@ -179,10 +179,10 @@ def _recur(
     inputs: DeltaInputs,  # Of its `qkv`, only the type counts.
     packing: DeltaPacking,
     memory: Tensor | None,  # float32 [sequences, value heads, key_dim, value_dim]. It may be overwritten.
+    in_order: bool = False,  # Token by token, as the exact mode always goes.
 ) -> tuple[Tensor, Tensor | None]:
     """What each token reads. Given the `memory` that each sequence starts with, also the one that it ends with."""
-    is_short = packing.longest <= IN_ORDER_TOKENS and uses_triton(mixed.device) and not torch.is_grad_enabled()
-    if not (exact.ENABLED or is_short) or inputs.filters.requires_grad:
+    if not (in_order or exact.ENABLED) or inputs.filters.requires_grad:
         return _recur_in_chunks(config, mixed, inputs, packing, memory)
     from tinsmith.kernels.delta_net_triton import delta_rule_in_order
 

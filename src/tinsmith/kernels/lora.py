@@ -27,7 +27,7 @@ def lora_linear(
     if uses_triton(x.device):
         from tinsmith.kernels import lora_split_triton
 
-        if lora_split_triton.takes(x):
+        if lora_split_triton.takes(x, routing):
             return lora_split_triton.split_linear(x.contiguous(), weight.contiguous(), site, routing)
     output, _ = lora_forward(x, weight, site, routing)
     return output

@@ -11,7 +11,7 @@ import triton.language as tl
 from tinsmith.kernels import exact
 from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, slice_ends, slice_of
-from tinsmith.kernels.routing import SMALL_TILE, Routing, Site
+from tinsmith.kernels.routing import SMALL_TILE, FixedRouting, Routing, Site
 from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory
 
 MOST_ROWS = SMALL_TILE
@@ -19,9 +19,10 @@ TERMS = dict(SEGMENT=1024, COLUMNS=64, STEP=128, num_warps=4, num_stages=3)
 FINISH = dict(COLUMNS=64, num_warps=4)
 
 
-def takes(x: torch.Tensor) -> bool:
-    """Whether these kernels are the ones for an input. The exact mode may not split a sum."""
-    return len(x) <= MOST_ROWS and not exact.ENABLED and has_memory(x.device, LARGE_MEMORY)
+def takes(x: torch.Tensor, routing: Routing) -> bool:
+    """Whether these kernels are the ones for an input: a small decode step's. The exact mode may not split a sum."""
+    is_small_step = isinstance(routing, FixedRouting) and len(x) <= MOST_ROWS
+    return is_small_step and not exact.ENABLED and has_memory(x.device, LARGE_MEMORY)
 
 
 def split_linear(x: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
