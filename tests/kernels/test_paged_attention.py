@@ -10,6 +10,7 @@ from tinsmith.families.blocks import KVState
 from tinsmith.kernels import key_blocks, paged_attention, upload
 from tinsmith.kernels.paged_attention import ReferenceAttention, prefill_attention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
+from tinsmith.samplers.builtin.build import partial_result_bytes
 
 PAGE, LAYER = 16, 1
 SHAPES = [(4, 2, 128), (3, 1, 24), (2, 1, 256)]
@@ -137,6 +138,16 @@ def test_rows_that_share_pages_read_them_in_one_task(device, window, monkeypatch
     shared = [(0, 0, 4), (0, 4, 2), (1, 0, 3)]  # The block, the first row and the number of rows, of which 4 fit.
     alone = [(0, 6, 1), *((1, row, 1) for row in (3, 4, 5, 6)), *((2, row, 1) for row in (0, 1, 2, 5))]
     assert tasks == sorted(shared + alone)
+
+
+def test_the_memory_that_is_set_aside_is_what_a_decode_step_takes(monkeypatch):
+    case = Case([0, 130], [1, 1], SHAPES[0], None, torch.device("cpu"))
+    sizes, new_empty = [], torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **k: sizes.append(new_empty(*a, **k)) or sizes[-1])
+    decode_attention(case.cache, case.spans)(LAYER, *case.new)
+    arch = SimpleNamespace(attentions=[SimpleNamespace(num_heads=4, head_dim=128)])
+    by_block = {tensor.nbytes for tensor in sizes if tensor.ndim == 4}  # The interpreter makes copies of each.
+    assert sum(by_block) == partial_result_bytes(arch, 2, case.cache.pages * PAGE)
 
 
 def test_blocks_are_counted_as_the_kernels_cut_them():

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from tinsmith.devices.collectives import from_every_rank, neighbours
 from tinsmith.errors import UserError
+from tinsmith.families.description import ModelDescription
 from tinsmith.kernels.experts import can_capture_experts
+from tinsmith.kernels.key_blocks import count_blocks
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.tower import VisionTower
 from tinsmith.protocol.settings import BackendConfig
@@ -39,8 +41,12 @@ def build_sampler(
     default_max_sequences = GPU_MAX_SEQUENCES if on_gpu else CPU_MAX_SEQUENCES
     max_sequences = config.sample_max_num_sequences or default_max_sequences
     room = room_for_states(arch, decoder.dtype.itemsize, max_sequences, cache_bytes)
+    pages = _count_pages(decoder, room.max_sequences, room.page_bytes)
+    if on_gpu:
+        partial_results = partial_result_bytes(arch, room.max_sequences, min(arch.context_length, pages * PAGE_SIZE))
+        pages = _count_pages(decoder, room.max_sequences, max(room.page_bytes - partial_results, room.page_bytes // 2))
     limits = Limits(
-        pages=_count_pages(decoder, room.max_sequences, room.page_bytes),
+        pages=pages,
         page_size=PAGE_SIZE,
         max_sequences=room.max_sequences,
         snapshots=config.max_lora_adapters or SNAPSHOTS,
@@ -62,6 +68,12 @@ def build_sampler(
     if graphs is not None:
         runner.warm_up()
     return Scheduler(runner, folder, partial(_least_in_replica, decoder.shard.size))
+
+
+def partial_result_bytes(arch: ModelDescription, max_sequences: int, most_keys: int) -> int:
+    """What a decode step on a GPU needs for one layer's attention: a float32 result for each head and block of keys."""
+    numbers = max(attention.num_heads * (attention.head_dim + 2) for attention in arch.attentions)
+    return 4 * numbers * max_sequences * count_blocks(most_keys)
 
 
 def _least_in_replica(ranks: int, own: int) -> int:
