@@ -33,9 +33,6 @@ class Tuned(NamedTuple):
 FORWARD = dict(TILE=64, STEP=64, num_warps=4, num_stages=3)
 QUERY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=4)
 KEY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=3)
-TUNED_FORWARD = Tuned(FORWARD, wide=dict(TILE=128, STEP=64, num_warps=8, num_stages=2))
-TUNED_QUERIES = Tuned(QUERY_BACKWARD, wide=dict(TILE=128, STEP=32, num_warps=8, num_stages=2))
-TUNED_KEYS = Tuned(KEY_BACKWARD, wide=dict(TILE=64, STEP=64, num_warps=8, num_stages=2))
 FLOAT32 = dict(TILE=32, STEP=32, num_warps=4, num_stages=1)
 WIDEST_TUNED = 128
 WIDE = dict(TILE=32, STEP=32, num_warps=4, num_stages=2)
@@ -44,6 +41,9 @@ WIDE_FLOAT32 = dict(TILE=16, STEP=16, num_warps=4, num_stages=1)
 SMALL = dict(TILE=32, STEP=16, num_warps=4, num_stages=1)
 SMALL_WIDE = dict(TILE=8, STEP=16, num_warps=4, num_stages=1)
 """For a GPU with little shared memory, in either type: a T4 multiplies bfloat16 as float32."""
+TUNED_FORWARD = Tuned(FORWARD, wide=dict(TILE=128, STEP=64, num_warps=8, num_stages=2))
+TUNED_QUERIES = Tuned(QUERY_BACKWARD, wide=dict(TILE=128, STEP=32, num_warps=8, num_stages=2))
+TUNED_KEYS = Tuned(KEY_BACKWARD, wide=WIDE)
 
 
 class Attention(torch.autograd.Function):
