@@ -107,6 +107,9 @@ def _steps(tested: Scenario, reference: Scenario) -> Iterator[tuple[str, float, 
     tested.kill_worker()
     yield "A step after killing the worker", _relative_gap(tested.train(1), reference.train(1)), UPDATE_LIMITS
 
+    # Rounding grows with each step, until a router chooses other experts on one server than on the other.
+    tested.start_afresh()
+    reference.start_afresh()
     gap = _relative_gap(tested.train(2, SHARED_PROMPT), reference.train(2, SHARED_PROMPT))
     yield "Two steps with a shared prefix", gap, UPDATE_LIMITS
 

@@ -27,10 +27,14 @@ class Scenario:
         self._server = server
         self._timeout = timeout
         self._service = connect(server.url)
-        created = self._service.create_lora_training_client(server.base_model, rank=RANK, seed=0)
-        self._trainer = created.result(timeout)
+        self.start_afresh()
         generator = np.random.default_rng(0)
         self._texts = [generator.integers(TINY_VOCABULARY, size=length + 1).tolist() for length in LENGTHS]
+
+    def start_afresh(self) -> None:
+        """Go on with a new adapter."""
+        created = self._service.create_lora_training_client(self._server.base_model, rank=RANK, seed=0)
+        self._trainer = created.result(self._timeout)
 
     def close(self) -> None:
         self._service.close("success")
