@@ -97,6 +97,20 @@ def test_streamed_parallel_calls_add_up_to_the_whole_reply(client, common):
     assert ids == whole.choices[5].token_ids
 
 
+def test_the_clients_stream_helper_counts_each_token_of_each_choice_once(client, common):
+    request = common | {"messages": QUESTION, "n": 6, "max_tokens": 5, "logprobs": True}
+    whole = client.chat.completions.create(**request)
+    with client.chat.completions.stream(**request) as stream:
+        chunks = [event.chunk for event in stream if event.type == "chunk"]
+        streamed = stream.current_completion_snapshot
+
+    def tokens(choice):
+        return choice.index, [entry.token for entry in choice.logprobs.content]
+
+    assert [chunk.choices[0].index for chunk in chunks[:6]] == list(range(6))
+    assert [tokens(choice) for choice in streamed.choices] == [tokens(choice) for choice in whole.choices]
+
+
 def test_a_completion_is_steered_and_has_its_token_ids(client, server):
     extra = {"return_token_ids": True, "stop_token_ids": [31]}
     options = {"logit_bias": {30: 100, 31: 70}, "frequency_penalty": 2, "temperature": 0, "max_tokens": 40}

@@ -5,12 +5,13 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import orjson
 
 from tinsmith.api.openai.choices import Choice, ChoiceDelta, Detokenizer, Token, echo
 from tinsmith.api.openai.requests import ChatRequest, CompletionRequest
 from tinsmith.api.openai.turns import Turn
-from tinsmith.protocol.sampling import SampleJob, SampleProgress, SampleResult
+from tinsmith.protocol.sampling import Completion, SampleJob, SampleProgress, SampleResult
 from tinsmith.weights.tokenizer import Tokenizer
 
 Json = dict[str, object]
@@ -75,6 +76,17 @@ class Reply:
             sampled = sum(len(completion.tokens) for completion in result.completions)
             size += max(sampled, self._request.most_entries(job, sampled))
         return size
+
+    def opening_chunks(self) -> Iterator[Json]:
+        """A chat's stream begins with an empty chunk for each choice, in order.
+
+        The sampler may start them in any order, but OpenAI's client numbers them as they first appear.
+        """
+        if not self._chat:
+            return
+        nothing = Completion(np.empty(0, np.int32), np.empty(0, np.float32), stop_reason=None)
+        for sample in range(self._jobs[0].num_samples):
+            yield self.chunk(0, SampleProgress(sample, nothing))
 
     def chunk(self, number: int, progress: SampleProgress) -> Json:
         """One chunk of a stream, for the progress of the job with this number."""

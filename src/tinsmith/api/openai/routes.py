@@ -186,12 +186,16 @@ async def _wait_for_disconnect(request: Request) -> None:
 
 async def _stream(answer: Reply, events: Events, include_usage: bool) -> AsyncGenerator[Json, None]:
     results = []
+    opening_chunks = answer.opening_chunks()
     async for number, event in events:
         if isinstance(event, SampleResult):
             results.append(event)
-        else:
-            yield answer.chunk(number, event)
-            await asyncio.sleep(0)  # A backlog of events would never let others run.
+            continue
+        for chunk in opening_chunks:  # Only the first token finds any left.
+            yield chunk
+            await asyncio.sleep(0)
+        yield answer.chunk(number, event)
+        await asyncio.sleep(0)  # A backlog of events would never let others run.
     if include_usage:
         yield answer.last_chunk(results)
 
