@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -72,3 +73,12 @@ def test_pieces_add_up_to_the_text_before_the_first_stop(tokenizer, text, stops,
     )
     if not hits:
         assert [token.logprob for piece in pieces for token in piece.tokens] == tokens.tolist()
+
+
+def test_a_completion_goes_on_from_a_context_that_begins_within_a_character(tmp_path):
+    """As in Mistral's tokenizers, each token here is a byte that the vocabulary has no word for."""
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, []))
+    words.decoder = tokenizers.decoders.ByteFallback()
+    words.save(str(tmp_path / "tokenizer.json"))
+    detokenizer = Detokenizer(Tokenizer(tmp_path), list("🙂\n".encode())[-4:])
+    assert "".join(map(detokenizer.add, "\n語".encode())) == "\n語"

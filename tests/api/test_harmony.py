@@ -16,7 +16,7 @@ from tinsmith.weights.tokenizer import Tokenizer
 MARKERS = [harmony.START, harmony.CHANNEL, harmony.CONSTRAIN, harmony.MESSAGE, *harmony.ENDS]
 TEMPLATE = (
     "<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}<|end|>"
-    "{% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|end|>{% endif %}"
+    "{% if tools %}<|start|>developer<|message|>{{ '// ' + tools[0].function.description }}<|end|>{% endif %}"
     "{% for m in messages %}{% if m.tool_calls %}"
     "{% if m.content and m.thinking %}{{ raise_exception('Not both.') }}{% endif %}"
     "<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>"

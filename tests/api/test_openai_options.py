@@ -100,6 +100,11 @@ def test_sampling_options_reach_the_job_and_neutral_ones_leave_it_plain(model, r
     assert model.read(**route, **neutral, **harmless, response_format={"type": "text"})[1].steering is None
 
 
+def test_both_limits_of_a_chat_hold(model):
+    assert model.read(max_tokens=2, max_completion_tokens=9)[1].max_tokens == 2
+    assert model.read(max_tokens=9, max_completion_tokens=2)[1].max_tokens == 2
+
+
 def test_tools_that_are_not_strict_need_no_grammar(model):
     assert model.read(tools=TOOLS, tool_choice="auto", parallel_tool_calls=False)[1].steering is None
 

@@ -123,6 +123,8 @@ def test_the_openai_routes_answer_with_the_model_that_is_named(two_bases, servic
             scores(model)
     with pytest.raises(openai.NotFoundError):
         scores("someone/else")
+    with pytest.raises(openai.BadRequestError, match="model must be a string"):
+        scores(5)
 
 
 def test_metrics_are_labelled_by_base_model(two_bases, service, http):

@@ -43,3 +43,7 @@ def test_a_message_from_openais_client_reaches_the_template_as_the_model_wrote_i
     assert rendered({"function": function}, template) == '{"name": "weather", "arguments": {}}'
     message = Message(role="assistant", content="Hi", reasoning="Hm", tool_calls=[]).for_template()
     assert (message["reasoning_content"], "tool_calls" in message) == ("Hm", False)
+
+
+def test_half_a_surrogate_pair_stays_an_escape():
+    assert rendered({"function": {"name": "weather", "arguments": '{"a": "\\ud800"}'}}) == '{"a": "\\ud800"}'

@@ -71,6 +71,18 @@ def test_a_message_that_the_template_drops_is_refused_even_if_another_has_its_wo
         render(tmp_path, template_for("user"), said("user"), said(role))
 
 
+def test_a_system_message_that_the_template_writes_only_before_a_final_question_stays_there(tmp_path):
+    as_mistral = (
+        "{% for m in messages if m.role != 'system' %}[{% if loop.last and m.role == 'user' "
+        "and messages[0].role == 'system' %}{{ messages[0].content + '\\n\\n' }}{% endif %}{{ m.content }}]{% endfor %}"
+    )
+    asked = [said("system", "s"), said("user", "u"), said("assistant"), said("user", "v")]
+    assert render(tmp_path, as_mistral, *asked) == "[u][a][s\n\nv]"
+    assert render(tmp_path, as_mistral, *asked, said("assistant"), said("tool", "t")) == "[u][a][s\n\nv][a][t]"
+    with pytest.raises(UserError, match="leaves out message 1"):
+        render(tmp_path, template_for("user", "assistant"), *asked, said("assistant"))
+
+
 def test_a_message_that_the_template_only_rewrites_is_not_refused(tmp_path):
     messages = said("system", ""), said("assistant", "<think>b</think> a "), said("assistant", tool_calls=[{}])
     assert render(tmp_path, template_for("assistant"), *messages) == "assistant:a;assistant:call;"

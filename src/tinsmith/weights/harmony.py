@@ -121,6 +121,12 @@ def is_harmony(template: str) -> bool:
     return CHANNEL in template and MESSAGE in template
 
 
+def harmony_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool as gpt-oss's template reads it. That fails without a description, which OpenAI's API does not ask for."""
+    function = tool["function"]
+    return {**tool, "function": {**function, "description": function.get("description") or ""}}
+
+
 def harmony_message(message: Mapping[str, Any]) -> dict[str, Any]:
     """A message as gpt-oss's template reads it. That would silently leave out all calls but the first."""
     calls = message.get("tool_calls")

@@ -82,6 +82,10 @@ class Tokenizer:
                 renamed[index] = {**messages[index], "role": OLDER_ROLES[messages[index]["role"]]}
             text = self._apply_template(renamed, variables)
             dropped = self._dropped_messages(renamed, variables)
+        if dropped == [0]:
+            joined = self._with_system_in_last_question(renamed, variables)
+            if joined:
+                return self._apply_template(joined, variables)
         if dropped:
             index = dropped[0]
             problem = f"leaves out message {index + 1}, whose role is {messages[index].get('role')!r}"
@@ -100,6 +104,27 @@ class Tokenizer:
         if not found:
             raise UserError("The model's chat template leaves out the last message's text, so it cannot be continued.")
         return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def _with_system_in_last_question(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> list[Mapping[str, Any]] | None:
+        """Mistral's templates put the system message before the user's last words, but only while those end the chat.
+
+        For such a template, this gives the chat with the two joined, so that the prompt stays as it was then.
+        """
+        system, *others = messages
+        questions = [index for index, message in enumerate(others) if message.get("role") == "user"]
+        if system.get("role") != "system" or not questions:
+            return None
+        last = questions[-1]
+        if not isinstance(others[last].get("content"), str):
+            return None
+        joined = list(others)
+        joined[last] = {**others[last], "content": f"{system['content']}\n\n{others[last]['content']}"}
+        as_asked = self._apply_template([system, *others[: last + 1]], variables)
+        if as_asked != self._apply_template(joined[: last + 1], variables):
+            return None
+        return joined
 
     def _dropped_messages(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
         """The indices of the messages whose text does not reach the prompt.
@@ -123,9 +148,11 @@ class Tokenizer:
         if template is None:
             raise UserError("This model has no chat template; use the completions route.")
         try:
-            return template.render({**DEFAULTS, **self._special_tokens, **variables}, messages=messages)
+            text = template.render({**DEFAULTS, **self._special_tokens, **variables}, messages=messages)
         except Exception as error:  # A template is a program, and may fail in any way on what a client sends.
             raise UserError(f"The model's chat template refused these messages: {error}") from None
+        # A call's arguments may hold the escape of half a surrogate pair, which has to stay an escape.
+        return text.encode(errors="backslashreplace").decode()
 
 
 def _read_if_present(path: Path) -> str:

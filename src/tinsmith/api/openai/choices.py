@@ -48,6 +48,9 @@ class Detokenizer:
         self._decode = tokenizer.decode
         self._context: list[int] = list(before)
         """The last tokens whose text has been returned."""
+        # Some decoders give up on a whole run of byte tokens if it begins within a character.
+        while self._decode(self._context).startswith(BROKEN_CHARACTER):
+            del self._context[0]
         self._pending: list[int] = []
         """The tokens after those, which do not make a whole character yet."""
 

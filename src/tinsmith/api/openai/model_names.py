@@ -1,18 +1,16 @@
 """What the `model` of a request stands for: a base model, a checkpoint's path, or both joined by a semicolon."""
 
-from pydantic import BaseModel
-
 from tinsmith.api.call import Call
+from tinsmith.api.openai.options import read_body
 from tinsmith.engine.bases import Bases
 from tinsmith.engine.runtime import Runtime
 from tinsmith.errors import NotFoundError, UserError
-from tinsmith.protocol.wire.bodies import parse
-from tinsmith.protocol.wire.fields import Text
+from tinsmith.protocol.wire.fields import Request, Text
 
 CHECKPOINT = "tinker://"
 
 
-class _Named(BaseModel):
+class _Named(Request):
     model: Text
 
 
@@ -55,4 +53,4 @@ async def base_model_of(call: Call, body: bytes) -> Runtime:
 
 
 def _model_in(body: bytes) -> str:
-    return parse(_Named, body).model
+    return read_body(_Named, body).model

@@ -24,7 +24,7 @@ from tinsmith.protocol.wire.samples import (
     check_result_size,
     result_cells,
 )
-from tinsmith.weights.harmony import END_OF_CALL, HarmonyParser, harmony_message, is_harmony
+from tinsmith.weights.harmony import END_OF_CALL, HarmonyParser, harmony_message, harmony_tool, is_harmony
 from tinsmith.weights.replies import END_THINK, THINK, ReplyFormat, ReplyParser, Thinking, schemas_of
 from tinsmith.weights.tokenizer import Tokenizer
 
@@ -76,7 +76,8 @@ class ChatRequest(Generation):
         images = read_images([part for message in self.messages for part in message.images], arch)
         text = self._prompt(tokenizer, reply_format, rules)
         prompt = _encode(tokenizer, text, context, special=bool(self.add_special_tokens))
-        max_tokens = self.max_completion_tokens or self.max_tokens
+        given_limits = [limit for limit in (self.max_completion_tokens, self.max_tokens) if limit is not None]
+        max_tokens = min(given_limits, default=None)
         job = self._job(prompt, max_tokens, self.top_logprobs or 0, arch, context, images)
 
         end_tokens = _end_of_turn_tokens(tokenizer, arch)
@@ -121,6 +122,8 @@ class ChatRequest(Generation):
             if reply_format.calls is None and not reply_format.harmony:
                 raise UserError("This model's chat template has no tools in a form that Tinsmith can read.")
             variables["tools"] = self.tools
+            if reply_format.harmony:
+                variables["tools"] = [harmony_tool(tool) for tool in self.tools or []]
         if self.add_generation_prompt is not None:
             variables["add_generation_prompt"] = self.add_generation_prompt
         variables = joined_variables(self.chat_template_kwargs or {}, variables)
