@@ -15,7 +15,8 @@ from tinker import types
 from tests.api.helpers import BIG_STEP, PROMPT, TEACHER, Http, close, datum, json_pass, logprobs, text, train
 from tests.api.test_metrics import total
 from tests.support.models import tiny_model
-from tests.support.reference import Reference
+from tests.support.reference import Reference, add_lora, load_model
+from tinsmith.cli.upload import command as upload
 from tinsmith.launch import LocalServer, connect
 
 pytestmark = pytest.mark.slow
@@ -93,12 +94,19 @@ def test_an_export_names_the_source_and_is_uploaded_onto_its_base_model(two_base
     files = {name: http.get(url).content for name, url in urls["urls"].items()}
     assert json.loads(files["adapter_config.json"])["base_model_name_or_path"] == str(two_bases.folders[TEACHER])
 
-    upload = http.call("external_weights_upload_start", base_model=TEACHER, lora_config={"rank": 4})
-    for name, link in upload["urls_v2"].items():
+    started = http.call("external_weights_upload_start", base_model=TEACHER, lora_config={"rank": 4})
+    for name, link in started["urls_v2"].items():
         http.put(link["url"], content=files[name]).raise_for_status()
-    path = http.call("external_weights_upload_finish", upload_id=upload["upload_id"])["tinker_path"]
+    path = http.call("external_weights_upload_finish", upload_id=started["upload_id"])["tinker_path"]
     assert http.call("weights_info", tinker_path=path)["base_model"] == TEACHER
     close(logprobs(service.create_sampling_client(model_path=path).result()), expected)
+
+
+def test_an_adapter_finds_a_renamed_base_model_by_its_source(two_bases, http, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TINKER_API_KEY", two_bases.alice)
+    add_lora(load_model(two_bases.folders[TEACHER]), r=2).save_pretrained(tmp_path)
+    upload(tmp_path, two_bases.url)
+    assert http.call("weights_info", tinker_path=capsys.readouterr().out.strip())["base_model"] == TEACHER
 
 
 def test_the_openai_routes_answer_with_the_model_that_is_named(two_bases, service):

@@ -97,7 +97,7 @@ def test_what_stops_an_upload_is_said_in_a_sentence(guarded, model, tmp_path):
     with pytest.raises(UserError, match=r"No server answers .* --url"):
         upload(tmp_path, f"http://127.0.0.1:{free_port()}")
     edit(base_model_name_or_path="another/model", rank_pattern={})
-    with pytest.raises(UserError, match=r"is for another/model, and the server runs .* --base-model"):
+    with pytest.raises(UserError, match=r"'another/model' is not served here; use .* --base-model"):
         upload(tmp_path, guarded.url)
     with pytest.raises(UserError, match=r"The upload failed: .*v_proj.lora_A.weight has the shape"):
         upload(tmp_path, guarded.url, guarded.base_model)

@@ -78,6 +78,13 @@ def test_an_adapter_made_by_peft_keeps_its_function(tmp_path, config, flags):
     assert_same_function(Reference(base, spec, weights).model, original)
 
 
+def test_unchanged_copies_of_the_embedding_layers_are_passed_over(tmp_path):
+    base = tiny_model("llama")
+    model = add_lora(load_model(base), init_lora_weights=False, r=4)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    assert_same_function(Reference(base, *take_in(tmp_path / "adapter", base)).model, model.get_base_model())
+
+
 def check_every_way_through(folder, base, **config):
     """In as PEFT made it, and out again: as an adapter of the same shapes, and merged."""
     original = saved_by_peft(folder / "adapter", base, **config)
@@ -102,7 +109,7 @@ def shapes_of(model):
     "config",
     [
         dict(lora_dropout=0.1),
-        dict(target_modules=["o_proj", "up_proj"], layers_to_transform=[1, 2]),
+        dict(target_modules=["o_proj", "up_proj"], layers_to_transform=[1, 2], exclude_modules=".*1.mlp.*"),
         dict(target_modules=r".*\.[03]\.self_attn\.[kv]_proj|lm_head", alpha_pattern={"^lm_head": 9}),
         dict(target_modules="all-linear", rank_pattern={r"1\.mlp\..*": 7, "up_proj": 1}, use_rslora=True),
     ],
@@ -203,6 +210,11 @@ def test_the_hosted_services_name_for_the_output_layer_is_understood(adapter):
         ({"r": "8"}, None, "positive integer"),
         ({"r": 4}, None, "has the shape"),
         ({"target_modules": ATTENTION + MLP}, None, "lm_head, which target_modules"),
+        ({"target_modules": ".*_proj"}, None, "lm_head, which target_modules"),
+        ({"exclude_modules": ["v_proj"]}, None, "v_proj, which exclude_modules"),
+        ({"exclude_modules": r".*\.2\..*"}, None, r"layers\.2\..*, which exclude_modules"),
+        ({"layers_to_transform": [0, 1, 3]}, None, r"layers\.2\..*, which layers_to_transform"),
+        ({"layers_to_transform": 0}, None, "which layers_to_transform"),
         (None, {f"{QUERY}.lora_B.weight": None}, "lacks .*q_proj.lora_B"),
         (None, {f"{QUERY}.lora_A.weight": np.full((8, 64), np.nan, np.float32)}, "NaN"),
         (None, {"base_model.model.model.norm.weight": np.ones(64, np.float32)}, "model.norm.weight is no LoRA"),

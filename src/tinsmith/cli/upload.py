@@ -2,14 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tinsmith.errors import UserError
 
-if TYPE_CHECKING:
-    import tinker
+NOT_SERVED = "is not served here"
+"""In the server's refusal of a base model."""
 
 
 def command(
@@ -31,27 +31,27 @@ def command(
     folder = folder.expanduser()
     url = url.rstrip("/")
     describe_adapter(folder)
+    named = base_model or _named_base_model(folder)
     require_reachable(url, "start one, or give its address with --url")
     try:
         rest = tinker.RestClient(base_url=url, api_key=os.environ.get("TINKER_API_KEY", LOCAL_KEY))
-        path = upload_adapter(rest, base_model or _named_base_model(rest, folder), folder)
+        path = upload_adapter(rest, named, folder)
     except tinker.TinkerError as error:
-        raise UserError(f"The upload failed: {reason_of(error)}") from None
+        reason = reason_of(error)
+        if NOT_SERVED in reason and not base_model:
+            reason += " The adapter names that model; say with --base-model which it belongs to."
+        raise UserError(f"The upload failed: {reason}") from None
     for note in upload_notes(folder):
         typer.echo(note, err=True)
     typer.echo(path)
 
 
-def _named_base_model(rest: "tinker.RestClient", folder: Path) -> str:
-    """An adapter fits any model of its shape, so a server with another name is never taken for the right one."""
+def _named_base_model(folder: Path) -> str:
+    """An adapter fits any model of its shape, so a server's only model is never taken for the right one."""
     from tinsmith.families.config import read_json
     from tinsmith.weights.peft import CONFIG
 
     named = read_json(folder / CONFIG).get("base_model_name_or_path")
-    served = [str(model.model_name) for model in rest.get_server_capabilities().result().supported_models]
-    if named not in served:
-        claim = f"is for {named!s:.200}" if named else "names no base model"
-        raise UserError(
-            f"The adapter {claim}, and the server runs {', '.join(served)}; say with --base-model which it belongs to."
-        )
+    if not named:
+        raise UserError("The adapter names no base model; say with --base-model which it belongs to.")
     return str(named)

@@ -57,8 +57,12 @@ OTHER_NAMES = {
     PREFIX + VALUE_HEAD: VALUE_HEAD,
 }
 """Parts of names as the hosted service or PEFT has them, and as Tinsmith does."""
-FROZEN_COPIES = {f"{PREFIX}lm_head.base_layer.weight": UNEMBEDDING, PREFIX + EMBEDDING: EMBEDDING}
-"""PEFT saves these beside an adapter on the output layer."""
+FROZEN_COPIES = {
+    f"{PREFIX}lm_head.base_layer.weight": UNEMBEDDING,
+    PREFIX + UNEMBEDDING: UNEMBEDDING,
+    PREFIX + EMBEDDING: EMBEDDING,
+}
+"""PEFT saves the first beside an adapter on the output layer, and the others under `save_embedding_layers`."""
 CLASSIFIERS_WITH_TOWER = ("qwen3_5",)
 """The families whose classifier in transformers has the decoder beside a tower. Their causal LM has no tower."""
 PICKLED_TENSORS = "adapter_model.bin"

@@ -38,9 +38,11 @@ PARAMETER_ENDINGS = ("gate_up_proj", "down_proj", "gate.weight", "router.weight"
 """Of the `target_parameters` that are plain LoRA: the experts' matrices, and their router's."""
 NOTE_PREFIXES = ("unsloth_", "_")
 """Of keys in which other tools keep notes."""
+WHOLE_NAME = "(?:{})$"
+END_OF_NAME = r"(.*\.)?({})$"
 LONGEST_PATTERN = 1000
 MATCHING_SECONDS = 3.0
-"""For all the keys of `rank_pattern`, or of `alpha_pattern`. They are regular expressions, which can take for ever."""
+"""For all the regular expressions under one key, such as `rank_pattern`. They can take for ever."""
 
 
 def require_plain_lora(config: dict[str, Any]) -> None:
@@ -77,14 +79,43 @@ def read_modules(config: dict[str, Any], names: Sequence[str]) -> list[AdaptedMo
 
 
 def require_targeted(config: dict[str, Any], names: Sequence[str]) -> None:
-    """PEFT would ignore the tensors of other modules. A regular expression in place of the list is not checked."""
+    """PEFT would ignore the tensors of the modules that the config leaves out."""
+    names = [name.replace("unembed_tokens", "lm_head") for name in names]
+    parameters = [str(target) for target in read_target_parameters(config)]
+    modules = [name for name in names if not is_listed(name, parameters)]
+    targeted = _chosen_by(config, "target_modules", modules)
+    if targeted is not None:
+        _refuse_stray("target_modules", sorted(set(modules) - set(targeted)))
+    _refuse_stray("exclude_modules", _chosen_by(config, "exclude_modules", modules) or [])
+    _refuse_stray("layers_to_transform", _in_other_layers(config, modules))
+
+
+def _chosen_by(config: dict[str, Any], key: str, names: Sequence[str]) -> list[str] | None:
+    """The names that a list or a regular expression chooses, or `None` if that cannot be told."""
+    choice = config.get(key)
+    if isinstance(choice, list):
+        targets = [str(target).replace("unembed_tokens", "lm_head") for target in choice]
+        return [name for name in names if is_listed(name, targets)]
+    if not isinstance(choice, str) or choice.lower() == "all-linear" or not _is_quick_to_compile(choice):
+        return None
+    return _matching(key, choice, names, time.process_time() + MATCHING_SECONDS, WHOLE_NAME)
+
+
+def _in_other_layers(config: dict[str, Any], names: Sequence[str]) -> list[str]:
+    """As in PEFT, `layers_to_transform` does not hold for a module that `target_modules` names in full."""
+    layers = config.get("layers_to_transform")
+    if type(layers) is int:
+        layers = [layers]
     targets = config.get("target_modules")
-    if isinstance(targets, list):
-        targets = [*targets, *read_target_parameters(config)]
-        targets = [str(target).replace("unembed_tokens", "lm_head") for target in targets]
-        stray = [name for name in names if not is_listed(name.replace("unembed_tokens", "lm_head"), targets)]
-        if stray:
-            raise UserError(f"The adapter has tensors for {stray[0]}, which target_modules in {CONFIG} leaves out.")
+    if not layers or not isinstance(layers, list) or not isinstance(targets, list):
+        return []
+    parts = tuple(f".layers.{layer}." for layer in layers)
+    return [name for name in names if name not in targets and not any(part in name for part in parts)]
+
+
+def _refuse_stray(key: str, stray: Sequence[str]) -> None:
+    if stray:
+        raise UserError(f"The adapter has tensors for {stray[0]}, which {key} in {CONFIG} leaves out.")
 
 
 def read_target_parameters(config: dict[str, Any]) -> list[str]:
@@ -135,25 +166,33 @@ def _apply_pattern(config: dict[str, Any], pattern: str, names: Sequence[str]) -
     deadline = time.process_time() + MATCHING_SECONDS
     found: dict[str, object] = {}
     for key, value in values.items():
-        expression = _compile(pattern, key)
-        try:
-            for name in names:
-                seconds_left = max(0.0, deadline - time.process_time())
-                if name not in found and expression.match(name, timeout=seconds_left, concurrent=True):
-                    found[name] = value
-        except TimeoutError:
-            raise UserError(f"{pattern} in {CONFIG} takes too long to match; use module names as its keys.") from None
+        if not _is_quick_to_compile(key):
+            raise UserError(
+                f"The key {key!r:.60} of {pattern} in {CONFIG} has braces or over {LONGEST_PATTERN:,} characters; "
+                "use module names in its place."
+            )
+        unmatched = [name for name in names if name not in found]
+        found |= dict.fromkeys(_matching(pattern, key, unmatched, deadline, END_OF_NAME), value)
     return found
 
 
-def _compile(pattern: str, key: str) -> Any:
+def _is_quick_to_compile(expression: str) -> bool:
     """Counted repeats are written out when they are compiled, which no timeout covers."""
-    if len(key) > LONGEST_PATTERN or "{" in key:
-        raise UserError(
-            f"The key {key!r:.60} of {pattern} in {CONFIG} has braces or over {LONGEST_PATTERN:,} characters; "
-            "use module names in its place."
-        )
+    return len(expression) <= LONGEST_PATTERN and "{" not in expression
+
+
+def _matching(key: str, expression: str, names: Sequence[str], deadline: float, form: str) -> list[str]:
+    """The names that a regular expression under this key of the config matches, once it is put in the `form`."""
     try:
-        return regex.compile(rf"(.*\.)?({key})$", cache_pattern=False)
+        compiled = regex.compile(form.format(expression), cache_pattern=False)
     except (regex.error, RecursionError) as error:
-        raise UserError(f"The key {key!r:.60} of {pattern} in {CONFIG} is no regular expression: {error}.") from None
+        raise UserError(f"{expression!r:.60} of {key} in {CONFIG} is no regular expression: {error}.") from None
+    matching = []
+    try:
+        for name in names:
+            seconds_left = max(0.0, deadline - time.process_time())
+            if compiled.match(name, timeout=seconds_left, concurrent=True):
+                matching.append(name)
+    except TimeoutError:
+        raise UserError(f"{key} in {CONFIG} takes too long to match; use module names in it.") from None
+    return matching

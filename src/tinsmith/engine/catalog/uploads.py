@@ -128,13 +128,13 @@ class Uploads:
             (draft / name).replace(folder / name)
 
     def _size_limit(self, spec: ModelSpec) -> int:
-        """PEFT saves the output layer's own weights beside an adapter on it. A pattern may raise any module's rank."""
+        """PEFT may save the embedding and the output layer beside an adapter. A pattern may raise any rank."""
         spec = replace(spec, rank=self._settings.config.max_lora_rank)
         largest_base_tensor = max(map(prod, base_shapes(self._arch).values()))
         adapter_weights = sum(map(prod, trainable_shapes(self._arch, spec).values()))
         adapter_weights *= 2  # Adapters that are joined into one are padded with zeros.
         adapter_weights += count_fused_weights(self._arch, spec)
-        return 4 * (adapter_weights + largest_base_tensor) + SLACK_BYTES
+        return 4 * (adapter_weights + 2 * largest_base_tensor) + SLACK_BYTES
 
     async def finish(self, owner: str, upload_id: str) -> str:
         async with self._finishing:
