@@ -182,6 +182,24 @@ def test_no_token_spans_the_prompt_and_the_reply():
     ]
 
 
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking"])
+def test_gpt_oss_learns_the_thinking_under_either_name(masked, key):
+    harmony = template("<|channel|>{{ m.thinking }}<|message|>{{ m.content }}")
+    (text,) = masked(harmony, [said("user", "a"), said("assistant", "b", **{key: "x"})])
+    assert text.endswith("assistant:«<|channel|>x<|message|>b$»")
+
+
+@pytest.mark.parametrize(("thinking", "learnt"), [({}, "b$"), ({"thinking": "y"}, "y;assistant:b$")])
+def test_an_answer_is_learnt_whole_where_it_removes_the_thinking_behind_a_call(masked, thinking, learnt):
+    """As in gpt-oss's template, where thinking is a message of its own."""
+    is_answered = "messages[-1].role == 'assistant' and not messages[-1].tool_calls"
+    is_shown = f"m.reasoning_content and (loop.last or not ({is_answered}))"
+    source = template("{% if " + is_shown + " %}{{ m.reasoning_content }};assistant:{% endif %}{{ m.content }}" + CALLS)
+    messages = [TOOL_USE[0], TOOL_USE[1] | {"thinking": "x"}, TOOL_USE[2], TOOL_USE[3] | thinking]
+    call = 'x;assistant:<tool_call>add{"x": 1}$'
+    assert masked(source, messages) == [f"user:a$~assistant:«{call}»~tool:2$~assistant:«{learnt}»"]
+
+
 def test_roles_that_the_template_skips_get_their_older_names(masked):
     messages = [said("developer", "s"), *TOOL_USE[:2], said("ipython", "2"), TOOL_USE[3]]
     (text,) = masked(PLAIN, messages)

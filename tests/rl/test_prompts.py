@@ -65,6 +65,17 @@ def test_a_role_that_the_template_skips_gets_its_older_name(tmp_path, role, olde
     assert render(tmp_path, template_for("user", older, role), said(role), said("user")) == f"{role}:a;user:a;"
 
 
+def test_a_role_that_the_template_fails_on_gets_its_older_name(tmp_path):
+    """As in Qwen3.5's template."""
+    strict = (
+        "{% for m in messages %}{{ m.role if m.role in ['system', 'user'] else raise_exception('No.') }}"
+        ":{{ m.content }};{% endfor %}"
+    )
+    assert render(tmp_path, strict, said("developer"), said("user", "")) == "system:a;user:;"
+    with pytest.raises(UserError, match="refused these messages: No"):
+        render(tmp_path, strict, said("developer"), said("tool"))
+
+
 @pytest.mark.parametrize("role", ["system", "developer", "assistant", "tool", "ipython"])
 def test_a_message_that_the_template_drops_is_refused_even_if_another_has_its_words(tmp_path, role):
     with pytest.raises(UserError, match=f"leaves out message 2, whose role is '{role}'"):

@@ -134,5 +134,5 @@ def harmony_message(message: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError("This model's chat template takes one tool call in a message; give each call its own message.")
     # Beside a call, the template takes the content for thinking, and refuses to have both.
     if message.get("reasoning_content") and not (calls and message.get("content")):
-        return {"thinking": message["reasoning_content"], **message}
+        return {**message, "thinking": message["reasoning_content"]}
     return dict(message)

@@ -16,6 +16,7 @@ import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tinsmith.errors import UserError
+from tinsmith.weights.harmony import harmony_message, harmony_tool, is_harmony
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
@@ -69,12 +70,17 @@ class Tokenizer:
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         """The prompt that asks for the assistant's next turn.
 
-        Many templates skip a message whose role they do not know. Such a message is given the role's older name, if it
-        has one. If it is still left out, the chat is refused. A template that the user gave may mean to leave it out,
-        and only gets a warning.
+        Many templates skip a message whose role they do not know, and Qwen3.5's fails on it. Such a message is given
+        the role's older name, if it has one. If it is still left out, the chat is refused. A template that the user
+        gave may mean to leave it out, and only gets a warning.
         """
-        text = self._apply_template(messages, variables)
-        dropped = self._dropped_messages(messages, variables)
+        try:
+            text = self._apply_template(messages, variables)
+            dropped = self._dropped_messages(messages, variables)
+        except UserError:
+            dropped = [index for index, message in enumerate(messages) if message.get("role") in OLDER_ROLES]
+            if not dropped:
+                raise
         renamable = [index for index in dropped if messages[index].get("role") in OLDER_ROLES]
         renamed = list(messages)
         if renamable:
@@ -147,7 +153,12 @@ class Tokenizer:
         template = self._tool_template if variables.get("tools") else self._template
         if template is None:
             raise UserError("This model has no chat template; use the completions route.")
+        in_harmony = is_harmony(self.template_source)
+        if in_harmony:
+            messages = [harmony_message(message) for message in messages]
         try:
+            if in_harmony and variables.get("tools"):
+                variables = {**variables, "tools": [harmony_tool(tool) for tool in variables["tools"]]}
             text = template.render({**DEFAULTS, **self._special_tokens, **variables}, messages=messages)
         except Exception as error:  # A template is a program, and may fail in any way on what a client sends.
             raise UserError(f"The model's chat template refused these messages: {error}") from None

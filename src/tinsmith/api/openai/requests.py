@@ -24,7 +24,7 @@ from tinsmith.protocol.wire.samples import (
     check_result_size,
     result_cells,
 )
-from tinsmith.weights.harmony import END_OF_CALL, HarmonyParser, harmony_message, harmony_tool, is_harmony
+from tinsmith.weights.harmony import END_OF_CALL, HarmonyParser, is_harmony
 from tinsmith.weights.replies import END_THINK, THINK, ReplyFormat, ReplyParser, Thinking, schemas_of
 from tinsmith.weights.tokenizer import Tokenizer
 
@@ -122,14 +122,10 @@ class ChatRequest(Generation):
             if reply_format.calls is None and not reply_format.harmony:
                 raise UserError("This model's chat template has no tools in a form that Tinsmith can read.")
             variables["tools"] = self.tools
-            if reply_format.harmony:
-                variables["tools"] = [harmony_tool(tool) for tool in self.tools or []]
         if self.add_generation_prompt is not None:
             variables["add_generation_prompt"] = self.add_generation_prompt
         variables = joined_variables(self.chat_template_kwargs or {}, variables)
         messages = [message.for_template() for message in self.messages]
-        if reply_format.harmony:
-            messages = [harmony_message(message) for message in messages]
         if not self.continue_final_message:
             return tokenizer.render(messages, variables)
         if variables.get("add_generation_prompt"):

@@ -103,6 +103,9 @@ class Masker:
         history_length = _shared_length(prompt_text, self._render(chat.messages[:index], chat.tools))
         if whole_text.startswith(prompt_text[:history_length]):
             return whole_text
+        reply_text = self._text_after_prompt(chat, index)
+        if reply_text is not None:
+            return prompt_text + reply_text
         header = prompt_text[history_length:]
         # Otherwise the last header is that of an earlier reply, or a part of this one's text.
         is_found = header and whole_text.count(header) == prompt_text.count(header)
@@ -112,6 +115,19 @@ class Masker:
                 "give one that does not as data.chat_template."
             )
         return prompt_text + whole_text.rpartition(header)[2]
+
+    def _text_after_prompt(self, chat: Conversation, index: int) -> str | None:
+        """What the template writes for a reply, found by a tag in the message before, unless it rewrites that too.
+
+        gpt-oss's drops the thinking behind earlier calls, and writes one reply under several headers.
+        """
+        *earlier, last = chat.messages[:index]
+        history = [*earlier, last | {"content": last["content"] + _TAG}]
+        _, is_shown, prompt_ending = self._render(history, chat.tools, reply_follows=True).rpartition(_TAG)
+        _, _, whole_ending = self._render([*history, chat.messages[index]], chat.tools).rpartition(_TAG)
+        if is_shown and whole_ending.startswith(prompt_ending):
+            return whole_ending.removeprefix(prompt_ending)
+        return None
 
     def _until_end_of_turn(self, reply: list[int]) -> list[int]:
         """The model should stop there, and never writes what the template puts between turns."""
