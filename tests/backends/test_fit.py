@@ -1,5 +1,6 @@
 """What cannot fit is refused early, and what should fit has room. All of it is arithmetic; no GPU is used."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,7 +11,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from benchmarks.fits import H100, describe, plan_on, table
+from benchmarks.fits import H100, cell, describe, models, plan_on, table
 from benchmarks.make_model import make_config
 from tests.contract.tools import LORA
 from tests.support.models import tiny_model
@@ -57,7 +58,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_downloaded(tm
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: asked.append("the rest"))
-    with pytest.raises(UserError, match=r"someone/model needs at least 66.6 GiB on each GPU, .* has 22.5 GiB; give"):
+    with pytest.raises(UserError, match=r"someone/model needs at least 71.2 GiB on each GPU, .* has 22.5 GiB; give"):
         Engine(EngineSettings(WorkerSettings("someone/model"), tmp_path / "state"))
     assert asked == ["config.json"]
 
@@ -103,6 +104,24 @@ def test_weights_that_leave_no_room_for_any_adapter_are_refused(cards):
     assert weight_bytes(WorkerSettings("model"), packed) < 61 * GIB and fit.SMALLEST_RANK == RANK_BLOCK
     with pytest.raises(UserError, match="on 2 GPUs"):
         fit.require_fit(WorkerSettings("model"), packed)
+
+
+def test_the_35b_model_is_refused_on_an_h100_before_its_download_unless_it_is_quantised(cards):
+    cards(81559)
+    with pytest.raises(UserError, match="give --quantize fp8"):
+        fit.require_fit(WorkerSettings("model"), describe("qwen3.5-35b-a3b"))
+    fit.require_fit(WorkerSettings("model", quantize="fp8"), describe("qwen3.5-35b-a3b"))
+
+
+@pytest.mark.long
+def test_the_check_before_a_download_agrees_with_the_memory_plan(monkeypatch):
+    """nvidia-smi lists about half a GiB more than torch sees."""
+    for card_bytes in (22 * GIB, 44 * GIB, H100):
+        monkeypatch.setattr(fit, "find_memory", lambda _, size=card_bytes: fit.Memory(size + GIB // 2, on_gpu=True))
+        for _, arch in models():
+            refused = cell(plan_on(arch, card_bytes)) == "No"
+            with pytest.raises(UserError) if refused else contextlib.nullcontext():
+                fit.require_fit(WorkerSettings("model"), arch)
 
 
 def test_ranks_on_a_cpu_share_the_hosts_memory(monkeypatch):

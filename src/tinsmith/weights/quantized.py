@@ -21,6 +21,8 @@ PACKED_DTYPES = {"F8_E4M3": FP8, "U8": np.dtype(np.uint8)}
 FP8_SCALES = "_scale_inv"
 MXFP4_CODES = "_blocks"
 MXFP4_SCALES = "_scales"
+UNPACKED_COPIES = 3
+"""One product's weights are unpacked at a time, but the trainer's graphs and the sampler's each keep that room."""
 
 
 def join_scales(in_files: Mapping[str, np.ndarray], quantization: Quantization, where: str) -> dict[str, Any]:
@@ -113,10 +115,10 @@ def frozen_bytes(arch: ModelDescription, itemsize: int) -> int:
     return total
 
 
-def largest_unpacked_bytes(arch: ModelDescription, itemsize: int) -> int:
-    """What the largest product's weights take while they are unpacked."""
+def unpacking_bytes(arch: ModelDescription, itemsize: int) -> int:
+    """The room that a device keeps for unpacking the largest product's weights."""
     by_parameter: dict[str, int] = {}
     for name in arch.packed_tensors:
         tensor = arch.tensors[name]
         by_parameter[tensor.parameter] = by_parameter.get(tensor.parameter, 0) + math.prod(tensor.shape)
-    return max(by_parameter.values(), default=0) * itemsize
+    return UNPACKED_COPIES * max(by_parameter.values(), default=0) * itemsize

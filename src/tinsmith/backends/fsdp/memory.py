@@ -5,12 +5,10 @@ import torch
 from tinsmith.backends.memory import SNAPSHOTS, STATE_BYTES
 from tinsmith.families.description import ModelDescription
 from tinsmith.weights.parameters import count_weights
-from tinsmith.weights.quantized import frozen_bytes, largest_unpacked_bytes
+from tinsmith.weights.quantized import frozen_bytes, unpacking_bytes
 
 GATHERED_LAYERS = 3
 """A layer, the next one, and the buffer that it arrives in."""
-UNPACKED_COPIES = 3
-"""One product's weights are unpacked at a time, but the trainer's graphs and the sampler's each keep that room."""
 
 
 def gathered_weights(arch: ModelDescription, shards: int) -> int:
@@ -22,7 +20,7 @@ def gathered_weights(arch: ModelDescription, shards: int) -> int:
 
 def passing_bytes(arch: ModelDescription, dtype: torch.dtype, shards: int) -> int:
     """What the base model takes only during a pass: the weights that FSDP has gathered, and those that are unpacked."""
-    unpacked = UNPACKED_COPIES * largest_unpacked_bytes(arch, dtype.itemsize)
+    unpacked = unpacking_bytes(arch, dtype.itemsize)
     if shards == 1:
         return unpacked
     return unpacked + frozen_bytes(arch.with_layers(arch.layers[:GATHERED_LAYERS]), dtype.itemsize)

@@ -4,7 +4,6 @@ This is a lower bound against a device's whole memory. The worker checks again, 
 """
 
 import json
-import math
 import os
 import subprocess
 from collections.abc import Iterator
@@ -20,7 +19,8 @@ from tinsmith.families.description import ModelDescription
 from tinsmith.families.quantization import QuantizeFlag
 from tinsmith.protocol.device_share import GIB, PROCESS_BYTES
 from tinsmith.protocol.settings import WorkerSettings
-from tinsmith.weights.parameters import ModelSpec, trainable_shapes
+from tinsmith.weights.parameters import count_adapter_weights
+from tinsmith.weights.quantized import unpacking_bytes
 
 BACKENDS = ("fsdp", "megatron", "jax")
 """Those whose layouts `weight_bytes` knows."""
@@ -36,9 +36,13 @@ OTHER_ACCELERATORS = (
 """Where one of these exists there may be a GPU or a TPU, although `nvidia-smi` reports none."""
 SMALLEST_RANK = 32
 """On a GPU the torch backends pad every adapter to this rank, and make one when they start."""
-ADAPTER_BYTES_PER_WEIGHT = 18
-"""The float32 weight, its gradient and Adam's two moments, and the copy that passes read."""
-ADVISED_SHARE = 0.85
+ADAPTER_BYTES_PER_WEIGHT = 22
+"""In float32 the weight, Adam's two moments, the gradient and a copy of it; and the weight that passes read."""
+SNAPSHOT_BYTES_PER_WEIGHT = 2
+DENSE_ADAPTER_SHARE = 0.7
+SPARSE_ADAPTER_SHARE = 0.86
+"""Of what the frozen weights leave, the most that the memory plan gives an adapter. The rest is cache and logits."""
+ADVISED_SHARE = 0.95
 """Flags are advised only if what is needed then takes at most this much of a device."""
 ADVISED_SIZES = (2, 4, 8, 16, 32, 64)
 EXPERT_ALIGNMENT = 8
@@ -89,18 +93,25 @@ def _host_memory() -> Memory:
 
 def _needed_bytes(worker: WorkerSettings, arch: ModelDescription, memory: Memory) -> int:
     if memory.on_gpu:
-        return weight_bytes(worker, arch) + _smallest_adapter_bytes(worker, arch) + PROCESS_BYTES
+        return weight_bytes(worker, arch) + _working_bytes(worker, arch) + PROCESS_BYTES
     local_ranks = 1 if worker.config.coordinator_address else count_devices(worker)
     return local_ranks * weight_bytes(replace(worker, dtype=worker.dtype or "float32"), arch)
 
 
-def _smallest_adapter_bytes(worker: WorkerSettings, arch: ModelDescription) -> int:
+def _working_bytes(worker: WorkerSettings, arch: ModelDescription) -> int:
+    """The least that a torch backend needs beside the frozen weights, to train one adapter and sample from it."""
     if worker.backend == "jax":
         return 0
     config = worker.config
-    part = arch.narrowed(config.tensor_parallel_size, config.expert_parallel_size)
-    in_layers = trainable_shapes(part, ModelSpec(SMALLEST_RANK, train_unembed=False))
-    return ADAPTER_BYTES_PER_WEIGHT * sum(map(math.prod, in_layers.values())) // config.pipeline_parallel_size
+    part = arch.quantized(worker.quantize).narrowed(config.tensor_parallel_size, config.expert_parallel_size)
+    unpacking = unpacking_bytes(part, 2) if worker.backend == "fsdp" else 0
+    training = ADAPTER_BYTES_PER_WEIGHT * count_adapter_weights(part, SMALLEST_RANK) // config.pipeline_parallel_size
+    if arch.classifier or worker.remote_sampler:
+        return unpacking + training
+    sampled = arch.narrowed(config.sampler_tensor_parallel_size)
+    snapshot = SNAPSHOT_BYTES_PER_WEIGHT * count_adapter_weights(sampled, SMALLEST_RANK)
+    share = SPARSE_ADAPTER_SHARE if arch.mixtures else DENSE_ADAPTER_SHARE
+    return unpacking + int((training + snapshot) / share)
 
 
 def _helpful_flags(worker: WorkerSettings, arch: ModelDescription, memory: Memory) -> Iterator[str]:
