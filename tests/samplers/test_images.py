@@ -12,6 +12,7 @@ from tests.contract.images import NO_IMAGE_TOKEN
 from tests.support.images import END, IMAGE, START, VisionReference, join, picture, words
 from tests.support.models import tiny_model
 from tests.support.sampling import LIMITS, finish
+from tinsmith.devices import device
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.models import tower as tower_module
@@ -22,6 +23,7 @@ from tinsmith.samplers.builtin.pages import prefix_keys
 from tinsmith.samplers.builtin.runner import Limits
 from tinsmith.samplers.builtin.scheduler import Scheduler
 from tinsmith.samplers.builtin.torch_runner import TorchRunner
+from tinsmith.weights.base_model import map_tower_weights
 
 CPU = torch.device("cpu")
 
@@ -124,6 +126,23 @@ def test_a_tower_with_missing_tensors_is_refused_by_name(tmp_path, lost, message
         safetensors.numpy.save_file({name: tensor for name, tensor in tensors.items() if lost not in name}, file)
     with pytest.raises(UserError, match=message):
         new_tower(folder).prepare(about(picture(32, 32)).images)
+
+
+def test_the_tower_does_not_take_the_memory_of_a_sleeping_cache(monkeypatch):
+    sampler = new_sampler()
+    finish(sampler, [job(words(3), max_tokens=1)])
+    runner = sampler._runner
+    cache_bytes = sum(each.nbytes for each in (runner._cache.allocate(), *runner._states.allocate()))
+    tower_bytes = sum(4 * each.size for each in map_tower_weights(tiny_model("qwen3.5")).values())
+    needed = tower_bytes + tower_module.CACHE_BYTES
+    sampler.sleep()
+    monkeypatch.setattr(device, "free_bytes", lambda _: needed + cache_bytes - 1)
+    with pytest.raises(UserError, match="The vision tower would take"):
+        sampler.check(about(picture(32, 32)))
+
+    finish(sampler, [job(words(3), max_tokens=1)])
+    monkeypatch.setattr(device, "free_bytes", lambda _: needed)
+    sampler.check(about(picture(32, 32)))
 
 
 def test_an_image_that_was_measured_under_other_settings_is_refused():

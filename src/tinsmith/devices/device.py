@@ -102,9 +102,12 @@ def in_gib(nbytes: float) -> str:
     return f"{nbytes / 2**30:.3g} GiB"
 
 
-def require_room(nbytes: int, device: torch.device, what: str, remedy: str) -> None:
-    """All ranks refuse together, unless each has the memory. One that needs none just takes part."""
-    (free,) = smallest(free_bytes(device) if nbytes else sys.maxsize)
+def require_room(nbytes: int, device: torch.device, what: str, remedy: str, promised: int = 0) -> None:
+    """All ranks refuse together, unless each has the memory. One that needs none just takes part.
+
+    The `promised` bytes are free now, but will be taken again.
+    """
+    (free,) = smallest(max(0, free_bytes(device) - promised) if nbytes else sys.maxsize)
     needed = largest(nbytes)
     if needed > free:
         raise UserError(f"{what} would take {in_gib(needed)} on each device, where {in_gib(free)} are free; {remedy}.")

@@ -1,5 +1,6 @@
 """A delta net's inputs, the memory of its recurrent states in sampling, and which of those a batch reads and writes."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -78,6 +79,15 @@ class StateCache:
 
     def free(self) -> None:
         self._tensors = None
+
+    @property
+    def unallocated_bytes(self) -> int:
+        """What `allocate` would take now."""
+        if self._tensors is not None:
+            return 0
+        state = self.config.state
+        each = math.prod(state.memory_shape) * 4 + math.prod(state.conv_shape) * self.dtype.itemsize
+        return math.prod(self._outer_shape) * each
 
     def layer(self, index: int) -> tuple[Tensor, Tensor]:
         memory, conv_inputs = self.allocate()

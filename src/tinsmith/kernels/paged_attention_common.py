@@ -1,5 +1,6 @@
 """The memory of the paged KV cache, and where a batch lies in it. The reference and the Triton kernels share both."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +45,13 @@ class KVCache:
 
     def free(self) -> None:
         self._memory = None
+
+    @property
+    def unallocated_bytes(self) -> int:
+        """What `allocate` would take now."""
+        if self._memory is not None:
+            return 0
+        return math.prod(self._shape) * self.dtype.itemsize
 
     def store(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """Write [tokens, kv_heads, head_dim] keys and values to their cache slots."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,11 @@ class VisionTower:
         self._processor: Any = None
         self._cache: OrderedDict[str, torch.Tensor] = OrderedDict()
         """By SHA-256, the one that was used longest ago first."""
+        self._freed_cache_bytes: Callable[[], int] = lambda: 0
+
+    def leave_room_for(self, freed_cache_bytes: Callable[[], int]) -> None:
+        """A sampler's cache that is freed for now will be made again, so its memory is not the tower's to take."""
+        self._freed_cache_bytes = freed_cache_bytes
 
     def prepare(self, images: Sequence[Image]) -> None:
         """Get ready to `embed` these images, or refuse them. All ranks make the first call together."""
@@ -86,7 +91,8 @@ class VisionTower:
         if not self._stored:
             raise UserError("The base model's weights lack its vision tower, so it takes no images.")
         nbytes = sum(tensor.size for tensor in self._stored.values()) * self._dtype.itemsize + CACHE_BYTES
-        require_room(nbytes, self._device, "The vision tower", "delete some models or sampler weights")
+        remedy = "delete some models or sampler weights"
+        require_room(nbytes, self._device, "The vision tower", remedy, promised=self._freed_cache_bytes())
         try:
             model, self._processor = self._build()
         except (ImportError, RuntimeError, TypeError, ValueError) as error:

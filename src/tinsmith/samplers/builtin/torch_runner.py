@@ -70,6 +70,8 @@ class TorchRunner:
         self._max_rank = max_rank
         self._graphs = graphs
         self._tower = tower
+        if tower is not None:
+            tower.leave_room_for(self._unallocated_bytes)
         self._weights = {BASE: self._with_steps(decoder, graphs)}
         self._spare: Weights | None = None
         """The last full snapshot that was dropped. The next one overwrites it, and so inherits its graphs."""
@@ -153,6 +155,9 @@ class TorchRunner:
         self._cache.free()
         if self._states is not None:
             self._states.free()
+
+    def _unallocated_bytes(self) -> int:
+        return sum(cache.unallocated_bytes for cache in (self._cache, self._states) if cache is not None)
 
     def _weights_of(self, snapshot: int) -> Weights:
         """A full-weight snapshot's own, and for any other the base model's."""
