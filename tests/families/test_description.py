@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tests.support.models import HYBRIDS, MIXTURES, SIZES, VARIANTS, tiny_model
+from tests.support.published import CONFIGS, END_OF_TEXT, END_OF_TURN, write_settings
 from tinsmith.errors import UserError
 from tinsmith.families import all_families, read_description
 from tinsmith.families.blocks import AttentionConfig
@@ -139,3 +140,22 @@ def test_the_flat_architecture_stands_for_the_description(variant):
     assert flat.stored_settings() == arch.stored_settings()
     shorter = dataclasses.replace(flat, num_layers=2)
     assert trainable_shapes(shorter, ModelSpec(0)) == trainable_shapes(arch.with_layers(arch.layers[:2]), ModelSpec(0))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_published_model_stops_at_the_end_of_a_turn(tmp_path, name):
+    assert {END_OF_TEXT, END_OF_TURN} <= set(read_description(write_settings(name, tmp_path)).end_tokens)
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("content", ["", "{}", '{"added_tokens": [1], "eos_token": {}}'])
+def test_a_damaged_tokenizer_leaves_the_end_tokens_of_the_config(tmp_path, file, content):
+    (write_settings("Qwen3.5-4B", tmp_path) / file).write_text(content)
+    assert read_description(tmp_path).end_tokens == (END_OF_TEXT,)
+
+
+def test_a_delta_net_with_another_gate_than_that_of_qwen3_6_is_refused(tmp_path):
+    config = CONFIGS["Qwen3.5-27B"]["text_config"]
+    describe(tmp_path, **config, output_gate_type="swish")
+    with pytest.raises(UserError, match="output_gate_type is sigmoid"):
+        describe(tmp_path, **config, output_gate_type="sigmoid")

@@ -25,14 +25,28 @@ def in_form(variant, form, folder):
     source = tiny_model(variant)
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
     tensors = file_tensors(source)
-    for module in {name.partition(".experts.")[0] + ".experts" for name in tensors if ".experts." in name}:
-        is_fused = f"{module}.down_proj" in tensors
-        if form == "fused" and not is_fused:
-            _fuse(tensors, module)
-        if form == "separate" and is_fused:
-            _separate(tensors, module)
+    if form == "fused":
+        fuse_experts(tensors)
+    else:
+        separate_experts(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def fuse_experts(tensors):
+    for module in _experts_modules(tensors):
+        if f"{module}.down_proj" not in tensors:
+            _fuse(tensors, module)
+
+
+def separate_experts(tensors):
+    for module in _experts_modules(tensors):
+        if f"{module}.down_proj" in tensors:
+            _separate(tensors, module)
+
+
+def _experts_modules(tensors):
+    return {name.partition(".experts.")[0] + ".experts" for name in tensors if ".experts." in name}
 
 
 def _fuse(tensors, module):

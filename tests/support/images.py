@@ -37,7 +37,7 @@ def join(*parts):
 
 @functools.cache
 def _pretrained(folder):
-    whole = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     return whole.requires_grad_(False), transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
 
 

@@ -46,7 +46,7 @@ def published(name, folder):
     """The quantised model's folder, and the plain one's."""
     match name:
         case "mxfp4":
-            return in_mxfp4(folder)
+            return in_mxfp4(tiny_model("gpt-oss"), folder)
         case "fp8-qwen3":
             return in_fp8(tiny_model("qwen3", **WIDE), folder, (128, 128))
         case "fp8-qwen3.5":
@@ -57,23 +57,22 @@ def published(name, folder):
             return in_fp8(in_form("qwen3-moe", "fused", folder / "source"), folder, (16, 8))
 
 
-def in_fp8(source, folder, block, scale_dtype=torch.float32):
+def in_fp8(source, folder, block, scale_dtype=torch.float32, skipped=NOT_IN_FP8):
     quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=block))
     packed = file_tensors(source)
     plain = dict(packed)
     for name, tensor in list(packed.items()):
-        if tensor.ndim > 1 and should_convert_module(name.removesuffix(".weight"), NOT_IN_FP8):
+        if tensor.ndim > 1 and should_convert_module(name.removesuffix(".weight"), skipped):
             made = Fp8Quantize(quantizer).convert({name: tensor})
             scales = made[f"{name}_scale_inv"].to(scale_dtype)
             packed |= {name: made[name], f"{name}_scale_inv": scales}
             plain[name] = Fp8Dequantize(quantizer)._dequantize_one(made[name], scales, torch.float32)
     settings = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=block)
-    settings["modules_to_not_convert"] = NOT_IN_FP8
+    settings["modules_to_not_convert"] = skipped
     return write(source, folder / "packed", packed, settings), write(source, folder / "plain", plain)
 
 
-def in_mxfp4(folder):
-    source = tiny_model("gpt-oss")
+def in_mxfp4(source, folder):
     packed = file_tensors(source)
     plain = dict(packed)
     generator = torch.Generator().manual_seed(0)

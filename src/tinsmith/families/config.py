@@ -1,6 +1,7 @@
 """Reading the JSON files of a Hugging Face folder."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ WHOLE_MODEL_KEYS = (
     "num_labels",
 )
 """Where these stand beside a `text_config`, they take precedence over its own."""
+ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*')
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -39,7 +41,10 @@ def decoder_config(config: Config) -> Config:
 
 
 def read_end_tokens(folder: Path, config: Config) -> tuple[int, ...]:
-    """The tokens that end a text. Those of `generation_config.json` take precedence."""
+    """The tokens that end a text: those of `generation_config.json`, or else of the config, and the tokenizer's.
+
+    Qwen3.5 up to 9B names the token that ends a turn only in its tokenizer.
+    """
     tokens = None
     generation = folder / "generation_config.json"
     if generation.exists():
@@ -47,5 +52,20 @@ def read_end_tokens(folder: Path, config: Config) -> tuple[int, ...]:
     if tokens is None:
         tokens = config.get("eos_token_id")
     if isinstance(tokens, int):
-        return (tokens,)
-    return tuple(tokens or ())
+        tokens = [tokens]
+    of_tokenizer = [token for token in _tokenizer_end_tokens(folder) if token < config["vocab_size"]]
+    return tuple(dict.fromkeys([*(tokens or ()), *of_tokenizer]))
+
+
+def _tokenizer_end_tokens(folder: Path) -> list[int]:
+    """The id of the tokenizer's `eos_token`, if it has one. A model needs no tokenizer until a request has text."""
+    try:
+        end = read_json(folder / "tokenizer_config.json")["eos_token"]
+        if isinstance(end, dict):
+            end = end["content"]
+        # Parsing the whole vocabulary would take a third of a second.
+        _, rest = ADDED_TOKENS.split((folder / "tokenizer.json").read_text(encoding="utf-8"), maxsplit=1)
+        added, _ = json.JSONDecoder().raw_decode(rest)
+        return [int(token["id"]) for token in added if token["content"] == end]
+    except (UserError, OSError, ValueError, KeyError, TypeError):
+        return []

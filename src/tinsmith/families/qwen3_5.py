@@ -88,6 +88,9 @@ def _read_attention(config: Config) -> AttentionConfig:
 
 
 def _read_delta_net(config: Config) -> DeltaNetConfig:
+    gate = config.get("output_gate_type") or "swish"
+    if gate not in ("silu", "swish"):
+        raise UserError(f"A delta net whose output_gate_type is {gate} is not supported.")
     delta_net = DeltaNetConfig(
         hidden_size=config["hidden_size"],
         num_key_heads=config["linear_num_key_heads"],

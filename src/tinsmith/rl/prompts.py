@@ -52,7 +52,7 @@ class Chat:
     def stop_tokens(self) -> list[int]:
         """All the tokens that end a reply.
 
-        By itself a server stops only at those of the model's config, which may lack the one that ends a turn.
+        By itself a server may stop only at those of the model's config, which may lack the one that ends a turn.
         """
         arch = read_description(self.folder)
         named = {*arch.end_tokens, self.tokenizer.end_of_turn}
