@@ -1,8 +1,9 @@
 """The check of one base model: a server in the user's layout, beside a reference server on the CPU."""
 
 import platform
+import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from importlib import metadata
 
@@ -14,7 +15,7 @@ from tinsmith.check.scenario import SHARED_PROMPT, Scenario
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
 from tinsmith.launch import LocalServer, reason_of
-from tinsmith.protocol.settings import BackendConfig
+from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.weights.base_model import fetch_model
 
 PACKAGES = ("tinsmith", "tinker", "torch", "triton", "fla-core", "megatron-core", "jax", "libtpu", "transformers")
@@ -35,24 +36,36 @@ def describe_software() -> list[str]:
     return [f"Python {sys.version.split()[0]} on {platform.platform()}", versions]
 
 
-def check_model(
-    model: str,
-    revision: str | None,
-    config: BackendConfig,
-    flags: Sequence[str],
-    timeout: float,
-    say: Say,
-    quantize: str | None = None,
-) -> bool:
-    """Whether everything agreed. `flags` are for the server under test, and hold the `config` and `quantize`."""
+def layout_flags(worker: WorkerSettings) -> list[str]:
+    """The flags of `tinsmith serve` for the layout of a base model, with the built-in sampler."""
+    config = worker.config.model_dump_json(exclude_defaults=True)
+    flags = ["--backend", worker.backend, "--backend-config", config, "--device", worker.device]
+    if worker.dtype:
+        flags += ["--dtype", worker.dtype]
+    if worker.quantize:
+        flags += ["--quantize", worker.quantize]
+    if worker.exact:
+        flags.append("--exact")
+    for device in worker.devices:
+        flags += ["--devices", str(device)]
+    return flags
+
+
+def check_model(worker: WorkerSettings, revision: str | None, timeout: float, say: Say) -> bool:
+    """Whether everything agreed."""
+    model = worker.base_model
+    flags = layout_flags(worker)
+    say(f"Checking {shlex.join(flags)}")
+    if worker.remote_sampler:
+        say(f"NOT CHECKED: {worker.remote_sampler.name}, for which the built-in sampler stands in")
     arch = read_description(fetch_model(model, weights=False, revision=revision))
     layers = arch.num_layers
-    if config.pipeline_parallel_size == 1:
+    if worker.config.pipeline_parallel_size == 1:
         first_attention = [layer.mixer for layer in arch.layers].index(arch.attentions[0])
         layers = min(layers, max(LAYERS, first_attention + 1))
     say(f"A tiny random {arch.family} model of {layers} layers, with the heads of {model}")
     tiny = ["--random-weights", "--tiny-layers", str(layers), *(["--revision", revision] if revision else [])]
-    same_weights = ["--quantize", quantize] if quantize else []
+    same_weights = ["--quantize", worker.quantize] if worker.quantize else []
 
     servers = LocalServer(model, *tiny, *flags), LocalServer(model, *tiny, *same_weights, *REFERENCE)
     with ExitStack() as stack:

@@ -121,6 +121,7 @@ def command(
     exact: Annotated[
         bool, Option("--exact", help="Give the trainer's logprobs bit for bit, on one GPU.", rich_help_panel=SAMPLER)
     ] = False,
+    devices: Annotated[list[int] | None, Option(hidden=True, help="A table's key, for `tinsmith check`.")] = None,
 ) -> None:
     """Serve base models to clients of the Tinker SDK."""
     started = time.monotonic()
@@ -154,6 +155,7 @@ def command(
         "tiny_layers": tiny_layers,
         "quantize": quantize,
         "exact": exact,
+        "devices": devices or None,
     }
     bases = choose_base_models(base_model or (), config, flags)
     client_flags = parse_client_flags(client_config)
