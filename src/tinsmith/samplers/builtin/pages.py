@@ -1,7 +1,6 @@
 """Who holds which page of the KV cache, and which prefixes the pages remember."""
 
 import hashlib
-import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -84,9 +83,12 @@ class PagePool:
         self, snapshot: int, tokens: np.ndarray, pages: Sequence[int], first_held: int = 0, images: Sequence[Image] = ()
     ) -> None:
         """Cache those of a sequence's `pages` that `tokens` fill. The caller holds those from index `first_held` on."""
-        filled = zip(self._keys(snapshot, tokens, images), pages, strict=False)
-        for key, page in itertools.islice(filled, first_held, None):
-            self.cache(key, page)
+        filled = min(len(pages), len(tokens) // self.page_size)
+        # Most of a later turn's pages are cached already, and a key for each would take longer than a decode step.
+        new = [index for index in range(first_held, filled) if pages[index] not in self._key_of]
+        lengths = [(index + 1) * self.page_size for index in new]
+        for index, key in zip(new, prefix_keys(snapshot, tokens, lengths, images), strict=True):
+            self.cache(key, pages[index])
 
     def look_up(self, key: Key) -> int | None:
         return self._page_of.get(key)
