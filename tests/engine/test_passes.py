@@ -81,7 +81,7 @@ async def one_by_one(passes, model_ids, tokens=20):
 def patient(monkeypatch):
     """No clock ends a wait."""
     monkeypatch.setattr(gathering, "RECENT_SECONDS", 600)
-    monkeypatch.setattr(gathering, "LONGEST_WAIT", 600)
+    monkeypatch.setattr(gathering, "LONGEST_PAUSE", 600)
 
 
 @pytest.mark.parametrize(("tokens", "sizes"), [(20, [1, 1, 1, 3, 3]), (100, [1] * 9)])
@@ -98,7 +98,55 @@ async def test_a_tenant_that_stays_away_is_waited_for_only_once(patient, monkeyp
     passes = Passes(EchoWorker())
     await one_by_one(passes, "ab", tokens=100)
     with monkeypatch.context() as briefly:
-        briefly.setattr(gathering, "LONGEST_WAIT", 0.001)
+        briefly.setattr(gathering, "LONGEST_PAUSE", 0.001)
         await one_by_one(passes, "a")
     async with asyncio.timeout(60):
         await one_by_one(passes, "a")
+
+
+class SimulatedTime:
+    """Stands in for the event loop's clock and timers."""
+
+    def __init__(self):
+        self.now = 0.0
+        self.timers = []
+
+    def time(self):
+        return self.now
+
+    def call_at(self, when, callback):
+        timer = SimpleNamespace(when=when, callback=callback, cancel=lambda: self.timers.remove(timer))
+        self.timers.append(timer)
+        return timer
+
+    def pass_by(self, seconds):
+        self.now += seconds
+        for timer in [timer for timer in self.timers if timer.when <= self.now]:
+            timer.callback()
+
+
+@pytest.mark.parametrize(
+    ("pass_ms", "pauses_ms", "arrivals", "gathered"),
+    [
+        (200, [20] * 7, "bcdefgh", 8),
+        (200, [20, 20, 60, 20], "bcde", 3),
+        (200, [45] * 7, "bcdefgh", 5),
+        (20, [5, 11], "bc", 2),
+        (200, [30, 30], "ab", 2),
+    ],
+    ids=["one client sends for eight", "a long pause", "the last pass's time", "a short pass", "one sends twice"],
+)
+def test_the_wait_goes_on_while_expected_tenants_keep_coming(monkeypatch, pass_ms, pauses_ms, arrivals, gathered):
+    clock = SimulatedTime()
+    monkeypatch.setattr(gathering, "asyncio", SimpleNamespace(get_running_loop=lambda: clock))
+    waiting = gathering.Gathering(on_timeout=lambda: None)
+    waiting.note_pass("abcdefgh", pass_ms / 1000)
+    waiting.begin()
+    waiting.note_arrival("a")
+
+    requests = 1
+    for pause, model_id in zip(pauses_ms, arrivals, strict=True):
+        clock.pass_by(pause / 1000)
+        requests += waiting.is_waiting
+        waiting.note_arrival(model_id)
+    assert (requests, waiting.is_waiting, clock.timers) == (gathered, False, [])

@@ -1,13 +1,12 @@
 """Holding back a small pass for a moment, until the tenants that train in step with it have sent their datums too."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable
 
 RECENT_SECONDS = 1.0
 """A model whose last pass ended no longer ago than this is expected back."""
-LONGEST_WAIT = 0.05
-"""In seconds. Nor is a wait longer than half of what the last pass took, which bounds what it can cost."""
+LONGEST_PAUSE = 0.05
+"""In seconds: how long the worker waits for the next tenant. Nor is that longer than half of the last pass."""
 
 
 class Gathering:
@@ -15,6 +14,9 @@ class Gathering:
 
     Without this, the first to arrive would have a pass to itself, and the others would be split by luck. A pass of a
     few thousand tokens takes nearly as long as one of twice the size.
+
+    The wait goes on for as long as they keep coming, since one client may need a while to send for all its models.
+    It never outlasts the time of the last pass, which is what splitting them would cost.
     """
 
     def __init__(self, on_timeout: Callable[[], None]) -> None:
@@ -22,6 +24,8 @@ class Gathering:
         self._pass_ends: dict[str, float] = {}
         """For each model that is expected back, when its last pass ended."""
         self._pass_seconds = 0.0
+        self._deadline = 0.0
+        """When the wait ends, however many still come."""
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -29,29 +33,40 @@ class Gathering:
         return self._timer is not None
 
     def note_pass(self, model_ids: Iterable[str], seconds: float) -> None:
-        self._pass_ends |= dict.fromkeys(model_ids, time.monotonic())
+        self._pass_ends |= dict.fromkeys(model_ids, _now())
         self._pass_seconds = seconds
 
     def begin(self) -> None:
         """Wait for every model that has had a pass lately."""
-        earliest = time.monotonic() - RECENT_SECONDS
+        earliest = _now() - RECENT_SECONDS
         self._pass_ends = {model_id: end for model_id, end in self._pass_ends.items() if end >= earliest}
         if self._pass_ends and not self.is_waiting:
-            patience = min(LONGEST_WAIT, self._pass_seconds / 2)
-            self._timer = asyncio.get_running_loop().call_later(patience, self._give_up)
+            self._deadline = _now() + self._pass_seconds
+            self._wait_for_next()
 
     def note_arrival(self, model_id: str) -> None:
-        self._pass_ends.pop(model_id, None)
+        was_expected = self._pass_ends.pop(model_id, None) is not None
         if not self._pass_ends:
             self.end()
+        elif was_expected and self.is_waiting:
+            self._wait_for_next()
 
     def end(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
 
+    def _wait_for_next(self) -> None:
+        self.end()
+        pause = min(LONGEST_PAUSE, self._pass_seconds / 2)
+        self._timer = asyncio.get_running_loop().call_at(min(_now() + pause, self._deadline), self._give_up)
+
     def _give_up(self) -> None:
         """Those that did not come are not waited for again before their next pass."""
         self._pass_ends.clear()
         self.end()
         self._on_timeout()
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
