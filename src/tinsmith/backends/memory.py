@@ -43,9 +43,9 @@ UNFUSED = 1.25
 """How much more a full model keeps for the backward pass, as its norms are trained and so not fused."""
 FEW_TOKENS = 4096
 """Below this a micro-batch is slow enough to be worth emptying the KV cache for."""
-LAUNCH_BOUND_TOKENS = 8192
-"""A GPU may compute a smaller micro-batch in less time than the host takes to launch it."""
-MOST_BORROWED_TOKENS = 16384
+MOST_BORROWED_TOKENS = 49152
+MOST_RECOMPUTED_TOKENS = 16384
+"""For a micro-batch that has the KV cache's memory too. At these sizes a GPU no longer waits for its launches."""
 EXPERT_ROWS = 256
 """With fewer tokens for each expert, a product waits for the expert's weights rather than for its arithmetic."""
 
@@ -120,7 +120,7 @@ class MemoryPlan:
     def with_cache_borrowed(self, gain: float) -> "MemoryPlan":
         """The plan for a pass that has the KV cache's memory too. Recomputing lets `gain` times as many tokens fit."""
         kept = self.activation_tokens + self.cache_bytes // self.token_bytes
-        recomputed = min(int(gain * kept), MOST_BORROWED_TOKENS) if self.recomputed_tokens else 0
+        recomputed = min(int(gain * kept), MOST_RECOMPUTED_TOKENS) if self.recomputed_tokens else 0
         tokens = max(self.micro_batch_tokens, min(kept, MOST_BORROWED_TOKENS), recomputed)
         return replace(
             self, activation_tokens=kept, micro_batch_tokens=tokens, recomputed_tokens=recomputed, cache_bytes=0

@@ -14,7 +14,7 @@ from tinsmith.backends.fsdp.memory import passing_bytes
 from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
 from tinsmith.backends.fsdp.trainer import TorchTrainer
 from tinsmith.backends.fsdp.trunk import GraphedTrunk, capture_graphs
-from tinsmith.backends.memory import LAUNCH_BOUND_TOKENS, MemoryPlan, plan_memory
+from tinsmith.backends.memory import MemoryPlan, plan_memory
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.devices.device import describe, open_device, require_room
 from tinsmith.families.vision import VisionConfig
@@ -122,10 +122,8 @@ class FsdpBuilder:
         return trainer, tokens_per_pass
 
     def _is_launch_bound(self) -> bool:
-        """Whether larger micro-batches than the plan's would be faster, and the settings allow them."""
-        if self._device.type != "cuda" or self._config.max_tokens_per_micro_batch:
-            return False
-        return self._plan.micro_batch_tokens < LAUNCH_BOUND_TOKENS
+        """Whether larger micro-batches than the plan's would be faster, as on a GPU, and the settings allow them."""
+        return self._device.type == "cuda" and not self._config.max_tokens_per_micro_batch
 
     def _load_base_model(self) -> Decoder:
         local = self._shard.local
