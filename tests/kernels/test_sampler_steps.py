@@ -24,6 +24,9 @@ class Replays:
     def run(self, key, work):
         self.work.setdefault(key, work)()
 
+    def outside(self, call):
+        call()
+
 
 def count_adapters():
     gc.collect()

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from tinsmith.kernels.delta_net import IN_ORDER_TOKENS, CachedDeltaNet
 from tinsmith.kernels.delta_net_common import StateCache, StateSpans
 from tinsmith.kernels.paged_attention import prefill_attention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
-from tinsmith.kernels.routing import SMALL_BATCH, Routing, Run
+from tinsmith.kernels.routing import SMALL_BATCH, Run
 from tinsmith.models.adapter import Adapter
 from tinsmith.models.decoder import Decoder, ImageEmbeddings
 from tinsmith.models.loading import allocate, write_weights
@@ -27,6 +26,7 @@ from tinsmith.protocol.images import Image, images_within, rotary_positions
 from tinsmith.protocol.sampling import PromptScores
 from tinsmith.samplers.builtin.decode import DecodeSteps
 from tinsmith.samplers.builtin.graphs import Graphs
+from tinsmith.samplers.builtin.prefill import PrefillBatch, PrefillGraphs, prefill_eagerly
 from tinsmith.samplers.builtin.routes import RouteCache
 from tinsmith.samplers.builtin.runner import BASE, DecodeBatch, DecodeOutput, FinishLaunch, Limits, PrefillChunk
 from tinsmith.samplers.builtin.scoring import score_prompt
@@ -39,6 +39,7 @@ class Weights:
 
     decoder: Decoder
     steps: DecodeSteps
+    prefills: PrefillGraphs | None
 
 
 class TorchRunner:
@@ -80,13 +81,15 @@ class TorchRunner:
 
     def warm_up(self) -> None:
         """Compile the kernels and capture the graphs now, so that no request waits for that."""
-        self._weights[BASE].steps.warm_up()
+        base = self._weights[BASE]
+        base.steps.warm_up()
         decoder = self._decoder
         adapter = Adapter(decoder.arch, ModelSpec(rank=1), decoder.device, decoder.dtype)
         for rows in (IN_ORDER_TOKENS, SMALL_BATCH, SMALL_BATCH + 1):  # Each size takes other kernels.
-            spare_pages = np.full(rows, self.limits.pages, np.int32)
-            chunk = PrefillChunk(BASE, np.zeros(rows, np.int32), 0, spare_pages, target_state=self.limits.states)
-            self._forward([chunk], [(adapter, rows)])
+            prefill_eagerly(decoder, self._blank_batch(rows, adapter), self._routes)
+        if base.prefills is not None:
+            for rows in reversed(base.prefills.sizes):
+                base.prefills.run(self._blank_batch(rows, None))
 
     def publish(self, snapshot: int, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> int:
         if spec.rank > self._max_rank:  # It was trained before the limit was lowered.
@@ -109,7 +112,10 @@ class TorchRunner:
             self._spare = self._weights.pop(snapshot)
         else:
             self._on_device.forget(self._adapters.pop(snapshot))
-            self._weights[BASE].steps.release_adapters()
+            base = self._weights[BASE]
+            base.steps.release_adapters()
+            if base.prefills is not None:
+                base.prefills.release_adapters()
 
     def prepare_images(self, images: Sequence[Image]) -> None:
         if self._tower is None:
@@ -185,11 +191,21 @@ class TorchRunner:
 
     def _with_steps(self, decoder: Decoder, graphs: Graphs | None) -> Weights:
         steps = DecodeSteps(decoder, self._cache, self.limits, self._max_rank, graphs, self._states, self._routes)
-        return Weights(decoder, steps)
+        prefills = None
+        if graphs is not None and decoder.shard.size == 1:
+            prefills = PrefillGraphs(decoder, self.limits, self._max_rank, graphs, self._routes)
+        return Weights(decoder, steps, prefills)
 
     def _forward(self, chunks: Sequence[PrefillChunk], runs: Sequence[Run]) -> torch.Tensor:
         """Cache the chunks, and return the final hidden state of each of their tokens."""
-        device = self._decoder.device
+        weights = self._weights_of(chunks[0].snapshot)
+        weights.steps.allocate()
+        batch = self._batch_of(chunks, runs)
+        if weights.prefills is not None and weights.prefills.holds(batch):
+            return weights.prefills.run(batch)
+        return prefill_eagerly(weights.decoder, batch, self._routes)
+
+    def _batch_of(self, chunks: Sequence[PrefillChunk], runs: Sequence[Run]) -> PrefillBatch:
         page_counts = np.array([len(chunk.pages) for chunk in chunks])
         spans = Spans(
             starts=np.array([chunk.start for chunk in chunks]),
@@ -197,24 +213,25 @@ class TorchRunner:
             pages=np.concatenate([chunk.pages for chunk in chunks]),
             page_starts=np.cumsum(page_counts) - page_counts,
         )
-        packed_tokens = np.concatenate([chunk.tokens for chunk in chunks])
-        tokens, positions = upload(np.stack([packed_tokens, spans.positions]), device)
+        tokens = np.concatenate([chunk.tokens for chunk in chunks])
+        positions = spans.positions
         images = None
         if any(chunk.images for chunk in chunks):
             positions, images = self._image_inputs(chunks)
-        decoder = self._weights_of(chunks[0].snapshot).decoder
         recur = None
         if self._states is not None:
             sources, targets = np.array([(chunk.source_state, chunk.target_state) for chunk in chunks]).T
             recur = CachedDeltaNet(self._states, StateSpans(spans.starts, spans.counts, sources, targets))
         attend = prefill_attention(self._cache, spans)
-        forward = partial(decoder.hidden, tokens, positions, Routing(runs, device), attend, recur, images)
-        if self._routes is None:
-            return forward()
-        with self._routes.recording(upload(spans.new_slots(self.limits.page_size), device)) as experts:
-            return forward(experts)
+        return PrefillBatch(tokens, positions, spans.new_slots(self.limits.page_size), runs, attend, recur, images)
 
-    def _image_inputs(self, chunks: Sequence[PrefillChunk]) -> tuple[torch.Tensor, ImageEmbeddings | None]:
+    def _blank_batch(self, rows: int, adapter: Adapter | None) -> PrefillBatch:
+        """One sequence that writes only to the spare page and state."""
+        spare_pages = np.full(rows, self.limits.pages, np.int32)
+        chunk = PrefillChunk(BASE, np.zeros(rows, np.int32), 0, spare_pages, target_state=self.limits.states)
+        return self._batch_of([chunk], [(adapter, rows)])
+
+    def _image_inputs(self, chunks: Sequence[PrefillChunk]) -> tuple[np.ndarray, ImageEmbeddings | None]:
         """The rotary positions of the chunks' tokens, and the embeddings of any that lie within images."""
         assert self._tower is not None
         positions = []
@@ -224,7 +241,7 @@ class TorchRunner:
             positions.append(rotary_positions(chunk.images, chunk.start, stop))
             runs.append((images_within(chunk.images, chunk.start, stop), len(chunk.tokens)))
         embeddings = self._tower.embed(runs) if any(images for images, _ in runs) else None
-        return upload(np.concatenate(positions), self._decoder.device), embeddings
+        return np.concatenate(positions), embeddings
 
     def _route(self, runs: Sequence[tuple[int, int]]) -> list[Run]:
         """Turn (snapshot, rows) into (adapter, rows), and bring those adapters to the device."""
