@@ -4,7 +4,6 @@ No program reads past its own sequence, and the backward pass uses no atomics. `
 scores, in base 2. `WINDOW` is the sliding window, or `None`, which compiles every line about it away.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +11,17 @@ import triton
 import triton.language as tl
 
 from tinsmith.kernels import attention_blocks
+from tinsmith.kernels.attention_steps_triton import (
+    LOG2_E,
+    add_key_gradients,
+    add_query_gradient,
+    softmax_step,
+    start_softmax,
+)
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
 from tinsmith.kernels.tiles import HUGE_MEMORY, MEDIUM_MEMORY, has_memory
 
 BLOCK = tl.constexpr(attention_blocks.BLOCK)
-LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tuned(NamedTuple):
@@ -59,14 +64,10 @@ class Attention(torch.autograd.Function):
         window: int | None = None,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        q = q.contiguous()
-        k = k.contiguous()
-        if not v[0].is_contiguous():  # Its rows may lie apart, as they do in the fused projection's output.
-            v = v.contiguous()
+        q, k, v = _kernel_inputs(q, k, v)
         tokens, heads, _ = q.shape
         output = torch.empty_like(q)
-        # A width of 16n keeps Triton from compiling a variant for odd token counts.
-        lse = q.new_empty(heads, -(-tokens // 16) * 16, dtype=torch.float32)
+        lse = _empty_lse(q)
         _launch(_forward, TUNED_FORWARD, heads, window, blocks, q, k, v, lse, output)
         if sinks is not None:
             add_sinks(output, lse[:, :tokens], sinks)
@@ -90,6 +91,21 @@ class Attention(torch.autograd.Function):
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, :tokens], deltas[:, :tokens], sinks)
         return grad_q, grad_k, grad_v, None, None, grad_sinks
+
+
+def _kernel_inputs(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """All contiguous, except that the values' rows may lie apart, as they do in the fused projection's output."""
+    if not v[0].is_contiguous():
+        v = v.contiguous()
+    return q.contiguous(), k.contiguous(), v
+
+
+def _empty_lse(q: torch.Tensor) -> torch.Tensor:
+    """[heads, at least tokens]. A width of 16n keeps Triton from compiling a variant for odd token counts."""
+    tokens, heads, _ = q.shape
+    return q.new_empty(heads, -(-tokens // 16) * 16, dtype=torch.float32)
 
 
 def tile_settings(tuned: Tuned, q: torch.Tensor) -> dict[str, int]:
@@ -193,27 +209,15 @@ def _forward(
     k += (start * KV_HEADS + kv_head) * DIM
     v += start * v_stride + kv_head * DIM
     queries = _load_rows(q + q_offset, rows, HEADS * DIM, length, DIM)
-    row_max = tl.full((TILE,), -float("inf"), tl.float32)
-    if WINDOW is not None:
-        # The window may hide a row's whole first step of keys, and -inf minus -inf is NaN.
-        row_max = tl.full((TILE,), -1e30, tl.float32)
-    row_sum = tl.zeros((TILE,), tl.float32)
-    acc = tl.zeros((TILE, DIM), tl.float32)
+    row_max, row_sum, acc = start_softmax(WINDOW, TILE, DIM)
     for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + TILE, length), STEP):
         columns = column + tl.arange(0, STEP)
         keys = _load_rows(k, columns, KV_HEADS * DIM, length, DIM)
         values = _load_rows(v, columns, v_stride, length, DIM)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        if column + STEP > first:
-            scores = tl.where(columns[None, :] <= rows[:, None], scores, -float("inf"))
-        if WINDOW is not None:
-            scores = tl.where(rows[:, None] - columns[None, :] < WINDOW, scores, -float("inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1) * (SCALE * LOG2_E))
-        probs = tl.exp2(scores * (SCALE * LOG2_E) - new_max[:, None])
-        rescale = tl.exp2(row_max - new_max)
-        acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
-        row_max = new_max
-        row_sum = row_sum * rescale + tl.sum(probs, 1)
+        is_on_diagonal = column + STEP > first
+        row_max, row_sum, acc = softmax_step(
+            row_max, row_sum, acc, queries, keys, values, rows, columns, is_on_diagonal, SCALE, WINDOW
+        )
     tl.store(_pointers(output + q_offset, rows, HEADS * DIM, DIM), acc / row_sum[:, None], rows[:, None] < length)
     tl.store(lse + head * lse_stride + start + rows, row_max + tl.log2(row_sum), rows < length)
 
@@ -260,14 +264,7 @@ def _query_backward(
         columns = column + tl.arange(0, STEP)
         keys = _load_rows(k, columns, KV_HEADS * DIM, length, DIM)
         values = _load_rows(v, columns, v_stride, length, DIM)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[:, None])
-        probs = tl.where(columns[None, :] <= rows[:, None], probs, 0.0)
-        if WINDOW is not None:
-            probs = tl.where(rows[:, None] - columns[None, :] < WINDOW, probs, 0.0)
-        grad_probs = tl.dot(grad_rows, tl.trans(values), input_precision="ieee")
-        grad_scores = probs * (grad_probs - delta[:, None])
-        acc = tl.dot(grad_scores.to(keys.dtype), keys, acc, input_precision="ieee")
+        acc = add_query_gradient(acc, queries, keys, values, grad_rows, row_lse, delta, rows, columns, SCALE, WINDOW)
     tl.store(_pointers(grad_q + q_offset, rows, HEADS * DIM, DIM), acc * SCALE, rows[:, None] < length)
 
 
@@ -319,9 +316,6 @@ def _key_backward(
         probs = tl.where(columns[:, None] <= rows[None, :], probs, 0.0)
         if WINDOW is not None:
             probs = tl.where(rows[None, :] - columns[:, None] < WINDOW, probs, 0.0)
-        acc_v = tl.dot(probs.to(keys.dtype), grad_rows, acc_v, input_precision="ieee")
-        grad_probs = tl.dot(values, tl.trans(grad_rows), input_precision="ieee")
-        grad_scores = probs * (grad_probs - delta[None, :])
-        acc_k = tl.dot(grad_scores.to(keys.dtype), queries, acc_k, input_precision="ieee")
+        acc_k, acc_v = add_key_gradients(acc_k, acc_v, probs, queries, values, grad_rows, delta)
     tl.store(_pointers(grad_k + k_offset, columns, KV_HEADS * DIM, DIM), acc_k * SCALE, columns[:, None] < length)
     tl.store(_pointers(grad_v + k_offset, columns, KV_HEADS * DIM, DIM), acc_v, columns[:, None] < length)

@@ -10,13 +10,21 @@ import torch
 import triton
 import triton.language as tl
 
+from tinsmith.kernels.attention_steps_triton import (
+    LOG2_E,
+    add_key_gradients,
+    add_query_gradient,
+    softmax_step,
+    start_softmax,
+)
 from tinsmith.kernels.attention_triton import (
     BLOCK,
-    LOG2_E,
     TUNED_FORWARD,
     TUNED_KEYS,
     TUNED_QUERIES,
+    _empty_lse,
     _first_key,
+    _kernel_inputs,
     _launch,
     _load_rows,
     _pointers,
@@ -53,13 +61,9 @@ class TreeAttention(torch.autograd.Function):
         sinks: torch.Tensor | None = None,
         exact_tiles: Tiles | None = None,
     ) -> torch.Tensor:
-        q = q.contiguous()
-        k = k.contiguous()
-        if not v[0].is_contiguous():  # Its rows may lie apart, as they do in the fused projection's output.
-            v = v.contiguous()
+        q, k, v = _kernel_inputs(q, k, v)
         rows, heads, _ = q.shape
-        # A width of 16n keeps Triton from compiling a variant for odd row counts.
-        lse = q.new_empty(heads, -(-rows // 16) * 16, dtype=torch.float32)
+        lse = _empty_lse(q)
         if exact_tiles is not None:
             output = attend_in_batch(q, k, v, exact_tiles, window, sinks, lse)
         else:
@@ -138,28 +142,16 @@ def _forward(
     rows = _rows_at(path, positions, length)
     kv_head = head // (HEADS // KV_HEADS)
     queries = tl.load(_pointers(q + head * DIM, rows, HEADS * DIM, DIM))
-    row_max = tl.full((TILE,), -float("inf"), tl.float32)
-    if WINDOW is not None:
-        # The window may hide a row's whole first step of keys, and -inf minus -inf is NaN.
-        row_max = tl.full((TILE,), -1e30, tl.float32)
-    row_sum = tl.zeros((TILE,), tl.float32)
-    acc = tl.zeros((TILE, DIM), tl.float32)
+    row_max, row_sum, acc = start_softmax(WINDOW, TILE, DIM)
     for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + TILE, length), STEP):
         columns = column + tl.arange(0, STEP)
         key_rows = _rows_at(path, columns, length)
         keys = tl.load(_pointers(k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM))
         values = tl.load(_pointers(v + kv_head * DIM, key_rows, v_stride, DIM))
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        if column + STEP > first:
-            scores = tl.where(columns[None, :] <= positions[:, None], scores, -float("inf"))
-        if WINDOW is not None:
-            scores = tl.where(positions[:, None] - columns[None, :] < WINDOW, scores, -float("inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1) * (SCALE * LOG2_E))
-        probs = tl.exp2(scores * (SCALE * LOG2_E) - new_max[:, None])
-        rescale = tl.exp2(row_max - new_max)
-        acc = tl.dot(probs.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
-        row_max = new_max
-        row_sum = row_sum * rescale + tl.sum(probs, 1)
+        is_on_diagonal = column + STEP > first
+        row_max, row_sum, acc = softmax_step(
+            row_max, row_sum, acc, queries, keys, values, positions, columns, is_on_diagonal, SCALE, WINDOW
+        )
     is_real = positions < length
     tl.store(_pointers(output + head * DIM, rows, HEADS * DIM, DIM), acc / row_sum[:, None], is_real[:, None])
     tl.store(lse + head * lse_stride + rows, row_max + tl.log2(row_sum), is_real)
@@ -208,14 +200,9 @@ def _query_backward(
         key_rows = _rows_at(path, columns, length)
         keys = tl.load(_pointers(k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM))
         values = tl.load(_pointers(v + kv_head * DIM, key_rows, v_stride, DIM))
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[:, None])
-        probs = tl.where(columns[None, :] <= positions[:, None], probs, 0.0)
-        if WINDOW is not None:
-            probs = tl.where(positions[:, None] - columns[None, :] < WINDOW, probs, 0.0)
-        grad_probs = tl.dot(grad_rows, tl.trans(values), input_precision="ieee")
-        grad_scores = probs * (grad_probs - delta[:, None])
-        acc = tl.dot(grad_scores.to(keys.dtype), keys, acc, input_precision="ieee")
+        acc = add_query_gradient(
+            acc, queries, keys, values, grad_rows, row_lse, delta, positions, columns, SCALE, WINDOW
+        )
     tl.store(_pointers(grad_q + head * DIM, rows, HEADS * DIM, DIM), acc * SCALE, is_real[:, None])
 
 
@@ -279,10 +266,7 @@ def _key_backward(
         if WINDOW is not None:
             query_positions = tl.load(positions + rows, rows < stop, 0)
             probs = tl.where(query_positions[None, :] - key_positions[:, None] < WINDOW, probs, 0.0)
-        acc_v = tl.dot(probs.to(keys.dtype), grad_rows, acc_v, input_precision="ieee")
-        grad_probs = tl.dot(values, tl.trans(grad_rows), input_precision="ieee")
-        grad_scores = probs * (grad_probs - delta[None, :])
-        acc_k = tl.dot(grad_scores.to(keys.dtype), queries, acc_k, input_precision="ieee")
+        acc_k, acc_v = add_key_gradients(acc_k, acc_v, probs, queries, values, grad_rows, delta)
     is_real = columns[:, None] < end
     tl.store(_pointers(grad_k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)
     tl.store(_pointers(grad_v + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_v, is_real)
