@@ -6,7 +6,8 @@ import torch
 
 from tinsmith import kernels
 from tinsmith.families.quantization import BLOCKS, Quantization
-from tinsmith.kernels.packed_products import packed_expert_linear, packed_linear
+from tinsmith.kernels.experts import expert_linear
+from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.routing import Routing, Site
 from tinsmith.kernels.unpacking import PackedWeight, unpack
 from tinsmith.weights.packing import NUMPY, Library, RoundedMatrix, pack
@@ -74,9 +75,9 @@ def test_the_backward_pass_keeps_no_unpacked_weight(device, experts):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         if experts:
             ends = torch.tensor([2, 4], dtype=torch.int32, device=device)
-            output = packed_expert_linear(x, weight, ends, site, routing, routing)
+            output = expert_linear(x, weight, ends, site, routing, routing)
         else:
-            output = packed_linear(x, weight, site, routing)
+            output = lora_linear(x, weight, site, routing)
     kept = [*saved, *filter(torch.is_tensor, vars(output.grad_fn).values())]
     assert max(tensor.numel() for tensor in kept) == x.numel()
     output.sum().backward()

@@ -14,6 +14,7 @@ from tinsmith.kernels import exact, uses_triton
 from tinsmith.kernels.lora import add_adapters, add_adapters_backward
 from tinsmith.kernels.products import grouped_linear, grouped_product
 from tinsmith.kernels.routing import Routing, Site
+from tinsmith.kernels.unpacking import PackedWeight, plain_weight
 
 ROW_ALIGNMENT = 16
 """torch's grouped product takes only rows of a multiple of this many bytes."""
@@ -136,14 +137,14 @@ def weighted_activation(
 
 def expert_linear(
     x: torch.Tensor,  # [pairs, inputs]
-    weight: torch.Tensor,  # [experts, outputs, inputs]
+    weight: torch.Tensor | PackedWeight,  # [experts, outputs, inputs]
     ends: torch.Tensor,  # as in `Pairs`
     site: Site,
     a_routing: Routing,
     b_routing: Routing,
 ) -> torch.Tensor:
     """Each pair times its expert's weight, plus its tenant's adapter. The routings say where its A and its B are."""
-    if not a_routing.rank:
+    if not a_routing.rank and not isinstance(weight, PackedWeight):
         return grouped_linear(x, weight, ends)
     return _ExpertLinear.apply(x, weight, ends, site, a_routing, b_routing)
 
@@ -153,21 +154,22 @@ class _ExpertLinear(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: torch.Tensor,
-        weight: torch.Tensor,
+        weight: torch.Tensor | PackedWeight,
         ends: torch.Tensor,
         site: Site,
         a_routing: Routing,
         b_routing: Routing,
     ) -> torch.Tensor:
-        output = grouped_linear(x, weight, ends)
+        output = grouped_linear(x, plain_weight(weight, x.dtype, ends), ends)
         low = add_adapters(output, x, site, a_routing, b_routing)
-        ctx.save_for_backward(x, low, weight, ends)
+        ctx.save_for_backward(x, low, ends)
+        ctx.weight = weight
         ctx.adapters = site, a_routing, b_routing
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, low, weight, ends = ctx.saved_tensors
-        grad_x = grouped_product(grad, weight, ends)
+        x, low, ends = ctx.saved_tensors
+        grad_x = grouped_product(grad, plain_weight(ctx.weight, x.dtype, ends), ends)
         add_adapters_backward(grad_x, grad, x, low, *ctx.adapters)
         return grad_x, None, None, None, None, None

@@ -11,15 +11,18 @@ import torch
 from tinsmith.kernels import uses_triton
 from tinsmith.kernels.products import linear
 from tinsmith.kernels.routing import LowRank, Routing, Site
+from tinsmith.kernels.unpacking import PackedWeight, plain_weight
 
 
 def lora_linear(
     x: torch.Tensor,  # [rows, inputs]
-    weight: torch.Tensor,  # [outputs, inputs]
+    weight: torch.Tensor | PackedWeight,  # [outputs, inputs]
     site: Site,
     routing: Routing,
 ) -> torch.Tensor:
     """`x @ weight.T` plus the adapters. Those are trained whenever `x` needs a gradient."""
+    if isinstance(weight, PackedWeight):  # Also without adapters, as autograd would keep it unpacked.
+        return _LoraLinear.apply(x, weight, site, routing)
     if not routing.rank or not site.adapted:
         return linear(x, weight)
     if torch.is_grad_enabled() and x.requires_grad:
@@ -118,14 +121,18 @@ def _slices(site: Site, routing: Routing) -> Iterator[tuple[LowRank, slice, int,
 
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
-        output, low = lora_forward(x, weight, site, routing)
-        ctx.save_for_backward(x, low, weight)
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor | PackedWeight, site: Site, routing: Routing
+    ) -> torch.Tensor:
+        output, low = lora_forward(x, plain_weight(weight, x.dtype), site, routing)
+        ctx.save_for_backward(x, low)
+        ctx.weight = weight
         ctx.site = site
         ctx.routing = routing
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        x, low, weight = ctx.saved_tensors
+        x, low = ctx.saved_tensors
+        weight = plain_weight(ctx.weight, x.dtype)
         return lora_backward(grad, x, low, weight, ctx.site, ctx.routing), None, None, None

@@ -22,6 +22,15 @@ class PackedWeight:
     scales: torch.Tensor
 
 
+def plain_weight(
+    weight: torch.Tensor | PackedWeight, dtype: torch.dtype, ends: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The weight as a product takes it. Both passes call this, so that no unpacked weight is kept between them."""
+    if isinstance(weight, PackedWeight):
+        return unpack(weight, dtype, ends)
+    return weight
+
+
 def unpack(weight: PackedWeight, dtype: torch.dtype, ends: torch.Tensor | None = None) -> torch.Tensor:
     """Each level times its scale, in float32, and then rounded to `dtype`.
 

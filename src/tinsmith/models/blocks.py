@@ -16,7 +16,6 @@ from tinsmith.kernels.attention import Attend
 from tinsmith.kernels.delta_net_common import DeltaInputs
 from tinsmith.kernels.experts import expert_linear
 from tinsmith.kernels.lora import lora_linear
-from tinsmith.kernels.packed_products import packed_expert_linear, packed_linear
 from tinsmith.kernels.pointwise import delta_rates, gated_norm, sigmoid_gate, split_rotate, split_rotate_gated, swiglu
 from tinsmith.kernels.routing import FixedRouting, Routing, Site
 from tinsmith.kernels.streams import side_by_side
@@ -95,20 +94,20 @@ class Projection(nn.Module):
         return self.add_bias(self.product(x, routing))
 
     def product(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
-        if self.format is None:
-            return lora_linear(x, self.weight, self.site, routing)
-        return packed_linear(x, PackedWeight(self.format, self.weight, self.scales), self.site, routing)
+        return lora_linear(x, self._operand(), self.site, routing)
 
     def expert_product(
         self, x: torch.Tensor, ends: torch.Tensor, a_routing: Routing, b_routing: Routing
     ) -> torch.Tensor:
-        if self.format is None:
-            return expert_linear(x, self.weight, ends, self.site, a_routing, b_routing)
-        weight = PackedWeight(self.format, self.weight, self.scales)
-        return packed_expert_linear(x, weight, ends, self.site, a_routing, b_routing)
+        return expert_linear(x, self._operand(), ends, self.site, a_routing, b_routing)
 
     def add_bias(self, output: torch.Tensor) -> torch.Tensor:
         return output if self.bias is None else output + self.bias
+
+    def _operand(self) -> torch.Tensor | PackedWeight:
+        if self.format is None:
+            return self.weight
+        return PackedWeight(self.format, self.weight, self.scales)
 
 
 class Block(nn.Module):
