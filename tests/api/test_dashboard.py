@@ -412,6 +412,9 @@ def test_every_base_model_has_its_runs_health_checkpoints_and_playground(two_bas
     expect(page.locator("#base-models td:first-child")).to_have_text([*two_bases.folders])
     states = page.locator("#base-models td:nth-child(2)")
     expect(states).to_have_text(["ready", "ready"])
+    page.set_viewport_size({"width": 390, "height": 844})
+    assert page.locator("#base-models").evaluate("card => card.scrollWidth - card.clientWidth") == 0
+    page.set_viewport_size({"width": 1400, "height": 1200})
 
     def teacher_is_down(route):
         stats = route.fetch().json()

@@ -46,17 +46,24 @@ function tile([title, read, spell]) {
   return element("div", { className: "tile card" }, muted(title), element("b", {}, spell(latest)), sparkline(known));
 }
 
+/** A phone shows the title in the cell, as it has no room for the table's head. */
+function figureCell(title, text) {
+  const cell = element("td", { className: "number" }, text);
+  cell.dataset.title = title;
+  return cell;
+}
+
 /** The same figures as the tiles, for one base model. */
 function baseModelRow(name, columns) {
   const own = (reading) => ({ ...reading.base_models?.[name], time: reading.time });
   const now = own(readings.at(-1));
   const before = own(readings[Math.max(0, readings.length - 1 - READINGS_PER_RATE)]);
-  const cells = columns.map(([, read, spell]) => {
+  const cells = columns.map(([title, read, spell]) => {
     const value = read(now, before);
-    return element("td", { className: "number" }, Number.isFinite(value) ? spell(value) : "–");
+    return figureCell(title, Number.isFinite(value) ? spell(value) : "–");
   });
   const state = element("td", { className: now.ready ? "" : "bad" }, now.ready ? "ready" : "not ready");
-  const restarts = element("td", { className: "number" }, whole(now.worker_restarts_total));
+  const restarts = figureCell("Restarts", whole(now.worker_restarts_total));
   return element("tr", {}, element("td", {}, name), state, restarts, ...cells);
 }
 
