@@ -1,12 +1,16 @@
 """A run's curves across crashes and resumes, and their thinning."""
 
+import asyncio
+import contextlib
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
 
-from tests.engine.rig import ME, STEP, STRANGER, eventually, forward
+from tests.engine.fake_worker import HOLD
+from tests.engine.rig import ME, STEP, STRANGER, eventually, forward, job
 from tinsmith.engine import core
 from tinsmith.engine.catalog.thinning import thin
 from tinsmith.engine.requests import Load, SaveCheckpoint
@@ -64,6 +68,44 @@ async def test_a_crash_loses_no_step_and_renumbers_none(rig, requests_per_checkp
     assert (await overview(rig, model)).tokens == 10
     await rig.engine.runtime.journal.write({})
     assert not await rig.engine.runtime.journal.read([rig.session], recorder.STEP)
+
+
+async def test_each_phase_gets_the_seconds_that_were_spent_in_it_and_no_others(rig):
+    """A phase lasts at least as long as the worker is held in it, and at most as long as the script waits for it."""
+    held = 0.2
+    waited = {}
+
+    @contextlib.contextmanager
+    def timed(name):
+        began = time.monotonic()
+        yield
+        waited[name] = time.monotonic() - began
+
+    async def hold(request_ids, command):
+        await eventually(lambda: len(rig.commands(command)) == len(request_ids))
+        await asyncio.sleep(held)
+        rig.switch("hold", False)
+        for request_id in request_ids:
+            await rig.outcome(request_id)
+
+    model = await rig.model()
+    with timed("step"):
+        await rig.do(model, STEP)
+        with timed("publishing"):
+            sampler = await rig.sampler(model)
+        with timed("sampling"):  # Samples that overlap count once.
+            rig.switch("hold", True)
+            await hold([(await rig.ask(sampler, job(HOLD))).request_id for _ in range(4)], "Sample")
+        with timed("passes"):
+            rig.switch("hold", True)
+            await hold([await rig.submit(model, forward([HOLD]))], "Run")
+        await asyncio.sleep(held)
+        with timed("optimizer"):
+            await rig.do(model, STEP)
+    waited["other"] = waited["step"] - 2 * held
+    at_least = {"sampling": held, "passes": held, "other": held, "step": 3 * held}
+    for name, at_most in waited.items():
+        assert at_least.get(name, 0) < (await curve(rig, model, f"time/{name}"))[2] <= at_most, name
 
 
 async def test_a_step_that_the_journal_had_not_yet_marked_is_counted_once(rig):
