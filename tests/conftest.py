@@ -1,6 +1,8 @@
 """The environment of every test, tiny models, and one shared server."""
 
+import gc
 import os
+import sys
 
 os.environ.update(
     TINKER_BASE_URL="http://127.0.0.1:9",  # A client that is given no URL must never reach the vendor.
@@ -21,6 +23,10 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which PEFT and others bring about.
+    if sys.platform == "linux":
+        from tests.support.interpreter import speed_up_interpreter
+
+        speed_up_interpreter()
 
 from tests.support.hub import running_hub
 from tests.support.models import tiny_model
@@ -28,6 +34,17 @@ from tinsmith.launch import LocalServer, connect
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports every library. The garbage collector need not walk their objects, then or later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)
