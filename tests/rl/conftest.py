@@ -2,6 +2,7 @@ import pytest
 
 from tests.rl.runs import small_model
 from tinsmith.launch import LocalServer
+from tinsmith.rl.report import Report
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +16,10 @@ def small_server():
 def on_server(small_server):
     """The overrides that put a run on the shared server."""
     return f"model={small_server.base_model}", f"server.url={small_server.url}"
+
+
+@pytest.fixture(autouse=True)
+def plot_only_where_marked(request, monkeypatch):
+    """Drawing `curves.png` takes longer than most of these runs. A run in a process of its own always draws it."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr(Report, "_plot", lambda report: None)

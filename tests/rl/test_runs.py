@@ -22,6 +22,7 @@ VALIDATING = ("data.validation=validation.jsonl", "validation.temperature=1", "v
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 @pytest.mark.parametrize("algorithm", [(), PPO], ids=["grpo", "ppo"])
 def test_the_validation_reward_rises(tmp_path, on_server, algorithm):
     settings = "steps=10 rollout.samples_per_prompt=8 validation.every=4"
