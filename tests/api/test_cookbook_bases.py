@@ -66,8 +66,13 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def server(folder):
+    """One for each recipe, since a restart would count another recipe's samples among this one's.
+
+    A sample that was delivered just before a kill is computed again at each start for as long as its session lives,
+    and the distillation recipes leave theirs open.
+    """
     first, *further = (f"{name}={folder / name}" for name in VARIANTS)
     with LocalServer(first, *(f"--base-model={base}" for base in further)) as running:
         yield running
