@@ -2,7 +2,6 @@ import pytest
 
 from tests.rl.runs import small_model
 from tinsmith.launch import LocalServer
-from tinsmith.rl.report import Report
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +19,6 @@ def on_server(small_server):
 
 @pytest.fixture(autouse=True)
 def plot_only_where_marked(request, monkeypatch):
-    """Drawing `curves.png` takes longer than most of these runs. A run in a process of its own always draws it."""
+    """Rendering `curves.png` takes longer than most of these runs. Every run still lays out its panels."""
     if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr(Report, "_plot", lambda report: None)
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path: None)
