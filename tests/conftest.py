@@ -1,6 +1,5 @@
 """The environment of every test, tiny models, and one shared server."""
 
-import gc
 import os
 import sys
 
@@ -30,6 +29,7 @@ if not torch.cuda.is_available():
 
 from tests.support.hub import running_hub
 from tests.support.models import tiny_model
+from tinsmith.imports import lasting_imports
 from tinsmith.launch import LocalServer, connect
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -38,13 +38,9 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Collecting imports every library. The garbage collector need not walk their objects, then or later."""
-    gc.disable()
-    try:
+    """Collecting the tests imports every library."""
+    with lasting_imports():
         return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,6 +17,7 @@ import psutil
 
 from tinsmith.backends.base import Backend, Ranks
 from tinsmith.errors import UserError
+from tinsmith.imports import lasting_imports
 from tinsmith.protocol.commands import Failed, OutOfMemory
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.protocol.training import Segment
@@ -82,7 +83,8 @@ def build_backend(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backe
     """Import the backend that the settings name, and build this rank's part of it."""
     package = f"tinsmith.backends.{settings.backend}"
     try:
-        build = importlib.import_module(package).build
+        with lasting_imports():
+            build = importlib.import_module(package).build
         if settings.remote_sampler:
             # Its HTTP client is slow to import.
             from tinsmith.worker.remote_sampler import build_with_remote_sampler

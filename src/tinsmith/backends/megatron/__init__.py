@@ -15,6 +15,7 @@ from tinsmith.backends.base import Backend, Ranks
 from tinsmith.backends.distributed import start_process_group
 from tinsmith.backends.megatron import cpu
 from tinsmith.errors import UserError
+from tinsmith.imports import lasting_imports
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
 from tinsmith.weights.base_model import fetch_model
 
@@ -53,7 +54,7 @@ def import_megatron() -> None:
         )
     cpu.stand_in_for_triton()
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), _without_torch_compile():
+    with warnings.catch_warnings(action="ignore"), _without_torch_compile(), lasting_imports():
         importlib.import_module("megatron.core.models.gpt")
 
 
