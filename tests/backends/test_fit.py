@@ -28,6 +28,7 @@ from tinsmith.kernels.routing import RANK_BLOCK
 from tinsmith.models.adapter import Adapter
 from tinsmith.protocol.device_share import GIB, PROCESS_BYTES
 from tinsmith.protocol.settings import BackendConfig, WorkerSettings
+from tinsmith.samplers.builtin.sizing import room_for_states
 from tinsmith.weights.parameters import ModelSpec, count_adapter_weights
 
 SPARSE = describe("qwen3-30b-a3b")
@@ -96,6 +97,14 @@ def test_a_quantised_model_has_room_for_rl_at_rank_32(shape, quantize, card_byte
     plan = plan_on(describe(shape).quantized(quantize), card_bytes)
     assert plan.largest_rank >= 32 and plan.cache_bytes > 3 * GIB
     assert plan.max_tokens(0) >= 512
+
+
+def test_the_27b_model_has_room_for_rl_at_rank_32_on_an_h100():
+    arch = describe("qwen3.5-27b")
+    plan = plan_on(arch, H100)
+    assert plan.largest_rank >= 32 and plan.max_tokens(0) >= 512
+    room = room_for_states(arch, 2, 512, plan.cache_bytes)
+    assert room.max_sequences >= 32 and room.page_bytes > 2 * GIB
 
 
 def test_weights_that_leave_no_room_for_any_adapter_are_refused(cards):
