@@ -37,6 +37,14 @@ async def test_snapshots_never_change_and_few_stay_in_the_worker(rig):
     assert rig.stat("resident_snapshots") == 1 + snapshots.SPARE_ADAPTERS
 
 
+async def test_a_large_adapters_older_snapshots_leave_the_worker_and_come_back_when_asked_for(rig, monkeypatch):
+    monkeypatch.setattr(snapshots, "LARGE_ADAPTER_BYTES", 1)
+    made = await stepwise_samplers(rig, await rig.model(), 3)
+    assert rig.stat("resident_snapshots") == 1
+    assert {sampler: await rig.sampler_weight(sampler) for sampler in made} == made
+    assert len(rig.commands("LoadSnapshot")) == 2
+
+
 async def test_inflight_samplers_follow_the_latest_inflight_save_only(rig):
     model = await rig.model()
     made = await stepwise_samplers(rig, model, 3, inflight=True)

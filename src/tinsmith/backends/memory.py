@@ -13,6 +13,7 @@ from tinsmith.devices.device import free_bytes, in_gib
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.kernels.routing import padded_rank
+from tinsmith.samplers.builtin.sizing import USUAL_RANK, usual_snapshot_bytes
 from tinsmith.weights.parameters import count_adapter_weights
 
 ACTIVATION_SHARE = 0.45
@@ -20,10 +21,6 @@ CACHE_SHARE = 0.30
 ADAPTER_SHARE = 0.13
 SNAPSHOT_SHARE = 0.075
 """What the sampler's adapters take. The rest is for CUDA graphs and the libraries' own needs."""
-USUAL_RANK = 32
-"""The SDK's default."""
-ADAPTER_SNAPSHOTS = 2
-"""The sampler holds one of a run's snapshots while it takes in the next."""
 MOST_EXCESS_SHARE = 0.5
 """The most that one adapter and its snapshots are given beyond their shares."""
 HOST_SHARE = 0.5
@@ -200,7 +197,7 @@ def divide_memory(
     adapter_bytes = free * ADAPTER_SHARE
     if arch.mixtures:
         # An adapter on experts outgrows its share, so the others shrink until one of the usual rank has room.
-        snapshot_bytes = ADAPTER_SNAPSHOTS * USUAL_RANK * adapter_rows * dtype.itemsize * kv_cache
+        snapshot_bytes = usual_snapshot_bytes(arch, dtype.itemsize) // stages * kv_cache
         adapter_excess = max(0, USUAL_RANK * rank_bytes - adapter_bytes)
         excess = min(adapter_excess + max(0, snapshot_bytes - free * SNAPSHOT_SHARE), free * MOST_EXCESS_SHARE)
         adapter_bytes += min(adapter_excess, excess)

@@ -18,6 +18,8 @@ SPARE_ADAPTERS = 4
 """How many idle snapshots of adapters stay in the worker, besides the newest of each model."""
 SPARE_FULL = 1
 """The same for snapshots of all the weights."""
+LARGE_ADAPTER_BYTES = 1 << 30
+"""On disk. The worker would take too long to move so large a snapshot to host memory, so it is dropped instead."""
 FULL_KEPT = 3
 """How many snapshots of all the weights one model may have."""
 KEEP_THEM = "name weights that must last, with save_weights_for_sampler(name)"
@@ -94,18 +96,18 @@ class Snapshots:
         """Give the sampler its model's present weights, unless a replay finds that they are there."""
         assert snapshot.model_id
         if not self.is_resident(snapshot) and not snapshot.size:
-            if snapshot.full:
-                self._unload_older(snapshot.model_id)
+            self._unload_large(snapshot.model_id)
             life = self._worker.restarts
             await self._worker.call(Publish(snapshot.id, snapshot.model_id), suspicion).value()
             snapshot.worker_life = life
         self._newest[snapshot.model_id] = snapshot
         snapshot.changed.set()
 
-    def _unload_older(self, model_id: str) -> None:
-        """Make room in the worker for another copy of all a model's weights. Those on disk can be loaded again."""
+    def _unload_large(self, model_id: str) -> None:
+        """Make room in the worker for a model's next large snapshot. Those on disk can be loaded again."""
         for other in self._idle():
-            if other.model_id == model_id and other.size:
+            is_large = other.full or other.size >= LARGE_ADAPTER_BYTES
+            if other.model_id == model_id and other.size and is_large:
                 self._unload(other)
 
     async def keep(self, snapshot: Snapshot, draft: Path) -> None:

@@ -16,7 +16,7 @@ from tinsmith.protocol.settings import BackendConfig
 from tinsmith.samplers.builtin.graphs import Graphs
 from tinsmith.samplers.builtin.runner import Limits, common_window
 from tinsmith.samplers.builtin.scheduler import Scheduler
-from tinsmith.samplers.builtin.sizing import room_for_states
+from tinsmith.samplers.builtin.sizing import room_for_adapters, room_for_states
 from tinsmith.samplers.builtin.torch_runner import TorchRunner
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,6 @@ GPU_MAX_SEQUENCES = 512
 CPU_MAX_SEQUENCES = 256
 GPU_PREFILL_TOKENS = 8192
 CPU_PREFILL_TOKENS = 1024
-ADAPTER_BYTES_PER_CACHE_BYTE = 0.25
-"""How much device memory the snapshots' adapters may keep, beside the KV cache and in proportion to it."""
 
 
 def build_sampler(
@@ -63,7 +61,7 @@ def build_sampler(
             log.warning("Sampling runs without CUDA graphs: for experts, they need bfloat16 on an H100 or a B200.")
         else:
             graphs = Graphs(decoder.device)
-    adapter_bytes = int(cache_bytes * ADAPTER_BYTES_PER_CACHE_BYTE)
+    adapter_bytes = room_for_adapters(arch, decoder.dtype.itemsize, cache_bytes)
     runner = TorchRunner(decoder, limits, config.max_lora_rank, graphs, adapter_bytes, tower)
     if graphs is not None:
         runner.warm_up()

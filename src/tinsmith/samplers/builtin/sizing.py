@@ -1,4 +1,4 @@
-"""Dividing the sampler's memory between KV pages and recurrent states."""
+"""Dividing the sampler's memory between KV pages, recurrent states and adapters."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,18 @@ from dataclasses import dataclass
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.samplers.builtin.hybrid_cache import FEWEST_STATES
+from tinsmith.weights.parameters import count_adapter_weights
 
 STATE_SHARE = 0.7
 """The most that recurrent states take. One is as large as the keys and values of about 1,500 tokens in Qwen3.5."""
 RUNNING_SHARE = 0.875
 """Of the states, how many the running batch may hold. The others are left for prefills and saved prefixes."""
+ADAPTER_BYTES_PER_CACHE_BYTE = 0.25
+"""How much device memory the snapshots' adapters may keep, beside the KV cache and in proportion to it."""
+USUAL_RANK = 32
+"""The SDK's default."""
+ADAPTER_SNAPSHOTS = 2
+"""The sampler holds one of a run's snapshots while it takes in the next."""
 
 
 @dataclass(frozen=True)
@@ -42,3 +49,16 @@ def room_for_states(arch: ModelDescription, itemsize: int, max_sequences: int, c
     # Each sequence may have a saved prompt and a saved reply beside its own state.
     states = min(affordable, 3 * max_sequences + FEWEST_STATES)
     return StateRoom(states, min(max_sequences, int(states * RUNNING_SHARE)), cache_bytes - (states + 1) * each)
+
+
+def usual_snapshot_bytes(arch: ModelDescription, itemsize: int) -> int:
+    """What one RL run's snapshots take in the sampler."""
+    return ADAPTER_SNAPSHOTS * USUAL_RANK * count_adapter_weights(arch, rank=1) * itemsize
+
+
+def room_for_adapters(arch: ModelDescription, itemsize: int, cache_bytes: int) -> int:
+    """The bytes beyond which idle snapshots move to host memory. The memory plan gives adapters on experts more."""
+    share = int(cache_bytes * ADAPTER_BYTES_PER_CACHE_BYTE)
+    if arch.mixtures:
+        return max(share, usual_snapshot_bytes(arch, itemsize))
+    return share
