@@ -46,6 +46,7 @@ def open_device(settings: WorkerSettings, arch: ModelDescription, local_rank: in
             raise UserError(f"On a GPU the attention heads must be {HEAD_DIMS} wide; this model's are {head_dim}.")
     diagnosis.require_c_compiler()
     torch.cuda.set_device(local_rank)
+    torch.backends.cudnn.allow_tf32 = False  # Or the vision tower's convolution would round float32 to 10 bits.
     device = torch.device("cuda", local_rank)
     diagnosis.require_shared_memory(device)
     if share:
