@@ -147,11 +147,13 @@ def test_attention_and_its_gradient_are_right(text):
     assert_near(*(torch.autograd.grad(each, qkv, got.detach().to(each))[0] for each in (got, wanted)))
 
 
-def test_a_shared_prefix_changes_no_attention(text):
+def test_a_shared_prefix_changes_no_attention_in_training_or_prefill(text):
     other_branch = random(text.device, 3, *text.qkv.shape[1:])
     rows = torch.cat([text.qkv[: text.cut], other_branch, text.qkv[text.cut :]])
     as_branch = text.train(rows, [text.cut + 3, text.length], shared=[0, text.cut])
     assert_same_bits(as_branch[text.cut + 3 :], text.trained[text.cut :])
+    text.prefill(0, text.cut)
+    assert_same_bits(as_branch[text.cut + 3 :], text.prefill(text.cut, text.length))
 
 
 def test_prefill_in_chunks_attends_as_training_does(text):
