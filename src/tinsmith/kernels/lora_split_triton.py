@@ -15,7 +15,8 @@ from tinsmith.kernels.routing import SMALL_TILE, FixedRouting, Routing, Site
 from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory
 
 MOST_ROWS = SMALL_TILE
-TERMS = dict(SEGMENT=1024, COLUMNS=64, STEP=128, num_warps=4, num_stages=3)
+TERMS = dict(SEGMENT=1024, COLUMNS=64, STEP=128, num_warps=4, num_stages=5)
+FLOAT32_TERMS = TERMS | {"num_stages": 3}
 FINISH = dict(COLUMNS=64, num_warps=4)
 
 
@@ -37,7 +38,8 @@ def split_linear(x: torch.Tensor, weight: torch.Tensor, site: Site, routing: Rou
     shrinkers = len(routing.tiles) * slices
     programs = (shrinkers + triton.cdiv(len(weight), TERMS["COLUMNS"])) * segments
     sizes = site.inputs, len(weight), site.first_row, shrinkers
-    _terms[(programs,)](*common, x, weight, *sizes, ROWS=SMALL_TILE, **TERMS, **options)
+    settings = FLOAT32_TERMS if x.dtype == torch.float32 else TERMS
+    _terms[(programs,)](*common, x, weight, *sizes, ROWS=SMALL_TILE, **settings, **options)
 
     output = x.new_empty(rows, len(weight))
     ends = slice_ends(site.outputs)
@@ -162,8 +164,8 @@ def _finish(
     lows = low_terms + (rows * slices + index) * low_rank + ranks[None, :]
     low_stride = row_count * slices * low_rank
 
+    first_up = tl.load(up, is_column & (rank > 0), 0.0)  # No kernel of a step writes an adapter.
     await_inputs()
-    first_up = tl.load(up, is_column & (rank > 0), 0.0)
     first_low = _add_up(lows, low_stride, is_row & (rank > 0), SEGMENTS) * scale
     acc = _add_up(base_terms + rows * end2 + columns, row_count * end2, is_row & is_column, SEGMENTS)
     acc = tl.dot(first_low.to(first_up.dtype), first_up, acc, input_precision="ieee")
