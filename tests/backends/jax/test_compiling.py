@@ -23,7 +23,6 @@ from tests.support.models import tiny_model
 from tests.support.worker import Worker
 from tinsmith.backends.jax import decoding
 from tinsmith.backends.jax.layout import Compiled
-from tinsmith.families import read_description
 from tinsmith.protocol import commands
 from tinsmith.protocol.sampling import PromptScoring
 from tinsmith.protocol.training import Adam, Segment
@@ -94,15 +93,11 @@ def test_decoding_updates_the_cache_in_place(monkeypatch):
 
 
 def assert_near_float32(folder, scores, gradients, job, completion):
-    """For bfloat16: rounding gives errors of a few hundredths, and a mistake gives errors near 1.
-
-    With experts, rounding also takes some tokens to another expert or past a clamp, where their gradients jump.
-    """
+    """For bfloat16: rounding gives errors of a few hundredths, and a mistake gives errors near 1."""
     expected = expected_pass(folder, LORA)
-    bound = 0.3 if read_description(folder).mixtures else 0.15
     assert np.abs(scores - expected.scores).mean() < 0.05
     for name, gradient in expected.gradients.items():
-        assert np.linalg.norm(gradients[name] - gradient) < bound * np.linalg.norm(gradient), name
+        assert np.linalg.norm(gradients[name] - gradient) < 0.15 * np.linalg.norm(gradient), name
     logprobs = frozen_reference(folder, LORA).logprobs(np.concatenate([job.prompt, completion.tokens[:-1]]))
     chosen = logprobs[len(job.prompt) - 1 :][np.arange(job.max_tokens), completion.tokens]
     assert np.abs(completion.logprobs - chosen).mean() < 0.05
@@ -110,7 +105,10 @@ def assert_near_float32(folder, scores, gradients, job, completion):
 
 @pytest.mark.parametrize("variant", ["llama-linear", pytest.param("gpt-oss", marks=pytest.mark.long)])
 def test_an_accelerators_path_is_right_and_compiles_only_on_its_first_run(request, variant):
-    folder, lowered = tiny_model(variant, num_hidden_layers=2, max_position_embeddings=256), []
+    # The published limit. At the tiny model's, rounding takes many activations past the clamp, where gradients jump.
+    overrides = dict(swiglu_limit=7.0) if variant == "gpt-oss" else {}
+    folder = tiny_model(variant, num_hidden_layers=2, max_position_embeddings=256, **overrides)
+    lowered = []
     layout = make_layout(folder, "bfloat16", True, row_lengths=(32, 128), decode_sizes=(4,), compile_ahead=True)
     backend = make_backend(folder, layout)
 
