@@ -47,8 +47,8 @@ def test_the_demo_holds_sums_out_that_no_constant_reply_answers(seed):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(3))
-def test_the_demo_gains_thirty_points(seed, capsys):
-    demo.run_demo(seed, Console())
+@pytest.mark.parametrize(("seed", "quantize"), [(0, None), (1, None), (2, None), (0, "nf4")])
+def test_the_demo_gains_thirty_points(seed, quantize, capsys):
+    demo.run_demo(seed, Console(), quantize)
     before, after = re.search(r"(\d+)% before, (\d+)% after", capsys.readouterr().out).groups()
     assert int(after) - int(before) >= 30
