@@ -39,7 +39,7 @@ class Weights:
 
     decoder: Decoder
     steps: DecodeSteps
-    prefills: PrefillGraphs | None
+    prefills: PrefillGraphs | None = None
 
 
 class TorchRunner:
