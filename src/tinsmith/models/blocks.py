@@ -178,7 +178,7 @@ class DeltaNet(Block):
         assert batch.recur is not None
         routing = batch.routing
         branches = partial(self.qkv, x, routing), partial(self.gate, x, routing), partial(self._rates, x, routing)
-        if isinstance(routing, FixedRouting) and not torch.is_grad_enabled():  # A decode step.
+        if isinstance(routing, FixedRouting) and not torch.is_grad_enabled():  # One of the sampler's graphs.
             qkv, gate, (log_decay, beta) = side_by_side(x.device, *branches)
         else:
             qkv, gate, (log_decay, beta) = (branch() for branch in branches)
