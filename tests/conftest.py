@@ -23,9 +23,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which PEFT and others bring about.
     if sys.platform == "linux":
-        from tests.support.interpreter import speed_up_interpreter
+        from tests.support.interpreter import speed_up_interpreter, sum_products_in_order
 
         speed_up_interpreter()
+        sum_products_in_order()
 
 from tests.support.hub import running_hub
 from tests.support.models import tiny_model

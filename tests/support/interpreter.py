@@ -1,11 +1,28 @@
-"""Triton's interpreter without two kinds of work that change no result, and take most of its time."""
+"""Changes to Triton's interpreter, which runs the kernels' tests on a CPU."""
 
 import dataclasses
 
 from triton.runtime import interpreter
 
 
+def sum_products_in_order():
+    """Makes `tl.dot` round an element alike wherever it lies in its tile, as a GPU does.
+
+    The interpreter takes NumPy's BLAS, whose kernels for AVX2 do not. Tests that compare bits would depend on the CPU.
+    """
+
+    def create_dot(self, left, right, accumulator, input_precision, max_num_imprecise_acc):
+        total = accumulator.data.copy()
+        columns, rows = left.data.astype(total.dtype), right.data.astype(total.dtype)
+        for index in range(columns.shape[-1]):
+            total += columns[..., :, index, None] * rows[..., None, index, :]
+        return interpreter.TensorHandle(total, accumulator.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = create_dot
+
+
 def speed_up_interpreter():
+    """Leaves out two kinds of work that change no result, and take most of its time."""
     _patch_language_once_per_launch()
     # It follows each integer sum and product with a test for overflow, whose result only its debug mode reads.
     builder = interpreter.interpreter_builder
