@@ -32,8 +32,8 @@ from tinsmith.kernels.attention_triton import (
 from tinsmith.kernels.exact_attention_triton import Tiles, attend_in_batch
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
 
-TUNED_SHARED_KEYS = TUNED_KEYS._replace(usual=dict(TILE=64, STEP=64, num_warps=4, num_stages=2))
-"""A shared key has many viewers, which are best taken in longer steps."""
+GATHERING_FORWARD = TUNED_FORWARD._replace(usual=TUNED_FORWARD.usual | {"num_stages": 5})
+"""Looking up the rows takes half of the stages, so only this many let a step's loads overlap the step before."""
 
 
 class Tables(NamedTuple):
@@ -68,7 +68,7 @@ class TreeAttention(torch.autograd.Function):
             output = attend_in_batch(q, k, v, exact_tiles, window, sinks, lse)
         else:
             output = torch.empty_like(q)
-            _launch(_forward, TUNED_FORWARD, heads, window, tables.query_blocks, q, k, v, lse, tables.paths, output)
+            _launch(_forward, GATHERING_FORWARD, heads, window, tables.query_blocks, q, k, v, lse, tables.paths, output)
             if sinks is not None:
                 add_sinks(output, lse[:, :rows], sinks)
         ctx.save_for_backward(q, k, v, lse, output, sinks)
@@ -89,7 +89,7 @@ class TreeAttention(torch.autograd.Function):
         _launch(_query_backward, TUNED_QUERIES, q.shape[1], ctx.window, *for_queries)
         by_row = tables.positions, tables.subtree_ends
         for_keys = tables.key_blocks, q, k, v, lse, tables.viewers, *by_row, grad, deltas, grad_k, grad_v
-        _launch(_key_backward, TUNED_SHARED_KEYS, k.shape[1], ctx.window, *for_keys)
+        _launch(_key_backward, TUNED_KEYS, k.shape[1], ctx.window, *for_keys)
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, : len(q)], deltas[:, : len(q)], sinks)
@@ -233,7 +233,6 @@ def _key_backward(
     """The gradients of one tile of keys and values, summed over their descendants in each head of the group."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TILES_PER_BLOCK: tl.constexpr = BLOCK // TILE
-    STEPS_PER_BLOCK: tl.constexpr = BLOCK // STEP
     kv_head = tl.program_id(0) % KV_HEADS
     tile = tl.program_id(0) // KV_HEADS
     entry = blocks + tile // TILES_PER_BLOCK * 4
@@ -249,24 +248,26 @@ def _key_backward(
     key_positions = tl.load(positions + columns, columns < end, 0)
     acc_k = tl.zeros((TILE, DIM), tl.float32)
     acc_v = tl.zeros((TILE, DIM), tl.float32)
-    first_viewer = tl.load(entry + 2)
-    for step in range((tl.load(entry + 3) - first_viewer) * (STEPS_PER_BLOCK * GROUP)):
-        head = kv_head * GROUP + step % GROUP
-        index = step // (STEPS_PER_BLOCK * GROUP)
-        viewer = viewers + (first_viewer + index) * 2
-        rows = tl.load(viewer) + (step // GROUP - index * STEPS_PER_BLOCK) * STEP + tl.arange(0, STEP)
-        stop = tl.load(viewer + 1)
-        queries = _load_rows(q + head * DIM, rows.to(tl.int64), HEADS * DIM, stop, DIM)
-        grad_rows = _load_rows(grad_output + head * DIM, rows.to(tl.int64), HEADS * DIM, stop, DIM)
-        row_lse = tl.load(lse + head * lse_stride + rows, rows < stop, 0.0)
-        delta = tl.load(deltas + head * lse_stride + rows, rows < stop, 0.0)
-        scores = tl.dot(keys, tl.trans(queries), input_precision="ieee")
-        probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[None, :])
-        probs = tl.where((columns[:, None] <= rows[None, :]) & (rows[None, :] <= last_viewers[:, None]), probs, 0.0)
-        if WINDOW is not None:
-            query_positions = tl.load(positions + rows, rows < stop, 0)
-            probs = tl.where(query_positions[None, :] - key_positions[:, None] < WINDOW, probs, 0.0)
-        acc_k, acc_v = add_key_gradients(acc_k, acc_v, probs, queries, values, grad_rows, delta)
+    steps = tl.arange(0, STEP)
+    for stretch in range(tl.load(entry + 2), tl.load(entry + 3)):
+        start = tl.maximum(tl.load(viewers + 2 * stretch), first)
+        stop = tl.load(viewers + 2 * stretch + 1)
+        for step in range(tl.cdiv(stop - start, STEP) * GROUP):
+            head = kv_head * GROUP + step % GROUP
+            row = start + step // GROUP * STEP
+            rows = row + steps
+            offset = (row.to(tl.int64) * HEADS + head) * DIM
+            queries = _load_rows(q + offset, steps, HEADS * DIM, stop - row, DIM)
+            grad_rows = _load_rows(grad_output + offset, steps, HEADS * DIM, stop - row, DIM)
+            row_lse = tl.load(lse + head * lse_stride + rows, rows < stop, 0.0)
+            delta = tl.load(deltas + head * lse_stride + rows, rows < stop, 0.0)
+            scores = tl.dot(keys, tl.trans(queries), input_precision="ieee")
+            probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[None, :])
+            probs = tl.where((columns[:, None] <= rows[None, :]) & (rows[None, :] <= last_viewers[:, None]), probs, 0.0)
+            if WINDOW is not None:
+                query_positions = tl.load(positions + rows, rows < stop, 0)
+                probs = tl.where(query_positions[None, :] - key_positions[:, None] < WINDOW, probs, 0.0)
+            acc_k, acc_v = add_key_gradients(acc_k, acc_v, probs, queries, values, grad_rows, delta)
     is_real = columns[:, None] < end
     tl.store(_pointers(grad_k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)
     tl.store(_pointers(grad_v + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_v, is_real)

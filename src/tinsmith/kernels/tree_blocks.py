@@ -10,7 +10,7 @@ from tinsmith.kernels.attention_blocks import BLOCK
 
 
 class KeyTables(NamedTuple):
-    """For each block of keys, the blocks of rows that may attend to it."""
+    """For each block of keys, the stretches of consecutive rows that may attend to it."""
 
     blocks: np.ndarray
     """int32 [blocks, 4]: the first and the end row, then the first and the end entry in `viewers`."""
@@ -50,7 +50,11 @@ def key_tables(forest: Forest, window: int | None) -> KeyTables:
         latest = np.maximum.reduceat(forest.positions, starts)
         in_window = earliest[viewers] - latest[viewed] < window
         viewers = viewers[in_window]
-        counts = np.bincount(viewed[in_window])
-    ends = np.cumsum(counts)
-    blocks = np.stack([starts, stops, ends - counts, ends], axis=1)[np.argsort(-counts, kind="stable")]
-    return KeyTables(blocks.astype(np.int32), np.stack([starts[viewers], stops[viewers]], axis=1).astype(np.int32))
+        viewed = viewed[in_window]
+    begins_stretch = (viewers == viewed) | (np.diff(viewers, prepend=0) != 1)
+    ends_stretch = np.roll(begins_stretch, -1)
+    stretches = np.stack([starts[viewers[begins_stretch]], stops[viewers[ends_stretch]]], axis=1)
+    entries = np.searchsorted(viewed[begins_stretch], np.arange(len(starts) + 1))
+    blocks = np.stack([starts, stops, entries[:-1], entries[1:]], axis=1)
+    most_viewed_first = np.argsort(-np.bincount(viewed), kind="stable")
+    return KeyTables(blocks[most_viewed_first].astype(np.int32), stretches.astype(np.int32))
