@@ -133,11 +133,28 @@ def test_rows_that_share_pages_read_them_in_one_task(device, window, monkeypatch
     attention, got = attend(decode_attention, device)
     _, wanted = attend(ReferenceAttention, torch.device("cpu"))
     torch.testing.assert_close(got, wanted, atol=1e-5, rtol=0)
-    count, *fields = attention._tasks.tolist()
-    tasks = sorted(zip(fields[0::3][:count], fields[1::3], fields[2::3], strict=False))
     shared = [(0, 0, 4), (0, 4, 2), (1, 0, 3)]  # The block, the first row and the number of rows, of which 4 fit.
     alone = [(0, 6, 1), *((1, row, 1) for row in (3, 4, 5, 6)), *((2, row, 1) for row in (0, 1, 2, 5))]
-    assert tasks == sorted(shared + alone)
+    assert sorted(listed_tasks(attention)) == sorted(shared + alone)
+
+
+def listed_tasks(attention):
+    table, (first, end) = attention._tasks
+    return [tuple(task) for task in table[first:end].tolist()]
+
+
+def test_long_tasks_come_first(device, monkeypatch):
+    """The first 16 blocks have one page here, and later ones have two."""
+    monkeypatch.setattr(key_blocks, "SHORTEST", PAGE)
+    spans = Spans(np.array([19 * PAGE]), np.array([1]), np.arange(20), np.array([0]))
+    arch = SimpleNamespace(attentions=[SimpleNamespace(state=KVState(1, 16, None))])
+    cache = KVCache(arch, 20, PAGE, device, torch.float32)
+    values = cache.allocate().normal_()[0, 1, 0].flatten(0, 1)
+    attention = decode_attention(cache, spans)
+    evenly_weighted = attention(0, *torch.zeros(3, 1, 1, 16, device=device))
+    torch.testing.assert_close(evenly_weighted[0, 0], values[: 19 * PAGE + 1].mean(0))
+    blocks = [block for block, _, _ in listed_tasks(attention)]
+    assert (sorted(blocks[:2]), sorted(blocks[2:])) == ([16, 17], list(range(16)))
 
 
 def test_the_memory_that_is_set_aside_is_what_a_decode_step_takes(monkeypatch):

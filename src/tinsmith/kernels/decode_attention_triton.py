@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.kernels import exact, key_blocks
-from tinsmith.kernels.early_launch import await_inputs, early_launch
+from tinsmith.kernels.early_launch import await_inputs, early_launch, launch_next
 from tinsmith.kernels.exact_attention_triton import TUNED, settings_for
 from tinsmith.kernels.key_blocks_triton import (
     NO_PEAK,
@@ -71,7 +71,7 @@ class DecodeAttention:
         common = dict(WINDOW=cache.windows[layer], SHORTEST=key_blocks.SHORTEST)
         common |= SAME_ROUNDING | early_launch(cache.device)
         _decode[(min(rows * cache.kv_heads * self._blocks, DECODE_PROGRAMS),)](
-            self._tasks,
+            *self._tasks,
             queries,
             *queries.stride()[:2],
             keys,
@@ -96,12 +96,15 @@ class DecodeAttention:
         )
         return output
 
-    def _list_tasks(self, rows: int, rows_each: int) -> Tensor:
-        """int32: the number of tasks, and then the tasks."""
-        tasks = torch.zeros(1 + rows * self._blocks * TASK_FIELDS.value, dtype=torch.int32, device=self._cache.device)
+    def _list_tasks(self, rows: int, rows_each: int) -> tuple[Tensor, Tensor]:
+        """A table of tasks, and its first and its end entry. It grows from its middle towards both ends."""
+        most = rows * self._blocks
+        tasks = torch.empty(2 * most, TASK_FIELDS.value, dtype=torch.int32, device=self._cache.device)
+        bounds = tasks.new_full((2,), most)
         sizes = dict(PAGE=self._cache.page_size, SHORTEST=key_blocks.SHORTEST, ROWS_EACH=rows_each, ROWS=LISTED_ROWS)
-        _list_tasks[self._blocks, triton.cdiv(rows, LISTED_ROWS)](tasks, *self._indices, rows, **sizes, num_warps=8)
-        return tasks
+        grid = self._blocks, triton.cdiv(rows, LISTED_ROWS)
+        _list_tasks[grid](tasks, bounds, *self._indices, rows, **sizes, num_warps=8)
+        return tasks, bounds
 
 
 def _settings(queries: Tensor, kv_heads: int) -> dict[str, int]:
@@ -151,7 +154,8 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["row_count"])
 def _list_tasks(
-    tasks: tl.tensor,  # out: zeros, to which the tasks are added in any order
+    tasks: tl.tensor,  # out: [entries, TASK_FIELDS]
+    bounds: tl.tensor,  # [2]: the first and the end entry that are taken
     positions: tl.tensor,  # [row_count]
     pages: tl.tensor,  # the page lists, one after the other
     page_starts: tl.tensor,  # [row_count]: where each row's list begins
@@ -179,8 +183,12 @@ def _list_tasks(
     first_sharer = tl.associative_scan(tl.where(joins_previous, 0, rows), 0, _larger)
     count = (rows - first_sharer) % ROWS_EACH + 1
     is_last = has_block & ((count == ROWS_EACH) | ~joins_next)
-    earlier_tasks = tl.atomic_add(tasks, tl.sum(is_last.to(tl.int32)))
-    task = tasks + 1 + (earlier_tasks + tl.cumsum(is_last.to(tl.int32), 0) - 1) * TASK_FIELDS
+    new_tasks = tl.sum(is_last.to(tl.int32))
+    if end - begin > SHORTEST:  # Long tasks go in front, so that the GPU does not end on them.
+        first_entry = tl.atomic_add(bounds, -new_tasks) - new_tasks
+    else:
+        first_entry = tl.atomic_add(bounds + 1, new_tasks)
+    task = tasks + (first_entry + tl.cumsum(is_last.to(tl.int32), 0) - 1) * TASK_FIELDS
     tl.store(task, block, is_last)
     tl.store(task + 1, rows + 1 - count, is_last)
     tl.store(task + 2, count, is_last)
@@ -188,7 +196,8 @@ def _list_tasks(
 
 @triton.jit(do_not_specialize=["blocks", "cache_pages", "layer"])
 def _decode(
-    tasks: tl.tensor,
+    tasks: tl.tensor,  # These two are from `_list_tasks`.
+    bounds: tl.tensor,
     queries: tl.tensor,  # [rows, heads, DIM]
     query_row_stride: tl.tensor,
     query_head_stride: tl.tensor,
@@ -223,9 +232,10 @@ def _decode(
     lines = tl.arange(0, ROWS)[:, None]
     channels = tl.arange(0, WIDTH)[None, :]
     inside = channels < DIM
-    for job in range(tl.program_id(0), tl.load(tasks) * KV_HEADS, tl.num_programs(0)):
+    first_job = tl.load(bounds) * KV_HEADS + tl.program_id(0)
+    for job in range(first_job, tl.load(bounds + 1) * KV_HEADS, tl.num_programs(0)):
         kv_head = job % KV_HEADS
-        task = tasks + 1 + job // KV_HEADS * TASK_FIELDS
+        task = tasks + job // KV_HEADS * TASK_FIELDS
         block = tl.load(task)
         first_row = tl.load(task + 1)
         is_real = lines < tl.load(task + 2) * GROUP
@@ -287,8 +297,9 @@ def _merge(
     SHORTEST: tl.constexpr,
 ) -> None:
     """One head of one row."""
+    launch_next()
+    position = tl.load(positions + tl.program_id(0))  # No kernel of a step writes it.
     await_inputs()
-    position = tl.load(positions + tl.program_id(0))
     oldest = oldest_key(position, WINDOW)
     heads = tl.program_id(1) + tl.zeros((1, 1), tl.int32)
     lines = tl.program_id(0).to(tl.int64) * HEADS + heads

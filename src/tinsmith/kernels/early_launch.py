@@ -29,3 +29,10 @@ def await_inputs() -> None:
     if cuda_capability_geq(HOPPER):
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def launch_next() -> None:
+    """Let the next kernel be launched at once. It is for the start of a short kernel that a product follows."""
+    if cuda_capability_geq(HOPPER):
+        gdc_launch_dependents()

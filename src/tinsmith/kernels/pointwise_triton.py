@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tinsmith.kernels.early_launch import await_inputs, early_launch
+from tinsmith.kernels.early_launch import await_inputs, early_launch, launch_next
 
 SWIGLU_BLOCK = 1024
 HEAD_BLOCK = 16
@@ -62,13 +62,14 @@ def _add_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    launch_next()
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     mask = columns < WIDTH
+    gain = load_float(weight + columns, mask) + OFFSET
+    await_inputs()
     value = load_float(x + offsets, mask) + load_float(residual + offsets, mask)
     tl.store(total + offsets, value, mask)
-    gain = load_float(weight + columns, mask) + OFFSET
     tl.store(normed + offsets, value * inverse_rms(value * value, WIDTH, EPS) * gain, mask)
 
 
@@ -269,6 +270,7 @@ def _swiglu(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    launch_next()
     await_inputs()
     gate_offsets, output_offsets, mask = _swiglu_offsets(WIDTH, BLOCK)
     gate = load_float(gate_up + gate_offsets, mask)
