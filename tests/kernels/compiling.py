@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from tests.kernels.launches import LAUNCHES
 from tinsmith import kernels
 from tinsmith.kernels import tiles
+from tinsmith.kernels.early_launch import early_launch
 
 TRITONS_OWN_RUN = triton.JITFunction.run
 
@@ -59,6 +60,7 @@ def compile_for(gpu_name, model):
     triton.JITFunction.run = compile_only
     triton.runtime.driver.set_active(stand_in_driver(gpu_name))
     tiles.shared_memory.cache_clear()
+    early_launch.cache_clear()
     kernels.TRITON_DEVICES.add("cpu")
     for launch in LAUNCHES:
         launch(model)
@@ -68,9 +70,10 @@ def compile_for(gpu_name, model):
 def stand_in_driver(gpu_name):
     """All that Triton asks of a driver in order to compile. It keeps a device's kernels under the device's number."""
     gpu = GPUS[gpu_name]
+    properties = {"max_shared_mem": gpu.shared_memory, "multiprocessor_count": tiles.H100_MULTIPROCESSORS}
     return SimpleNamespace(
         get_current_device=lambda: list(GPUS).index(gpu_name),
         get_current_stream=lambda device: 0,
         get_current_target=lambda: gpu.target,
-        utils=SimpleNamespace(get_device_properties=lambda device: {"max_shared_mem": gpu.shared_memory}),
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )

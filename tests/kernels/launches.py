@@ -107,6 +107,15 @@ def lora(model):
         lora_linear(model.zeros(TOKENS, 64), weight, site, in_graph)
 
 
+def lora_in_decoding(model):
+    """A small model's products, at the sizes at which they take each of the tiles."""
+    for inputs, outputs in (1024, (3072, 3072)), (3072, (1024,)):
+        site = Site(0, inputs, outputs)
+        weight = torch.empty(sum(outputs), inputs, dtype=model.dtype)
+        for rows in 1, 32, 64, 128, 256:
+            lora_linear(model.zeros(rows, inputs), weight, site, FixedRouting(rows, 1, 32, CPU))
+
+
 def between_products(model):
     x = model.zeros(TOKENS, HIDDEN).requires_grad_()
     backward(*pointwise.add_norm(x, x, model.zeros(HIDDEN), 1e-6))
@@ -188,6 +197,7 @@ LAUNCHES = [
     tree_attention,
     paged_attention,
     lora,
+    lora_in_decoding,
     between_products,
     gated_mixers,
     experts,

@@ -95,6 +95,20 @@ def test_an_adapter_is_added_alike_in_a_pass_and_in_a_decode_step(device):
     assert_same_bits(lora_linear(x[-4:-3], weight, site, Routing([(None, 1)], device)), in_pass[-4:-3])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("inputs", "outputs"), [(1024, (3072, 3072)), (3072, (1024,)), (4096, (4096, 1024, 1024))])
+def test_no_size_of_a_decode_step_changes_a_product_with_adapters(inputs, outputs):
+    device = torch.device("cuda")
+    site = Site(0, inputs, outputs)
+    adapter = SimpleNamespace(matrix=random(device, site.end_row, 64), gradient=None, scale=0.03)
+    x, weight = random(device, 3000, inputs), random(device, sum(outputs), inputs)
+    in_pass = lora_linear(x, weight, site, Routing([(adapter, len(x))], device))
+    for rows in 1, *range(16, 320, 16):
+        step = FixedRouting(rows, 3, 64, device)
+        step.update([(adapter, rows)])
+        assert_same_bits(lora_linear(x[:rows], weight, site, step), in_pass[:rows])
+
+
 def test_logits_become_logprobs_by_one_formula(device):
     rows, vocab = (64, 151936) if device.type == "cuda" else (6, 5000)
     logits = 3 * random(device, rows, vocab)

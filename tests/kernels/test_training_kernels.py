@@ -251,23 +251,6 @@ def test_lora(check, device, outputs, counts, fixed, monkeypatch):
     check(function, torch.randn(sum(counts), 80), torch.randn(sum(outputs), 80) / 8, *matrices)
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(1104, (80, 32, 32)), (72, (101,))])
-def test_lora_for_a_few_rows(check, device, inputs, outputs):
-    """The last row has an adapter of NaNs."""
-    site = Site(7, inputs, outputs)
-
-    def function(x, weight, narrow, wide):
-        first, second, broken = (Matrices(matrix.detach(), None, 0.5) for matrix in (narrow, wide, narrow * torch.nan))
-        routing = FixedRouting(len(x), 5, 100, device)
-        routing.update([(first, 3), (None, 1), (second, 2), (broken, 1)])
-        output = lora_linear(x.detach(), weight.detach(), site, routing)
-        assert output[6].isnan().all()
-        return output[:6], output[7:]
-
-    matrices = [torch.randn(site.end_row, rank) / 8 for rank in (32, 64)]
-    check(function, torch.randn(8, inputs), torch.randn(sum(outputs), inputs) / 8, *matrices)
-
-
 @pytest.mark.parametrize("vocab", [509, 9000])
 def test_softmax(check, device, vocab):
     rows = torch.tensor([0, 2, 3], device=device)

@@ -10,7 +10,7 @@ import torch
 
 from tinsmith.kernels import uses_triton
 from tinsmith.kernels.products import linear
-from tinsmith.kernels.routing import LowRank, Routing, Site
+from tinsmith.kernels.routing import SMALL_TILE, FixedRouting, LowRank, Routing, Site
 from tinsmith.kernels.unpacking import PackedWeight, plain_weight
 
 
@@ -27,11 +27,12 @@ def lora_linear(
         return linear(x, weight)
     if torch.is_grad_enabled() and x.requires_grad:
         return _LoraLinear.apply(x, weight, site, routing)
-    if uses_triton(x.device):
-        from tinsmith.kernels import lora_split_triton
+    if uses_triton(x.device) and isinstance(routing, FixedRouting) and routing.tile_rows == SMALL_TILE:
+        from tinsmith.kernels.lora_split_plans import plan_for
+        from tinsmith.kernels.lora_split_triton import split_linear
 
-        if lora_split_triton.takes(x, routing):
-            return lora_split_triton.split_linear(x.contiguous(), weight.contiguous(), site, routing)
+        if plan := plan_for(x, site):
+            return split_linear(x.contiguous(), weight.contiguous(), site, routing, plan)
     output, _ = lora_forward(x, weight, site, routing)
     return output
 

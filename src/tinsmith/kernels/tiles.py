@@ -1,4 +1,4 @@
-"""A GPU's shared memory, which decides how large a kernel's tiles may be.
+"""A GPU's shared memory and multiprocessors, which decide how large a kernel's tiles should be.
 
 The tiles are tuned on an H100. A GPU with less shared memory gets smaller ones wherever those would not fit.
 `tests/kernels/test_compiling.py` compiles every kernel for each kind of GPU, and checks that it fits.
@@ -18,6 +18,7 @@ MEDIUM_MEMORY = 99 << 10
 SMALL_MEMORY = 64 << 10
 """A T4 or an MI300. No tiles are made for less."""
 SHORT_PIPELINE = 2
+H100_MULTIPROCESSORS = 132
 
 
 @cache
@@ -25,9 +26,20 @@ def shared_memory(device: torch.device) -> int:
     """The most bytes that one program may use, which is the limit that Triton holds a launch to."""
     if triton.knobs.runtime.interpret:
         return HUGE_MEMORY
+    return _properties(device)["max_shared_mem"]
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    if triton.knobs.runtime.interpret:
+        return H100_MULTIPROCESSORS
+    return _properties(device)["multiprocessor_count"]
+
+
+def _properties(device: torch.device) -> dict[str, int]:
     driver = triton.runtime.driver.active
     index = driver.get_current_device() if device.index is None else device.index
-    return driver.utils.get_device_properties(index)["max_shared_mem"]
+    return driver.utils.get_device_properties(index)
 
 
 def has_memory(device: torch.device, nbytes: int) -> bool:
