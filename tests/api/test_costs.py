@@ -22,6 +22,14 @@ def anyio_backend():
 
 
 @pytest.mark.anyio
+async def test_a_codec_process_that_starts_early_has_its_module_before_the_first_call():
+    process = codec_process.CodecProcess()
+    process.start_early("tinsmith.api.routes.training")
+    assert await process.run("ada", eval, "'tinsmith.api.routes.training' in __import__('sys').modules")
+    process.close()
+
+
+@pytest.mark.anyio
 async def test_the_codec_process_outlives_errors_and_is_replaced_when_it_dies():
     process = codec_process.CodecProcess()
     first = await process.run("ada", os.getpid)

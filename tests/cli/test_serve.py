@@ -121,3 +121,14 @@ def test_keys_are_created_listed_and_revoked(tmp_path):
     tinsmith("keys", "revoke", 1, *file)
     number, user, _, state, note = tinsmith("keys", "list", *file).stdout.splitlines()[1].split()
     assert (number, user, state, note) == ("1", "ada", "revoked", "laptop")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cores", "started"), [(2, 0), (3, 1)])
+def test_with_a_core_to_spare_the_decoder_of_large_bodies_starts_before_any_request(tmp_path, cores, started):
+    (tmp_path / "sitecustomize.py").write_text(f"import os\nos.cpu_count = lambda: {cores}\n")
+    with LocalServer(str(tiny_model("qwen3")), env={"PYTHONPATH": str(tmp_path)}) as server:
+        children = psutil.Process(server.process.pid).children()
+        decoders = [child for child in children if "tinsmith.api.codec_process" in child.cmdline()]
+        assert len(decoders) == started
+    assert not psutil.wait_procs(decoders, 60)[1]

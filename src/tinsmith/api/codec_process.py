@@ -7,6 +7,7 @@ stopped from.
 
 import asyncio
 import contextlib
+import importlib
 import os
 import pickle
 import resource
@@ -33,8 +34,8 @@ ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 class CodecProcess:
     """Runs functions in a child process, one at a time, with users taking turns.
 
-    The child starts on first use and holds no state. It ends when its socket closes, as it does however the server
-    ends. Functions, arguments and results must be picklable.
+    The child starts on first use, or with `start_early`, and holds no state. It ends when its socket closes, as it
+    does however the server ends. Functions, arguments and results must be picklable.
     """
 
     def __init__(self) -> None:
@@ -45,6 +46,10 @@ class CodecProcess:
     async def run(self, owner: str, work: Callable[..., T], *arguments: Any) -> T:
         async with self._turns[owner]:
             return await asyncio.get_running_loop().run_in_executor(self._thread, self._call, work, arguments)
+
+    def start_early(self, module: str) -> None:
+        """Start the child and have it import a module, which takes seconds. It does not wait for that."""
+        self._thread.submit(self._call, _import, (module,))
 
     def close(self) -> None:
         if self._child is not None:
@@ -81,6 +86,10 @@ class CodecProcess:
         if error:
             raise error
         return result
+
+
+def _import(module: str) -> None:
+    importlib.import_module(module)
 
 
 def _uncopied(argument: object) -> object:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import gc
+import os
 import resource
 import signal
 import socket
@@ -13,6 +14,7 @@ import uvicorn
 import uvloop
 from fastapi import FastAPI
 
+from tinsmith.api.routes import training
 from tinsmith.engine import Engine
 from tinsmith.errors import UserError
 from tinsmith.protocol.commands import Capabilities
@@ -21,6 +23,8 @@ KEEP_ALIVE_SECONDS = 600
 """Longer than any client keeps an idle connection, since one closed under it costs a retry and a second's pause."""
 BACKLOG = 4096
 OPEN_FILES = 2**16
+LOADING_CORES = 2
+"""With no more cores than these, other work would slow the loading of a model."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -88,6 +92,8 @@ async def _serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[Capa
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     try:
         await engine.start()
+        if (os.cpu_count() or 1) > LOADING_CORES:
+            app.state.codec_process.start_early(training.__name__)
         serving = asyncio.create_task(http.serve([listener]))
         serving.add_done_callback(lambda _: stop.set())
         try:
