@@ -7,6 +7,7 @@ import torch
 from tests.kernels.test_delta_net import PUBLISHED, SMALL, random_inputs, rows_of
 from tests.support.trees import NESTED, datums_of, forest_of
 from tinsmith import kernels
+from tinsmith.batching.forest import Forest
 from tinsmith.kernels.attention import Packing, packed_attention
 from tinsmith.kernels.delta_net import DeltaPacking, DeltaTreePacking, packed_delta_net
 from tinsmith.kernels.tree_attention import TreePacking
@@ -51,6 +52,11 @@ def test_reference_attention(window, has_sinks):
 @pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (34, True)])
 def test_attention(device, window, has_sinks):
     check_attention(forest_of(SHORT), device, (2, 1, 16), window, torch.float32, 1e-5, has_sinks)
+
+
+def test_attention_to_a_prompt_from_a_branch_whose_rows_lie_far_beyond_the_window(device):
+    forest = Forest(lengths=np.array([400, 45]), shared=np.array([0, 40]))
+    check_attention(forest, device, (1, 1, 16), 34, torch.float32, 1e-5)
 
 
 @pytest.mark.long
