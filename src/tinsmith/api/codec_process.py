@@ -89,6 +89,7 @@ class CodecProcess:
 
 
 def _import(module: str) -> None:
+    """It returns nothing, as a module cannot be pickled for the answer."""
     importlib.import_module(module)
 
 
