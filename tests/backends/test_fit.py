@@ -103,7 +103,7 @@ def test_the_27b_model_has_room_for_rl_at_rank_32_on_an_h100():
     arch = describe("qwen3.5-27b")
     plan = plan_on(arch, H100)
     assert plan.largest_rank >= 32 and plan.max_tokens(0) >= 512
-    room = room_for_states(arch, 2, 512, plan.cache_bytes)
+    room = room_for_states(arch, 2, 512, plan.cache_bytes, pending_updates=True)
     assert room.max_sequences >= 32 and room.page_bytes > 2 * GIB
 
 

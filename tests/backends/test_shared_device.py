@@ -96,7 +96,7 @@ def test_a_student_and_its_teacher_fit_an_h100_with_no_flag(archs, monkeypatch):
         planned = plan.activation_tokens * plan.token_bytes + plan.cache_bytes + plan.adapter_bytes + logits
         assert 20 * GIB < planned < limit - weight_bytes(one, arch)
         assert plan.cache_bytes > 7 * GIB and plan.micro_batch_tokens > 1024
-        assert room_for_states(arch, 2, 512, plan.cache_bytes).max_sequences >= 32
+        assert room_for_states(arch, 2, 512, plan.cache_bytes, pending_updates=True).max_sequences >= 32
 
     card.others = limits[1] + 2 * PROCESS_BYTES  # The student starts again, beside a teacher that is full.
     assert card.start(settings[0], archs[0]) == plans[0]

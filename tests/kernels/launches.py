@@ -19,8 +19,8 @@ from tinsmith.kernels import pointwise
 from tinsmith.kernels.attention import Packing, packed_attention
 from tinsmith.kernels.convolution import convolve
 from tinsmith.kernels.decode_attention_triton import DecodeAttention
-from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, Taps
-from tinsmith.kernels.delta_net_triton import DecodeDeltaNet, delta_rule_in_order
+from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, StateSpans, Taps
+from tinsmith.kernels.delta_net_triton import DecodeDeltaNet, delta_rule_in_order, settle_states
 from tinsmith.kernels.exact_attention_triton import attend_in_batch, cut_tiles
 from tinsmith.kernels.expert_routing import route_pairs
 from tinsmith.kernels.experts import sort_pairs, sum_over_pairs, weighted_activation
@@ -181,6 +181,7 @@ def delta_net(model):
     rates = torch.zeros(TOKENS, config.num_value_heads)
     inputs = DeltaInputs(model.zeros(TOKENS, channels), model.zeros(channels, 1, config.conv_width), rates, rates)
     DecodeDeltaNet(cache, indices(TOKENS), indices(TOKENS))(0, inputs)
+    settle_states(cache, StateSpans(*np.array([[2], [1], [0], [0]])))
     delta_rule_in_order(config, inputs.qkv, inputs, indices(2).long(), torch.zeros(1, *config.state.memory_shape))
 
 

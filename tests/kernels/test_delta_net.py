@@ -1,6 +1,7 @@
 """The delta net's packed, cached and one-token forms against the recurrence taken token by token in float64."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -92,4 +93,32 @@ def test_decoding_goes_on_from_a_prefill(device, prefilled):
         read.append(DecodeDeltaNet(cache, *where)(2, rows_of(inputs, slice(position, position + 1))))
     expected = token_by_token(cache.config, rows_of(inputs, slice(prefilled + 5)))
     torch.testing.assert_close(torch.cat(read).double(), expected, rtol=0, atol=1e-5)
-    assert all(tensor[:2].isnan().all() and tensor[2, [0, 2, 4]].isnan().all() for tensor in cache.allocate())
+    assert all(tensor[:2].isnan().all() for tensor in cache.allocate()[:2])
+    assert all(tensor[:, [0, 2, 4]].isnan().all() for tensor in cache.allocate())
+
+
+@pytest.mark.parametrize("decoded", [1, 2, 3, 4, 5])
+def test_a_state_with_pending_updates_can_be_copied_prefilled_from_and_decoded_on(device, decoded):
+    """State 0 is decoded. Two prefills in one batch then go on from it, and so do a copy and it itself."""
+    from tinsmith.kernels.delta_net_triton import DecodeDeltaNet
+
+    config = DeltaNetConfig(8, num_key_heads=1, num_value_heads=2, key_dim=6, value_dim=5, conv_width=4)
+    cache = StateCache(SimpleNamespace(delta_nets=[config] * 2), 4, device, torch.float32)
+    for tensor in cache.allocate():
+        tensor.fill_(torch.nan)
+    inputs = random_inputs(config, decoded + 2, device)
+    expected = token_by_token(config, inputs)
+
+    def decode(position, states):
+        where = torch.tensor([[position] * len(states), states], dtype=torch.int32, device=device)
+        read = DecodeDeltaNet(cache, *where)(1, rows_of(inputs, [position] * len(states)))
+        torch.testing.assert_close(read.double(), expected[[position] * len(states)], rtol=0, atol=1e-5)
+
+    for position in range(decoded):
+        decode(position, [0])
+    cache.copy_states(*torch.tensor([[0, 0], [1, 2]], device=device))
+    spans = StateSpans(np.array([decoded] * 2), np.array([1, 1]), sources=np.array([0, 0]), targets=np.array([2, 3]))
+    read = CachedDeltaNet(cache, spans)(1, rows_of(inputs, [decoded] * 2))
+    torch.testing.assert_close(read.double(), expected[[decoded] * 2], rtol=0, atol=1e-5)
+    decode(decoded, [0, 1])
+    decode(decoded + 1, [0, 1, 2, 3])

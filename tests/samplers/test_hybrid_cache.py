@@ -2,14 +2,17 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.samplers.test_scheduler import job, plain, toy
 from tests.support.models import tiny_model
 from tests.support.sampling import finish
+from tinsmith import kernels
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
+from tinsmith.kernels.delta_net_common import StateCache
 from tinsmith.protocol.sampling import SampleJob
 from tinsmith.samplers.builtin.sizing import room_for_states, state_bytes
 
@@ -96,3 +99,12 @@ def test_states_bound_the_running_batch_and_leave_room_for_pages():
     assert (room.states, room.max_sequences, room.page_bytes) == (69, 60, 30 * each)
     with pytest.raises(UserError, match="needs at least"):
         room_for_states(arch, 2, max_sequences=512, cache_bytes=7 * each)
+
+
+@pytest.mark.parametrize("triton", [False, True])
+def test_states_take_the_bytes_that_were_set_aside_for_them(triton, monkeypatch):
+    monkeypatch.setattr(kernels, "TRITON_DEVICES", {"cpu"} if triton else set())
+    arch = read_description(tiny_model("qwen3.5"))
+    room = room_for_states(arch, 2, max_sequences=512, cache_bytes=10**6, pending_updates=triton)
+    cache = StateCache(arch, room.states + 1, torch.device("cpu"), torch.bfloat16)
+    assert cache.unallocated_bytes == sum(tensor.nbytes for tensor in cache.allocate()) == 10**6 - room.page_bytes

@@ -20,6 +20,8 @@ L2_EPS = 1e-6
 """Added to the squared length of each query and key."""
 QKV = "linear_attn.in_proj_qkv.weight"
 FILTERS = "linear_attn.conv1d.weight"
+PENDING_UPDATES = 3
+"""How many updates of a memory a GPU's decode steps hold back. The step after them writes all at once."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class RecurrentState:
     """[value heads, key_dim, value_dim], kept in float32."""
     conv_shape: Shape
     """[conv_width - 1, channels]: the convolution's latest inputs, oldest first, in the model's type."""
+
+    @property
+    def pending_shape(self) -> Shape:
+        """[value heads, PENDING_UPDATES, numbers] in float32: a key, what is added under it, and the log of a decay."""
+        heads, key_dim, value_dim = self.memory_shape
+        return heads, PENDING_UPDATES, key_dim + value_dim + 1
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,10 @@ class CachedDeltaNet:
         self._targets = upload(spans.targets.astype(np.int64), cache.device)
         self._fresh = upload(np.flatnonzero(spans.starts == 0), cache.device)
         self._in_order = uses_triton(cache.device) and int(spans.counts.max()) <= IN_ORDER_TOKENS
+        if uses_triton(cache.device):
+            from tinsmith.kernels.delta_net_triton import settle_states
+
+            settle_states(cache, spans)
 
     def __call__(self, index: int, inputs: DeltaInputs) -> Tensor:
         memories, stored_inputs = self._cache.layer(index)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.families.description import ModelDescription
-from tinsmith.kernels import upload
+from tinsmith.kernels import upload, uses_triton
 
 
 class DeltaInputs(NamedTuple):
@@ -51,8 +51,19 @@ class Taps:
             self.jumps = Jumps(*(upload(part, device) for part in (entries, rows, sources, places)))
 
 
+class States(NamedTuple):
+    """The tensors of a `StateCache`, each as [delta nets, states, ...]."""
+
+    memories: Tensor
+    conv_inputs: Tensor
+    pending: Tensor
+
+
 class StateCache:
-    """Room for `count` recurrent states, each with a part in every delta net. It is allocated when first used."""
+    """Room for `count` recurrent states, each with a part in every delta net. It is allocated when first used.
+
+    With Triton, a stored memory may lag behind its sequence by a few *pending updates*. `delta_net_triton` says how.
+    """
 
     def __init__(self, arch: ModelDescription, count: int, device: torch.device, dtype: torch.dtype) -> None:
         if len(set(arch.delta_nets)) != 1:
@@ -61,20 +72,23 @@ class StateCache:
         self.device = device
         self.dtype = dtype
         self.count = count
-        self.addresses = torch.zeros(2, dtype=torch.int64, device=device)
-        """Kernels find both tensors through this, so that CUDA graphs stay valid when they are freed and made anew."""
-        self._outer_shape = (len(arch.delta_nets), count)
-        self._tensors: tuple[Tensor, Tensor] | None = None
+        self.addresses = torch.zeros(3, dtype=torch.int64, device=device)
+        """Kernels find the tensors through this, so that CUDA graphs stay valid when they are freed and made anew."""
+        state = self.config.state
+        outer_shape = (len(arch.delta_nets), count)
+        self._shapes_and_types = [
+            (outer_shape + state.memory_shape, torch.float32),
+            (outer_shape + state.conv_shape, dtype),
+            (outer_shape + (state.pending_shape if uses_triton(device) else (0,)), torch.float32),
+        ]
+        self._tensors: States | None = None
 
-    def allocate(self) -> tuple[Tensor, Tensor]:
-        """The memories and the convolutions' inputs, each as [delta nets, states, ...]."""
+    def allocate(self) -> States:
         if self._tensors is None:
             # Left unwritten, so that on a CPU only the states in use are committed.
-            state = self.config.state
-            memory = torch.empty(self._outer_shape + state.memory_shape, dtype=torch.float32, device=self.device)
-            conv_inputs = torch.empty(self._outer_shape + state.conv_shape, dtype=self.dtype, device=self.device)
-            self._tensors = memory, conv_inputs
-            self.addresses.copy_(torch.tensor([memory.data_ptr(), conv_inputs.data_ptr()]))
+            tensors = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in self._shapes_and_types]
+            self._tensors = States(*tensors)
+            self.addresses.copy_(torch.tensor([tensor.data_ptr() for tensor in tensors]))
         return self._tensors
 
     def free(self) -> None:
@@ -85,19 +99,18 @@ class StateCache:
         """What `allocate` would take now."""
         if self._tensors is not None:
             return 0
-        state = self.config.state
-        each = math.prod(state.memory_shape) * 4 + math.prod(state.conv_shape) * self.dtype.itemsize
-        return math.prod(self._outer_shape) * each
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._shapes_and_types)
 
     def layer(self, index: int) -> tuple[Tensor, Tensor]:
-        memory, conv_inputs = self.allocate()
-        return memory[index], conv_inputs[index]
+        """One delta net's memories and convolution inputs."""
+        states = self.allocate()
+        return states.memories[index], states.conv_inputs[index]
 
     def copy_states(self, sources: Tensor, targets: Tensor) -> None:
-        """A layer at a time, since all the sources are read before any target is written."""
-        for tensor in self.allocate():
-            for layer in tensor:
-                layer.index_copy_(0, targets, layer.index_select(0, sources))
+        """All the sources are read before any target is written, so the large memories go a layer at a time."""
+        memories, *others = self.allocate()
+        for part in (*memories.split(1), *others):
+            part.index_copy_(1, targets, part.index_select(1, sources))
 
 
 @dataclass(frozen=True)

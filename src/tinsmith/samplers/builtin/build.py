@@ -8,6 +8,7 @@ from pathlib import Path
 from tinsmith.devices.collectives import from_every_rank, neighbours
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
+from tinsmith.kernels import uses_triton
 from tinsmith.kernels.experts import can_capture_experts
 from tinsmith.kernels.key_blocks import count_blocks
 from tinsmith.models.decoder import Decoder
@@ -38,7 +39,7 @@ def build_sampler(
     on_gpu = decoder.device.type == "cuda"
     default_max_sequences = GPU_MAX_SEQUENCES if on_gpu else CPU_MAX_SEQUENCES
     max_sequences = config.sample_max_num_sequences or default_max_sequences
-    room = room_for_states(arch, decoder.dtype.itemsize, max_sequences, cache_bytes)
+    room = room_for_states(arch, decoder.dtype.itemsize, max_sequences, cache_bytes, uses_triton(decoder.device))
     pages = _count_pages(decoder, room.max_sequences, room.page_bytes)
     if on_gpu:
         partial_results = partial_result_bytes(arch, room.max_sequences, min(arch.context_length, pages * PAGE_SIZE))

@@ -37,11 +37,18 @@ def state_bytes(arch: ModelDescription, itemsize: int) -> int:
     return 4 * float32_numbers + itemsize * sum(math.prod(state.conv_shape) for state in states)
 
 
-def room_for_states(arch: ModelDescription, itemsize: int, max_sequences: int, cache_bytes: int) -> StateRoom:
-    """`arch` is one device's part of the model. The runner keeps one more state for itself."""
+def room_for_states(
+    arch: ModelDescription, itemsize: int, max_sequences: int, cache_bytes: int, pending_updates: bool = False
+) -> StateRoom:
+    """`arch` is one device's part of the model. The runner keeps one more state for itself.
+
+    Triton's kernels keep `pending_updates` with each state.
+    """
     if not arch.delta_nets:
         return StateRoom(0, max_sequences, cache_bytes)
     each = state_bytes(arch, itemsize)
+    if pending_updates:
+        each += 4 * sum(math.prod(delta_net.state.pending_shape) for delta_net in arch.delta_nets)
     affordable = int(cache_bytes * STATE_SHARE) // each - 1
     if affordable < FEWEST_STATES:
         needed = math.ceil((FEWEST_STATES + 1) * each / STATE_SHARE)
