@@ -1,5 +1,7 @@
 """Attention and delta nets over shared prefixes, against the same kernels on the sequences laid out apart."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,13 +10,16 @@ from tests.kernels.test_delta_net import PUBLISHED, SMALL, random_inputs, rows_o
 from tests.support.trees import NESTED, datums_of, forest_of
 from tinsmith import kernels
 from tinsmith.batching.forest import Forest
+from tinsmith.kernels import exact
 from tinsmith.kernels.attention import Packing, packed_attention
-from tinsmith.kernels.delta_net import DeltaPacking, DeltaTreePacking, packed_delta_net
+from tinsmith.kernels.delta_net import DeltaPacking, DeltaTreePacking, packed_delta_net, tree_delta_net
 from tinsmith.kernels.tree_attention import TreePacking
 
 CPU = torch.device("cpu")
 SHORT = datums_of([[2, 3, 0], [2, 4], [2, 3], [2, 3, 1], [0]])
 """The interpreter is slow. These still have two depths of forks, and a tree of two blocks."""
+ON_STEM = Forest(lengths=np.array([150, 170, 135, 140]), shared=np.array([0, 140, 133, 133]), stem=131)
+"""Its stem ends within its second block, and two tokens before the first fork."""
 
 
 def with_gradients(output, leaves):
@@ -33,14 +38,16 @@ def check_attention(forest, device, sizes, window, dtype, tolerance, has_sinks=F
     qkv = torch.randn(len(forest.positions), sum(split), dim, generator=torch.Generator().manual_seed(0))
     inputs = [qkv, torch.linspace(0, 4, heads)] if has_sinks else [qkv]
     leaves = [x.bfloat16().to(device, dtype).requires_grad_() for x in inputs]
-    output = packed_attention(*leaves[0].split(split, dim=1), TreePacking(forest, device), window, *leaves[1:])
-    ours = with_gradients(output[forest.paths], leaves)
+    q, k, v = leaves[0].split(split, dim=1)
+    output = packed_attention(q[forest.stem :], k, v, TreePacking(forest, device), window, *leaves[1:])
+    computed = forest.paths >= forest.stem
+    ours = with_gradients(output[forest.paths[computed] - forest.stem], leaves)
     with pytest.MonkeyPatch.context() as plain:
         plain.setattr(kernels, "TRITON_DEVICES", set())
         leaves = [x.detach().double().requires_grad_() for x in leaves]
         apart = leaves[0][forest.paths].split(split, dim=1)
         output = packed_attention(*apart, Packing(forest.lengths, device), window, *leaves[1:])
-        assert_close(ours, with_gradients(output, leaves), tolerance)
+        assert_close(ours, with_gradients(output[computed], leaves), tolerance)
 
 
 @pytest.mark.parametrize("has_sinks", [False, True])
@@ -52,6 +59,17 @@ def test_reference_attention(window, has_sinks):
 @pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (34, True)])
 def test_attention(device, window, has_sinks):
     check_attention(forest_of(SHORT), device, (2, 1, 16), window, torch.float32, 1e-5, has_sinks)
+
+
+@pytest.mark.parametrize("window", [None, 2, 40])
+def test_reference_attention_after_a_stem(window):
+    check_attention(ON_STEM, CPU, (4, 2, 16), window, torch.float64, 1e-12, has_sinks=True)
+
+
+@pytest.mark.parametrize(("window", "is_exact"), [(None, False), (34, False), (None, True)])
+def test_attention_after_a_stem(device, window, is_exact, monkeypatch):
+    monkeypatch.setattr(exact, "ENABLED", is_exact)
+    check_attention(ON_STEM, device, (2, 1, 16), window, torch.float32, 1e-5)
 
 
 def test_attention_to_a_prompt_from_a_branch_whose_rows_lie_far_beyond_the_window(device):
@@ -85,6 +103,7 @@ def test_attention_in_other_shapes(device, sizes, window):
 def test_attention_in_bfloat16(sizes, window):
     long = [[*range(1000), *[reply] * (100 * reply)] for reply in range(1, 6)]
     check_attention(forest_of(NESTED, long), torch.device("cuda"), sizes, window, torch.bfloat16, 1e-2)
+    check_attention(replace(forest_of(long), stem=990), torch.device("cuda"), sizes, window, torch.bfloat16, 1e-2)
 
 
 @pytest.mark.parametrize("triton", [False, pytest.param(True, marks=pytest.mark.long)])
@@ -115,7 +134,27 @@ def test_a_branch_goes_on_from_its_parents_memory_and_inputs():
     check_delta_net(SMALL, CPU, torch.float32, 1e-5)
 
 
+def check_delta_net_after_a_stem(config, device, dtype, tolerance):
+    forest = ON_STEM
+    inputs = random_inputs(config, len(forest.positions), device, dtype)
+    inputs.log_decay.mul_(0.1)
+    leaves = [x.requires_grad_() for x in (inputs.qkv, inputs.log_decay, inputs.beta)]
+    stem = rows_of(inputs, slice(forest.stem))
+    stem_packing = DeltaTreePacking(Forest(np.array([forest.stem]), np.array([0])), 4, device)
+    first, memory = tree_delta_net(config, stem, stem_packing)
+    after = rows_of(inputs, slice(forest.stem, None))
+    others, _ = tree_delta_net(config, after, DeltaTreePacking(forest, 4, device), memory, stem.qkv[-3:])
+    apart = packed_delta_net(config, rows_of(inputs, forest.paths), DeltaPacking(np.int32(forest.lengths), 4, device))
+    ours = with_gradients(torch.cat([first, others])[forest.paths], leaves)
+    assert_close(ours, with_gradients(apart, leaves), tolerance)
+
+
+def test_a_delta_net_goes_on_from_a_stem(device):
+    check_delta_net_after_a_stem(SMALL, device, torch.float32, 1e-5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
 def test_delta_nets_in_the_published_shape(dtype, tolerance):
     check_delta_net(PUBLISHED, torch.device("cuda"), dtype, tolerance)
+    check_delta_net_after_a_stem(PUBLISHED, torch.device("cuda"), dtype, tolerance)

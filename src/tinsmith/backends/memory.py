@@ -155,6 +155,12 @@ def recomputation_gain(arch: ModelDescription, layers: int) -> float:
     return max(1.0, layers * min(widths) / (layers * 2 * arch.hidden_size + 2 * max(widths)))
 
 
+def stem_cost(arch: ModelDescription) -> float:
+    """How many times the usual memory a token of a stem takes: its keys and values also have a copy and a gradient."""
+    handed_on = arch.hidden_size + sum(attention.state.numbers_per_token for attention in arch.attentions)
+    return 1 + 2 * handed_on / sum(_layer_widths(arch))
+
+
 def _layer_widths(arch: ModelDescription) -> list[int]:
     """How many numbers each layer keeps for one token."""
     return [sum(2 * arch.hidden_size + block.activation_width for block in layer.blocks) for layer in arch.layers]

@@ -27,6 +27,13 @@ class Forest:
     """[sequences], with the shared tokens."""
     shared: np.ndarray
     """[sequences]. Where it is 0, a new tree begins."""
+    stem: int = 0
+    """How many first rows, which all sequences share, have been computed before. The batch has only those after."""
+
+    @cached_property
+    def known(self) -> np.ndarray:
+        """[sequences]: how many first tokens of each the batch does not compute for it."""
+        return np.maximum(self.shared, self.stem)
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -77,8 +84,9 @@ class Forest:
         return np.where(self.positions >= distance, earlier, -1)
 
     def nodes(self) -> Nodes:
+        """A stem is a node of its own."""
         parent_rows = self.ancestors(1)
-        branch_starts = self.row_offsets[:-1][self.lengths > self.shared]
+        branch_starts = np.append(self.row_offsets[:-1][self.lengths > self.shared], self.stem)
         starts = np.union1d(branch_starts, parent_rows[branch_starts] + 1)
         parents = np.searchsorted(starts, parent_rows[starts], side="right") - 1
         depths = np.zeros(len(starts), np.int64)

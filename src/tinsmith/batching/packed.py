@@ -1,7 +1,7 @@
 """A micro-batch as the decoder sees it: sequences laid end to end, one row for each token that is computed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -60,6 +60,22 @@ class PackedBatch:
                 runs.append((model_id, overlap))
             first += count
         return runs
+
+    def stem(self, length: int) -> "PackedBatch":
+        """The first rows, which all the sequences share, as a batch of their own. None of them is scored."""
+        forest = Forest(np.array([length], np.int32), np.array([0]))
+        return replace(self._rows(0, length), lengths=forest.lengths, forest=forest)
+
+    def after_stem(self, length: int) -> "PackedBatch":
+        """The other rows. Its forest still counts those of the stem."""
+        forest = self.forest or Forest(self.lengths, np.zeros_like(self.lengths))
+        return replace(self._rows(length, len(self)), forest=replace(forest, stem=length))
+
+    def _rows(self, start: int, stop: int) -> "PackedBatch":
+        rows = slice(start, stop)
+        runs = tuple(self.runs_within(rows))
+        images = images_within(self.images, start, stop)
+        return PackedBatch(self.tokens[rows], self.positions[rows], self.lengths, runs, (), np.empty(0, int), images)
 
     def scored_within(self, rows: slice) -> tuple[list[SegmentSlice], np.ndarray]:
         """The `slices` and `scored_rows` of a range of rows, which are counted from its start. Datums may be cut."""

@@ -5,19 +5,22 @@ After `share_prefixes`, a shared prefix counts once, and the datums that share i
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tinsmith.batching.packed import round_up
-from tinsmith.batching.prefixes import Budget, PrefixTree, find_prefixes
+from tinsmith.batching.prefixes import RECOMPUTING, SHORTEST_SHARED, Budget, PrefixTree, find_prefixes
 from tinsmith.batching.slices import SegmentSlice, count_tokens
 
 MicroBatch = list[SegmentSlice]
 """What goes through the model at one time."""
 MayJoin = Callable[[MicroBatch, SegmentSlice], bool]
 """Whether a slice's model can be computed together with those of a micro-batch."""
+SMALLEST_PART = 1 / 3
+"""A part with less than this share of a micro-batch's tokens takes as long, as a GPU then waits for its launches."""
 
 
 def share_prefixes(slices: Sequence[SegmentSlice]) -> list[SegmentSlice]:
@@ -106,6 +109,24 @@ def cut(
             group = rest
     if batch:
         yield batch
+
+
+def cut_at_stem(batch: MicroBatch, max_tokens: int, stem_cost: float) -> tuple[int, list[MicroBatch]] | None:
+    """For a batch whose activations do not fit: the length of its *stem*, and parts that each fit beside that.
+
+    The stem is the prefix of all its datums. It is computed once and kept, at `stem_cost` times the usual memory.
+    The result is `None` if there is no such cut, or if recomputing the whole batch's activations should be faster.
+    """
+    tree = _tree_of(batch)
+    if len(tree) == 1:
+        return None
+    stem = int(min(tree.shared[1:].min(), tree.lengths.min() - 1))  # So every part has a row of its own.
+    part_tokens = max_tokens - math.ceil(stem * (stem_cost - 1))
+    if stem < SHORTEST_SHARED or tree.lengths.max() > part_tokens:
+        return None
+    parts = list(cut(batch, part_tokens))
+    work = stem + sum(max(charge_for(part) - stem, SMALLEST_PART * max_tokens) for part in parts)
+    return (stem, parts) if work < RECOMPUTING * charge_for(batch) else None
 
 
 def halve(batch: MicroBatch) -> list[MicroBatch]:

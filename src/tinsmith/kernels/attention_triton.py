@@ -130,7 +130,7 @@ def _launch(
     k: torch.Tensor,
     v: torch.Tensor,
     lse: torch.Tensor,
-    *others: torch.Tensor,
+    *others: torch.Tensor | int,
 ) -> None:
     """Run one program for each of `grid_heads` heads and each tile of each block."""
     _, heads, dim = q.shape

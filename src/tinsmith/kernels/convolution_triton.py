@@ -14,7 +14,7 @@ TILE = dict(ROWS=8, COLUMNS=256, num_warps=4)
 
 
 class Convolve(torch.autograd.Function):
-    """`convolve` on a GPU, for frozen filters. Inputs after the batch's own rows get a gradient of zero."""
+    """`convolve` on a GPU, for frozen filters."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, filters: Tensor, taps: Taps) -> Tensor:

@@ -18,6 +18,7 @@ from tinsmith.kernels import exact, upload, uses_triton
 from tinsmith.kernels.convolution import convolve
 from tinsmith.kernels.delta_net_common import DeltaInputs, StateCache, StateSpans, Taps
 from tinsmith.kernels.grouping import group_by_length
+from tinsmith.kernels.reordering import Reordering
 
 CHUNK = 64
 """How many tokens the recurrence takes in one step."""
@@ -79,29 +80,35 @@ class DeltaPacking:
 class _Level(NamedTuple):
     """The nodes of one depth in a forest, which are computed together as if they were sequences."""
 
-    rows: Tensor
+    row_count: int
     packing: DeltaPacking
     parents: Tensor
-    """For each node, its parent's index in the level above. The first level has no use for them."""
+    """For each node, its parent's index in the level above. Roots have no use for them."""
 
 
 class DeltaTreePacking:
     """The same for sequences that share prefixes: a branch goes on from its parent's memory and last inputs."""
 
     def __init__(self, forest: Forest, conv_width: int, device: torch.device) -> None:
-        taps = np.stack([forest.ancestors(distance) for distance in reversed(range(conv_width))])
-        self.taps = Taps(np.where(taps < 0, taps.shape[1], taps), device)
-        """The row after the batch stands for zeros."""
+        self.taps = _tree_taps(forest, conv_width, device)
         nodes = forest.nodes()
-        row_depths = nodes.depths.repeat(nodes.lengths)
         self.levels: list[_Level] = []
-        for depth in range(nodes.depths.max() + 1):
+        for depth in range(1 if forest.stem else 0, nodes.depths.max() + 1):
             own = nodes.depths == depth
-            rows = upload(np.flatnonzero(row_depths == depth), device)
             parents = upload(np.searchsorted(np.flatnonzero(nodes.depths == depth - 1), nodes.parents[own]), device)
-            self.levels.append(_Level(rows, DeltaPacking(nodes.lengths[own], conv_width, device), parents))
-        self.order = upload(np.argsort(np.argsort(row_depths, kind="stable")), device)
-        """Where each row of the batch lies among those of all the levels."""
+            lengths = nodes.lengths[own]
+            self.levels.append(_Level(int(lengths.sum()), DeltaPacking(lengths, conv_width, device), parents))
+        row_depths = nodes.depths.repeat(nodes.lengths)[forest.stem :]
+        self.by_level = Reordering(np.argsort(row_depths, kind="stable"), device)
+
+
+def _tree_taps(forest: Forest, conv_width: int, device: torch.device) -> Taps:
+    """After the batch's rows come the last inputs of a stem, or else a row that stands for zeros."""
+    taps = np.stack([forest.ancestors(distance) for distance in reversed(range(conv_width))])[:, forest.stem :]
+    taps -= forest.stem
+    stem_inputs = conv_width - 1 if forest.stem else 0
+    after_batch = taps.shape[1] + (taps + stem_inputs if forest.stem else 0)
+    return Taps(np.where(taps < 0, after_batch, taps), device, stem_inputs)
 
 
 AnyDeltaPacking = DeltaPacking | DeltaTreePacking
@@ -121,28 +128,38 @@ def pack_for_delta_nets(
 def packed_delta_net(config: DeltaNetConfig, inputs: DeltaInputs, packing: AnyDeltaPacking) -> Tensor:
     """What each token reads from the memory, as [tokens, value heads, value_dim]. Every sequence starts afresh."""
     if isinstance(packing, DeltaTreePacking):
-        return _tree_delta_net(config, inputs, packing)
+        output, _ = tree_delta_net(config, inputs, packing)
+        return output
     mixed = convolve(inputs.qkv, inputs.filters, packing.taps)
     output, _ = _recur(config, mixed, inputs, packing, memory=None)
     return output
 
 
-def _tree_delta_net(config: DeltaNetConfig, inputs: DeltaInputs, packing: DeltaTreePacking) -> Tensor:
-    """A level at a time. Autograd adds up what the branches owe to the memory that they started from."""
-    mixed = convolve(inputs.qkv, inputs.filters, packing.taps)
+def tree_delta_net(
+    config: DeltaNetConfig,
+    inputs: DeltaInputs,
+    packing: DeltaTreePacking,
+    memory: Tensor | None = None,  # [1, value heads, key_dim, value_dim], at the end of a stem
+    stem_inputs: Tensor | None = None,  # [conv_width - 1, channels], its last ones
+) -> tuple[Tensor, Tensor]:
+    """What each token reads, and the memories that the deepest nodes end with.
+
+    It goes a level at a time. Autograd adds up what the branches owe to the memory that they started from.
+    """
+    conv_inputs = inputs.qkv if stem_inputs is None else torch.cat([inputs.qkv, stem_inputs])
+    by_row = convolve(conv_inputs, inputs.filters, packing.taps), inputs.log_decay, inputs.beta
+    sizes = [level.row_count for level in packing.levels]
+    by_level = [packing.by_level.apply(tensor).split(sizes) for tensor in by_row]
     outputs = []
-    memory = None
-    for rows, level, parents in packing.levels:
+    for level, mixed, log_decay, beta in zip(packing.levels, *by_level, strict=True):
         if memory is None:
-            memory = inputs.beta.new_zeros(level.count, *config.state.memory_shape)
+            memory = beta.new_zeros(level.packing.count, *config.state.memory_shape)
         else:
-            memory = memory.index_select(0, parents)
-        rates = inputs._replace(
-            log_decay=inputs.log_decay.index_select(0, rows), beta=inputs.beta.index_select(0, rows)
-        )
-        output, memory = _recur(config, mixed.index_select(0, rows), rates, level, memory)
+            memory = memory.index_select(0, level.parents)
+        output, memory = _recur(config, mixed, inputs._replace(log_decay=log_decay, beta=beta), level.packing, memory)
         outputs.append(output)
-    return torch.cat(outputs).index_select(0, packing.order)
+    assert memory is not None
+    return packing.by_level.undo(torch.cat(outputs)), memory
 
 
 class CachedDeltaNet:

@@ -39,12 +39,15 @@ class Jumps(NamedTuple):
 class Taps:
     """What each entry of a convolution's filter multiplies, for each row of a batch. All layers share one."""
 
-    def __init__(self, table: np.ndarray, device: torch.device) -> None:
-        """`table` is [conv_width, rows] of input rows. The last entry is the row itself."""
+    def __init__(self, table: np.ndarray, device: torch.device, stem_inputs: int = 0) -> None:
+        """`table` is [conv_width, rows] of input rows. The last entry is the row itself.
+
+        Of the inputs after the batch's own, only the first `stem_inputs` get a gradient.
+        """
         self.table = upload(table.astype(np.int64), device)
         width, count = table.shape
         neighbours = np.arange(count) + np.arange(1 - width, 1)[:, None]
-        entries, rows = np.nonzero((table < count) & (table != neighbours))
+        entries, rows = np.nonzero((table < count + stem_inputs) & (table != neighbours))
         self.jumps: Jumps | None = None
         if len(rows):
             sources, places = np.unique(table[entries, rows], return_inverse=True)

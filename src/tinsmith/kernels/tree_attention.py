@@ -21,6 +21,7 @@ class TreePacking:
 
     def __init__(self, forest: Forest, device: torch.device) -> None:
         self._forest = forest
+        self.stem = forest.stem
         self._device = device
         self._by_window: dict[int | None, list[torch.Tensor]] = {}
         self._exact_tiles: Tiles | None = None
@@ -30,7 +31,7 @@ class TreePacking:
             self.paths = upload(forest.paths.astype(np.int32), device)
             self.query_blocks = upload(query_table(forest), device)
         else:
-            starts, stops = row_blocks(forest)
+            starts, stops = _query_blocks(forest)
             self.block_sizes = (stops - starts).tolist()
 
     def keys(self, window: int | None) -> list[torch.Tensor]:
@@ -46,13 +47,13 @@ class TreePacking:
 
         if self._exact_tiles is None:
             forest = self._forest
-            spans = Spans(forest.shared, forest.lengths - forest.shared, forest.paths, forest.offsets[:-1])
+            spans = Spans(forest.known, forest.lengths - forest.known, forest.paths, forest.offsets[:-1])
             self._exact_tiles = cut_tiles(spans, q, kv_heads)
         return self._exact_tiles
 
 
 def tree_attention(
-    q: torch.Tensor,  # [rows, heads, head_dim]
+    q: torch.Tensor,  # [rows after the stem, heads, head_dim]
     k: torch.Tensor,  # [rows, kv_heads, head_dim]
     v: torch.Tensor,  # [rows, kv_heads, head_dim]
     packing: TreePacking,
@@ -64,7 +65,8 @@ def tree_attention(
         from tinsmith.kernels.tree_attention_triton import Tables, TreeAttention
 
         by_row = packing.positions, packing.subtree_ends
-        tables = Tables(packing.paths, packing.query_blocks, *by_row, *packing.keys(window))
+        key_blocks, viewers = packing.keys(window)
+        tables = Tables(packing.paths, packing.query_blocks, *by_row, key_blocks, viewers, packing.stem)
         exact_tiles = packing.exact_tiles(q, k.shape[1]) if exact.ENABLED else None
         return TreeAttention.apply(q, k, v, tables, window, sinks, exact_tiles)
     outputs = []
@@ -75,10 +77,15 @@ def tree_attention(
     return torch.cat(outputs)
 
 
+def _query_blocks(forest: Forest) -> tuple[np.ndarray, np.ndarray]:
+    starts, stops = row_blocks(forest)
+    return starts[starts >= forest.stem], stops[starts >= forest.stem]
+
+
 def _visible_rows(forest: Forest, window: int | None) -> list[np.ndarray]:
     """For each block: its first row's ancestors, as far as the window reaches, and then its own rows."""
     visible = []
-    for start, stop in zip(*row_blocks(forest), strict=True):
+    for start, stop in zip(*_query_blocks(forest), strict=True):
         position = forest.positions[start]
         ancestors = forest.paths[forest.own_tokens[start] - position :][:position]
         if window is not None:

@@ -2,6 +2,7 @@
 
 Queries take their keys in steps at fixed positions and in order, so a token's output does not depend on what is shared.
 No program reads past its own tree, and the backward pass uses no atomics. `lse` is each row's log-sum-exp, in base 2.
+The first `stem` rows have only keys and values. The queries, and all that is shaped like them, begin after those.
 """
 
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ class Tables(NamedTuple):
     subtree_ends: torch.Tensor
     key_blocks: torch.Tensor
     viewers: torch.Tensor
+    stem: int
 
 
 class TreeAttention(torch.autograd.Function):
@@ -68,7 +70,8 @@ class TreeAttention(torch.autograd.Function):
             output = attend_in_batch(q, k, v, exact_tiles, window, sinks, lse)
         else:
             output = torch.empty_like(q)
-            _launch(_forward, GATHERING_FORWARD, heads, window, tables.query_blocks, q, k, v, lse, tables.paths, output)
+            arguments = tables.query_blocks, q, k, v, lse, tables.stem, tables.paths, output
+            _launch(_forward, GATHERING_FORWARD, heads, window, *arguments)
             if sinks is not None:
                 add_sinks(output, lse[:, :rows], sinks)
         ctx.save_for_backward(q, k, v, lse, output, sinks)
@@ -85,10 +88,10 @@ class TreeAttention(torch.autograd.Function):
         grad_q = torch.empty_like(q)
         grad_k = torch.empty_like(k)
         grad_v = torch.empty_like(k)
-        for_queries = tables.query_blocks, q, k, v, lse, tables.paths, output, grad, deltas, grad_q
+        for_queries = tables.query_blocks, q, k, v, lse, tables.stem, tables.paths, output, grad, deltas, grad_q
         _launch(_query_backward, TUNED_QUERIES, q.shape[1], ctx.window, *for_queries)
         by_row = tables.positions, tables.subtree_ends
-        for_keys = tables.key_blocks, q, k, v, lse, tables.viewers, *by_row, grad, deltas, grad_k, grad_v
+        for_keys = tables.key_blocks, q, k, v, lse, tables.stem, tables.viewers, *by_row, grad, deltas, grad_k, grad_v
         _launch(_key_backward, TUNED_KEYS, k.shape[1], ctx.window, *for_keys)
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
@@ -114,13 +117,14 @@ def _rows_at(path: tl.tensor, positions: tl.tensor, length: tl.tensor) -> tl.ten
     return tl.load(path + tl.minimum(positions, length - 1)).to(tl.int64)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stem"])
 def _forward(
     blocks: tl.tensor,  # [blocks, 3], from `query_table`
     q: tl.tensor,  # [rows, HEADS, DIM]
     k: tl.tensor,  # [rows, KV_HEADS, DIM]
     v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
     lse: tl.tensor,  # out: [HEADS, lse_stride]
+    stem: tl.tensor,
     paths: tl.tensor,  # [tokens]
     output: tl.tensor,  # out: [rows, HEADS, DIM]
     v_stride: tl.tensor,
@@ -139,7 +143,7 @@ def _forward(
         return
     path = paths + start
     positions = first + tl.arange(0, TILE)
-    rows = _rows_at(path, positions, length)
+    rows = _rows_at(path, positions, length) - stem
     kv_head = head // (HEADS // KV_HEADS)
     queries = tl.load(_pointers(q + head * DIM, rows, HEADS * DIM, DIM))
     row_max, row_sum, acc = start_softmax(WINDOW, TILE, DIM)
@@ -157,13 +161,14 @@ def _forward(
     tl.store(lse + head * lse_stride + rows, row_max + tl.log2(row_sum), is_real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stem"])
 def _query_backward(
     blocks: tl.tensor,  # [blocks, 3], from `query_table`
     q: tl.tensor,  # [rows, HEADS, DIM]
     k: tl.tensor,  # [rows, KV_HEADS, DIM]
     v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
     lse: tl.tensor,  # [HEADS, lse_stride]
+    stem: tl.tensor,
     paths: tl.tensor,  # [tokens]
     output: tl.tensor,  # [rows, HEADS, DIM]
     grad_output: tl.tensor,  # [rows, HEADS, DIM]
@@ -186,7 +191,7 @@ def _query_backward(
     path = paths + start
     positions = first + tl.arange(0, TILE)
     is_real = positions < length
-    rows = _rows_at(path, positions, length)
+    rows = _rows_at(path, positions, length) - stem
     kv_head = head // (HEADS // KV_HEADS)
     queries = tl.load(_pointers(q + head * DIM, rows, HEADS * DIM, DIM))
     grad_rows = tl.load(_pointers(grad_output + head * DIM, rows, HEADS * DIM, DIM))
@@ -206,13 +211,14 @@ def _query_backward(
     tl.store(_pointers(grad_q + head * DIM, rows, HEADS * DIM, DIM), acc * SCALE, is_real[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stem"])
 def _key_backward(
     blocks: tl.tensor,  # [blocks, 4], from `key_tables`
     q: tl.tensor,  # [rows, HEADS, DIM]
     k: tl.tensor,  # [rows, KV_HEADS, DIM]
     v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
     lse: tl.tensor,  # [HEADS, lse_stride]
+    stem: tl.tensor,
     viewers: tl.tensor,  # [entries, 2]
     positions: tl.tensor,  # [rows]
     subtree_ends: tl.tensor,  # [rows]
@@ -256,11 +262,11 @@ def _key_backward(
             head = kv_head * GROUP + step % GROUP
             row = start + step // GROUP * STEP
             rows = row + steps
-            offset = (row.to(tl.int64) * HEADS + head) * DIM
+            offset = ((row - stem).to(tl.int64) * HEADS + head) * DIM
             queries = _load_rows(q + offset, steps, HEADS * DIM, stop - row, DIM)
             grad_rows = _load_rows(grad_output + offset, steps, HEADS * DIM, stop - row, DIM)
-            row_lse = tl.load(lse + head * lse_stride + rows, rows < stop, 0.0)
-            delta = tl.load(deltas + head * lse_stride + rows, rows < stop, 0.0)
+            row_lse = tl.load(lse + head * lse_stride + rows - stem, rows < stop, 0.0)
+            delta = tl.load(deltas + head * lse_stride + rows - stem, rows < stop, 0.0)
             scores = tl.dot(keys, tl.trans(queries), input_precision="ieee")
             probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[None, :])
             probs = tl.where((columns[:, None] <= rows[None, :]) & (rows[None, :] <= last_viewers[:, None]), probs, 0.0)

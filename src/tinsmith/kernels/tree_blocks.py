@@ -19,10 +19,14 @@ class KeyTables(NamedTuple):
 
 
 def row_blocks(forest: Forest) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the end row of blocks of at most `BLOCK` rows. None spans two trees, and so none two tenants."""
-    counts = -(-np.diff(forest.tree_offsets) // BLOCK)
-    starts = forest.tree_offsets[:-1].repeat(counts) + positions_in(counts) * BLOCK
-    return starts, np.append(starts[1:], forest.tree_offsets[-1])
+    """The first and the end row of blocks of at most `BLOCK` rows. None spans two trees, and so none two tenants.
+
+    A stem has blocks of its own.
+    """
+    bounds = np.union1d(forest.tree_offsets, [forest.stem])
+    counts = -(-np.diff(bounds) // BLOCK)
+    starts = bounds[:-1].repeat(counts) + positions_in(counts) * BLOCK
+    return starts, np.append(starts[1:], bounds[-1])
 
 
 def query_table(forest: Forest) -> np.ndarray:
@@ -31,8 +35,8 @@ def query_table(forest: Forest) -> np.ndarray:
     The fields are the sequence's start in `forest.paths`, its length, and the block's first position. Late blocks have
     most keys to attend to, and come first.
     """
-    counts = -(-(forest.lengths - forest.shared) // BLOCK)
-    firsts = forest.shared.repeat(counts) + positions_in(counts) * BLOCK
+    counts = -(-(forest.lengths - forest.known) // BLOCK)
+    firsts = forest.known.repeat(counts) + positions_in(counts) * BLOCK
     table = np.stack([forest.offsets[:-1].repeat(counts), forest.lengths.repeat(counts), firsts], axis=1)
     return table[np.argsort(-firsts, kind="stable")].astype(np.int32)
 
@@ -54,6 +58,7 @@ def key_tables(forest: Forest, window: int | None) -> KeyTables:
     begins_stretch = (viewers == viewed) | (np.diff(viewers, prepend=0) != 1)
     ends_stretch = np.roll(begins_stretch, -1)
     stretches = np.stack([starts[viewers[begins_stretch]], stops[viewers[ends_stretch]]], axis=1)
+    stretches = np.maximum(stretches, forest.stem)  # Its rows have no queries.
     entries = np.searchsorted(viewed[begins_stretch], np.arange(len(starts) + 1))
     blocks = np.stack([starts, stops, entries[:-1], entries[1:]], axis=1)
     most_viewed_first = np.argsort(-np.bincount(viewed), kind="stable")

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,20 +14,21 @@ from tinsmith.backends.fsdp.full_model import FullModel
 from tinsmith.backends.fsdp.heads import Heads
 from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.memory import full_model_bytes
+from tinsmith.backends.fsdp.stem import Stem
 from tinsmith.backends.fsdp.trunk import Activations, GraphedTrunk, run_eagerly
-from tinsmith.backends.memory import MemoryPlan, recomputation_gain
+from tinsmith.backends.memory import MemoryPlan, recomputation_gain, stem_cost
 from tinsmith.backends.replay import RouteReplay, sampled_routes
 from tinsmith.backends.tenant import TenantState, TrainedAdapter
 from tinsmith.backends.tenant_trainer import TenantTrainer
 from tinsmith.batching.packed import ModelRun, PackedBatch, pack
-from tinsmith.batching.planner import MicroBatch, apart, charge_for, cut, halve
+from tinsmith.batching.planner import MicroBatch, apart, charge_for, cut, cut_at_stem, halve
 from tinsmith.batching.slices import PassScores, SegmentSlice, count_tokens
 from tinsmith.errors import UserError
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels import exact
 from tinsmith.kernels.routing import Run
 from tinsmith.models.blocks import ExpertContext
-from tinsmith.models.decoder import Decoder
+from tinsmith.models.decoder import Decoder, ImageEmbeddings
 from tinsmith.models.loading import map_base
 from tinsmith.models.tower import VisionTower
 from tinsmith.protocol.settings import BackendConfig
@@ -213,9 +215,19 @@ class TorchTrainer(TenantTrainer):
             return charge_for(batch) > self._plan.tokens_kept(self._claimed)
         return self._config.gradient_checkpointing
 
+    def _fastest_way(self, batch: MicroBatch, backward: bool) -> Callable[[], list[np.ndarray]]:
+        """Where an adapter's activations do not fit, parts on one stem may spare it recomputing them."""
+        recompute = self._recomputes(batch)
+        may_choose = self._config.gradient_checkpointing is None and not self._plan.recomputed_tokens
+        if recompute and backward and may_choose and self._adapters(batch):
+            kept = self._plan.tokens_kept(self._claimed)
+            if stem_and_parts := cut_at_stem(batch, kept, stem_cost(self._decoder.arch)):
+                return partial(self._compute_on_stem, batch, *stem_and_parts)
+        return partial(self._compute, batch, backward, recompute)
+
     def _run_or_halve(self, batch: MicroBatch, backward: bool, scores: PassScores) -> None:
         """Out of memory, halve the batch; a single datum gets all the memory that can be had instead."""
-        if self._attempt(batch, backward, self._recomputes(batch), scores):
+        if self._attempt(batch, backward, self._fastest_way(batch, backward), scores):
             return
         tokens = count_tokens(batch)
         log.warning("A micro-batch of %d tokens ran out of memory, and is run again in less.", tokens)
@@ -227,11 +239,13 @@ class TorchTrainer(TenantTrainer):
         self._release_memory()
         self._cache.evict_all(but=self._adapters(batch))
         may_recompute = self._config.gradient_checkpointing is not False
-        if not self._attempt(batch, backward, may_recompute, scores):
+        if not self._attempt(batch, backward, partial(self._compute, batch, backward, may_recompute), scores):
             # Earlier micro-batches have added their gradients, so this cannot be a refusal that changed nothing.
             raise MemoryError(f"A datum of {tokens} tokens does not fit on the device, even by itself.")
 
-    def _attempt(self, batch: MicroBatch, backward: bool, recompute: bool, scores: PassScores) -> bool:
+    def _attempt(
+        self, batch: MicroBatch, backward: bool, compute: Callable[[], list[np.ndarray]], scores: PassScores
+    ) -> bool:
         """Whether the batch fitted in memory. If not, every gradient is as it was."""
         adapters = self._adapters(batch)
         earlier: dict[TrainedAdapter, torch.Tensor | None] = {}
@@ -242,7 +256,7 @@ class TorchTrainer(TenantTrainer):
                     (gradient,) = tenant.gradients
                     earlier[tenant] = gradient.clone() if tenant.has_gradient else None
                     tenant.has_gradient = True
-            scores.write(batch, self._compute(batch, backward, recompute))
+            scores.write(batch, compute())
             return True
         except torch.OutOfMemoryError:
             for tenant, saved in earlier.items():
@@ -255,11 +269,34 @@ class TorchTrainer(TenantTrainer):
     def _compute(self, batch: MicroBatch, backward: bool, recompute: bool) -> list[np.ndarray]:
         """The scores of one micro-batch, of one full model or of adapters that are on the device."""
         tenants = [self._on_device(part.model_id) for part in batch]
+        return self._score(tenants, *self._forward(batch, backward, recompute), backward)
+
+    def _compute_on_stem(self, batch: MicroBatch, length: int, parts: Sequence[MicroBatch]) -> list[np.ndarray]:
+        """The same with a backward pass, for one adapter's batch that `cut_at_stem` has cut."""
+        tenant = self._on_device(batch[0].model_id)
+        packed = pack(batch)
+        rows = packed.stem(length)
+        experts = self._replaying(packed, slice(length))
+        stem = Stem(self._decoder, rows, self._runs(rows.runs), self._embed(rows), experts)
+        scores = []
+        for part in parts:
+            packed = pack(part)
+            rows = packed.after_stem(length)
+            experts = self._replaying(packed, slice(length, None))
+            activations = stem.run_after(rows, self._runs(rows.runs), self._embed(rows), experts)
+            scores += self._score([tenant] * len(part), packed, activations, backward=True)
+        stem.backward()
+        return scores
+
+    def _score(
+        self, tenants: Sequence[TenantState], packed: PackedBatch, activations: Activations, backward: bool
+    ) -> list[np.ndarray]:
+        """Take a forward pass through the heads, and then back. There is a tenant for each of the batch's slices."""
         first = tenants[0]
-        packed, activations = self._forward(batch, backward, recompute)
         hidden = activations.hidden
         grad = torch.zeros_like(hidden) if backward else None
-        heads = Heads([part.examples for part in batch], hidden, grad, self._plan.logit_rows, packed.scored_rows)
+        data = [part.examples for part in packed.slices]
+        heads = Heads(data, hidden, grad, self._plan.logit_rows, packed.scored_rows)
         if isinstance(first, FullModel):
             scores = heads.score_full(first)
         else:
@@ -279,19 +316,26 @@ class TorchTrainer(TenantTrainer):
         packed = pack(batch)
         experts = self._expert_context(packed)
         runs = self._runs(packed.runs)
-        if packed.images:
-            assert self._tower is not None
-            images = self._tower.embed([(packed.images, len(packed))])
-            return packed, run_eagerly(decoder, packed, runs, backward, recompute, images, experts)
-        if decoder is self._decoder and experts.review is None:
+        if decoder is self._decoder and experts.review is None and not packed.images:
             for graph in self._graphs:
                 if graph.holds(packed.lengths, runs):
                     padded = pack(apart(batch), rows=graph.rows)
                     return padded, graph.run(padded, self._runs(padded.runs[: len(runs)]))
-        return packed, run_eagerly(decoder, packed, runs, backward, recompute, experts=experts)
+        return packed, run_eagerly(decoder, packed, runs, backward, recompute, self._embed(packed), experts)
+
+    def _embed(self, packed: PackedBatch) -> ImageEmbeddings | None:
+        if not packed.images:
+            return None
+        assert self._tower is not None
+        return self._tower.embed([(packed.images, len(packed))])
 
     def _expert_context(self, packed: PackedBatch) -> ExpertContext:
-        return ExpertContext(review=self._replay.review_for(sampled_routes(packed)))
+        return self._replaying(packed, slice(None))
+
+    def _replaying(self, packed: PackedBatch, rows: slice) -> ExpertContext:
+        """For some of a batch's rows, with the routes that they were sampled with, if any."""
+        routes = sampled_routes(packed)
+        return ExpertContext(review=self._replay.review_for(None if routes is None else routes[rows]))
 
     def _decoder_of(self, model_id: str) -> Decoder:
         tenant = self._tenants[model_id]

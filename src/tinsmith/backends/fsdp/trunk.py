@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from tinsmith.batching.packed import PackedBatch
+from tinsmith.families.description import ModelDescription
 from tinsmith.kernels import refill, upload
 from tinsmith.kernels.attention import FixedPacking, Packing, pack_for_attention, packed_attention
 from tinsmith.kernels.delta_net import AnyDeltaPacking, pack_for_delta_nets, packed_delta_net
@@ -32,6 +33,27 @@ class Activations:
     """Takes the gradient of `hidden`."""
 
 
+@dataclass(frozen=True)
+class Mixers:
+    """The decoder's attention and delta nets, within one packed batch."""
+
+    arch: ModelDescription
+    packing: Packing | TreePacking
+    delta_packing: AnyDeltaPacking | None = None
+
+    def attend(
+        self, index: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return packed_attention(q, k, v, self.packing, self.arch.attentions[index].window, sinks)
+
+    def recur(self, index: int, inputs: DeltaInputs) -> torch.Tensor:
+        assert self.delta_packing is not None
+        return packed_delta_net(self.arch.delta_nets[index], inputs, self.delta_packing)
+
+
+MakeMixers = Callable[[ModelDescription, Packing | TreePacking, AnyDeltaPacking | None], Mixers]
+
+
 def run_eagerly(
     decoder: Decoder,
     batch: PackedBatch,
@@ -42,13 +64,27 @@ def run_eagerly(
     experts: ExpertContext = PLAIN_EXPERTS,
 ) -> Activations:
     """`runs` are the batch's own, with each model's adapter in place of its id."""
+    with torch.set_grad_enabled(backward):
+        hidden = final_states(decoder, batch, runs, Mixers, recompute and backward, images, experts)
+    return Activations(hidden.detach(), hidden.backward)
+
+
+def final_states(
+    decoder: Decoder,
+    batch: PackedBatch,
+    runs: Sequence[Run],
+    make_mixers: MakeMixers,
+    recompute: bool,
+    images: ImageEmbeddings | None,
+    experts: ExpertContext,
+) -> torch.Tensor:
+    """Those of the batch's rows, still attached to autograd's graph."""
     inputs = upload(_inputs(batch), decoder.device)
     routing = Routing(runs, decoder.device)
     packing = pack_for_attention(batch, decoder.device)
     delta_packing = pack_for_delta_nets(decoder.arch, batch.lengths, decoder.device, batch.forest)
-    with torch.set_grad_enabled(backward):
-        hidden = _run_layers(decoder, inputs, routing, packing, recompute and backward, delta_packing, images, experts)
-    return Activations(hidden.detach(), hidden.backward)
+    mixers = make_mixers(decoder.arch, packing, delta_packing)
+    return _run_layers(decoder, inputs, routing, mixers, recompute, images, experts)
 
 
 class GraphedTrunk:
@@ -67,11 +103,12 @@ class GraphedTrunk:
         self._grad = torch.zeros(rows, decoder.arch.hidden_size, device=device, dtype=decoder.dtype)
         self._forward = torch.cuda.CUDAGraph()
         self._backward = torch.cuda.CUDAGraph()
+        mixers = Mixers(decoder.arch, self._packing)
         with torch.enable_grad():
             # A first pass compiles the kernels, which a capture cannot.
-            _run_layers(decoder, self._inputs, self._routing, self._packing, False).backward(self._grad)
+            _run_layers(decoder, self._inputs, self._routing, mixers).backward(self._grad)
             with torch.cuda.graph(self._forward, pool):
-                hidden = _run_layers(decoder, self._inputs, self._routing, self._packing, False)
+                hidden = _run_layers(decoder, self._inputs, self._routing, mixers)
             with torch.cuda.graph(self._backward, pool):
                 hidden.backward(self._grad)
         self._hidden = hidden.detach()
@@ -115,23 +152,11 @@ def _run_layers(
     decoder: Decoder,
     inputs: torch.Tensor,
     routing: Routing,
-    packing: Packing | TreePacking,
-    recompute: bool,
-    delta_packing: AnyDeltaPacking | None = None,
+    mixers: Mixers,
+    recompute: bool = False,
     images: ImageEmbeddings | None = None,
     experts: ExpertContext = PLAIN_EXPERTS,
 ) -> torch.Tensor:
-    arch = decoder.arch
-
-    def attend(
-        index: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        return packed_attention(q, k, v, packing, arch.attentions[index].window, sinks)
-
-    def recur(index: int, delta_inputs: DeltaInputs) -> torch.Tensor:
-        assert delta_packing is not None
-        return packed_delta_net(arch.delta_nets[index], delta_inputs, delta_packing)
-
     tokens = inputs[:, 0]
-    positions = inputs[:, 1] if images is None else inputs[:, 1:]
-    return decoder(tokens, positions, routing, attend, recompute, recur, images, experts)
+    positions = inputs[:, 1:].squeeze(1)
+    return decoder(tokens, positions, routing, mixers.attend, recompute, mixers.recur, images, experts)

@@ -1,0 +1,149 @@
+"""A group that is too large for the activations' memory is trained in parts, on one stem, with the same results."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.backends.test_shared_prefixes import EVERYTHING, REQUESTS, compare, request_for, trainers
+from tests.contract.tools import LORA, VALUE
+from tests.support.models import tiny_model
+from tests.support.trees import TREES, paths_of, plain_examples, shared_slices
+from tinsmith.backends.fsdp import stem
+from tinsmith.backends.fsdp import trainer as fsdp_trainer
+from tinsmith.batching import planner
+from tinsmith.batching.planner import charge_for, cut_at_stem
+from tinsmith.families import read_description
+from tinsmith.protocol.training import ROUTES, Segment
+
+ONE_BATCH = dict(max_tokens_per_micro_batch=10_000)
+
+
+@contextlib.contextmanager
+def with_room_for(tokens, variant, **config):
+    """The sharing trainer keeps this many tokens' activations. Yields the rows of each stem and part."""
+    trainer, _ = trainers(variant, **config)
+    rows = []
+
+    def final_states(decoder, batch, *others, real=stem.final_states):
+        rows.append(len(batch))
+        return real(decoder, batch, *others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer, "_plan", replace(trainer._plan, activation_tokens=tokens, micro_batch_tokens=tokens))
+        patch.setattr(stem, "final_states", final_states)
+        yield rows
+
+
+def group(prompt, replies, length):
+    return [[*range(1, prompt + 1), *[reply] * length] for reply in range(replies)]
+
+
+def check_tree(variant, tree, spec, requests, **config):
+    """The longest datum only just fits, and parts are chosen however small they are."""
+    paths = [*paths_of(tree, prompt=(3, 2)), [3, 2, 6, 4], [3, 2, 4, 6]]
+    if spec.head == "value":
+        requests = [dict(loss="value")] * 2
+    halves = enumerate(zip((paths[::2], paths[1::2]), requests, strict=True))
+    segments = [Segment("a", request_for(own, variant == "qwen3.5", seed, **rest)) for seed, (own, rest) in halves]
+    longest = max(int(segment.examples.lengths.max()) for segment in segments)
+    config |= ONE_BATCH
+    with with_room_for(longest, variant, **config) as rows, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planner, "RECOMPUTING", np.inf)
+        patch.setattr(fsdp_trainer, "stem_cost", lambda arch: 1)
+        compare(variant, spec, segments, **config)
+    assert len(rows) >= 3
+
+
+CASES = dict(
+    tree=TREES,
+    spec=st.sampled_from([LORA, VALUE]),
+    requests=st.lists(st.sampled_from(REQUESTS), min_size=2, max_size=2),
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["qwen2-windows", "qwen3.5", "gpt-oss"])
+@settings(max_examples=5)
+@example(EVERYTHING, LORA, REQUESTS[::2])
+@given(**CASES)
+def test_random_trees(variant, tree, spec, requests):
+    check_tree(variant, tree, spec, requests)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["qwen2-windows", "qwen3.5"])
+@settings(max_examples=5)
+@given(**CASES)
+def test_random_trees_on_a_gpu(variant, tree, spec, requests):
+    check_tree(variant, tree, spec, requests, enforce_eager=True)
+
+
+def test_a_long_prompt_is_computed_once_for_all_the_parts():
+    with with_room_for(400, "qwen3") as rows:
+        compare("qwen3", LORA, [Segment("a", plain_examples(group(prompt=150, replies=5, length=90)))])
+    assert rows == [150, 180, 180, 90]
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_a_choice_of_gradient_checkpointing_is_kept(recomputes):
+    config = dict(gradient_checkpointing=recomputes)
+    with with_room_for(400, "qwen3", **config) as rows:
+        compare("qwen3", LORA, [Segment("a", plain_examples(group(prompt=150, replies=6, length=90)))], **config)
+    assert rows == []
+
+
+def test_a_stem_and_its_parts_replay_their_own_routes():
+    examples = plain_examples(group(prompt=150, replies=6, length=90))
+    mixtures = read_description(tiny_model("qwen3-moe")).mixtures
+    first_choices = examples.tokens[:, None]
+    routes = np.hstack([(first_choices + np.arange(each.top_k)) % each.num_experts for each in mixtures])
+    examples = replace(examples, inputs=examples.inputs | {ROUTES: routes.astype(np.int16)})
+    with with_room_for(400, "qwen3-moe") as rows:
+        compare("qwen3-moe", LORA, [Segment("a", examples)])
+    assert len(rows) > 2
+
+
+def test_a_lack_of_memory_after_the_parts_leaves_no_gradient_twice(monkeypatch):
+    def backward_or_fail(self, real=stem.Stem.backward):
+        attempts.append(self)
+        if len(attempts) == 1:
+            raise torch.OutOfMemoryError
+        real(self)
+
+    attempts = []
+    monkeypatch.setattr(stem.Stem, "backward", backward_or_fail)
+    with with_room_for(400, "qwen3"):
+        compare("qwen3", LORA, [Segment("a", plain_examples(group(prompt=150, replies=8, length=90)))])
+    assert len(attempts) > 1
+
+
+def test_parts_leave_room_for_what_a_stem_takes_beyond_its_tokens():
+    batch = shared_slices(group(prompt=100, replies=8, length=100))
+    for stem_cost, part_tokens in (1, 500), (1.01, 400), (3, 300):
+        length, parts = cut_at_stem(batch, 500, stem_cost)
+        assert length == 100 and max(map(charge_for, parts)) == part_tokens
+
+
+def test_a_datum_that_is_all_prompt_leaves_its_last_token_to_a_part():
+    datums = group(prompt=100, replies=4, length=200)
+    length, _ = cut_at_stem(shared_slices([datums[0][:100], *datums]), 500, 1)
+    assert length == 99
+
+
+@pytest.mark.parametrize(
+    "tenants",
+    [
+        pytest.param([group(100, 1, 500)], id="one datum"),
+        pytest.param([group(100, 3, 450)], id="a datum that does not fit"),
+        pytest.param([group(100, 3, 100)] * 2, id="two tenants"),
+        pytest.param([group(460, 20, 40)], id="parts that would be too small"),
+        pytest.param([group(400, 8, 50) + group(50, 1, 300)], id="parts that would repeat a longer prompt"),
+    ],
+)
+def test_activations_are_recomputed_where_parts_do_not_pay(tenants):
+    assert cut_at_stem(shared_slices(*tenants), 500, 1) is None
