@@ -4,6 +4,8 @@ The step is cut into *tasks*: one of the `key_blocks`, for some neighbouring row
 One kernel lists the tasks, once for each step. In each layer, one computes them, and one merges each row's blocks.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -85,6 +87,7 @@ class DecodeAttention:
             cache.address,
             cache.pages,
             layer,
+            SCALE=math.log2(math.e) / math.sqrt(head_dim),  # The softmax is computed in base 2.
             **sizes,
             **settings,
             **common,

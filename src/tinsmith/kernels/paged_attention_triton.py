@@ -1,6 +1,5 @@
 """Prefill's attention over a paged KV cache on a GPU. It is never compiled again for a new length or batch size."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.kernels import upload
+from tinsmith.kernels.attention_steps_triton import LOG2_E, softmax_step, start_softmax
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.tiles import LARGE_MEMORY, MEDIUM_MEMORY, has_memory
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 PREFILL = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
+DEEP_PREFILL = PREFILL | {"num_stages": 5}
+"""Looking up the pages takes half of the stages, so only this many let a step's loads overlap the step before."""
 WIDEST_TUNED = 128
 WIDE_PREFILL = PREFILL | {"KEYS": 32}
 """For wider heads, whose tiles take twice the registers and shared memory."""
@@ -37,6 +38,7 @@ class PrefillAttention:
             for offset in range(0, count, self._settings["ROWS"]):
                 rows = min(self._settings["ROWS"], count - offset)
                 tiles.append((first_row + offset, rows, start + offset, page_start))
+        tiles.sort(key=lambda tile: -tile[2])  # Late tiles have most keys, and the GPU should not end on them.
         self._cache = cache
         self._slots = upload(spans.new_slots(cache.page_size), cache.device)
         self._tiles = upload(np.array(tiles, np.int32), cache.device)
@@ -49,7 +51,7 @@ class PrefillAttention:
         heads = queries.shape[1]
         cache.store(layer, self._slots, keys, values)
         output = queries.new_empty(queries.shape)
-        _prefill[len(self._tiles), heads](
+        _prefill[(len(self._tiles) * heads,)](
             queries,
             *queries.stride()[:2],
             output,
@@ -68,6 +70,8 @@ class PrefillAttention:
 
 def _prefill_settings(cache: KVCache) -> dict[str, int]:
     is_wide = cache.head_dim > WIDEST_TUNED
+    if cache.dtype != torch.float32 and not is_wide and has_memory(cache.device, LARGE_MEMORY):
+        return DEEP_PREFILL
     needed = LARGE_MEMORY if cache.dtype == torch.float32 else MEDIUM_MEMORY
     if has_memory(cache.device, needed):
         return WIDE_PREFILL if is_wide else PREFILL
@@ -82,7 +86,6 @@ def geometry(cache: KVCache, heads: int) -> dict[str, Any]:
         "DIM": cache.head_dim,
         "WIDTH": max(16, triton.next_power_of_2(cache.head_dim)),  # DIM, padded to what `tl.dot` takes.
         "PAGE": cache.page_size,
-        "SCALE": math.log2(math.e) / math.sqrt(cache.head_dim),  # The softmax is computed in base 2.
     }
 
 
@@ -104,48 +107,14 @@ def head_memory(
 
 
 @triton.jit
-def _attend(
-    query: tl.tensor,  # [ROWS, WIDTH]
-    peak: tl.tensor,  # [ROWS]: the largest score so far
-    total: tl.tensor,  # [ROWS]: the sum of the weights so far, relative to the peak
-    weighted: tl.tensor,  # [ROWS, WIDTH]: the sum of the weighted values so far
-    key_memory: tl.tensor,  # [cache_pages, PAGE, DIM]
-    value_memory: tl.tensor,  # [cache_pages, PAGE, DIM]
-    pages: tl.tensor,  # the sequence's page list
-    begin: tl.tensor,
-    end: tl.tensor,
-    positions: tl.tensor,  # [ROWS]
-    SCALE: tl.constexpr,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAGE: tl.constexpr,
-    KEYS: tl.constexpr,
-    WINDOW: tl.constexpr,  # None if every row's window reaches back to `begin`
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold the cached positions from `begin` to `end` into a running softmax. No other position is loaded."""
-    channels = tl.arange(0, WIDTH)
-    for first in range(begin, end, KEYS):
-        columns = first + tl.arange(0, KEYS)
-        present = columns < end
-        page = tl.load(pages + columns // PAGE, mask=present, other=0)
-        cells = (page.to(tl.int64) * PAGE + columns % PAGE)[:, None] * DIM + channels[None, :]
-        mask = present[:, None] & (channels < DIM)[None, :]
-        key = tl.load(key_memory + cells, mask=mask, other=0.0)
-        value = tl.load(value_memory + cells, mask=mask, other=0.0)
-
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
-        visible = present[None, :] & (columns[None, :] <= positions[:, None])
-        if WINDOW is not None:
-            visible = visible & (columns[None, :] > positions[:, None] - WINDOW)
-        scores = tl.where(visible, scores, float("-inf"))
-
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, axis=1)
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return peak, total, weighted
+def _load_heads(starts: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """[heads, WIDTH] from where each starts, with zeros beyond DIM."""
+    channels = tl.arange(0, WIDTH)[None, :]
+    if DIM == WIDTH:
+        heads = tl.load(starts[:, None] + channels)
+    else:
+        heads = tl.load(starts[:, None] + channels, channels < DIM, 0.0)
+    return heads
 
 
 @triton.jit(do_not_specialize=["cache_pages", "layer"])
@@ -165,55 +134,40 @@ def _prefill(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
-    SCALE: tl.constexpr,
     ROWS: tl.constexpr,  # rows in a tile
     KEYS: tl.constexpr,  # keys loaded at a time
     WINDOW: tl.constexpr,  # or None
 ) -> None:
-    """One head of one tile."""
-    tile = tiles + 4 * tl.program_id(0)
-    head = tl.program_id(1)
+    """One head of one tile. Beyond its last token, that token's query and key repeat, which causality hides."""
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    tile = tiles + tl.program_id(0) // HEADS * 4
+    head = tl.program_id(0) % HEADS
     count = tl.load(tile + 1)
     start = tl.load(tile + 2)
-    steps = tl.arange(0, ROWS)
-    channels = tl.arange(0, WIDTH)[None, :]
-    rows = (tl.load(tile) + steps).to(tl.int64)[:, None]
-    mask = (steps < count)[:, None] & (channels < DIM)
-    query = tl.load(queries + rows * query_row_stride + head * query_head_stride + channels, mask=mask, other=0.0)
-    key_memory, value_memory = head_memory(address, queries, cache_pages, layer, head // GROUP, KV_HEADS, PAGE * DIM)
-
-    pages += tl.load(tile + 3)
     end = start + count
-    positions = start + steps
+    steps = tl.minimum(tl.arange(0, ROWS), count - 1)
+    rows = (tl.load(tile) + steps).to(tl.int64)
+    own_queries = _load_heads(queries + rows * query_row_stride + head * query_head_stride, DIM, WIDTH)
+    key_memory, value_memory = head_memory(address, queries, cache_pages, layer, head // GROUP, KV_HEADS, PAGE * DIM)
+    pages += tl.load(tile + 3)
+
+    row_max, row_sum, acc = start_softmax(WINDOW, ROWS, WIDTH)
+    if sinks is not None:
+        row_max = row_sum + tl.load(sinks + head).to(tl.float32) * LOG2_E
+        row_sum += 1.0
     begin = 0
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
     if WINDOW is not None:
         begin = tl.maximum(start - WINDOW + 1, 0)
-        # The window may hide a row's whole first step of keys, and -inf minus -inf is NaN.
-        peak = tl.full([ROWS], -1e30, tl.float32)
-        positions = tl.minimum(positions, end - 1)  # So the rows of padding see a key too.
-
-    total = tl.zeros([ROWS], tl.float32)
-    if sinks is not None:
-        peak = total + tl.load(sinks + head).to(tl.float32) * LOG2_E
-        total += 1.0
-
-    _, total, weighted = _attend(
-        query,
-        peak,
-        total,
-        tl.zeros([ROWS, WIDTH], tl.float32),
-        key_memory,
-        value_memory,
-        pages,
-        begin,
-        end,
-        positions,
-        SCALE,
-        DIM,
-        WIDTH,
-        PAGE,
-        KEYS,
-        WINDOW,
-    )
-    tl.store(output + (rows * KV_HEADS * GROUP + head) * DIM + channels, weighted / total[:, None], mask=mask)
+    for first in range(begin, end, KEYS):
+        columns = first + tl.arange(0, KEYS)
+        cached = tl.minimum(columns, end - 1)
+        cells = (tl.load(pages + cached // PAGE).to(tl.int64) * PAGE + cached % PAGE) * DIM
+        keys = _load_heads(key_memory + cells, DIM, WIDTH)
+        values = _load_heads(value_memory + cells, DIM, WIDTH)
+        is_on_diagonal = first + KEYS > start
+        row_max, row_sum, acc = softmax_step(
+            row_max, row_sum, acc, own_queries, keys, values, start + steps, columns, is_on_diagonal, DIM**-0.5, WINDOW
+        )
+    channels = tl.arange(0, WIDTH)[None, :]
+    is_real = (tl.arange(0, ROWS)[:, None] < count) & (channels < DIM)
+    tl.store(output + (rows[:, None] * HEADS + head) * DIM + channels, acc / row_sum[:, None], is_real)
