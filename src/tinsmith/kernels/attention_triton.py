@@ -48,7 +48,8 @@ SMALL_WIDE = dict(TILE=8, STEP=16, num_warps=4, num_stages=1)
 """For a GPU with little shared memory, in either type: a T4 multiplies bfloat16 as float32."""
 TUNED_FORWARD = Tuned(FORWARD, wide=dict(TILE=128, STEP=64, num_warps=8, num_stages=2))
 TUNED_QUERIES = Tuned(QUERY_BACKWARD, wide=dict(TILE=128, STEP=32, num_warps=8, num_stages=2))
-TUNED_KEYS = Tuned(KEY_BACKWARD, wide=WIDE)
+TUNED_KEYS = Tuned(KEY_BACKWARD, wide=dict(TILE=128, STEP=32, num_warps=8, num_stages=2))
+TUNED_VALUES = Tuned(KEY_BACKWARD, wide=dict(TILE=128, STEP=32, num_warps=8, num_stages=3))
 
 
 class Attention(torch.autograd.Function):
@@ -86,7 +87,8 @@ class Attention(torch.autograd.Function):
         grad_k = torch.empty_like(k)
         grad_v = torch.empty_like(k)
         _launch(_query_backward, TUNED_QUERIES, heads, ctx.window, blocks, q, k, v, lse, output, grad, deltas, grad_q)
-        _launch(_key_backward, TUNED_KEYS, kv_heads, ctx.window, blocks, q, k, v, lse, grad, deltas, grad_k, grad_v)
+        for tuned, outputs in key_launches(q, grad_k, grad_v):
+            _launch(_key_backward, tuned, kv_heads, ctx.window, blocks, q, k, v, lse, grad, deltas, *outputs)
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, :tokens], deltas[:, :tokens], sinks)
@@ -120,6 +122,15 @@ def tile_settings(tuned: Tuned, q: torch.Tensor) -> dict[str, int]:
     return tuned.usual
 
 
+def key_launches(
+    q: torch.Tensor, grad_k: torch.Tensor, grad_v: torch.Tensor
+) -> list[tuple[Tuned, list[torch.Tensor | None]]]:
+    """A large tile of wide heads has registers for only one of the two gradients, so each then gets a launch."""
+    if tile_settings(TUNED_KEYS, q) is TUNED_KEYS.wide:
+        return [(TUNED_KEYS, [grad_k, None]), (TUNED_VALUES, [None, grad_v])]
+    return [(TUNED_KEYS, [grad_k, grad_v])]
+
+
 def _launch(
     kernel: Any,
     tuned: Tuned,
@@ -130,7 +141,7 @@ def _launch(
     k: torch.Tensor,
     v: torch.Tensor,
     lse: torch.Tensor,
-    *others: torch.Tensor | int,
+    *others: torch.Tensor | int | None,
 ) -> None:
     """Run one program for each of `grid_heads` heads and each tile of each block."""
     _, heads, dim = q.shape
@@ -277,8 +288,8 @@ def _key_backward(
     lse: tl.tensor,  # [HEADS, lse_stride]
     grad_output: tl.tensor,  # [tokens, HEADS, DIM]
     deltas: tl.tensor,  # [HEADS, lse_stride]
-    grad_k: tl.tensor,  # out: [tokens, KV_HEADS, DIM]
-    grad_v: tl.tensor,  # out: [tokens, KV_HEADS, DIM]
+    grad_k: tl.tensor,  # out: [tokens, KV_HEADS, DIM], or None, which compiles its part of the work away
+    grad_v: tl.tensor,  # out: likewise
     v_stride: tl.tensor,
     lse_stride: tl.tensor,
     HEADS: tl.constexpr,
@@ -317,5 +328,8 @@ def _key_backward(
         if WINDOW is not None:
             probs = tl.where(rows[None, :] - columns[:, None] < WINDOW, probs, 0.0)
         acc_k, acc_v = add_key_gradients(acc_k, acc_v, probs, queries, values, grad_rows, delta)
-    tl.store(_pointers(grad_k + k_offset, columns, KV_HEADS * DIM, DIM), acc_k * SCALE, columns[:, None] < length)
-    tl.store(_pointers(grad_v + k_offset, columns, KV_HEADS * DIM, DIM), acc_v, columns[:, None] < length)
+    is_real = columns[:, None] < length
+    if grad_k is not None:
+        tl.store(_pointers(grad_k + k_offset, columns, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)
+    if grad_v is not None:
+        tl.store(_pointers(grad_v + k_offset, columns, KV_HEADS * DIM, DIM), acc_v, is_real)

@@ -21,7 +21,6 @@ from tinsmith.kernels.attention_steps_triton import (
 from tinsmith.kernels.attention_triton import (
     BLOCK,
     TUNED_FORWARD,
-    TUNED_KEYS,
     TUNED_QUERIES,
     _empty_lse,
     _first_key,
@@ -29,6 +28,7 @@ from tinsmith.kernels.attention_triton import (
     _launch,
     _load_rows,
     _pointers,
+    key_launches,
 )
 from tinsmith.kernels.exact_attention_triton import Tiles, attend_in_batch
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
@@ -91,8 +91,9 @@ class TreeAttention(torch.autograd.Function):
         for_queries = tables.query_blocks, q, k, v, lse, tables.stem, tables.paths, output, grad, deltas, grad_q
         _launch(_query_backward, TUNED_QUERIES, q.shape[1], ctx.window, *for_queries)
         by_row = tables.positions, tables.subtree_ends
-        for_keys = tables.key_blocks, q, k, v, lse, tables.stem, tables.viewers, *by_row, grad, deltas, grad_k, grad_v
-        _launch(_key_backward, TUNED_KEYS, k.shape[1], ctx.window, *for_keys)
+        for_keys = tables.key_blocks, q, k, v, lse, tables.stem, tables.viewers, *by_row, grad, deltas
+        for tuned, outputs in key_launches(q, grad_k, grad_v):
+            _launch(_key_backward, tuned, k.shape[1], ctx.window, *for_keys, *outputs)
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, : len(q)], deltas[:, : len(q)], sinks)
@@ -224,8 +225,8 @@ def _key_backward(
     subtree_ends: tl.tensor,  # [rows]
     grad_output: tl.tensor,  # [rows, HEADS, DIM]
     deltas: tl.tensor,  # [HEADS, lse_stride]
-    grad_k: tl.tensor,  # out: [rows, KV_HEADS, DIM]
-    grad_v: tl.tensor,  # out: [rows, KV_HEADS, DIM]
+    grad_k: tl.tensor,  # out: [rows, KV_HEADS, DIM], or None
+    grad_v: tl.tensor,  # out: likewise
     v_stride: tl.tensor,
     lse_stride: tl.tensor,
     HEADS: tl.constexpr,
@@ -275,5 +276,7 @@ def _key_backward(
                 probs = tl.where(query_positions[None, :] - key_positions[:, None] < WINDOW, probs, 0.0)
             acc_k, acc_v = add_key_gradients(acc_k, acc_v, probs, queries, values, grad_rows, delta)
     is_real = columns[:, None] < end
-    tl.store(_pointers(grad_k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)
-    tl.store(_pointers(grad_v + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_v, is_real)
+    if grad_k is not None:
+        tl.store(_pointers(grad_k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)
+    if grad_v is not None:
+        tl.store(_pointers(grad_v + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_v, is_real)
