@@ -17,7 +17,7 @@ from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.pointwise_triton import load_float
 
 CONV_BLOCK = 512
-TILE = dict(VALUE_BLOCK=64, num_warps=4)
+TILE = dict(VALUE_BLOCK=32, num_warps=4)
 """One program updates this many of a memory's columns. No column depends on another."""
 PENDING = tl.constexpr(PENDING_UPDATES)
 EPS = tl.constexpr(L2_EPS)
@@ -125,20 +125,19 @@ def _convolve(
     mask = channels < CHANNELS
     has_history = tl.load(positions + row) > 0
     state = (first_state + tl.load(states + row)).to(tl.int64)
-    stored = tl.load(addresses + 1).to(tl.pointer_type(qkv.dtype.element_ty))
+    stored = tl.multiple_of(tl.load(addresses + 1).to(tl.pointer_type(qkv.dtype.element_ty)), 16)
     stored += state * (WIDTH - 1) * CHANNELS + channels
 
-    # From the oldest input to the newest, as in prefill. Each takes the place of the one before it.
+    values = ()  # type: tuple
+    for entry in tl.static_range(WIDTH - 1):
+        values += (tl.load(stored + entry * CHANNELS, mask & has_history, 0.0),)
+    values += (tl.load(qkv + row * CHANNELS + channels, mask, 0.0),)
     total = tl.zeros((BLOCK,), tl.float32)
-    for entry in tl.static_range(WIDTH):
-        if entry < WIDTH - 1:
-            value = tl.load(stored + entry * CHANNELS, mask & has_history, 0.0)
-        else:
-            value = tl.load(qkv + row * CHANNELS + channels, mask, 0.0)
-        total += value.to(tl.float32) * tl.load(filters + channels * WIDTH + entry, mask, 0.0).to(tl.float32)
-        if entry > 0:
-            tl.debug_barrier()  # The compiler may give an entry's load and its store to different threads.
-            tl.store(stored + (entry - 1) * CHANNELS, value, mask)
+    for entry in tl.static_range(WIDTH):  # From the oldest input to the newest, as in prefill.
+        total += values[entry].to(tl.float32) * load_float(filters + channels * WIDTH + entry, mask)
+    tl.debug_barrier()  # The compiler may give an entry's load and its store to different threads.
+    for entry in tl.static_range(1, WIDTH):
+        tl.store(stored + (entry - 1) * CHANNELS, values[entry], mask)
     tl.store(mixed + row * CHANNELS + channels, total * tl.sigmoid(total), mask)
 
 
