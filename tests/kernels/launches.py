@@ -25,6 +25,7 @@ from tinsmith.kernels.exact_attention_triton import attend_in_batch, cut_tiles
 from tinsmith.kernels.expert_routing import route_pairs
 from tinsmith.kernels.experts import sort_pairs, sum_over_pairs, weighted_activation
 from tinsmith.kernels.lora import lora_linear
+from tinsmith.kernels.mlp import lora_mlp
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.paged_attention_triton import PrefillAttention
 from tinsmith.kernels.products_triton import ordered_linear
@@ -116,6 +117,17 @@ def lora_in_decoding(model):
             lora_linear(model.zeros(rows, inputs), weight, site, FixedRouting(rows, 1, 32, CPU))
 
 
+def mlp(model):
+    sites = Site(0, 64, (128, 128)), Site(384, 128, (64,))
+    weights = model.zeros(256, 64), model.zeros(64, 128)
+    matrix = model.zeros(sites[1].end_row, 32)
+    adapter = SimpleNamespace(matrix=matrix, gradient=matrix.float(), scale=1.0)
+    rows = SMALL_BATCH + 1
+    backward(lora_mlp(model.zeros(rows, 64).requires_grad_(), weights, sites, Routing([(adapter, rows)], CPU)))
+    for rows in 1, 512:
+        lora_mlp(model.zeros(rows, 64), weights, sites, FixedRouting(rows, 1, 32, CPU))
+
+
 def between_products(model):
     x = model.zeros(TOKENS, HIDDEN).requires_grad_()
     backward(*pointwise.add_norm(x, x, model.zeros(HIDDEN), 1e-6))
@@ -199,6 +211,7 @@ LAUNCHES = [
     paged_attention,
     lora,
     lora_in_decoding,
+    mlp,
     between_products,
     gated_mixers,
     experts,

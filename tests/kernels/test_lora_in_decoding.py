@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 
 from tinsmith.kernels import exact, lora_split_triton
 from tinsmith.kernels.lora import lora_linear
-from tinsmith.kernels.lora_split_plans import EARLY_TILE, FEW_ROWS, FLOAT32_TILES, TILES, Plan, plan_for
+from tinsmith.kernels.lora_split_plans import EARLY_TILE, FLOAT32_TILES, LOW_TILE, TILES, Plan, plan_for
 from tinsmith.kernels.lora_split_triton import split_linear
-from tinsmith.kernels.routing import FixedRouting, Site
+from tinsmith.kernels.routing import SMALL_BATCH, FixedRouting, Site
 
 PLANS = [Plan(tile, segment) for tile in TILES for segment in (256, 640)] + [Plan(EARLY_TILE, EARLY_TILE.STEP)]
+PLANS += [Plan(LOW_TILE, segment, base_by_cublas=True) for segment in (128, 768)]
 
 
 def check_product(product, device, dtype, site, rows):
@@ -64,8 +65,8 @@ def test_a_small_step_takes_these_kernels(device, inputs, outputs, monkeypatch):
     assert plans[0].tile in FLOAT32_TILES
 
 
-@given(st.integers(1, FEW_ROWS), st.integers(1, 30_000), st.lists(st.integers(1, 30_000), min_size=1, max_size=3))
-def test_few_rows_always_have_a_plan_which_the_exact_mode_does_not_split(rows, inputs, outputs):
+@given(st.integers(1, SMALL_BATCH), st.integers(1, 30_000), st.lists(st.integers(1, 30_000), min_size=1, max_size=3))
+def test_an_early_tile_takes_one_step_and_the_exact_mode_never_splits(rows, inputs, outputs):
     x = torch.empty(rows, 0, dtype=torch.bfloat16)
     site = Site(0, inputs, tuple(outputs))
     plan = plan_for(x, site)

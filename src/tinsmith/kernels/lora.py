@@ -27,14 +27,23 @@ def lora_linear(
         return linear(x, weight)
     if torch.is_grad_enabled() and x.requires_grad:
         return _LoraLinear.apply(x, weight, site, routing)
-    if uses_triton(x.device) and isinstance(routing, FixedRouting) and routing.tile_rows == SMALL_TILE:
+    if is_decoding(x, routing):
         from tinsmith.kernels.lora_split_plans import plan_for
         from tinsmith.kernels.lora_split_triton import split_linear
 
-        if plan := plan_for(x, site):
-            return split_linear(x.contiguous(), weight.contiguous(), site, routing, plan)
+        return split_linear(x, weight, site, routing, plan_for(x, site))
     output, _ = lora_forward(x, weight, site, routing)
     return output
+
+
+def is_decoding(x: torch.Tensor, routing: Routing) -> bool:
+    """Whether this is one of the sampler's graphs over few rows, whose products `lora_split_triton` computes."""
+    in_small_graph = isinstance(routing, FixedRouting) and routing.tile_rows == SMALL_TILE
+    if not in_small_graph or not uses_triton(x.device) or (torch.is_grad_enabled() and x.requires_grad):
+        return False
+    from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory
+
+    return has_memory(x.device, LARGE_MEMORY)
 
 
 def lora_forward(

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, slice_ends, slice_of
+from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, scale_of, slice_ends, slice_of
 from tinsmith.kernels.routing import SMALL_BATCH, Routing, Site
 from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory
 
@@ -35,10 +35,16 @@ def through_b(grad: torch.Tensor, low: torch.Tensor, site: Site, routing: Routin
     _through_b[sum(counts), len(routing.spans)](
         routing.spans, grad, low, terms, *sizes, site.first_up_row, *slice_ends(site.outputs), **settings
     )
-    grad_low = torch.empty_like(low)
-    grid = (triton.cdiv(rows, ADD_TERMS["ROWS"]), slices, low_rank // RANK_BLOCK.value)
-    _add_terms[grid](terms, grad_low, *sizes, rows, **ADD_TERMS)
-    return grad_low
+    return add_terms(terms, counts)
+
+
+def add_terms(terms: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    """From [rows, terms, rank] to [rows, slices, rank], where each slice has the next of the `counts` of terms."""
+    rows, _, rank = terms.shape
+    sums = terms.new_empty(rows, len(counts), rank)
+    grid = (triton.cdiv(rows, ADD_TERMS["ROWS"]), len(counts), rank // RANK_BLOCK.value)
+    _add_terms[grid](terms, sums, len(counts), rank, *slice_ends(counts), rows, **ADD_TERMS)
+    return sums
 
 
 @triton.jit(do_not_specialize=["slices", "terms0", "terms1", "terms2", "first_row"])
@@ -70,7 +76,7 @@ def _through_b(
     first, end, rank = read_entry(entry)
     band = band_of(entry + 3, grad.dtype.element_ty, first_row, rank)
     gradient = band_of(entry + 4, tl.float32, first_row, rank)
-    scale = tl.load(entry + 5).to(tl.int32).to(tl.float32, bitcast=True)
+    scale = scale_of(entry)
     for block in range(0, rank, RANK_BLOCK):
         ranks = (block + tl.arange(0, RANK_BLOCK))[None, :]
         up = tl.load(band + columns[:, None] * rank + ranks, is_column[:, None], 0.0)

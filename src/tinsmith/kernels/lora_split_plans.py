@@ -8,7 +8,7 @@ from triton import cdiv
 
 from tinsmith.kernels import exact
 from tinsmith.kernels.routing import SMALL_TILE, Site
-from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory, multiprocessors
+from tinsmith.kernels.tiles import multiprocessors
 
 
 class Tile(NamedTuple):
@@ -28,6 +28,8 @@ class Plan(NamedTuple):
 
     tile: Tile
     segment: int
+    base_by_cublas: bool = False
+    """Whether the tile computes only the products with A, beside cuBLAS's product with the base weight."""
 
 
 TILES = [
@@ -43,8 +45,15 @@ MOST_SEGMENTS = 4
 MOST_EARLY_SEGMENTS = 6
 SEGMENT_MULTIPLE = 128
 FEW_ROWS = 64
+"""From here on, cuBLAS is faster unless all programs run at once."""
+MANY_ROWS = 128
+MOST_MULTIPLICATIONS = 2.5e9
+"""A product that exceeds both of these is bound by arithmetic, at which cuBLAS is faster."""
 MOST_ROWS = 256
-"""Above `FEW_ROWS`, cuBLAS is faster unless all programs run at once. Above this, it always gets the product."""
+"""Above this, cuBLAS always gets the product."""
+LOW_TILE = FLOAT32_TILES[0]
+LONG_INPUTS = 4096
+"""Beside cuBLAS, a product with A has `MOST_SEGMENTS`, or with more inputs than this twice as many."""
 
 # The estimate's unit is the time in which a program loads one number.
 START_STEP = 512
@@ -54,18 +63,20 @@ TERM_COST = 0.12
 """For storing one number of a segment's result, and adding it up later."""
 
 
-def plan_for(x: torch.Tensor, site: Site) -> Plan | None:
-    """The plan that should be fastest, or `None` if the product is better left to cuBLAS."""
-    if len(x) > MOST_ROWS or not has_memory(x.device, LARGE_MEMORY):
-        return None
+def plan_for(x: torch.Tensor, site: Site) -> Plan:
+    """The plan that should be fastest."""
     may_split = not exact.ENABLED  # Splitting changes the order of a sum.
     return _best_plan(len(x), site.inputs, site.outputs, x.dtype, multiprocessors(x.device), may_split)
+
+
+def _segment_size(inputs: int, count: int) -> int:
+    return cdiv(inputs, count * SEGMENT_MULTIPLE) * SEGMENT_MULTIPLE
 
 
 @cache
 def _best_plan(
     rows: int, inputs: int, outputs: tuple[int, ...], dtype: torch.dtype, processors: int, may_split: bool
-) -> Plan | None:
+) -> Plan:
     def segments(plan: Plan) -> int:
         return cdiv(inputs, plan.segment)
 
@@ -81,6 +92,12 @@ def _best_plan(
             return loading
         return loading + segments(plan) * (SEGMENT_COST + rows * sum(outputs) * TERM_COST)
 
+    low_segments = MOST_SEGMENTS * (2 if inputs > LONG_INPUTS else 1)
+    by_cublas = Plan(LOW_TILE, _segment_size(inputs, low_segments if may_split else 1), base_by_cublas=True)
+    is_large = rows > MANY_ROWS and rows * inputs * sum(outputs) > MOST_MULTIPLICATIONS
+    if rows > MOST_ROWS or (is_large and may_split):
+        return by_cublas
+
     is_float32 = dtype == torch.float32
     early = Plan(EARLY_TILE, EARLY_TILE.STEP)
     is_small = rows <= EARLY_TILE.ROWS and segments(early) <= MOST_EARLY_SEGMENTS and waves(early) == 1
@@ -88,7 +105,7 @@ def _best_plan(
         return early
 
     counts = range(1, MOST_SEGMENTS + 1) if may_split else [1]
-    sizes = [cdiv(inputs, count * SEGMENT_MULTIPLE) * SEGMENT_MULTIPLE for count in counts]
+    sizes = [_segment_size(inputs, count) for count in counts]
     plans = [Plan(tile, size) for tile in (FLOAT32_TILES if is_float32 else TILES) for size in sizes]
-    worthwhile = [plan for plan in plans if waves(plan) == 1 or (rows <= FEW_ROWS and segments(plan) == 1)]
-    return min(worthwhile, key=estimate, default=None)
+    worthwhile = [plan for plan in plans if waves(plan) == 1 or (rows < FEW_ROWS and segments(plan) == 1)]
+    return min(worthwhile, key=estimate, default=by_cublas)

@@ -29,6 +29,12 @@ def read_entry(entry: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def scale_of(entry: tl.tensor) -> tl.tensor:
+    """The scale of an entry's adapter."""
+    return tl.load(entry + 5).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def band_of(field: tl.tensor, dtype: tl.constexpr, first_row: tl.tensor, rank: tl.tensor) -> tl.tensor:
     """A pointer to `first_row` of the matrix whose address stands in this field of the table."""
     matrix = tl.multiple_of(tl.load(field).to(tl.pointer_type(dtype)), 16)

@@ -13,7 +13,7 @@ import triton.language as tl
 from tinsmith.kernels import exact, lora_backward_triton
 from tinsmith.kernels import routing as tables
 from tinsmith.kernels.early_launch import await_inputs, early_launch
-from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, slice_ends, slice_of
+from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, scale_of, slice_ends, slice_of
 from tinsmith.kernels.products import linear, repeated_linear
 from tinsmith.kernels.routing import FixedRouting, Routing, Site
 from tinsmith.kernels.streams import side_by_side
@@ -30,17 +30,23 @@ OUTER = dict(ROWS=64, COLUMNS=128, num_warps=4, num_stages=3)
 def forward(x: torch.Tensor, weight: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
     if isinstance(routing, FixedRouting) and routing.tile_rows == tables.SMALL_TILE:
         # A small batch leaves much of the GPU idle, so in a graph the product with A runs beside the base product.
-        shrink = partial(_shrink, x, low, site, routing, shared=True)
-        output, _ = side_by_side(x.device, partial(repeated_linear, x, weight), shrink)
+        through_a = partial(shrink, x, low, site, routing, shared=True)
+        output, _ = side_by_side(x.device, partial(repeated_linear, x, weight), through_a)
         _expand(output, low, site, routing, shared=False, add=True)
         return output
     if exact.ENABLED:  # It must round in that same order.
         output = linear(x, weight)
         add_adapters(output, x, low, site, routing, routing)
         return output
-    # The adapters' part is written first: the base product then adds it while it is busy with arithmetic anyway.
+    shrink(x, low, site, routing, shared=True)
+    return forward_from_low(x, weight, low, site, routing)
+
+
+def forward_from_low(
+    x: torch.Tensor, weight: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing
+) -> torch.Tensor:
+    """The adapters' part is written first: the base product then adds it while it is busy with arithmetic anyway."""
     output = x.new_empty(len(x), len(weight))
-    _shrink(x, low, site, routing, shared=True)
     _expand(output, low, site, routing, shared=False)
     return output.addmm_(x, weight.T)
 
@@ -49,8 +55,25 @@ def backward(
     grad: torch.Tensor, x: torch.Tensor, low: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing
 ) -> torch.Tensor:
     """Add to the gradients of each B and each A, and return the gradient of `x`."""
+    return backward_through_a(grad, backward_through_b(grad, low, site, routing), x, weight, site, routing)
+
+
+def backward_through_b(grad: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
+    """Add to the gradient of each B, and return that of the low-rank activations."""
+    if lora_backward_triton.takes(grad):
+        return lora_backward_triton.through_b(grad, low, site, routing)
+    grad_low = torch.empty_like(low)
+    shrink(grad, grad_low, site, routing, shared=False)
+    _outer(grad, low, site, routing, shared=False)
+    return grad_low
+
+
+def backward_through_a(
+    grad: torch.Tensor, grad_low: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing
+) -> torch.Tensor:
+    """Add to the gradient of each A, and return that of `x`."""
+    _outer(x, grad_low, site, routing, shared=True)
     grad_x = torch.empty_like(x)
-    grad_low = _add_gradients(grad, x, low, site, routing, routing)
     _expand(grad_x, grad_low, site, routing, shared=True)
     return grad_x.addmm_(grad, weight)
 
@@ -58,7 +81,7 @@ def backward(
 def add_adapters(
     output: torch.Tensor, x: torch.Tensor, low: torch.Tensor, site: Site, a_routing: Routing, b_routing: Routing
 ) -> None:
-    _shrink(x, low, site, a_routing, shared=True)
+    shrink(x, low, site, a_routing, shared=True)
     _expand(output, low, site, b_routing, shared=False, add=True)
 
 
@@ -71,22 +94,9 @@ def add_adapters_backward(
     a_routing: Routing,
     b_routing: Routing,
 ) -> None:
-    grad_low = _add_gradients(grad, x, low, site, a_routing, b_routing)
-    _expand(grad_x, grad_low, site, a_routing, shared=True, add=True)
-
-
-def _add_gradients(
-    grad: torch.Tensor, x: torch.Tensor, low: torch.Tensor, site: Site, a_routing: Routing, b_routing: Routing
-) -> torch.Tensor:
-    """Add to the gradients of each B and each A, and return that of the low-rank activations."""
-    if lora_backward_triton.takes(grad):
-        grad_low = lora_backward_triton.through_b(grad, low, site, b_routing)
-    else:
-        grad_low = torch.empty_like(low)
-        _shrink(grad, grad_low, site, b_routing, shared=False)
-        _outer(grad, low, site, b_routing, shared=False)
+    grad_low = backward_through_b(grad, low, site, b_routing)
     _outer(x, grad_low, site, a_routing, shared=True)
-    return grad_low
+    _expand(grad_x, grad_low, site, a_routing, shared=True, add=True)
 
 
 def _arguments(wide: torch.Tensor, low: torch.Tensor, site: Site, shared: bool) -> tuple[torch.Tensor | int, ...]:
@@ -101,7 +111,7 @@ def _arguments(wide: torch.Tensor, low: torch.Tensor, site: Site, shared: bool) 
     return wide, low, wide.shape[1], slices, low_rank, first_row, *ends
 
 
-def _shrink(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
+def shrink(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, shared: bool) -> None:
     grid = (len(site.outputs), len(routing.tiles))
     arguments = _arguments(wide, low, site, shared)
     settings = fit_pipeline(SHRINK[routing.tile_rows], wide.device) | early_launch(wide.device)
@@ -154,7 +164,7 @@ def _shrink_kernel(
     entry = table + tl.program_id(1) * FIELDS
     first, end, rank = read_entry(entry)
     band = band_of(entry + 3, wide.dtype.element_ty, first_row, rank)
-    scale = tl.load(entry + 5).to(tl.int32).to(tl.float32, bitcast=True)
+    scale = scale_of(entry)
     start, size = slice_of(index, end0, end1, end2)
     rows = (first + tl.arange(0, ROWS))[:, None]
     wide += rows.to(tl.int64) * width

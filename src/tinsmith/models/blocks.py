@@ -16,6 +16,7 @@ from tinsmith.kernels.attention import Attend
 from tinsmith.kernels.delta_net_common import DeltaInputs
 from tinsmith.kernels.experts import expert_linear
 from tinsmith.kernels.lora import lora_linear
+from tinsmith.kernels.mlp import lora_mlp
 from tinsmith.kernels.pointwise import delta_rates, gated_norm, sigmoid_gate, split_rotate, split_rotate_gated, swiglu
 from tinsmith.kernels.routing import FixedRouting, Routing, Site
 from tinsmith.kernels.streams import side_by_side
@@ -79,6 +80,11 @@ class Projection(nn.Module):
         self.weight = meta_parameter(*rows, site.inputs)
         self.bias = meta_parameter(*rows) if bias else None
         self.format: Format | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is no more than `lora_linear` on a plain weight, so that it may be fused with its neighbours."""
+        return self.bias is None and self.format is None
 
     def keep_packed(self, quantization: Quantization) -> None:
         """Change to parameters for a packed weight. This comes before they get their memory."""
@@ -199,4 +205,8 @@ class Mlp(Block):
         super().__init__(arch.layers[index].mlp, sites_of(arch).layers[index])
 
     def forward(self, x: torch.Tensor, batch: ForwardContext) -> torch.Tensor:
-        return self.down(swiglu(self.gate_up(x, batch.routing)), batch.routing)
+        gate_up = self.gate_up
+        down = self.down
+        if gate_up.is_plain and down.is_plain:
+            return lora_mlp(x, (gate_up.weight, down.weight), (gate_up.site, down.site), batch.routing)
+        return down(swiglu(gate_up(x, batch.routing)), batch.routing)

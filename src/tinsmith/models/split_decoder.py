@@ -52,6 +52,10 @@ class _SplitProjection(Projection):
         super().__init__(local.site, local.bias is not None)
         self.group = group
 
+    @property
+    def is_plain(self) -> bool:
+        return False
+
 
 class _ColumnParallel(_SplitProjection):
     """Each rank computes some of the outputs, from the whole input."""

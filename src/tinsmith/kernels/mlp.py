@@ -1,0 +1,27 @@
+"""A SwiGLU MLP with plain weights and no biases, plus each row's own adapter. On a GPU, its middle is fused."""
+
+from torch import Tensor
+
+from tinsmith.kernels import uses_triton
+from tinsmith.kernels.lora import is_decoding, lora_linear
+from tinsmith.kernels.pointwise import swiglu
+from tinsmith.kernels.routing import Routing, Site
+
+
+def lora_mlp(x: Tensor, weights: tuple[Tensor, Tensor], sites: tuple[Site, Site], routing: Routing) -> Tensor:
+    """The `weights` and `sites` are those of gate and up together, and of down."""
+    gate_up_weight, down_weight = weights
+    gate_up, down = sites
+    if uses_triton(x.device):
+        from tinsmith.kernels import mlp_triton
+
+        if mlp_triton.takes(x, routing):
+            return mlp_triton.FusedMlp.apply(x, weights, sites, routing)
+    if is_decoding(x, routing):
+        from tinsmith.kernels.lora_split_plans import plan_for
+        from tinsmith.kernels.lora_split_triton import split_linear
+
+        activated = split_linear(x, gate_up_weight, gate_up, routing, plan_for(x, gate_up), swiglu=True)
+    else:
+        activated = swiglu(lora_linear(x, gate_up_weight, gate_up, routing))
+    return lora_linear(activated, down_weight, down, routing)
