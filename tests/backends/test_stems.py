@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,12 +13,13 @@ from hypothesis import strategies as st
 from tests.backends.test_shared_prefixes import EVERYTHING, REQUESTS, compare, request_for, trainers
 from tests.contract.tools import LORA, VALUE
 from tests.support.models import tiny_model
-from tests.support.trees import TREES, paths_of, plain_examples, shared_slices
+from tests.support.trees import TREES, group, paths_of, plain_examples
 from tinsmith.backends.fsdp import stem
 from tinsmith.backends.fsdp import trainer as fsdp_trainer
-from tinsmith.batching import planner
-from tinsmith.batching.planner import charge_for, cut_at_stem
+from tinsmith.batching import stems
+from tinsmith.batching.stems import Room
 from tinsmith.families import read_description
+from tinsmith.models import decoder
 from tinsmith.protocol.training import ROUTES, Segment
 
 ONE_BATCH = dict(max_tokens_per_micro_batch=10_000)
@@ -29,18 +31,14 @@ def with_room_for(tokens, variant, **config):
     trainer, _ = trainers(variant, **config)
     rows = []
 
-    def final_states(decoder, batch, *others, real=stem.final_states):
+    def final_states(model, batch, *others, real=stem.final_states):
         rows.append(len(batch))
-        return real(decoder, batch, *others)
+        return real(model, batch, *others)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trainer, "_plan", replace(trainer._plan, activation_tokens=tokens, micro_batch_tokens=tokens))
         patch.setattr(stem, "final_states", final_states)
         yield rows
-
-
-def group(prompt, replies, length):
-    return [[*range(1, prompt + 1), *[reply] * length] for reply in range(replies)]
 
 
 def check_tree(variant, tree, spec, requests, **config):
@@ -53,8 +51,8 @@ def check_tree(variant, tree, spec, requests, **config):
     longest = max(int(segment.examples.lengths.max()) for segment in segments)
     config |= ONE_BATCH
     with with_room_for(longest, variant, **config) as rows, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planner, "RECOMPUTING", np.inf)
-        patch.setattr(fsdp_trainer, "stem_cost", lambda arch: 1)
+        patch.setattr(stems, "RECOMPUTING", 1000)
+        patch.setattr(fsdp_trainer, "room_for", lambda *_: Room(longest, gain=1))
         compare(variant, spec, segments, **config)
     assert len(rows) >= 3
 
@@ -119,31 +117,22 @@ def test_a_lack_of_memory_after_the_parts_leaves_no_gradient_twice(monkeypatch):
     monkeypatch.setattr(stem.Stem, "backward", backward_or_fail)
     with with_room_for(400, "qwen3"):
         compare("qwen3", LORA, [Segment("a", plain_examples(group(prompt=150, replies=8, length=90)))])
-    assert len(attempts) > 1
+    assert attempts
 
 
-def test_parts_leave_room_for_what_a_stem_takes_beyond_its_tokens():
-    batch = shared_slices(group(prompt=100, replies=8, length=100))
-    for stem_cost, part_tokens in (1, 500), (1.01, 400), (3, 300):
-        length, parts = cut_at_stem(batch, 500, stem_cost)
-        assert length == 100 and max(map(charge_for, parts)) == part_tokens
+@pytest.mark.parametrize(("tokens", "recomputed"), [(400, 0), (410, 1), (800, None)])
+def test_a_long_datum_recomputes_only_the_layers_that_it_must(tokens, recomputed, monkeypatch):
+    monkeypatch.setattr(decoder, "checkpoint", Mock(wraps=decoder.checkpoint))
+    with with_room_for(400, "qwen3"):
+        compare("qwen3", LORA, [Segment("a", plain_examples([np.arange(tokens) % 500]))])
+    layers = list(trainers("qwen3")[0]._decoder.layers)
+    assert [call.args[0] for call in decoder.checkpoint.call_args_list] == layers[:recomputed]
 
 
-def test_a_datum_that_is_all_prompt_leaves_its_last_token_to_a_part():
-    datums = group(prompt=100, replies=4, length=200)
-    length, _ = cut_at_stem(shared_slices([datums[0][:100], *datums]), 500, 1)
-    assert length == 99
-
-
-@pytest.mark.parametrize(
-    "tenants",
-    [
-        pytest.param([group(100, 1, 500)], id="one datum"),
-        pytest.param([group(100, 3, 450)], id="a datum that does not fit"),
-        pytest.param([group(100, 3, 100)] * 2, id="two tenants"),
-        pytest.param([group(460, 20, 40)], id="parts that would be too small"),
-        pytest.param([group(400, 8, 50) + group(50, 1, 300)], id="parts that would repeat a longer prompt"),
-    ],
-)
-def test_activations_are_recomputed_where_parts_do_not_pay(tenants):
-    assert cut_at_stem(shared_slices(*tenants), 500, 1) is None
+@pytest.mark.parametrize("variant", ["qwen2-windows", "qwen3.5"])
+def test_parts_may_recompute_layers_too(variant, monkeypatch):
+    monkeypatch.setattr(fsdp_trainer, "room_for", lambda *_: Room(kept_tokens=300, gain=2, launch_tokens=180))
+    monkeypatch.setattr(decoder, "checkpoint", Mock(wraps=decoder.checkpoint))
+    with with_room_for(300, variant, **ONE_BATCH) as rows:
+        compare(variant, LORA, [Segment("a", plain_examples(group(prompt=150, replies=4, length=90)))], **ONE_BATCH)
+    assert rows == [150, 180, 180] and decoder.checkpoint.called

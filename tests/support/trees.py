@@ -32,6 +32,11 @@ def datums_of(paths):
     return [[token for part in path for token in words_of(part)] for path in paths]
 
 
+def group(prompt, replies, length):
+    """Datums with one prompt, and replies of this length."""
+    return [[*range(1, prompt + 1), *[reply] * length] for reply in range(replies)]
+
+
 def plain_examples(datums):
     """Each token is its own target and weight."""
     tokens = np.concatenate(datums).astype(np.int32)

@@ -8,13 +8,14 @@ import torch
 
 from tinsmith.batching.packed import round_up
 from tinsmith.batching.prefixes import STRETCH
+from tinsmith.batching.stems import Room
 from tinsmith.devices.collectives import largest, smallest
 from tinsmith.devices.device import free_bytes, in_gib
 from tinsmith.errors import UserError
 from tinsmith.families.description import ModelDescription
 from tinsmith.kernels.routing import padded_rank
 from tinsmith.samplers.builtin.sizing import USUAL_RANK, usual_snapshot_bytes
-from tinsmith.weights.parameters import count_adapter_weights
+from tinsmith.weights.parameters import count_adapter_weights, count_weights
 
 ACTIVATION_SHARE = 0.45
 CACHE_SHARE = 0.30
@@ -45,6 +46,10 @@ MOST_RECOMPUTED_TOKENS = 16384
 """For a micro-batch that has the KV cache's memory too. At these sizes a GPU no longer waits for its launches."""
 EXPERT_ROWS = 256
 """With fewer tokens for each expert, a product waits for the expert's weights rather than for its arithmetic."""
+WEIGHTS_PER_LAYER_LAUNCH = 6e11
+"""An H100 takes one token through this many weights and back in the 5 ms that launching an attention layer takes."""
+DELTA_NET_LAUNCHES = 2.5
+"""How many times as long launching a delta net's layer takes, for a tree of datums."""
 
 
 @dataclass(frozen=True)
@@ -155,10 +160,19 @@ def recomputation_gain(arch: ModelDescription, layers: int) -> float:
     return max(1.0, layers * min(widths) / (layers * 2 * arch.hidden_size + 2 * max(widths)))
 
 
-def stem_cost(arch: ModelDescription) -> float:
-    """How many times the usual memory a token of a stem takes: its keys and values also have a copy and a gradient."""
+def room_for(arch: ModelDescription, device: torch.device, kept_tokens: int) -> Room:
+    """What a stem hands on to its parts also has a gradient, and a copy in the part that is under way."""
     handed_on = arch.hidden_size + sum(attention.state.numbers_per_token for attention in arch.attentions)
-    return 1 + 2 * handed_on / sum(_layer_widths(arch))
+    stem_cost = 1 + 2 * handed_on / sum(_layer_widths(arch))
+    launch_tokens = _launch_tokens(arch) if device.type == "cuda" else 0
+    return Room(kept_tokens, recomputation_gain(arch, arch.num_layers), stem_cost, launch_tokens)
+
+
+def _launch_tokens(arch: ModelDescription) -> int:
+    """About how many tokens a GPU trains on in the time that the host needs to launch a pass."""
+    launches = len(arch.attentions) + DELTA_NET_LAUNCHES * len(arch.delta_nets)
+    tokens = int(launches * WEIGHTS_PER_LAYER_LAUNCH / count_weights(arch))
+    return max(tokens, _sparse_tokens(arch)) if arch.mixtures else tokens
 
 
 def _layer_widths(arch: ModelDescription) -> list[int]:

@@ -5,22 +5,19 @@ After `share_prefixes`, a shared prefix counts once, and the datums that share i
 
 import bisect
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tinsmith.batching.packed import round_up
-from tinsmith.batching.prefixes import RECOMPUTING, SHORTEST_SHARED, Budget, PrefixTree, find_prefixes
+from tinsmith.batching.prefixes import Budget, PrefixTree, find_prefixes
 from tinsmith.batching.slices import SegmentSlice, count_tokens
 
 MicroBatch = list[SegmentSlice]
 """What goes through the model at one time."""
 MayJoin = Callable[[MicroBatch, SegmentSlice], bool]
 """Whether a slice's model can be computed together with those of a micro-batch."""
-SMALLEST_PART = 1 / 3
-"""A part with less than this share of a micro-batch's tokens takes as long, as a GPU then waits for its launches."""
 
 
 def share_prefixes(slices: Sequence[SegmentSlice]) -> list[SegmentSlice]:
@@ -51,7 +48,14 @@ def apart(slices: Sequence[SegmentSlice]) -> list[SegmentSlice]:
 
 def charge_for(slices: Sequence[SegmentSlice]) -> int:
     """How many tokens they count as, against a budget of memory."""
-    return int(_tree_of(slices).charges.sum())
+    return int(tree_of(slices).charges.sum())
+
+
+def tree_of(slices: Sequence[SegmentSlice]) -> PrefixTree:
+    """The lengths of their datums, and what each shares with the one before it."""
+    lengths = [part.examples.lengths for part in slices]
+    shared = np.repeat([part.shared for part in slices], [len(own) for own in lengths])
+    return PrefixTree(np.concatenate(lengths), shared)
 
 
 def deal(slices: Sequence[SegmentSlice], ranks: int) -> list[list[SegmentSlice]]:
@@ -111,24 +115,6 @@ def cut(
         yield batch
 
 
-def cut_at_stem(batch: MicroBatch, max_tokens: int, stem_cost: float) -> tuple[int, list[MicroBatch]] | None:
-    """For a batch whose activations do not fit: the length of its *stem*, and parts that each fit beside that.
-
-    The stem is the prefix of all its datums. It is computed once and kept, at `stem_cost` times the usual memory.
-    The result is `None` if there is no such cut, or if recomputing the whole batch's activations should be faster.
-    """
-    tree = _tree_of(batch)
-    if len(tree) == 1:
-        return None
-    stem = int(min(tree.shared[1:].min(), tree.lengths.min() - 1))  # So every part has a row of its own.
-    part_tokens = max_tokens - math.ceil(stem * (stem_cost - 1))
-    if stem < SHORTEST_SHARED or tree.lengths.max() > part_tokens:
-        return None
-    parts = list(cut(batch, part_tokens))
-    work = stem + sum(max(charge_for(part) - stem, SMALLEST_PART * max_tokens) for part in parts)
-    return (stem, parts) if work < RECOMPUTING * charge_for(batch) else None
-
-
 def halve(batch: MicroBatch) -> list[MicroBatch]:
     """Micro-batches of at most half the tokens, after a lack of memory. One datum comes back as it is."""
     if _has_shared(batch):  # Each half needs the prompt, and may then have more than half the rows.
@@ -153,7 +139,7 @@ def _groups(slices: Sequence[SegmentSlice], budget: Budget) -> Iterator[list[Seg
         if len(group) == 1:
             yield list(group)
         else:
-            yield from (_standalone(group[start:stop]) for start, stop in _tree_of(group).runs(budget))
+            yield from (_standalone(group[start:stop]) for start, stop in tree_of(group).runs(budget))
 
 
 def _take(group: MicroBatch, tokens: int, datums: int | None) -> tuple[MicroBatch, MicroBatch, bool]:
@@ -175,7 +161,7 @@ def _take(group: MicroBatch, tokens: int, datums: int | None) -> tuple[MicroBatc
 
 def _deal_groups(slices: Sequence[SegmentSlice], ranks: int) -> list[list[SegmentSlice]]:
     """The shares with the least load on the busiest rank. A group is split only if that lowers this load."""
-    tree = _tree_of(slices)
+    tree = tree_of(slices)
 
     def suffices(load: int) -> bool:
         return len(list(itertools.islice(tree.runs(Budget(load)), ranks + 1))) <= ranks
@@ -203,12 +189,6 @@ def _datums_of(slices: Sequence[SegmentSlice], start: int, stop: int) -> list[Se
 def _standalone(slices: Sequence[SegmentSlice]) -> list[SegmentSlice]:
     """Slices that have been cut off from the one before them."""
     return [*apart(slices[:1]), *slices[1:]]
-
-
-def _tree_of(slices: Sequence[SegmentSlice]) -> PrefixTree:
-    lengths = [part.examples.lengths for part in slices]
-    shared = np.repeat([part.shared for part in slices], [len(own) for own in lengths])
-    return PrefixTree(np.concatenate(lengths), shared)
 
 
 def _has_shared(slices: Sequence[SegmentSlice]) -> bool:

@@ -112,20 +112,24 @@ class Decoder(nn.Module):
         positions: torch.Tensor,
         routing: Routing,
         attend: Attend,
-        recompute: bool = False,
+        recompute: float = 0,
         recur: Recur | None = None,
         images: ImageEmbeddings | None = None,
         experts: ExpertContext = PLAIN_EXPERTS,
     ) -> torch.Tensor:
-        """The final, normalised states [T, hidden]. With `recompute`, the backward pass runs each layer again."""
+        """The final, normalised states [T, hidden].
+
+        `recompute` is the share of the layers that the backward pass runs again. Those are the first ones, whose turn
+        comes when the others have freed their memory.
+        """
         context = ForwardContext(self._rotary(positions), routing, attend, recur, experts)
         residual = self.embed(tokens)
         if images is not None:
             residual = residual.index_copy(0, images.rows, images.values)
         # Adapters are trained as the gradient passes by, so it has to flow down to the first layer.
         x = torch.zeros_like(residual, requires_grad=torch.is_grad_enabled())
-        for layer in self.layers:
-            if recompute:
+        for index, layer in enumerate(self.layers):
+            if index < recompute * len(self.layers):
                 x, residual = checkpoint(layer, x, residual, context, use_reentrant=False, preserve_rng_state=False)
             else:
                 x, residual = layer(x, residual, context)

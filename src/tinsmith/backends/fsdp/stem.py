@@ -36,17 +36,20 @@ class Stem:
         self._outputs = _Outputs()
         make_mixers = partial(_StemMixers, outputs=self._outputs)
         with torch.enable_grad():
-            self._hidden = self._outputs.cut_off(
-                final_states(decoder, batch, runs, make_mixers, False, images, experts)
-            )
+            self._hidden = self._outputs.cut_off(final_states(decoder, batch, runs, make_mixers, 0, images, experts))
 
     def run_after(
-        self, batch: PackedBatch, runs: Sequence[Run], images: ImageEmbeddings | None, experts: ExpertContext
+        self,
+        batch: PackedBatch,
+        runs: Sequence[Run],
+        recompute: float,
+        images: ImageEmbeddings | None,
+        experts: ExpertContext,
     ) -> Activations:
         """For the rows after the stem. The result has the stem's rows too, as each datum scores them for itself."""
         make_mixers = partial(_BranchMixers, outputs=self._outputs)
         with torch.enable_grad():
-            own = final_states(self._decoder, batch, runs, make_mixers, False, images, experts)
+            own = final_states(self._decoder, batch, runs, make_mixers, recompute, images, experts)
             hidden = torch.cat([self._hidden, own])
         return Activations(hidden.detach(), hidden.backward)
 

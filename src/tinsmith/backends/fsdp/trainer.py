@@ -16,13 +16,14 @@ from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.memory import full_model_bytes
 from tinsmith.backends.fsdp.stem import Stem
 from tinsmith.backends.fsdp.trunk import Activations, GraphedTrunk, run_eagerly
-from tinsmith.backends.memory import MemoryPlan, recomputation_gain, stem_cost
+from tinsmith.backends.memory import MemoryPlan, recomputation_gain, room_for
 from tinsmith.backends.replay import RouteReplay, sampled_routes
 from tinsmith.backends.tenant import TenantState, TrainedAdapter
 from tinsmith.backends.tenant_trainer import TenantTrainer
 from tinsmith.batching.packed import ModelRun, PackedBatch, pack
-from tinsmith.batching.planner import MicroBatch, apart, charge_for, cut, cut_at_stem, halve
+from tinsmith.batching.planner import MicroBatch, apart, charge_for, cut, halve
 from tinsmith.batching.slices import PassScores, SegmentSlice, count_tokens
+from tinsmith.batching.stems import Room, StemCut, cut_at_stem
 from tinsmith.errors import UserError
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels import exact
@@ -36,6 +37,9 @@ from tinsmith.protocol.training import Segment
 from tinsmith.weights.parameters import ModelSpec
 
 log = logging.getLogger(__name__)
+
+Compute = Callable[[], list[np.ndarray]]
+"""Runs a micro-batch, and returns the scores of its slices."""
 
 ADAPTER_REMEDY = "serve the model on more devices, with tensor_parallel_size and sampler_tensor_parallel_size"
 FULL_MODEL_REMEDY = (
@@ -215,15 +219,15 @@ class TorchTrainer(TenantTrainer):
             return charge_for(batch) > self._plan.tokens_kept(self._claimed)
         return self._config.gradient_checkpointing
 
-    def _fastest_way(self, batch: MicroBatch, backward: bool) -> Callable[[], list[np.ndarray]]:
-        """Where an adapter's activations do not fit, parts on one stem may spare it recomputing them."""
-        recompute = self._recomputes(batch)
-        may_choose = self._config.gradient_checkpointing is None and not self._plan.recomputed_tokens
-        if recompute and backward and may_choose and self._adapters(batch):
-            kept = self._plan.tokens_kept(self._claimed)
-            if stem_and_parts := cut_at_stem(batch, kept, stem_cost(self._decoder.arch)):
-                return partial(self._compute_on_stem, batch, *stem_and_parts)
-        return partial(self._compute, batch, backward, recompute)
+    def _fastest_way(self, batch: MicroBatch, backward: bool) -> Compute:
+        """Where activations do not fit, recompute as few as need be. Parts on a stem may spare an adapter even that."""
+        recomputes = backward and self._recomputes(batch)
+        if not recomputes or self._config.gradient_checkpointing or self._plan.recomputed_tokens:
+            return partial(self._compute, batch, backward, recomputes)
+        room = room_for(self._decoder.arch, self._device, self._plan.tokens_kept(self._claimed))
+        if self._adapters(batch) and (stem_cut := cut_at_stem(batch, room)):
+            return partial(self._compute_on_stem, batch, stem_cut, room)
+        return partial(self._compute, batch, backward, room.recomputed_share(charge_for(batch)))
 
     def _run_or_halve(self, batch: MicroBatch, backward: bool, scores: PassScores) -> None:
         """Out of memory, halve the batch; a single datum gets all the memory that can be had instead."""
@@ -243,9 +247,7 @@ class TorchTrainer(TenantTrainer):
             # Earlier micro-batches have added their gradients, so this cannot be a refusal that changed nothing.
             raise MemoryError(f"A datum of {tokens} tokens does not fit on the device, even by itself.")
 
-    def _attempt(
-        self, batch: MicroBatch, backward: bool, compute: Callable[[], list[np.ndarray]], scores: PassScores
-    ) -> bool:
+    def _attempt(self, batch: MicroBatch, backward: bool, compute: Compute, scores: PassScores) -> bool:
         """Whether the batch fitted in memory. If not, every gradient is as it was."""
         adapters = self._adapters(batch)
         earlier: dict[TrainedAdapter, torch.Tensor | None] = {}
@@ -266,13 +268,14 @@ class TorchTrainer(TenantTrainer):
                 model.decoder.zero_grad()
             return False
 
-    def _compute(self, batch: MicroBatch, backward: bool, recompute: bool) -> list[np.ndarray]:
+    def _compute(self, batch: MicroBatch, backward: bool, recompute: float) -> list[np.ndarray]:
         """The scores of one micro-batch, of one full model or of adapters that are on the device."""
         tenants = [self._on_device(part.model_id) for part in batch]
         return self._score(tenants, *self._forward(batch, backward, recompute), backward)
 
-    def _compute_on_stem(self, batch: MicroBatch, length: int, parts: Sequence[MicroBatch]) -> list[np.ndarray]:
+    def _compute_on_stem(self, batch: MicroBatch, stem_cut: StemCut, room: Room) -> list[np.ndarray]:
         """The same with a backward pass, for one adapter's batch that `cut_at_stem` has cut."""
+        length, parts = stem_cut
         tenant = self._on_device(batch[0].model_id)
         packed = pack(batch)
         rows = packed.stem(length)
@@ -283,7 +286,8 @@ class TorchTrainer(TenantTrainer):
             packed = pack(part)
             rows = packed.after_stem(length)
             experts = self._replaying(packed, slice(length, None))
-            activations = stem.run_after(rows, self._runs(rows.runs), self._embed(rows), experts)
+            recompute = room.recomputed_share(charge_for(part) - length, length)
+            activations = stem.run_after(rows, self._runs(rows.runs), recompute, self._embed(rows), experts)
             scores += self._score([tenant] * len(part), packed, activations, backward=True)
         stem.backward()
         return scores
@@ -307,7 +311,7 @@ class TorchTrainer(TenantTrainer):
                 first.collect_gradients()
         return scores
 
-    def _forward(self, batch: MicroBatch, backward: bool, recompute: bool) -> tuple[PackedBatch, Activations]:
+    def _forward(self, batch: MicroBatch, backward: bool, recompute: float) -> tuple[PackedBatch, Activations]:
         """Through the smallest graph that holds the batch, or else eagerly.
 
         A graph computes datums apart. What fits one would spend more on launching kernels than sharing can save.

@@ -59,13 +59,13 @@ def run_eagerly(
     batch: PackedBatch,
     runs: Sequence[Run],
     backward: bool,
-    recompute: bool,
+    recompute: float,
     images: ImageEmbeddings | None = None,
     experts: ExpertContext = PLAIN_EXPERTS,
 ) -> Activations:
-    """`runs` are the batch's own, with each model's adapter in place of its id."""
+    """`runs` are the batch's own, with each model's adapter in place of its id. `recompute` is a share of layers."""
     with torch.set_grad_enabled(backward):
-        hidden = final_states(decoder, batch, runs, Mixers, recompute and backward, images, experts)
+        hidden = final_states(decoder, batch, runs, Mixers, recompute if backward else 0, images, experts)
     return Activations(hidden.detach(), hidden.backward)
 
 
@@ -74,7 +74,7 @@ def final_states(
     batch: PackedBatch,
     runs: Sequence[Run],
     make_mixers: MakeMixers,
-    recompute: bool,
+    recompute: float,
     images: ImageEmbeddings | None,
     experts: ExpertContext,
 ) -> torch.Tensor:
@@ -153,7 +153,7 @@ def _run_layers(
     inputs: torch.Tensor,
     routing: Routing,
     mixers: Mixers,
-    recompute: bool = False,
+    recompute: float = 0,
     images: ImageEmbeddings | None = None,
     experts: ExpertContext = PLAIN_EXPERTS,
 ) -> torch.Tensor:
