@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tinsmith.kernels.early_launch import await_inputs, early_launch
+from tinsmith.kernels.early_launch import await_inputs, early_launch, launch_next
 from tinsmith.kernels.lora_split_plans import FEW_ROWS, Plan
 from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, scale_of, slice_ends, slice_of
 from tinsmith.kernels.products import repeated_linear
@@ -185,6 +185,8 @@ def _finish(
     SWIGLU: tl.constexpr,
 ) -> None:
     """Some columns of one slice, or with SWIGLU of both, for one entry of the table."""
+    if SWIGLU:
+        launch_next()
     PARTS: tl.constexpr = 2 if SWIGLU else 1
     dtype: tl.constexpr = output.dtype.element_ty
     index = tl.program_id(1)
