@@ -67,10 +67,10 @@ def settle_states(cache: StateCache, spans: StateSpans) -> None:
     """Before a prefill, which knows only memories: leave its sources and targets without pending updates."""
     pending = cache.allocate().pending
     sources = np.unique(np.column_stack([spans.sources, spans.starts])[spans.starts > 0], axis=0)
-    if len(sources):
-        table = upload(sources.astype(np.int64), cache.device)
-        layers = len(pending)
-        _launch(_settle, cache.config, len(sources) * layers, table, cache.addresses, layers, cache.count)
+    table = upload(sources.astype(np.int64), cache.device)
+    layers = len(pending)
+    # Also without any source, so that warming up compiles it.
+    _launch(_settle, cache.config, len(sources) * layers, table, cache.addresses, layers, cache.count)
     settled = np.union1d(sources[:, 0], spans.targets).astype(np.int64)
     pending.index_fill_(1, upload(settled, cache.device), 0)
 
