@@ -47,7 +47,9 @@ SIZES = {
     **{variant: {} for variant in ("qwen2", "llama", "qwen2-windows", "qwen3-moe", "qwen3.5-moe")},
     "gpt-oss": dict(swiglu_limit=7.0),  # As published. Older transformers takes no other.
 }
-BATCHES = {"graph": [31, 1, 200], "eager": [700, 129, 1500, 64]}
+LARGE_BATCH = [700, 129, 1500, 64]
+BATCHES = {"graph": ([31, 1, 200], (8, 48)), "eager": (LARGE_BATCH, (8, 48)), "fused": (LARGE_BATCH, (8, 32))}
+"""The lengths of the datums, and the tenants' ranks. Only ranks of up to 32 take the fused MLP."""
 PROMPT_TOKENS = 300
 REPLY_TOKENS = 150
 
@@ -72,9 +74,9 @@ def reference(folder, spec, weights, examples, dtype):
     return scores.detach().cpu().numpy(), flat({name: p.grad.cpu().numpy() for name, p in peft.parameters.items()})
 
 
-def trained_together(folder, trainer, lengths):
+def trained_together(folder, trainer, lengths, ranks):
     """For each of two tenants in one pass: what the reference needs, then its own logprobs and gradients."""
-    tenants = [add_tenant(trainer, folder, rank, lengths) for rank in (8, 48)]
+    tenants = [add_tenant(trainer, folder, rank, lengths) for rank in ranks]
     scores = trainer.run([segment for *_, segment in tenants], backward=True)
     for (spec, weights, segment), own in zip(tenants, scores, strict=True):
         yield (folder, spec, weights, segment.examples), (own, flat(trainer.read(segment.model_id, "gradients")))
@@ -96,8 +98,8 @@ def test_bfloat16_is_within_twice_transformers_error(variant):
     folder = tiny_model(variant, **SIZES[variant])
     backend = backend_for(folder)
     ratios = {}
-    for path, lengths in BATCHES.items():
-        for case, own in trained_together(folder, backend.trainer, lengths):
+    for path, batch in BATCHES.items():
+        for case, own in trained_together(folder, backend.trainer, *batch):
             exact, theirs = reference(*case, torch.float32), reference(*case, torch.bfloat16)
             for i, name in enumerate(["logprobs", "gradients"]):
                 ratios[f"{path} {case[1].rank} {name}"] = distance(own[i], exact[i]) / distance(theirs[i], exact[i])
@@ -115,8 +117,8 @@ def test_float32_matches_also_after_a_stay_in_host_memory(variant):
     folder = tiny_model(variant)
     backend = backend_for(folder, "float32", max_lora_adapters=1, offload=True)
     trainer, sampler = backend.trainer, backend.sampler
-    for lengths in BATCHES.values():
-        for case, (scores, gradients) in trained_together(folder, trainer, lengths):
+    for batch in BATCHES.values():
+        for case, (scores, gradients) in trained_together(folder, trainer, *batch):
             exact = reference(*case, torch.float32)
             np.testing.assert_allclose(scores, exact[0], atol=1e-4)
             assert distance(gradients, exact[1]) < 1e-4

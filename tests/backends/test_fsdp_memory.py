@@ -102,7 +102,7 @@ def test_a_graph_keeps_no_deleted_adapter_in_memory():
     trainer = backend_for(folder).trainer
     model_id = add_tenant(trainer, folder, 2, [5])[2].model_id
     graph = GraphedTrunk.__new__(GraphedTrunk)  # Only a GPU can capture one.
-    graph._routing, trainer._graphs = FixedRouting(16, 1, 2, torch.device("cpu")), [graph]
+    graph._routing, trainer._runner.graphs = FixedRouting(16, 1, 2, torch.device("cpu")), [graph]
     adapter = weakref.ref(trainer._tenants[model_id].adapter)
     graph._routing.update([(adapter(), 5)])
     trainer.delete(model_id)

@@ -17,7 +17,7 @@ from tests.support.models import VOCAB, tiny_model
 from tests.support.tenants import backend_for
 from tests.support.trees import NESTED, TREES, paths_of, plain_examples, words_of
 from tinsmith.backends import warm_up
-from tinsmith.backends.fsdp import trainer as fsdp_trainer
+from tinsmith.backends.fsdp import micro_batches
 from tinsmith.batching.planner import share_prefixes
 from tinsmith.batching.slices import count_rows, whole_slices
 from tinsmith.families import read_description
@@ -170,14 +170,14 @@ def computed_rows(monkeypatch):
     class Rows(list):
         limit = np.inf
 
-    def run_eagerly(decoder, batch, *others, real=fsdp_trainer.run_eagerly, **options):
+    def run_eagerly(decoder, batch, *others, real=micro_batches.run_eagerly, **options):
         if len(batch) > rows.limit:
             raise torch.OutOfMemoryError
         rows.append(len(batch))
         return real(decoder, batch, *others, **options)
 
     rows = Rows()
-    monkeypatch.setattr(fsdp_trainer, "run_eagerly", run_eagerly)
+    monkeypatch.setattr(micro_batches, "run_eagerly", run_eagerly)
     return rows
 
 
@@ -200,11 +200,11 @@ def test_a_group_that_fits_a_graph_is_computed_apart_by_it(monkeypatch):
 
     def run(batch, runs):
         batches.append((len(batch), batch.forest, [rows for _, rows in runs]))
-        return fsdp_trainer.run_eagerly(trainer._decoder, batch, runs, backward=True, recompute=False)
+        return micro_batches.run_eagerly(trainer._decoder, batch, runs, backward=True, recompute=False)
 
     # Only a GPU can capture one.
     graph = Mock(rows=128, holds=lambda lengths, runs: lengths.sum() <= 128, run=run)
-    monkeypatch.setattr(trainer, "_graphs", [graph])
+    monkeypatch.setattr(trainer._runner, "graphs", [graph])
     for replies in (2, 3):
         compare("qwen3", LORA, [Segment("a", plain_examples([[*range(50), reply] for reply in range(replies)]))])
     assert batches == [(128, None, [102])]

@@ -3,10 +3,16 @@
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.contract.tools import assert_tensors_close
+from tests.support.models import tiny_model
+from tests.support.reference import Reference
+from tests.support.tenants import add_tenant, backend_for
+from tinsmith import kernels
 from tinsmith.kernels import exact, mlp_triton
 from tinsmith.kernels import routing as routing_module
 from tinsmith.kernels.lora import lora_linear
@@ -78,6 +84,22 @@ def test_training_with_tenants_side_by_side(device, monkeypatch):
                     for band in site.down(index), site.up(index):
                         assert_near(adapter.gradient[band] - 1, matrix.grad[band], tolerance)
     assert mlp_triton.FusedMlp.apply.call_count == len(dtypes_of(device))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_a_trainer_with_the_fused_mlp_matches_peft(recomputes, monkeypatch):
+    monkeypatch.setattr(kernels, "TRITON_DEVICES", {"cpu"})
+    monkeypatch.setattr(routing_module, "SMALL_BATCH", 0)
+    monkeypatch.setattr(mlp_triton.FusedMlp, "apply", Mock(wraps=mlp_triton.FusedMlp.apply))
+    folder = tiny_model("qwen3", num_hidden_layers=1)
+    trainer = backend_for(folder, "float32", gradient_checkpointing=recomputes).trainer
+    spec, weights, segment = add_tenant(trainer, folder, 8, [9, 4])
+    peft = Reference(folder, spec, weights)
+    np.testing.assert_allclose(trainer.run([segment], True)[0], peft.run(segment.examples, True), atol=1e-4)
+    wanted = {name: parameter.grad.numpy() for name, parameter in peft.parameters.items()}
+    assert_tensors_close(dict(trainer.read(segment.model_id, "gradients")), wanted)
+    assert mlp_triton.FusedMlp.apply.call_count == 1 + recomputes
 
 
 def test_a_wider_rank_and_the_exact_mode_take_the_separate_kernels(device, monkeypatch):

@@ -18,7 +18,6 @@ from tinsmith.batching.planner import MicroBatch, deal
 from tinsmith.batching.slices import PassScores, SegmentSlice
 from tinsmith.devices.collectives import from_every_rank, largest
 from tinsmith.devices.offload import HostCopy
-from tinsmith.models.blocks import ExpertContext
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.expert_exchange import ExpertExchange
 from tinsmith.models.loading import local_weights
@@ -66,7 +65,7 @@ class ParallelTrainer(TorchTrainer):
         scores = PassScores(segments)
         by_decoder = defaultdict(list)
         for part in self._slices(segments):
-            by_decoder[self._decoder_of(part.model_id)].append(part)
+            by_decoder[self._runner.decoder_of(part.model_id)].append(part)
         for decoder, slices in by_decoder.items():
             self._run_own_share(decoder, slices, backward, scores)
         group = self._layout.data_group
@@ -84,11 +83,12 @@ class ParallelTrainer(TorchTrainer):
         in_step = self._layout.shards > 1 or self._layout.expert_group is not None
         rounds = largest(len(batches)) if in_step else len(batches)
         for batch in batches:
-            self._cache.require(self._adapters(batch))
-            scores.write(batch, self._compute(batch, backward, self._recomputes(batch)))
+            self._bring_to_device(batch)
+            scores.write(batch, self._runner.run(batch, backward, self._recomputes(batch)))
         blank = [replace(slices[0], examples=BLANK)]
         for _ in range(rounds - len(batches)):
-            self._compute(blank, backward, self._recomputes(blank))
+            self._bring_to_device(blank)
+            self._runner.run(blank, backward, self._recomputes(blank))
         self._layout.reshard(decoder)
 
     def _recomputes(self, batch: MicroBatch) -> bool:
@@ -98,17 +98,15 @@ class ParallelTrainer(TorchTrainer):
             return recomputes
         return any(from_every_rank(recomputes, self._layout.expert_group))
 
-    def _expert_context(self, packed: PackedBatch) -> ExpertContext:
+    def _exchange_for(self, packed: PackedBatch) -> ExpertExchange | None:
         """This rank's experts serve the other ranks' tenants too, whose adapters it therefore brings to the device."""
-        context = super()._expert_context(packed)
         group = self._layout.expert_group
         if group is None:
-            return context
+            return None
         runs_by_rank = from_every_rank(packed.runs, group)
         tenants = dict.fromkeys(self._tenants[model_id] for runs in runs_by_rank for model_id, _ in runs if model_id)
         self._cache.require([tenant for tenant in tenants if isinstance(tenant, TrainedAdapter)])
-        exchange = ExpertExchange(group, [self._runs(runs) for runs in runs_by_rank], self._device)
-        return replace(context, exchange=exchange)
+        return ExpertExchange(group, [self._runner.with_adapters(runs) for runs in runs_by_rank], self._device)
 
     def _no_room(self) -> Exception:
         return MemoryError("This rank has no memory left for a model, and the others cannot be told.")

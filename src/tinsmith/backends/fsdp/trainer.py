@@ -1,4 +1,4 @@
-"""The trainer on one device."""
+"""The trainer on one device: its models, and how a pass is cut to fit the memory."""
 
 import contextlib
 import logging
@@ -11,25 +11,22 @@ import numpy as np
 import torch
 
 from tinsmith.backends.fsdp.full_model import FullModel
-from tinsmith.backends.fsdp.heads import Heads
 from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.memory import full_model_bytes
-from tinsmith.backends.fsdp.stem import Stem
-from tinsmith.backends.fsdp.trunk import Activations, GraphedTrunk, run_eagerly
+from tinsmith.backends.fsdp.micro_batches import MicroBatchRunner
+from tinsmith.backends.fsdp.trunk import GraphedTrunk
 from tinsmith.backends.memory import MemoryPlan, recomputation_gain, room_for
-from tinsmith.backends.replay import RouteReplay, sampled_routes
 from tinsmith.backends.tenant import TenantState, TrainedAdapter
 from tinsmith.backends.tenant_trainer import TenantTrainer
-from tinsmith.batching.packed import ModelRun, PackedBatch, pack
-from tinsmith.batching.planner import MicroBatch, apart, charge_for, cut, halve
+from tinsmith.batching.packed import PackedBatch
+from tinsmith.batching.planner import MicroBatch, charge_for, cut, halve
 from tinsmith.batching.slices import PassScores, SegmentSlice, count_tokens
-from tinsmith.batching.stems import Room, StemCut, cut_at_stem
+from tinsmith.batching.stems import cut_at_stem
 from tinsmith.errors import UserError
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels import exact
-from tinsmith.kernels.routing import Run
-from tinsmith.models.blocks import ExpertContext
-from tinsmith.models.decoder import Decoder, ImageEmbeddings
+from tinsmith.models.decoder import Decoder
+from tinsmith.models.expert_exchange import ExpertExchange
 from tinsmith.models.loading import map_base
 from tinsmith.models.tower import VisionTower
 from tinsmith.protocol.settings import BackendConfig
@@ -71,12 +68,11 @@ class TorchTrainer(TenantTrainer):
         self._decoder = decoder
         self._folder = folder
         self._layout = layout
-        self._graphs = graphs
         self._release_memory = release_memory
         self._snapshot_weights = snapshot_weights
         self._tower = tower
         self._sampler_is_idle: Callable[[], bool] = lambda: False
-        self._replay = RouteReplay(decoder.arch.mixtures, decoder.device)
+        self._runner = MicroBatchRunner(decoder, graphs, tower, self._tenants, budget.logit_rows, self._exchange_for)
         self._claims: dict[str, int] = {}
         """The bytes that each full model has claimed."""
         self._recomputation_gain = recomputation_gain(decoder.arch, decoder.arch.num_layers)
@@ -99,7 +95,7 @@ class TorchTrainer(TenantTrainer):
             del self._claims[model_id]
             tenant.free()
         else:
-            for graph in self._graphs:
+            for graph in self._runner.graphs:
                 graph.release_adapters()
 
     def run(self, segments: Sequence[Segment], backward: bool) -> list[np.ndarray]:
@@ -118,7 +114,7 @@ class TorchTrainer(TenantTrainer):
         self.micro_batch_tokens = self._plan.with_cache_borrowed(self._recomputation_gain).micro_batch_tokens
 
     def gauges(self) -> dict[str, float]:
-        return super().gauges() | self._replay.gauges()
+        return super().gauges() | self._runner.replay.gauges()
 
     def _new_adapter(self, spec: ModelSpec) -> TrainedAdapter:
         shard = self._decoder.shard
@@ -159,6 +155,11 @@ class TorchTrainer(TenantTrainer):
             return super()._on_device(model_id)
         tenant.restore()
         return tenant
+
+    def _bring_to_device(self, batch: MicroBatch) -> None:
+        """A micro-batch has one full model, or else adapters, which must all be there at once."""
+        self._cache.require(self._adapters(batch))
+        self._on_device(batch[0].model_id)
 
     def _offload(self) -> None:
         super()._offload()
@@ -223,11 +224,11 @@ class TorchTrainer(TenantTrainer):
         """Where activations do not fit, recompute as few as need be. Parts on a stem may spare an adapter even that."""
         recomputes = backward and self._recomputes(batch)
         if not recomputes or self._config.gradient_checkpointing or self._plan.recomputed_tokens:
-            return partial(self._compute, batch, backward, recomputes)
+            return partial(self._runner.run, batch, backward, recomputes)
         room = room_for(self._decoder.arch, self._device, self._plan.tokens_kept(self._claimed))
         if self._adapters(batch) and (stem_cut := cut_at_stem(batch, room)):
-            return partial(self._compute_on_stem, batch, stem_cut, room)
-        return partial(self._compute, batch, backward, room.recomputed_share(charge_for(batch)))
+            return partial(self._runner.run_on_stem, batch, stem_cut, room)
+        return partial(self._runner.run, batch, backward, room.recomputed_share(charge_for(batch)))
 
     def _run_or_halve(self, batch: MicroBatch, backward: bool, scores: PassScores) -> None:
         """Out of memory, halve the batch; a single datum gets all the memory that can be had instead."""
@@ -243,7 +244,7 @@ class TorchTrainer(TenantTrainer):
         self._release_memory()
         self._cache.evict_all(but=self._adapters(batch))
         may_recompute = self._config.gradient_checkpointing is not False
-        if not self._attempt(batch, backward, partial(self._compute, batch, backward, may_recompute), scores):
+        if not self._attempt(batch, backward, partial(self._runner.run, batch, backward, may_recompute), scores):
             # Earlier micro-batches have added their gradients, so this cannot be a refusal that changed nothing.
             raise MemoryError(f"A datum of {tokens} tokens does not fit on the device, even by itself.")
 
@@ -252,7 +253,7 @@ class TorchTrainer(TenantTrainer):
         adapters = self._adapters(batch)
         earlier: dict[TrainedAdapter, torch.Tensor | None] = {}
         try:
-            self._cache.require(adapters)
+            self._bring_to_device(batch)
             if backward:
                 for tenant in adapters:
                     (gradient,) = tenant.gradients
@@ -268,82 +269,6 @@ class TorchTrainer(TenantTrainer):
                 model.decoder.zero_grad()
             return False
 
-    def _compute(self, batch: MicroBatch, backward: bool, recompute: float) -> list[np.ndarray]:
-        """The scores of one micro-batch, of one full model or of adapters that are on the device."""
-        tenants = [self._on_device(part.model_id) for part in batch]
-        return self._score(tenants, *self._forward(batch, backward, recompute), backward)
-
-    def _compute_on_stem(self, batch: MicroBatch, stem_cut: StemCut, room: Room) -> list[np.ndarray]:
-        """The same with a backward pass, for one adapter's batch that `cut_at_stem` has cut."""
-        length, parts = stem_cut
-        tenant = self._on_device(batch[0].model_id)
-        packed = pack(batch)
-        rows = packed.stem(length)
-        experts = self._replaying(packed, slice(length))
-        stem = Stem(self._decoder, rows, self._runs(rows.runs), self._embed(rows), experts)
-        scores = []
-        for part in parts:
-            packed = pack(part)
-            rows = packed.after_stem(length)
-            experts = self._replaying(packed, slice(length, None))
-            recompute = room.recomputed_share(charge_for(part) - length, length)
-            activations = stem.run_after(rows, self._runs(rows.runs), recompute, self._embed(rows), experts)
-            scores += self._score([tenant] * len(part), packed, activations, backward=True)
-        stem.backward()
-        return scores
-
-    def _score(
-        self, tenants: Sequence[TenantState], packed: PackedBatch, activations: Activations, backward: bool
-    ) -> list[np.ndarray]:
-        """Take a forward pass through the heads, and then back. There is a tenant for each of the batch's slices."""
-        first = tenants[0]
-        hidden = activations.hidden
-        grad = torch.zeros_like(hidden) if backward else None
-        data = [part.examples for part in packed.slices]
-        heads = Heads(data, hidden, grad, self._plan.logit_rows, packed.scored_rows)
-        if isinstance(first, FullModel):
-            scores = heads.score_full(first)
-        else:
-            scores = heads.score_adapters(self._decoder, tenants)
-        if grad is not None:
-            activations.backward(grad)
-            if isinstance(first, FullModel):
-                first.collect_gradients()
-        return scores
-
-    def _forward(self, batch: MicroBatch, backward: bool, recompute: float) -> tuple[PackedBatch, Activations]:
-        """Through the smallest graph that holds the batch, or else eagerly.
-
-        A graph computes datums apart. What fits one would spend more on launching kernels than sharing can save.
-        """
-        decoder = self._decoder_of(batch[0].model_id)
-        packed = pack(batch)
-        experts = self._expert_context(packed)
-        runs = self._runs(packed.runs)
-        if decoder is self._decoder and experts.review is None and not packed.images:
-            for graph in self._graphs:
-                if graph.holds(packed.lengths, runs):
-                    padded = pack(apart(batch), rows=graph.rows)
-                    return padded, graph.run(padded, self._runs(padded.runs[: len(runs)]))
-        return packed, run_eagerly(decoder, packed, runs, backward, recompute, self._embed(packed), experts)
-
-    def _embed(self, packed: PackedBatch) -> ImageEmbeddings | None:
-        if not packed.images:
-            return None
-        assert self._tower is not None
-        return self._tower.embed([(packed.images, len(packed))])
-
-    def _expert_context(self, packed: PackedBatch) -> ExpertContext:
-        return self._replaying(packed, slice(None))
-
-    def _replaying(self, packed: PackedBatch, rows: slice) -> ExpertContext:
-        """For some of a batch's rows, with the routes that they were sampled with, if any."""
-        routes = sampled_routes(packed)
-        return ExpertContext(review=self._replay.review_for(None if routes is None else routes[rows]))
-
-    def _decoder_of(self, model_id: str) -> Decoder:
-        tenant = self._tenants[model_id]
-        return tenant.decoder if isinstance(tenant, FullModel) else self._decoder
-
-    def _runs(self, runs: Sequence[ModelRun]) -> list[Run]:
-        return [(None if model_id is None else self._tenants[model_id].adapter, rows) for model_id, rows in runs]
+    def _exchange_for(self, packed: PackedBatch) -> ExpertExchange | None:
+        """One device has every expert."""
+        return None
