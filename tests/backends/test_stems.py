@@ -14,7 +14,7 @@ from tests.backends.test_shared_prefixes import EVERYTHING, REQUESTS, compare, r
 from tests.contract.tools import LORA, VALUE
 from tests.support.models import tiny_model
 from tests.support.trees import TREES, group, paths_of, plain_examples
-from tinsmith.backends.fsdp import stem
+from tinsmith.backends.fsdp import stem, trunk
 from tinsmith.backends.fsdp import trainer as fsdp_trainer
 from tinsmith.batching import stems
 from tinsmith.batching.stems import Room
@@ -118,6 +118,23 @@ def test_a_lack_of_memory_after_the_parts_leaves_no_gradient_twice(monkeypatch):
     with with_room_for(400, "qwen3"):
         compare("qwen3", LORA, [Segment("a", plain_examples(group(prompt=150, replies=8, length=90)))])
     assert attempts
+
+
+@pytest.mark.parametrize("prompt", [150, 400], ids=["on a stem", "with some layers recomputed"])
+def test_a_group_that_overfills_the_planned_memory_stays_whole_and_recomputes_all(prompt, monkeypatch):
+    def only_with_all_recomputed(model, inputs, routing, mixers, recompute, *others, real=trunk._run_layers):
+        if model is trainers("qwen3")[0]._decoder:
+            attempts.append((len(inputs), recompute == 1))
+            if recompute < 1:
+                raise torch.OutOfMemoryError
+        return real(model, inputs, routing, mixers, recompute, *others)
+
+    attempts = []
+    monkeypatch.setattr(trunk, "_run_layers", only_with_all_recomputed)
+    length = (510 - prompt) // 5
+    with with_room_for(400, "qwen3"):
+        compare("qwen3", LORA, [Segment("a", plain_examples(group(prompt, replies=5, length=length)))])
+    assert attempts == [(150 if prompt == 150 else 510, False), (510, True)]
 
 
 @pytest.mark.parametrize(("tokens", "recomputed"), [(400, 0), (410, 1), (800, None)])

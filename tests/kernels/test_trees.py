@@ -10,7 +10,7 @@ from tests.kernels.test_delta_net import PUBLISHED, SMALL, random_inputs, rows_o
 from tests.support.trees import NESTED, datums_of, forest_of
 from tinsmith import kernels
 from tinsmith.batching.forest import Forest
-from tinsmith.kernels import exact
+from tinsmith.kernels import attention_triton, exact
 from tinsmith.kernels.attention import Packing, packed_attention
 from tinsmith.kernels.delta_net import DeltaPacking, DeltaTreePacking, packed_delta_net, tree_delta_net
 from tinsmith.kernels.tree_attention import TreePacking
@@ -70,6 +70,17 @@ def test_reference_attention_after_a_stem(window):
 def test_attention_after_a_stem(device, window, is_exact, monkeypatch):
     monkeypatch.setattr(exact, "ENABLED", is_exact)
     check_attention(ON_STEM, device, (2, 1, 16), window, torch.float32, 1e-5)
+
+
+def test_key_and_value_gradients_in_launches_of_their_own(device, monkeypatch):
+    """Only wide heads in bfloat16 take those, and the interpreter cannot compute in that type."""
+    monkeypatch.setattr(attention_triton, "tile_settings", lambda tuned, q: tuned.wide)
+    check_attention(ON_STEM, device, (2, 1, 16), None, torch.float32, 1e-5)
+    forest = Forest(np.array([140, 30]), np.zeros(2, int))
+    leaf = torch.randn(170, 4, 16, device=device, requires_grad=True)
+    packings = Packing(forest.lengths, device), TreePacking(forest, device)
+    outputs = [packed_attention(*leaf.split([2, 1, 1], dim=1), packing) for packing in packings]
+    assert_close(*(with_gradients(output, [leaf]) for output in outputs), 1e-5)
 
 
 def test_attention_to_a_prompt_from_a_branch_whose_rows_lie_far_beyond_the_window(device):

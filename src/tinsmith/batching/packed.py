@@ -67,7 +67,7 @@ class PackedBatch:
         return replace(self._rows(0, length), lengths=forest.lengths, forest=forest)
 
     def after_stem(self, length: int) -> "PackedBatch":
-        """The other rows. Its forest still counts those of the stem."""
+        """The other rows, likewise. Their `lengths` and `forest` still count the stem."""
         forest = self.forest or Forest(self.lengths, np.zeros_like(self.lengths))
         return replace(self._rows(length, len(self)), forest=replace(forest, stem=length))
 

@@ -105,10 +105,12 @@ class DeltaTreePacking:
 def _tree_taps(forest: Forest, conv_width: int, device: torch.device) -> Taps:
     """After the batch's rows come the last inputs of a stem, or else a row that stands for zeros."""
     taps = np.stack([forest.ancestors(distance) for distance in reversed(range(conv_width))])[:, forest.stem :]
+    rows = taps.shape[1]
+    if not forest.stem:
+        return Taps(np.where(taps < 0, rows, taps), device)
     taps -= forest.stem
-    stem_inputs = conv_width - 1 if forest.stem else 0
-    after_batch = taps.shape[1] + (taps + stem_inputs if forest.stem else 0)
-    return Taps(np.where(taps < 0, after_batch, taps), device, stem_inputs)
+    stem_inputs = conv_width - 1
+    return Taps(np.where(taps < 0, rows + stem_inputs + taps, taps), device, stem_inputs)
 
 
 AnyDeltaPacking = DeltaPacking | DeltaTreePacking

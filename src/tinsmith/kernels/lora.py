@@ -27,7 +27,7 @@ def lora_linear(
         return linear(x, weight)
     if torch.is_grad_enabled() and x.requires_grad:
         return _LoraLinear.apply(x, weight, site, routing)
-    if is_decoding(x, routing):
+    if takes_split_kernels(x, routing):
         from tinsmith.kernels.lora_split_plans import plan_for
         from tinsmith.kernels.lora_split_triton import split_linear
 
@@ -36,8 +36,8 @@ def lora_linear(
     return output
 
 
-def is_decoding(x: torch.Tensor, routing: Routing) -> bool:
-    """Whether this is one of the sampler's graphs over few rows, whose products `lora_split_triton` computes."""
+def takes_split_kernels(x: torch.Tensor, routing: Routing) -> bool:
+    """Whether `lora_split_triton` computes the products: in the sampler's decode steps and short prefills."""
     in_small_graph = isinstance(routing, FixedRouting) and routing.tile_rows == SMALL_TILE
     if not in_small_graph or not uses_triton(x.device) or (torch.is_grad_enabled() and x.requires_grad):
         return False

@@ -94,7 +94,7 @@ def _through_b(
 @triton.jit(do_not_specialize=["slices", "terms0", "terms1", "terms2", "row_count"])
 def _add_terms(
     terms: tl.tensor,  # [row_count, terms2, low_rank]
-    grad_low: tl.tensor,  # out: [row_count, slices, low_rank]
+    sums: tl.tensor,  # out: [row_count, slices, low_rank]
     slices: tl.tensor,
     low_rank: tl.tensor,
     terms0: tl.tensor,
@@ -114,4 +114,4 @@ def _add_terms(
         for offset in tl.static_range(TERMS):
             mask = (rows < row_count) & (first + offset < count)
             total += tl.load(terms + (rows * terms2 + start + first + offset) * low_rank + ranks, mask, 0.0)
-    tl.store(grad_low + (rows * slices + index) * low_rank + ranks, total, rows < row_count)
+    tl.store(sums + (rows * slices + index) * low_rank + ranks, total, rows < row_count)

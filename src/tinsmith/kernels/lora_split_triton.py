@@ -1,4 +1,4 @@
-"""A linear module with its adapters for the few rows of a decode step, in two short kernels.
+"""A linear module with its adapters for the few rows of a decode step or a short prefill, in two short kernels.
 
 Few rows cannot occupy a GPU, and a program that walks all the inputs is slow. So the inputs are split into *segments*.
 The first kernel multiplies each by the base weight and by each row's A. The second adds up those terms, and applies B.
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tinsmith.kernels.early_launch import await_inputs, early_launch, launch_next
-from tinsmith.kernels.lora_split_plans import FEW_ROWS, Plan
+from tinsmith.kernels.lora_split_plans import Plan
 from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, scale_of, slice_ends, slice_of
 from tinsmith.kernels.products import repeated_linear
 from tinsmith.kernels.routing import SMALL_TILE, Routing, Site
@@ -21,6 +21,8 @@ from tinsmith.kernels.streams import side_by_side
 TABLE_ROWS = tl.constexpr(SMALL_TILE)
 """The most rows in an entry of the routing's table."""
 LOW_STEP = tl.constexpr(128)
+NARROW_FINISH_ROWS = 64
+"""Up to here, the second kernel needs narrower tiles to occupy the GPU."""
 
 
 def split_linear(
@@ -45,7 +47,7 @@ def split_linear(
         multiply(base_terms)
 
     output = x.new_empty(rows, site.outputs[0] if swiglu else len(weight))
-    columns = 64 if rows <= FEW_ROWS else 128
+    columns = 64 if rows <= NARROW_FINISH_ROWS else 128
     grid = (triton.cdiv(max(site.outputs), columns), 1 if swiglu else slices, len(routing.tiles))
     sizes = rows, slices, routing.rank, site.first_up_row, *slice_ends(site.outputs)
     constants = dict(BASE_TERMS=len(base_terms), LOW_TERMS=segments, COLUMNS=columns, SWIGLU=swiglu)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tinsmith.kernels import uses_triton
-from tinsmith.kernels.lora import is_decoding, lora_linear
+from tinsmith.kernels.lora import lora_linear, takes_split_kernels
 from tinsmith.kernels.pointwise import swiglu
 from tinsmith.kernels.routing import Routing, Site
 
@@ -17,7 +17,7 @@ def lora_mlp(x: Tensor, weights: tuple[Tensor, Tensor], sites: tuple[Site, Site]
 
         if mlp_triton.takes(x, routing):
             return mlp_triton.FusedMlp.apply(x, weights, sites, routing)
-    if is_decoding(x, routing):
+    if takes_split_kernels(x, routing):
         from tinsmith.kernels.lora_split_plans import plan_for
         from tinsmith.kernels.lora_split_triton import split_linear
 

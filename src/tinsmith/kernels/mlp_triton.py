@@ -23,7 +23,10 @@ FLOAT32_BACKWARD = dict(ROWS=16, COLUMNS=32, STAGES=1, num_warps=4)
 
 
 def takes(x: Tensor, routing: Routing) -> bool:
-    """Whether these kernels are the ones for a batch. They do not round as a decode step does."""
+    """Whether these kernels are the ones for a batch. They do not round as a decode step does.
+
+    A CUDA graph is made for any rank up to `max_lora_rank`, so by default none takes them.
+    """
     is_usual = routing.rank == RANK_BLOCK.value and routing.tile_rows == LARGE_TILE
     return is_usual and not exact.ENABLED and has_memory(x.device, LARGE_MEMORY)
 

@@ -121,13 +121,13 @@ def _rows_at(path: tl.tensor, positions: tl.tensor, length: tl.tensor) -> tl.ten
 @triton.jit(do_not_specialize=["stem"])
 def _forward(
     blocks: tl.tensor,  # [blocks, 3], from `query_table`
-    q: tl.tensor,  # [rows, HEADS, DIM]
+    q: tl.tensor,  # [rows - stem, HEADS, DIM]
     k: tl.tensor,  # [rows, KV_HEADS, DIM]
     v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
     lse: tl.tensor,  # out: [HEADS, lse_stride]
     stem: tl.tensor,
     paths: tl.tensor,  # [tokens]
-    output: tl.tensor,  # out: [rows, HEADS, DIM]
+    output: tl.tensor,  # out: [rows - stem, HEADS, DIM]
     v_stride: tl.tensor,
     lse_stride: tl.tensor,
     HEADS: tl.constexpr,
@@ -165,16 +165,16 @@ def _forward(
 @triton.jit(do_not_specialize=["stem"])
 def _query_backward(
     blocks: tl.tensor,  # [blocks, 3], from `query_table`
-    q: tl.tensor,  # [rows, HEADS, DIM]
+    q: tl.tensor,  # [rows - stem, HEADS, DIM]
     k: tl.tensor,  # [rows, KV_HEADS, DIM]
     v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
     lse: tl.tensor,  # [HEADS, lse_stride]
     stem: tl.tensor,
     paths: tl.tensor,  # [tokens]
-    output: tl.tensor,  # [rows, HEADS, DIM]
-    grad_output: tl.tensor,  # [rows, HEADS, DIM]
+    output: tl.tensor,  # [rows - stem, HEADS, DIM]
+    grad_output: tl.tensor,  # [rows - stem, HEADS, DIM]
     deltas: tl.tensor,  # out: [HEADS, lse_stride]
-    grad_q: tl.tensor,  # out: [rows, HEADS, DIM]
+    grad_q: tl.tensor,  # out: [rows - stem, HEADS, DIM]
     v_stride: tl.tensor,
     lse_stride: tl.tensor,
     HEADS: tl.constexpr,
@@ -215,7 +215,7 @@ def _query_backward(
 @triton.jit(do_not_specialize=["stem"])
 def _key_backward(
     blocks: tl.tensor,  # [blocks, 4], from `key_tables`
-    q: tl.tensor,  # [rows, HEADS, DIM]
+    q: tl.tensor,  # [rows - stem, HEADS, DIM]
     k: tl.tensor,  # [rows, KV_HEADS, DIM]
     v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
     lse: tl.tensor,  # [HEADS, lse_stride]
@@ -223,7 +223,7 @@ def _key_backward(
     viewers: tl.tensor,  # [entries, 2]
     positions: tl.tensor,  # [rows]
     subtree_ends: tl.tensor,  # [rows]
-    grad_output: tl.tensor,  # [rows, HEADS, DIM]
+    grad_output: tl.tensor,  # [rows - stem, HEADS, DIM]
     deltas: tl.tensor,  # [HEADS, lse_stride]
     grad_k: tl.tensor,  # out: [rows, KV_HEADS, DIM], or None
     grad_v: tl.tensor,  # out: likewise

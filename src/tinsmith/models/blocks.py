@@ -83,8 +83,8 @@ class Projection(nn.Module):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is no more than `lora_linear` on a plain weight, so that it may be fused with its neighbours."""
-        return self.bias is None and self.format is None
+        """Whether it is just a plain weight and its adapters, so that it may be fused with its neighbours."""
+        return self.site.adapted and self.bias is None and self.format is None
 
     def keep_packed(self, quantization: Quantization) -> None:
         """Change to parameters for a packed weight. This comes before they get their memory."""

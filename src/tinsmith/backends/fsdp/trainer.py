@@ -105,7 +105,8 @@ class TorchTrainer(TenantTrainer):
         with self._borrowing_for(slices):
             self._make_room(segments)
             for batch in self._micro_batches(slices):
-                self._run_or_halve(batch, backward, scores)
+                if not (backward and self._run_sparingly(batch, scores)):
+                    self._run_or_halve(batch, backward, scores)
         return scores.by_segment
 
     def borrow_cache_when(self, sampler_is_idle: Callable[[], bool]) -> None:
@@ -220,19 +221,29 @@ class TorchTrainer(TenantTrainer):
             return charge_for(batch) > self._plan.tokens_kept(self._claimed)
         return self._config.gradient_checkpointing
 
-    def _fastest_way(self, batch: MicroBatch, backward: bool) -> Compute:
-        """Where activations do not fit, recompute as few as need be. Parts on a stem may spare an adapter even that."""
-        recomputes = backward and self._recomputes(batch)
-        if not recomputes or self._config.gradient_checkpointing or self._plan.recomputed_tokens:
-            return partial(self._runner.run, batch, backward, recomputes)
+    def _run_sparingly(self, batch: MicroBatch, scores: PassScores) -> bool:
+        """Try a backward pass whose activations do not fit, without recomputing them all. Returns whether it did so.
+
+        It fills the memory that the plan gives it, so a plan that is a little off makes it fail.
+        """
+        if not self._recomputes(batch) or self._config.gradient_checkpointing or self._plan.recomputed_tokens:
+            return False
         room = room_for(self._decoder.arch, self._device, self._plan.tokens_kept(self._claimed))
+        share = room.recomputed_share(charge_for(batch))
         if self._adapters(batch) and (stem_cut := cut_at_stem(batch, room)):
-            return partial(self._runner.run_on_stem, batch, stem_cut, room)
-        return partial(self._runner.run, batch, backward, room.recomputed_share(charge_for(batch)))
+            compute = partial(self._runner.run_on_stem, batch, stem_cut, room)
+        elif share < 1:
+            compute = partial(self._runner.run, batch, True, share)
+        else:
+            return False
+        if self._attempt(batch, True, compute, scores):
+            return True
+        log.warning("A micro-batch of %d tokens ran out of memory, and recomputes every layer.", count_tokens(batch))
+        return False
 
     def _run_or_halve(self, batch: MicroBatch, backward: bool, scores: PassScores) -> None:
         """Out of memory, halve the batch; a single datum gets all the memory that can be had instead."""
-        if self._attempt(batch, backward, self._fastest_way(batch, backward), scores):
+        if self._attempt(batch, backward, partial(self._runner.run, batch, backward, self._recomputes(batch)), scores):
             return
         tokens = count_tokens(batch)
         log.warning("A micro-batch of %d tokens ran out of memory, and is run again in less.", tokens)
