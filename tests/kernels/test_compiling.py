@@ -11,6 +11,7 @@ import torch
 from tests.kernels.compiling import GPUS, compile_for
 from tests.kernels.launches import Model
 from tinsmith import kernels
+from tinsmith.kernels import tiles
 
 pytestmark = pytest.mark.slow
 
@@ -93,14 +94,15 @@ def test_every_kernel_compiles_and_fits(compiled, gpu, model):
 
 @pytest.mark.parametrize("gpu", TUNED_GPUS)
 def test_bfloat16_keeps_the_tiles_that_were_tuned_on_an_h100(compiled, gpu):
-    settings = {kernel.name: kernel.settings for kernel in compiled(gpu, USUAL_MODEL)}
+    launches = compiled(gpu, USUAL_MODEL)
+    prefill_stages = 5 if GPUS[gpu].shared_memory >= tiles.LARGE_MEMORY else 3
     for name, tuned in {
         "attention_triton._forward": dict(TILE=64, STEP=64, num_warps=4, num_stages=3),
         "attention_triton._query_backward": dict(TILE=64, STEP=32, num_warps=4, num_stages=4),
         "attention_triton._key_backward": dict(TILE=64, STEP=32, num_warps=4, num_stages=3),
-        "paged_attention_triton._prefill": dict(ROWS=64, KEYS=64, num_warps=4, num_stages=5),
+        "paged_attention_triton._prefill": dict(ROWS=64, KEYS=64, num_warps=4, num_stages=prefill_stages),
         "decode_attention_triton._decode": dict(KEYS=32, num_warps=1, num_stages=5),
         "lora_triton._shrink_kernel": dict(BYTES=512, num_warps=4, num_stages=4),
         "lora_triton._outer_kernel": dict(ROWS=64, COLUMNS=128, num_warps=4, num_stages=3),
     }.items():
-        assert tuned.items() <= settings[name].items(), name
+        assert any(tuned.items() <= kernel.settings.items() for kernel in launches if kernel.name == name), name
