@@ -218,10 +218,14 @@ def test_the_group_forms_though_hosts_are_lost_meanwhile(tmp_path):
         cluster.wait_for_log(0, "with the process ids 2.")
 
         # It is back before the server knows that it has gone, and finds its id taken.
-        cluster.power_off(1)
-        cluster.reboot(1)
-        cluster.wait_for_log(1, "already joined with the id 1")
-        cluster.wait_for_log(0, "with the process ids 2.", times=2)
+        # A packet that the server sends while the host boots tells it sooner, so this may take several tries.
+        joins = 1
+        while "already joined with the id 1" not in cluster.hosts[1].log():
+            assert joins < 5, "The host never found its id taken."
+            cluster.power_off(1)
+            cluster.reboot(1)
+            joins += 1
+            cluster.wait_for_log(0, "with the process ids 2.", times=joins)
 
         # It goes again, and the server assigns it its place before noticing.
         cluster.power_off(1)
