@@ -21,8 +21,8 @@ def settled_with_updates(monkeypatch):
         return delta_net_triton.DecodeDeltaNet(cache, torch.tensor(spans.starts), torch.tensor(spans.sources))
 
     def settle_states(cache, spans, real=delta_net_triton.settle_states):
-        pending = cache.allocate().pending[:, spans.sources[spans.starts % 4 != 1]]
-        found.append(bool(pending.nan_to_num().any()))
+        may_be_pending = (spans.starts > 0) & (spans.starts % 4 != 1)  # At position 0, a source is unwritten memory.
+        found.append(bool(cache.allocate().pending[:, spans.sources[may_be_pending], :, 0].any()))
         real(cache, spans)
 
     found = []
@@ -40,14 +40,17 @@ def test_later_turns_match_one_pass(settled_with_updates, pages):
     decoder = load_decoder(folder, read_description(folder), torch.device("cpu"), torch.float32)
     sampler, adapters = make_sampler(decoder, pages=pages, overlap=True, prefill_tokens=7, max_sequences=4)
     generator = np.random.default_rng(0)
-    prompts = [generator.integers(1, 500, length, np.int32) for length in (1, 6, 11)]
-    for _ in range(3):
-        jobs = [SampleJob("a", prompt, 3 + number, seed=number, num_samples=2) for number, prompt in enumerate(prompts)]
-        results = finish(sampler, jobs)
-        prompts = []
-        for number, (job, result) in enumerate(zip(jobs, results, strict=True)):
-            assert_matches_one_pass(decoder, adapters["a"], job, result)
-            answer = generator.integers(1, 500, number, np.int32)
-            prompts.append(np.concatenate([job.prompt, result.completions[0].tokens, answer]))
+    for lengths in (1, 6, 11), (1, 2):  # With few pages, only the short chats find their last turn in the cache.
+        prompts = [generator.integers(1, 500, length, np.int32) for length in lengths]
+        for _ in range(3):
+            jobs = [
+                SampleJob("a", prompt, 3 + number, seed=number, num_samples=2) for number, prompt in enumerate(prompts)
+            ]
+            results = finish(sampler, jobs)
+            prompts = []
+            for number, (job, result) in enumerate(zip(jobs, results, strict=True)):
+                assert_matches_one_pass(decoder, adapters["a"], job, result)
+                answer = generator.integers(1, 500, number, np.int32)
+                prompts.append(np.concatenate([job.prompt, result.completions[0].tokens, answer]))
     assert any(settled_with_updates)
     assert (sampler.gauges()["sequences_preempted"] > 0) == (pages == 9)
