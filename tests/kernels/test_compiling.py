@@ -94,7 +94,7 @@ def test_every_kernel_compiles_and_fits(compiled, gpu, model):
 
 @pytest.mark.parametrize("gpu", TUNED_GPUS)
 def test_bfloat16_keeps_the_tiles_that_were_tuned_on_an_h100(compiled, gpu):
-    launches = compiled(gpu, USUAL_MODEL)
+    settings = {kernel.name: kernel.settings for kernel in compiled(gpu, USUAL_MODEL)}
     prefill_stages = 5 if GPUS[gpu].shared_memory >= tiles.LARGE_MEMORY else 3
     for name, tuned in {
         "attention_triton._forward": dict(TILE=64, STEP=64, num_warps=4, num_stages=3),
@@ -105,4 +105,4 @@ def test_bfloat16_keeps_the_tiles_that_were_tuned_on_an_h100(compiled, gpu):
         "lora_triton._shrink_kernel": dict(BYTES=512, num_warps=4, num_stages=4),
         "lora_triton._outer_kernel": dict(ROWS=64, COLUMNS=128, num_warps=4, num_stages=3),
     }.items():
-        assert any(tuned.items() <= kernel.settings.items() for kernel in launches if kernel.name == name), name
+        assert tuned.items() <= settings[name].items(), name
