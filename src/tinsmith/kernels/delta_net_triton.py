@@ -88,12 +88,13 @@ def _read_memories(
     return output
 
 
-def _launch(kernel: triton.JITFunction, config: DeltaNetConfig, memories: int, *arguments: Tensor | int) -> None:
+def _launch(
+    kernel: triton.JITFunction, config: DeltaNetConfig, memories: int, first: Tensor, *others: Tensor | int
+) -> None:
     """Run a program for each block of columns of each head of each of the `memories`."""
-    first = arguments[0]
-    assert isinstance(first, Tensor)
     kernel[(memories * config.num_value_heads * triton.cdiv(config.value_dim, TILE["VALUE_BLOCK"]),)](
-        *arguments,
+        first,
+        *others,
         KEY_HEADS=config.num_key_heads,
         VALUE_HEADS=config.num_value_heads,
         KEY_DIM=config.key_dim,

@@ -38,7 +38,7 @@ GATHERING_FORWARD = TUNED_FORWARD._replace(usual=TUNED_FORWARD.usual | {"num_sta
 
 
 class Tables(NamedTuple):
-    """A `Forest` and its `tree_blocks` on the device, all int32."""
+    """A `Forest` and its `tree_blocks` on the device, all int32, and the length of its stem."""
 
     paths: torch.Tensor
     query_blocks: torch.Tensor
