@@ -11,13 +11,14 @@ from tests.support.trees import plain_examples
 from tinsmith.engine.supervisor.isolation import CrashRecord
 from tinsmith.engine.training import gathering
 from tinsmith.engine.training.passes import Passes, Work
-from tinsmith.protocol.commands import Done
+from tinsmith.protocol.commands import Done, GraphLimits
 
 pytestmark = pytest.mark.anyio
 
 
 class EchoWorker:
     tokens_per_pass = 600
+    graph_limits = GraphLimits()
 
     def __init__(self, shares_prefixes=True):
         self.shares_prefixes = shares_prefixes
@@ -66,13 +67,14 @@ async def test_each_tenant_pays_for_its_own_copy_of_a_prompt():
     assert await passes_for(*((model_id, datums) for model_id in "abc")) == [[("a", 2), ("b", 2)], [("c", 2)]]
 
 
-async def one_by_one(passes, model_ids, tokens=20):
+async def one_by_one(passes, model_ids, tokens=20, after_each=lambda: None):
     """The requests come far enough apart that an idle worker could start on each."""
     works = [Work(model_id, plain_examples([[1] * tokens]), True, CrashRecord(), True) for model_id in model_ids]
     for work in works:
         passes.add(work)
         for _ in range(5):
             await asyncio.sleep(0)
+        after_each()
     for work in works:
         await work.ended.wait()
 
@@ -150,3 +152,31 @@ def test_the_wait_goes_on_while_expected_tenants_keep_coming(monkeypatch, pass_m
         requests += waiting.is_waiting
         waiting.note_arrival(model_id)
     assert (requests, waiting.is_waiting, clock.timers) == (gathered, False, [])
+
+
+@pytest.mark.parametrize(
+    ("limits", "pause_ms", "sizes"),
+    [
+        (GraphLimits(tokens=20, datums=1), 6, [1, 3]),
+        (GraphLimits(tokens=20, datums=1), 12, [1, 1, 2]),
+        (GraphLimits(tokens=20, datums=1), 4, [4]),
+        (GraphLimits(tokens=19, datums=1), 12, [4]),
+        (GraphLimits(tokens=20, datums=0), 12, [4]),
+    ],
+    ids=["a long wait", "a longer one", "a short one", "too many tokens", "too many datums"],
+)
+async def test_a_long_wait_is_filled_with_passes_that_fit_a_graph(patient, monkeypatch, limits, pause_ms, sizes):
+    clock = SimulatedTime()
+    monkeypatch.setattr(gathering, "asyncio", SimpleNamespace(get_running_loop=lambda: clock))
+    worker = EchoWorker()
+    worker.graph_limits = limits
+    passes = Passes(worker)
+    await one_by_one(passes, "abcd", tokens=100)
+
+    rounds = []
+    for _ in range(3):
+        worker.passes.clear()
+        async with asyncio.timeout(60):
+            await one_by_one(passes, "abcd", after_each=lambda: clock.pass_by(pause_ms / 1000))
+        rounds.append([len(each) for each in worker.passes])
+    assert rounds == [[4], sizes, sizes]

@@ -137,6 +137,14 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class GraphLimits:
+    """The largest pass without images that replays a CUDA graph. By default none does."""
+
+    tokens: int = 0
+    datums: int = 0
+
+
+@dataclass(frozen=True)
 class Capabilities:
     """What a worker can do, as its backend found at start."""
 
@@ -150,6 +158,7 @@ class Capabilities:
     value_heads: bool
     shares_prefixes: bool = False
     """Whether a prefix that a model's datums have in common counts only once against `tokens_per_pass`."""
+    graph_limits: GraphLimits = GraphLimits()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The PyTorch backend: one device, or data parallelism, FSDP, tensor and expert parallelism over several."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.memory import passing_bytes
 from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
 from tinsmith.backends.fsdp.trainer import TorchTrainer
-from tinsmith.backends.fsdp.trunk import GraphedTrunk, capture_graphs
+from tinsmith.backends.fsdp.trunk import GRAPH_SEQUENCES, GraphedTrunk, capture_graphs
 from tinsmith.backends.memory import MemoryPlan, plan_memory
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.devices.device import describe, open_device, require_room
@@ -24,6 +25,7 @@ from tinsmith.models.decoder import BLOCKS, Decoder
 from tinsmith.models.loading import write_base
 from tinsmith.models.sharding import TensorShard, require_divisible
 from tinsmith.models.tower import VisionTower
+from tinsmith.protocol.commands import GraphLimits
 from tinsmith.protocol.settings import WorkerSettings, served_description
 from tinsmith.samplers.base import Sampler
 from tinsmith.samplers.builtin.ranks import build_sampler_on_ranks, load_sampling_decoder, require_sampler_layout
@@ -57,7 +59,7 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     backend = assemble(builder, settings, shares_prefixes=settings.config.share_prefixes is not False)
     if settings.exact:
         require_exact(backend, builder.arch)
-    return backend
+    return replace(backend, capabilities=replace(backend.capabilities, graph_limits=builder.graph_limits()))
 
 
 class FsdpBuilder:
@@ -94,6 +96,7 @@ class FsdpBuilder:
             self._tower = VisionTower(folder, self.arch.vision, self._device, self._dtype)
         self._plan = self._plan_memory()
         self._sampler: Sampler | None = None
+        self._graphs: list[GraphedTrunk] = []
 
     def build_sampler(self) -> tuple[Sampler, int]:
         assert self._sampling_decoder is not None
@@ -111,7 +114,8 @@ class FsdpBuilder:
             shares_base = sampling is self._decoder
             trainer = ParallelTrainer(*common, release_memory, shares_base, snapshot_weights, self._tower)
         else:
-            trainer = TorchTrainer(*common, self._capture_graphs(), release_memory, snapshot_weights, self._tower)
+            self._graphs = self._capture_graphs()
+            trainer = TorchTrainer(*common, self._graphs, release_memory, snapshot_weights, self._tower)
             sampler = self._sampler
             if sampler is not None and self._is_launch_bound():
                 trainer.borrow_cache_when(lambda: not sampler.busy)
@@ -120,6 +124,12 @@ class FsdpBuilder:
         if self._device.type == "cuda":
             warm_up(trainer, ModelSpec(rank=1, head="value" if self.arch.classifier else "logits"), tokens_per_pass)
         return trainer, tokens_per_pass
+
+    def graph_limits(self) -> GraphLimits:
+        """Those of the trainer that was built. With experts it promises none, as replayed routes take no graph."""
+        if not self._graphs or self.arch.mixtures:
+            return GraphLimits()
+        return GraphLimits(self._graphs[-1].rows, GRAPH_SEQUENCES)
 
     def _is_launch_bound(self) -> bool:
         """Whether larger micro-batches than the plan's would be faster, as on a GPU, and the settings allow them."""

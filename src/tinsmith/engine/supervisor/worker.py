@@ -17,7 +17,18 @@ from tinsmith.engine.supervisor.isolation import CrashRecord
 from tinsmith.engine.supervisor.process import WorkerProcess
 from tinsmith.errors import UserError
 from tinsmith.protocol import commands
-from tinsmith.protocol.commands import Alive, Cancel, Capabilities, Command, Done, Failed, Progress, Ready, Reply
+from tinsmith.protocol.commands import (
+    Alive,
+    Cancel,
+    Capabilities,
+    Command,
+    Done,
+    Failed,
+    GraphLimits,
+    Progress,
+    Ready,
+    Reply,
+)
 from tinsmith.protocol.sampling import SampleProgress
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.store.folder import StateFolder
@@ -145,6 +156,11 @@ class Worker:
         """Whether a shared prefix counts once in a pass. After a lack of memory, every token counts."""
         assert self.capabilities
         return self.capabilities.shares_prefixes and self._most_tokens == sys.maxsize
+
+    @property
+    def graph_limits(self) -> GraphLimits:
+        assert self.capabilities
+        return self.capabilities.graph_limits
 
     def call(
         self, command: Command, *crash_records: CrashRecord, on_progress: Callable[[SampleProgress], None] | None = None

@@ -7,6 +7,8 @@ RECENT_SECONDS = 1.0
 """A model whose last pass ended no longer ago than this is expected back."""
 LONGEST_PAUSE = 0.05
 """In seconds: how long the worker waits for the next tenant. Nor is that longer than half of the last pass."""
+LONG_WAIT = 0.015
+"""In seconds: more than a further pass costs, if it replays a CUDA graph."""
 
 
 class Gathering:
@@ -23,33 +25,47 @@ class Gathering:
         self._on_timeout = on_timeout
         self._pass_ends: dict[str, float] = {}
         """For each model that is expected back, when its last pass ended."""
+        self._awaited: set[str] = set()
+        """Those of them that this wait is for."""
         self._pass_seconds = 0.0
-        self._deadline = 0.0
-        """When the wait ends, however many still come."""
+        self._began = 0.0
+        self._last_wait = 0.0
+        """How long it took last time until all had come, or 0 if they did not."""
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def is_waiting(self) -> bool:
         return self._timer is not None
 
+    @property
+    def will_wait_long(self) -> bool:
+        """Whether there is time for a quick pass before the last one comes, going by the last wait."""
+        return self._began + self._last_wait - _now() >= LONG_WAIT
+
     def note_pass(self, model_ids: Iterable[str], seconds: float) -> None:
         self._pass_ends |= dict.fromkeys(model_ids, _now())
-        self._pass_seconds = seconds
+        if not self.is_waiting:  # A quick pass during the wait says nothing of the one that is gathered.
+            self._pass_seconds = seconds
 
     def begin(self) -> None:
         """Wait for every model that has had a pass lately."""
         earliest = _now() - RECENT_SECONDS
         self._pass_ends = {model_id: end for model_id, end in self._pass_ends.items() if end >= earliest}
         if self._pass_ends and not self.is_waiting:
-            self._deadline = _now() + self._pass_seconds
+            self._awaited = set(self._pass_ends)
+            self._began = _now()
             self._wait_for_next()
 
     def note_arrival(self, model_id: str) -> None:
-        was_expected = self._pass_ends.pop(model_id, None) is not None
-        if not self._pass_ends:
-            self.end()
-        elif was_expected and self.is_waiting:
+        self._pass_ends.pop(model_id, None)
+        if not self.is_waiting or model_id not in self._awaited:
+            return
+        self._awaited.remove(model_id)
+        if self._awaited:
             self._wait_for_next()
+        else:
+            self._last_wait = _now() - self._began
+            self.end()
 
     def end(self) -> None:
         if self._timer:
@@ -59,11 +75,14 @@ class Gathering:
     def _wait_for_next(self) -> None:
         self.end()
         pause = min(LONGEST_PAUSE, self._pass_seconds / 2)
-        self._timer = asyncio.get_running_loop().call_at(min(_now() + pause, self._deadline), self._give_up)
+        deadline = self._began + self._pass_seconds
+        self._timer = asyncio.get_running_loop().call_at(min(_now() + pause, deadline), self._give_up)
 
     def _give_up(self) -> None:
         """Those that did not come are not waited for again before their next pass."""
-        self._pass_ends.clear()
+        for model_id in self._awaited:
+            self._pass_ends.pop(model_id, None)
+        self._last_wait = 0.0
         self.end()
         self._on_timeout()
 

@@ -135,9 +135,10 @@ class Passes:
         budget = self._worker.tokens_per_pass
         if self._under_way and not self._worth_sending_early(budget):
             return
-        if self._gathering.is_waiting and self._worth_waiting(budget):
+        if not (self._gathering.is_waiting and self._worth_waiting(budget)):
+            self._gathering.end()
+        elif not (self._gathering.will_wait_long and self._fit_a_graph()):
             return
-        self._gathering.end()
         works, segments = self._pack(budget)
         call = self._worker.call(Run(segments, works[0].backward), *(work.crash_record for work in works))
         call.answer.add_done_callback(lambda _: self._answered(call, works, segments))
@@ -155,6 +156,14 @@ class Passes:
     def _worth_waiting(self, budget: int) -> bool:
         sizes = [work.tokens_left for queue in self._queues.values() for work in queue]
         return max(sizes) <= SMALL_REQUEST * budget and sum(sizes) < budget
+
+    def _fit_a_graph(self) -> bool:
+        """Whether a pass of all the waiting datums would replay a CUDA graph, and so cost little beyond its tokens."""
+        works = [work for queue in self._queues.values() for work in queue]
+        limits = self._worker.graph_limits
+        tokens = sum(work.tokens_left for work in works)
+        datums = sum(len(work.order) - work.sent for work in works)
+        return tokens <= limits.tokens and datums <= limits.datums and not any(work.examples.images for work in works)
 
     def _pack(self, budget: int) -> tuple[list[Work], list[Segment]]:
         works: list[Work] = []
