@@ -251,11 +251,12 @@ def test_lora(check, device, outputs, counts, fixed, monkeypatch):
     check(function, torch.randn(sum(counts), 80), torch.randn(sum(outputs), 80) / 8, *matrices)
 
 
+@pytest.mark.parametrize("width", [1, 3])
 @pytest.mark.parametrize("vocab", [509, 9000])
-def test_softmax(check, device, vocab):
+def test_softmax(check, device, vocab, width):
     rows = torch.tensor([0, 2, 3], device=device)
-    targets = torch.tensor([[5, 1, 5], [0, 0, 0], [vocab - 1, 7, 8]], device=device)
-    grad = torch.randn(3, 3, device=device)
+    targets = torch.tensor([[5, 1, 5], [0, 0, 0], [vocab - 1, 7, 8]], device=device)[:, :width]
+    grad = torch.randn(3, width, device=device)
 
     def function(logits):
         normalizers = log_normalizers(logits.detach())

@@ -29,6 +29,8 @@ def logit_gradients(
         return result.scatter_add_(1, targets, grad).to(logits.dtype)
     from tinsmith.kernels import softmax_triton
 
+    if targets.shape[1] == 1:
+        return softmax_triton.scaled_softmax(logits, lse, rows, -grad_sums, targets.contiguous())
     result = softmax_triton.scaled_softmax(logits, lse, rows, -grad_sums)
     # A target may stand twice in a row. Its copies get the same index, under which their gradients are added up.
     indices = torch.searchsorted(targets.sort(dim=1).values, targets)

@@ -14,12 +14,19 @@ def log_normalizers(logits: torch.Tensor) -> torch.Tensor:
 
 
 def scaled_softmax(
-    logits: torch.Tensor, normalizers: torch.Tensor, rows: torch.Tensor, factors: torch.Tensor
+    logits: torch.Tensor,
+    normalizers: torch.Tensor,
+    rows: torch.Tensor,
+    factors: torch.Tensor,
+    targets: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The softmax of the chosen `rows`, each times its factor. There is one normalizer for each chosen row."""
+    """The softmax of the chosen `rows`, less 1 at each one's target, and times its factor.
+
+    There is one normalizer for each chosen row, and one target or none.
+    """
     result = logits.new_empty(len(rows), logits.shape[1])
     grid = (len(rows) * -(-logits.shape[1] // BLOCK),)
-    _scaled_softmax[grid](logits, normalizers, rows, factors, result, logits.shape[1], BLOCK, num_warps=8)
+    _scaled_softmax[grid](logits, normalizers, rows, factors, targets, result, logits.shape[1], BLOCK, num_warps=8)
     return result
 
 
@@ -48,6 +55,7 @@ def _scaled_softmax(
     lse: tl.tensor,  # [chosen]
     rows: tl.tensor,  # [chosen]
     factors: tl.tensor,  # [chosen]
+    targets: tl.tensor,  # [chosen], or None
     result: tl.tensor,  # out: [chosen, WIDTH]
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -56,5 +64,7 @@ def _scaled_softmax(
     index = (tl.program_id(0) // BLOCKS).to(tl.int64)
     columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + tl.load(rows + index) * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    scaled = tl.exp(values - tl.load(lse + index)) * tl.load(factors + index)
-    tl.store(result + index * WIDTH + columns, scaled, columns < WIDTH)
+    probabilities = tl.exp(values - tl.load(lse + index))
+    if targets is not None:
+        probabilities = tl.where(columns == tl.load(targets + index).to(tl.int32), probabilities - 1, probabilities)
+    tl.store(result + index * WIDTH + columns, probabilities * tl.load(factors + index), columns < WIDTH)
