@@ -10,10 +10,11 @@ from tests.support.models import VOCAB, tiny_model
 from tests.support.sampling import assert_matches_one_pass, finish, make_sampler, mixed_jobs, random_adapter
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
+from tinsmith.models.adapter import Adapter
 from tinsmith.models.loading import load_decoder
 from tinsmith.protocol.sampling import PromptScoring, SampleJob
 from tinsmith.protocol.settings import BackendConfig
-from tinsmith.samplers.builtin import scoring
+from tinsmith.samplers.builtin import scoring, torch_runner
 from tinsmith.samplers.builtin.build import build_sampler
 from tinsmith.weights.parameters import ModelSpec
 
@@ -59,6 +60,21 @@ def test_sleep_and_other_jobs_change_no_token(decoder):
     together = finish(sampler, jobs, between=lambda step: sampler.sleep() if step in (1, 6, 9) else None)
     for one, other in zip(alone, together, strict=True):
         assert [c.tokens.tolist() for c in one.completions] == [c.tokens.tolist() for c in other.completions]
+
+
+def test_a_sleeping_cache_gets_its_memory_back_before_a_snapshot_takes_any(decoder, monkeypatch):
+    sampler, _ = make_sampler(decoder)
+    sampler.sleep()
+    assert sampler._runner._unallocated_bytes()
+    unallocated = []
+
+    def new_adapter(*arguments):
+        unallocated.append(sampler._runner._unallocated_bytes())
+        return Adapter(*arguments)
+
+    monkeypatch.setattr(torch_runner, "Adapter", new_adapter)
+    sampler.publish("new", *random_adapter(decoder.arch, 2))
+    assert unallocated == [0]
 
 
 def test_every_prompt_score_is_right_in_chunks_and_after_a_cache_hit(decoder, monkeypatch):

@@ -101,6 +101,8 @@ class TorchRunner:
             self._weights[snapshot] = self._spare
             self._spare = None
             return snapshot
+        # A sleeping cache comes first. An adapter in the midst of its memory would make the device map all of it anew.
+        self._weights[BASE].steps.allocate()
         adapter = Adapter(self._decoder.arch, spec, self._decoder.device, self._decoder.dtype)
         adapter.write((name, self._decoder.shard.cut(name, tensor)) for name, tensor in tensors)
         self._adapters[snapshot] = adapter
