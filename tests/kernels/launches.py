@@ -25,6 +25,8 @@ from tinsmith.kernels.exact_attention_triton import attend_in_batch, cut_tiles
 from tinsmith.kernels.expert_routing import route_pairs
 from tinsmith.kernels.experts import sort_pairs, sum_over_pairs, weighted_activation
 from tinsmith.kernels.lora import lora_linear
+from tinsmith.kernels.lora_finish_triton import finish_add_norm, finish_rotated
+from tinsmith.kernels.lora_split_triton import multiply_segments
 from tinsmith.kernels.mlp import lora_mlp
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.paged_attention_triton import PrefillAttention
@@ -115,6 +117,19 @@ def lora_in_decoding(model):
         weight = torch.empty(sum(outputs), inputs, dtype=model.dtype)
         for rows in 1, 32, 64, 128, 256:
             lora_linear(model.zeros(rows, inputs), weight, site, FixedRouting(rows, 1, 32, CPU))
+
+
+def fused_layers(model):
+    output = Site(0, HIDDEN, (HIDDEN,))
+    qkv = Site(0, HIDDEN, tuple(heads * model.head_dim for heads in (HEADS, KV_HEADS, KV_HEADS)))
+    norms = (model.zeros(model.head_dim), model.zeros(model.head_dim))
+    for rows in 1, 512:
+        routing = FixedRouting(rows, 1, 32, CPU)
+        x = model.zeros(rows, HIDDEN)
+        terms = multiply_segments(x, model.zeros(HIDDEN, HIDDEN), output, routing)
+        normed, _ = finish_add_norm(terms, x, model.zeros(HIDDEN), 1e-6, 0.0)
+        terms = multiply_segments(normed, torch.empty(sum(qkv.outputs), HIDDEN, dtype=model.dtype), qkv, routing)
+        finish_rotated(terms, model.dtype, torch.zeros(rows, model.head_dim), norms, 1e-6)
 
 
 def mlp(model):
@@ -212,6 +227,7 @@ LAUNCHES = [
     mlp,
     lora,
     lora_in_decoding,
+    fused_layers,
     between_products,
     gated_mixers,
     experts,

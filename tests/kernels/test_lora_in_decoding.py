@@ -13,7 +13,8 @@ from tinsmith.kernels.lora_split_plans import EARLY_TILE, FLOAT32_TILES, LOW_TIL
 from tinsmith.kernels.lora_split_triton import split_linear
 from tinsmith.kernels.routing import SMALL_BATCH, FixedRouting, Site
 
-PLANS = [Plan(tile, segment) for tile in TILES for segment in (256, 640)] + [Plan(EARLY_TILE, EARLY_TILE.STEP)]
+PLANS = [Plan(tile, segment, prefetches=segment < 640) for tile in TILES for segment in (256, 640)]
+PLANS += [Plan(EARLY_TILE, EARLY_TILE.STEP)]
 PLANS += [Plan(LOW_TILE, segment, base_by_cublas=True) for segment in (128, 768)]
 
 
@@ -49,8 +50,9 @@ def test_every_tile_and_split(device, plan):
     check_product(lambda *operands: split_linear(*operands, plan), device, dtype, site, plan.tile.ROWS + 5)
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(1104, (80, 32, 32)), (72, (101,))])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1104, (80, 32, 32)), (70, (101,))])
 def test_a_small_step_takes_these_kernels(device, inputs, outputs, monkeypatch):
+    """Rows of 70 numbers are not aligned for bulk copies."""
     plans = []
 
     def recording(*arguments):

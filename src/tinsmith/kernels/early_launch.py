@@ -33,6 +33,13 @@ def await_inputs() -> None:
 
 @triton.jit
 def launch_next() -> None:
-    """Let the next kernel be launched at once. It is for the start of a short kernel that a product follows."""
+    """Let the next kernel be launched at once. It is for the start of a short kernel that a product soon follows."""
     if cuda_capability_geq(HOPPER):
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start bringing the cache lines at these addresses into L2, as a kernel may do before `await_inputs`."""
+    if cuda_capability_geq(HOPPER):
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

@@ -30,17 +30,20 @@ class Plan(NamedTuple):
     segment: int
     base_by_cublas: bool = False
     """Whether the tile computes only the products with A, beside cuBLAS's product with the base weight."""
+    prefetches: bool = False
+    """Whether the weights are brought into L2 while the kernels before still run."""
 
 
 TILES = [
     Tile(ROWS=16, COLUMNS=64, STEP=128, num_warps=4, num_stages=5),
     Tile(ROWS=32, COLUMNS=64, STEP=128, num_warps=4, num_stages=5),
     Tile(ROWS=64, COLUMNS=64, STEP=128, num_warps=4, num_stages=5),
+    Tile(ROWS=128, COLUMNS=64, STEP=64, num_warps=4, num_stages=6),
     Tile(ROWS=64, COLUMNS=128, STEP=128, num_warps=8, num_stages=4),
     Tile(ROWS=128, COLUMNS=128, STEP=64, num_warps=8, num_stages=6),
 ]
 FLOAT32_TILES = [Tile(ROWS=16, COLUMNS=64, STEP=128, num_warps=4, num_stages=3)]
-EARLY_TILE = Tile(ROWS=16, COLUMNS=64, STEP=512, num_warps=4, num_stages=1, EARLY=True)
+EARLY_TILE = Tile(ROWS=16, COLUMNS=128, STEP=512, num_warps=8, num_stages=1, EARLY=True)
 MOST_SEGMENTS = 4
 MOST_EARLY_SEGMENTS = 6
 SEGMENT_MULTIPLE = 128
@@ -54,12 +57,13 @@ MOST_ROWS = 256
 LOW_TILE = FLOAT32_TILES[0]
 LONG_INPUTS = 4096
 """Beside cuBLAS, a product with A has `MOST_SEGMENTS`, or with more inputs than this twice as many."""
+MOST_PREFETCHED_WEIGHTS = 1 << 23
+"""Prefetching slows a larger product, and so it does one of over `FEW_ROWS`."""
 
 # The estimate's unit is the time in which a program loads one number.
-START_STEP = 512
+START_STEP = 128
 """Starting a program takes as long as a step over this many inputs."""
-SEGMENT_COST = 5000
-TERM_COST = 0.12
+TERM_COST = 0.2
 """For storing one number of a segment's result, and adding it up later."""
 
 
@@ -90,7 +94,7 @@ def _best_plan(
         loading = waves(plan) * (plan.tile.ROWS + plan.tile.COLUMNS) * (plan.segment + START_STEP)
         if segments(plan) == 1:
             return loading
-        return loading + segments(plan) * (SEGMENT_COST + rows * sum(outputs) * TERM_COST)
+        return loading + segments(plan) * rows * sum(outputs) * TERM_COST
 
     low_segments = MOST_SEGMENTS * (2 if inputs > LONG_INPUTS else 1)
     by_cublas = Plan(LOW_TILE, _segment_size(inputs, low_segments if may_split else 1), base_by_cublas=True)
@@ -106,6 +110,8 @@ def _best_plan(
 
     counts = range(1, MOST_SEGMENTS + 1) if may_split else [1]
     sizes = [_segment_size(inputs, count) for count in counts]
-    plans = [Plan(tile, size) for tile in (FLOAT32_TILES if is_float32 else TILES) for size in sizes]
+    prefetches = rows <= FEW_ROWS and inputs * sum(outputs) <= MOST_PREFETCHED_WEIGHTS
+    tiles = FLOAT32_TILES if is_float32 else TILES
+    plans = [Plan(tile, size, prefetches=prefetches) for tile in tiles for size in sizes]
     worthwhile = [plan for plan in plans if waves(plan) == 1 or (rows < FEW_ROWS and segments(plan) == 1)]
     return min(worthwhile, key=estimate, default=by_cublas)

@@ -18,10 +18,10 @@ def lora_mlp(x: Tensor, weights: tuple[Tensor, Tensor], sites: tuple[Site, Site]
         if mlp_triton.takes(x, routing):
             return mlp_triton.FusedMlp.apply(x, weights, sites, routing)
     if takes_split_kernels(x, routing):
-        from tinsmith.kernels.lora_split_plans import plan_for
-        from tinsmith.kernels.lora_split_triton import split_linear
+        from tinsmith.kernels.lora_finish_triton import finish_swiglu
+        from tinsmith.kernels.lora_split_triton import multiply_segments
 
-        activated = split_linear(x, gate_up_weight, gate_up, routing, plan_for(x, gate_up), swiglu=True)
+        activated = finish_swiglu(multiply_segments(x, gate_up_weight, gate_up, routing), x.dtype)
     else:
         activated = swiglu(lora_linear(x, gate_up_weight, gate_up, routing))
     return lora_linear(activated, down_weight, down, routing)

@@ -8,6 +8,7 @@ from functools import cache
 
 import torch
 import triton
+from triton.language.target_info import cuda_capability_geq
 
 HUGE_MEMORY = 227 << 10
 """An H100 or a B200 gives one program this many bytes."""
@@ -19,6 +20,7 @@ SMALL_MEMORY = 64 << 10
 """A T4 or an MI300. No tiles are made for less."""
 SHORT_PIPELINE = 2
 H100_MULTIPROCESSORS = 132
+BULK_ALIGNMENT = 16
 
 
 @cache
@@ -44,6 +46,12 @@ def _properties(device: torch.device) -> dict[str, int]:
 
 def has_memory(device: torch.device, nbytes: int) -> bool:
     return shared_memory(device) >= nbytes
+
+
+def copies_in_bulk(matrix: torch.Tensor) -> bool:
+    """Whether the GPU can copy this matrix's tiles by itself, given a tensor descriptor. That came with Hopper."""
+    is_aligned = matrix.data_ptr() % BULK_ALIGNMENT == 0 and matrix.stride(0) * matrix.itemsize % BULK_ALIGNMENT == 0
+    return is_aligned and (triton.knobs.runtime.interpret or cuda_capability_geq(9))
 
 
 def fit_pipeline(settings: dict[str, int], device: torch.device) -> dict[str, int]:

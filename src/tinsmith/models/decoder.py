@@ -1,7 +1,7 @@
 """The torch decoder of every family, over packed tokens. Its caller brings the routing, and what mixes tokens."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from tinsmith.families.experts import ExpertsConfig
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.pointwise import add_norm
 from tinsmith.kernels.routing import Routing
+from tinsmith.models import fused_layers
 from tinsmith.models.adapter import sites_of
 from tinsmith.models.blocks import (
     PLAIN_EXPERTS,
@@ -104,6 +105,8 @@ class Decoder(nn.Module):
         return self.embedding if self.arch.tied_embeddings else self.lm_head
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        if not self.embedding.requires_grad:
+            return self.embedding[tokens]  # For up to 16 tokens, `F.embedding` takes one after the other on a GPU.
         return F.embedding(tokens, self.embedding)
 
     def forward(
@@ -126,6 +129,16 @@ class Decoder(nn.Module):
         residual = self.embed(tokens)
         if images is not None:
             residual = residual.index_copy(0, images.rows, images.values)
+        if fused_layers.takes(self.layers, residual, routing):
+            x, residual = fused_layers.run(cast(list[fused_layers.DenseLayer], list(self.layers)), residual, context)
+        else:
+            x, residual = self._run_layers(residual, context, recompute)
+        hidden, _ = add_norm(x, residual, self.norm, self.arch.norm_eps, self.arch.norm_offset)
+        return hidden
+
+    def _run_layers(
+        self, residual: torch.Tensor, context: ForwardContext, recompute: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         # Adapters are trained as the gradient passes by, so it has to flow down to the first layer.
         x = torch.zeros_like(residual, requires_grad=torch.is_grad_enabled())
         for index, layer in enumerate(self.layers):
@@ -133,8 +146,7 @@ class Decoder(nn.Module):
                 x, residual = checkpoint(layer, x, residual, context, use_reentrant=False, preserve_rng_state=False)
             else:
                 x, residual = layer(x, residual, context)
-        hidden, _ = add_norm(x, residual, self.norm, self.arch.norm_eps, self.arch.norm_offset)
-        return hidden
+        return x, residual
 
     def hidden(
         self,
