@@ -97,6 +97,8 @@ def sampled(folder, backend):
 def test_bfloat16_is_within_twice_transformers_error(variant):
     folder = tiny_model(variant, **SIZES[variant])
     backend = backend_for(folder)
+    is_dense = variant in ("qwen3", "qwen2", "llama", "qwen2-windows")
+    assert (backend.capabilities.graph_limits.tokens > 0) == is_dense
     ratios = {}
     for path, batch in BATCHES.items():
         for case, own in trained_together(folder, backend.trainer, *batch):

@@ -1,6 +1,7 @@
 """How requests are cut into passes, on a worker that answers each token with itself."""
 
 import asyncio
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -127,6 +128,13 @@ class SimulatedTime:
             timer.callback()
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    simulated = SimulatedTime()
+    monkeypatch.setattr(gathering, "asyncio", SimpleNamespace(get_running_loop=lambda: simulated))
+    return simulated
+
+
 @pytest.mark.parametrize(
     ("pass_ms", "pauses_ms", "arrivals", "gathered"),
     [
@@ -138,9 +146,7 @@ class SimulatedTime:
     ],
     ids=["one client sends for eight", "a long pause", "the last pass's time", "a short pass", "one sends twice"],
 )
-def test_the_wait_goes_on_while_expected_tenants_keep_coming(monkeypatch, pass_ms, pauses_ms, arrivals, gathered):
-    clock = SimulatedTime()
-    monkeypatch.setattr(gathering, "asyncio", SimpleNamespace(get_running_loop=lambda: clock))
+def test_the_wait_goes_on_while_expected_tenants_keep_coming(clock, pass_ms, pauses_ms, arrivals, gathered):
     waiting = gathering.Gathering(on_timeout=lambda: None)
     waiting.note_pass("abcdefgh", pass_ms / 1000)
     waiting.begin()
@@ -154,20 +160,22 @@ def test_the_wait_goes_on_while_expected_tenants_keep_coming(monkeypatch, pass_m
     assert (requests, waiting.is_waiting, clock.timers) == (gathered, False, [])
 
 
+ONE_REQUEST = GraphLimits(tokens=20, datums=1, models=1)
+
+
 @pytest.mark.parametrize(
     ("limits", "pause_ms", "sizes"),
     [
-        (GraphLimits(tokens=20, datums=1), 6, [1, 3]),
-        (GraphLimits(tokens=20, datums=1), 12, [1, 1, 2]),
-        (GraphLimits(tokens=20, datums=1), 4, [4]),
-        (GraphLimits(tokens=19, datums=1), 12, [4]),
-        (GraphLimits(tokens=20, datums=0), 12, [4]),
+        (ONE_REQUEST, 6, [1, 3]),
+        (ONE_REQUEST, 12, [1, 1, 2]),
+        (ONE_REQUEST, 4, [4]),
+        (replace(ONE_REQUEST, tokens=19), 12, [4]),
+        (replace(ONE_REQUEST, datums=0), 12, [4]),
+        (replace(ONE_REQUEST, models=0), 12, [4]),
     ],
-    ids=["a long wait", "a longer one", "a short one", "too many tokens", "too many datums"],
+    ids=["a long wait", "a longer one", "a short one", "too many tokens", "too many datums", "too many models"],
 )
-async def test_a_long_wait_is_filled_with_passes_that_fit_a_graph(patient, monkeypatch, limits, pause_ms, sizes):
-    clock = SimulatedTime()
-    monkeypatch.setattr(gathering, "asyncio", SimpleNamespace(get_running_loop=lambda: clock))
+async def test_a_long_wait_is_filled_with_passes_that_fit_a_graph(patient, clock, limits, pause_ms, sizes):
     worker = EchoWorker()
     worker.graph_limits = limits
     passes = Passes(worker)
@@ -180,3 +188,38 @@ async def test_a_long_wait_is_filled_with_passes_that_fit_a_graph(patient, monke
             await one_by_one(passes, "abcd", after_each=lambda: clock.pass_by(pause_ms / 1000))
         rounds.append([len(each) for each in worker.passes])
     assert rounds == [[4], sizes, sizes]
+
+
+@pytest.mark.parametrize(("images", "fits"), [((), True), ((object(),), False)])
+async def test_a_request_with_images_fits_no_graph(images, fits):
+    worker = EchoWorker(shares_prefixes=False)
+    worker.graph_limits = ONE_REQUEST
+    passes = Passes(worker)
+    passes.add(Work("a", replace(plain_examples([[1] * 20]), images=images), True, CrashRecord(), True))
+    assert passes._fit_a_graph() == fits
+    passes.withdraw("a")
+
+
+def test_a_quick_pass_does_not_shorten_the_wait_and_a_time_out_forgets_only_the_absent(clock):
+    waiting = gathering.Gathering(on_timeout=lambda: None)
+    waiting.note_pass("abc", 0.2)
+    waiting.begin()
+    for model_id in "abc":
+        clock.pass_by(0.02)
+        waiting.note_arrival(model_id)
+    waiting.note_pass("abc", 0.2)
+
+    waiting.begin()
+    waiting.note_arrival("a")
+    assert waiting.will_wait_long
+    waiting.note_pass("a", 0.002)
+    waiting.note_arrival("b")
+    clock.pass_by(0.04)
+    assert waiting.is_waiting
+    clock.pass_by(0.02)
+    assert not waiting.is_waiting
+
+    waiting.begin()
+    assert waiting.is_waiting and not waiting.will_wait_long
+    waiting.note_arrival("a")
+    assert not waiting.is_waiting

@@ -316,7 +316,7 @@ def _finish_add_norm(
     OFFSET: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Some columns, which give one term of each row's mean square."""
+    """Some columns, which give one term of each row's mean square. Programs past the last column write one too."""
     launch_next()
     entry = _read(terms, tl.program_id(1), total.dtype.element_ty)
     if entry.is_unused:

@@ -58,7 +58,7 @@ LOW_TILE = FLOAT32_TILES[0]
 LONG_INPUTS = 4096
 """Beside cuBLAS, a product with A has `MOST_SEGMENTS`, or with more inputs than this twice as many."""
 MOST_PREFETCHED_WEIGHTS = 1 << 23
-"""Prefetching slows a larger product, and so it does one of over `FEW_ROWS`."""
+"""Prefetching slows larger products, and those of more than `FEW_ROWS` rows."""
 
 # The estimate's unit is the time in which a program loads one number.
 START_STEP = 128

@@ -138,10 +138,11 @@ class Progress:
 
 @dataclass(frozen=True)
 class GraphLimits:
-    """The largest pass without images that replays a CUDA graph. By default none does."""
+    """The largest pass of adapters, without images, that replays a CUDA graph. By default none does."""
 
     tokens: int = 0
     datums: int = 0
+    models: int = 0
 
 
 @dataclass(frozen=True)

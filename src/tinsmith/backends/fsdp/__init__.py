@@ -14,7 +14,7 @@ from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.memory import passing_bytes
 from tinsmith.backends.fsdp.parallel_trainer import ParallelTrainer
 from tinsmith.backends.fsdp.trainer import TorchTrainer
-from tinsmith.backends.fsdp.trunk import GRAPH_SEQUENCES, GraphedTrunk, capture_graphs
+from tinsmith.backends.fsdp.trunk import GRAPH_RUNS, GRAPH_SEQUENCES, GraphedTrunk, capture_graphs
 from tinsmith.backends.memory import MemoryPlan, plan_memory
 from tinsmith.backends.warm_up import warm_up
 from tinsmith.devices.device import describe, open_device, require_room
@@ -129,7 +129,7 @@ class FsdpBuilder:
         """Those of the trainer that was built. With experts it promises none, as replayed routes take no graph."""
         if not self._graphs or self.arch.mixtures:
             return GraphLimits()
-        return GraphLimits(self._graphs[-1].rows, GRAPH_SEQUENCES)
+        return GraphLimits(self._graphs[-1].rows, GRAPH_SEQUENCES, GRAPH_RUNS)
 
     def _is_launch_bound(self) -> bool:
         """Whether larger micro-batches than the plan's would be faster, as on a GPU, and the settings allow them."""

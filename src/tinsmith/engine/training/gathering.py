@@ -30,7 +30,7 @@ class Gathering:
         self._pass_seconds = 0.0
         self._began = 0.0
         self._last_wait = 0.0
-        """How long it took last time until all had come, or 0 if they did not."""
+        """How long the last wait took in which all came, or 0 if one has timed out since."""
         self._timer: asyncio.TimerHandle | None = None
 
     @property

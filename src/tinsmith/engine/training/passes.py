@@ -158,12 +158,16 @@ class Passes:
         return max(sizes) <= SMALL_REQUEST * budget and sum(sizes) < budget
 
     def _fit_a_graph(self) -> bool:
-        """Whether a pass of all the waiting datums would replay a CUDA graph, and so cost little beyond its tokens."""
+        """Whether all the waiting datums fit a CUDA graph, so that a pass of their own costs little beyond its tokens.
+
+        A full model takes no graph, but would not share a micro-batch in a later pass either.
+        """
         works = [work for queue in self._queues.values() for work in queue]
         limits = self._worker.graph_limits
         tokens = sum(work.tokens_left for work in works)
         datums = sum(len(work.order) - work.sent for work in works)
-        return tokens <= limits.tokens and datums <= limits.datums and not any(work.examples.images for work in works)
+        is_small = tokens <= limits.tokens and datums <= limits.datums and len(self._queues) <= limits.models
+        return is_small and not any(work.examples.images for work in works)
 
     def _pack(self, budget: int) -> tuple[list[Work], list[Segment]]:
         works: list[Work] = []
