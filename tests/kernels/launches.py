@@ -24,7 +24,7 @@ from tinsmith.kernels.delta_net_triton import DecodeDeltaNet, delta_rule_in_orde
 from tinsmith.kernels.exact_attention_triton import attend_in_batch, cut_tiles
 from tinsmith.kernels.expert_routing import route_pairs
 from tinsmith.kernels.experts import sort_pairs, sum_over_pairs, weighted_activation
-from tinsmith.kernels.lora import lora_linear
+from tinsmith.kernels.lora import lora_linear, takes_split_kernels
 from tinsmith.kernels.lora_finish_triton import finish_add_norm, finish_rotated
 from tinsmith.kernels.lora_split_triton import multiply_segments
 from tinsmith.kernels.mlp import lora_mlp
@@ -126,6 +126,8 @@ def fused_layers(model):
     for rows in 1, 512:
         routing = FixedRouting(rows, 1, 32, CPU)
         x = model.zeros(rows, HIDDEN)
+        if not takes_split_kernels(x, routing):
+            return
         terms = multiply_segments(x, model.zeros(HIDDEN, HIDDEN), output, routing)
         normed, _ = finish_add_norm(terms, x, model.zeros(HIDDEN), 1e-6, 0.0)
         terms = multiply_segments(normed, torch.empty(sum(qkv.outputs), HIDDEN, dtype=model.dtype), qkv, routing)
