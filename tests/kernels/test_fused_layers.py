@@ -103,12 +103,13 @@ def test_a_decoder_matches_peft_and_fuses_layers_that_have_no_biases(device, var
     assert fused_layers.run.called == is_fused
 
 
-def test_training_and_the_exact_mode_take_the_separate_kernels(device, monkeypatch):
+def test_training_a_wide_model_and_the_exact_mode_take_the_separate_kernels(device, monkeypatch):
     folder = tiny_model("qwen3", num_hidden_layers=2)
     layers = load_decoder(folder, read_description(folder), device, torch.float32).layers
     batch = torch.zeros(4, 64, device=device), FixedRouting(4, 1, 32, device)
     assert not fused_layers.takes(layers, *batch)
     with torch.no_grad():
         assert fused_layers.takes(layers, *batch)
+        assert not fused_layers.takes(layers, torch.zeros(4, fused_layers.WIDEST + 1, device=device), batch[1])
         monkeypatch.setattr(exact, "ENABLED", True)
         assert not fused_layers.takes(layers, *batch)

@@ -1,4 +1,4 @@
-"""Dense layers for the few rows of a decode step or a short prefill, in as few kernels as possible.
+"""A small model's dense layers for the few rows of a decode step or a short prefill, in the fewest kernels.
 
 This computes what `Layer` does. But a product's second kernel also rotates its result, or adds it to the residual for
 the next norm, which may be the next layer's.
@@ -17,6 +17,9 @@ from tinsmith.kernels.routing import Routing
 from tinsmith.models.blocks import Attention, ForwardContext, Mlp
 from tinsmith.models.rotary import rotary_key
 
+WIDEST = 2048
+"""A wider model's step waits for its weights. Fusing would hardly shorten it, and may widen the logprob gap."""
+
 
 class DenseLayer(Protocol):
     """A `Layer` of these two blocks."""
@@ -33,7 +36,7 @@ def takes(layers: torch.nn.ModuleList, embedded: Tensor, routing: Routing) -> bo
     """Whether `run` is the way through these layers for a batch. It does not round as training does."""
     if exact.ENABLED or torch.is_grad_enabled() or not takes_split_kernels(embedded, routing):
         return False
-    return all(_is_plain(layer.attention, layer.mlp) for layer in layers)
+    return embedded.shape[1] <= WIDEST and all(_is_plain(layer.attention, layer.mlp) for layer in layers)
 
 
 def _is_plain(attention: object, mlp: object) -> bool:
