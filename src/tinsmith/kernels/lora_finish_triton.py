@@ -137,6 +137,13 @@ def _read(terms: Terms, number: tl.tensor, dtype: tl.constexpr) -> _Entry:
 
 
 @triton.jit
+def _own_columns(start: tl.tensor, size: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """[1, COLUMNS]: this program's columns of a slice, and which of them exist."""
+    columns = (start + tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    return columns, columns < start + size
+
+
+@triton.jit
 def _load_b(entry: _Entry, columns: tl.tensor, is_column: tl.tensor, first_rank: tl.tensor) -> tl.tensor:
     """[RANK_BLOCK, columns]. No kernel of a step writes an adapter, so this need not wait for any."""
     ranks = first_rank + tl.arange(0, RANK_BLOCK)[:, None]
@@ -221,15 +228,12 @@ def _finish(
     start, size = slice_of(index, *terms.ends)
     if entry.is_unused | (tl.program_id(0) * COLUMNS >= size):
         return
-    rows = entry.rows
-    is_row = entry.is_row
-    columns = (start + tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    is_column = columns < start + size
+    columns, is_column = _own_columns(start, size, COLUMNS)
     b = _load_b(entry, columns, is_column, 0)
 
     await_inputs()
     (product,) = _products(terms, row_count, entry, (index,), (columns,), (b,), is_column)
-    tl.store(output + rows * terms.ends[2] + columns, product, is_row & is_column)
+    tl.store(output + entry.rows * terms.ends[2] + columns, product, entry.is_row & is_column)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -245,17 +249,15 @@ def _finish_swiglu(
     if entry.is_unused:
         return
     width = terms.ends[0]
-    rows = entry.rows
-    is_row = entry.is_row
-    columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    is_column = columns < width
+    columns, is_column = _own_columns(0, width, COLUMNS)
     gate_b = _load_b(entry, columns, is_column, 0)
     up_b = _load_b(entry, width + columns, is_column, 0)
 
     await_inputs()
     gate, up = _products(terms, row_count, entry, (0, 1), (columns, width + columns), (gate_b, up_b), is_column)
     gate = gate.to(tl.float32)
-    tl.store(output + rows * width + columns, gate * tl.sigmoid(gate) * up.to(tl.float32), is_row & is_column)
+    output += entry.rows * width
+    tl.store(output + columns, gate * tl.sigmoid(gate) * up.to(tl.float32), entry.is_row & is_column)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -276,11 +278,9 @@ def _finish_rotated(
         return
     start = tl.program_id(0) * DIM
     index = (start >= terms.ends[0]).to(tl.int32) + (start >= terms.ends[1]).to(tl.int32)
-    rows = entry.rows
-    is_row = entry.is_row
     channels = tl.arange(0, HALF)[None, :]
-    cos = tl.load(rotation + rows * DIM + channels, is_row)
-    sin = tl.load(rotation + rows * DIM + HALF + channels, is_row)
+    cos = tl.load(rotation + entry.rows * DIM + channels, entry.is_row)
+    sin = tl.load(rotation + entry.rows * DIM + HALF + channels, entry.is_row)
     if q_norm is not None:
         first_gain = norm_weights(index == 0, q_norm, k_norm, channels)
         second_gain = norm_weights(index == 0, q_norm, k_norm, channels + HALF)
@@ -298,9 +298,9 @@ def _finish_rotated(
         first *= scale * first_gain
         second *= scale * second_gain
     is_value = index == 2
-    output += rows * terms.ends[2] + columns
-    tl.store(output, tl.where(is_value, halves[0], first * cos - second * sin), is_row)
-    tl.store(output + HALF, tl.where(is_value, halves[1], second * cos + first * sin), is_row)
+    output += entry.rows * terms.ends[2] + columns
+    tl.store(output, tl.where(is_value, halves[0], first * cos - second * sin), entry.is_row)
+    tl.store(output + HALF, tl.where(is_value, halves[1], second * cos + first * sin), entry.is_row)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -322,20 +322,17 @@ def _finish_add_norm(
     if entry.is_unused:
         return
     width = terms.ends[0]
-    rows = entry.rows
-    is_row = entry.is_row
-    columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    is_column = columns < width
-    cells = rows * width + columns
+    columns, is_column = _own_columns(0, width, COLUMNS)
+    cells = entry.rows * width + columns
     gain = load_float(weight + columns, is_column) + OFFSET
     b = _load_b(entry, columns, is_column, 0)
 
     await_inputs()
-    earlier = tl.load(residual + cells, is_row & is_column, 0.0)
+    earlier = tl.load(residual + cells, entry.is_row & is_column, 0.0)
     (product,) = _products(terms, row_count, entry, (0,), (columns,), (b,), is_column)
     value = product.to(tl.float32) + earlier.to(tl.float32)
-    tl.store(total + cells, value, is_row & is_column)
-    tl.store(scaled + cells, value * gain, is_row & is_column)
+    tl.store(total + cells, value, entry.is_row & is_column)
+    tl.store(scaled + cells, value * gain, entry.is_row & is_column)
     squares = tl.sum(value * value, 1, keep_dims=True)
     programs = tl.num_programs(0)
-    tl.store(mean_squares + rows * programs + tl.program_id(0), squares / width + EPS / programs, is_row)
+    tl.store(mean_squares + entry.rows * programs + tl.program_id(0), squares / width + EPS / programs, entry.is_row)

@@ -10,6 +10,8 @@ import torch
 import triton
 from triton.language.target_info import cuda_capability_geq
 
+from tinsmith.kernels.early_launch import HOPPER
+
 HUGE_MEMORY = 227 << 10
 """An H100 or a B200 gives one program this many bytes."""
 LARGE_MEMORY = 160 << 10
@@ -51,7 +53,7 @@ def has_memory(device: torch.device, nbytes: int) -> bool:
 def copies_in_bulk(matrix: torch.Tensor) -> bool:
     """Whether the GPU can copy this matrix's tiles by itself, given a tensor descriptor. That came with Hopper."""
     is_aligned = matrix.data_ptr() % BULK_ALIGNMENT == 0 and matrix.stride(0) * matrix.itemsize % BULK_ALIGNMENT == 0
-    return is_aligned and (triton.knobs.runtime.interpret or cuda_capability_geq(9))
+    return is_aligned and (triton.knobs.runtime.interpret or cuda_capability_geq(HOPPER.value))
 
 
 def fit_pipeline(settings: dict[str, int], device: torch.device) -> dict[str, int]:

@@ -147,6 +147,11 @@ class Attention(Block):
         self.eps = arch.norm_eps
         self.norm_offset = arch.norm_offset
 
+    @property
+    def head_norms(self) -> tuple[torch.Tensor, ...]:
+        """The weights of the queries' and the keys' norms, or neither."""
+        return (self.q_norm, self.k_norm) if self.config.qk_norm else ()
+
     def forward(self, x: torch.Tensor, batch: ForwardContext) -> torch.Tensor:
         config = self.config
         qkv = self.qkv(x, batch.routing)
@@ -157,8 +162,7 @@ class Attention(Block):
             q, k, v, gate = split_rotate_gated(qkv, config.num_kv_heads, rotation, both, self.eps, self.norm_offset)
             attended = sigmoid_gate(batch.attend(self.index, q, k, v, *sinks), gate)
         else:
-            norms = (self.q_norm, self.k_norm) if config.qk_norm else ()
-            q, k, v = split_rotate(qkv, config.num_kv_heads, rotation, norms, self.eps)
+            q, k, v = split_rotate(qkv, config.num_kv_heads, rotation, self.head_norms, self.eps)
             attended = batch.attend(self.index, q, k, v, *sinks)
         return self.output(attended.flatten(1), batch.routing)
 

@@ -60,8 +60,8 @@ def run(layers: Sequence[DenseLayer], residual: Tensor, batch: ForwardContext) -
     for layer, next_layer in zip(layers, [*layers[1:], None], strict=True):
         attention = layer.attention
         qkv = multiply_segments(x, attention.qkv.weight, attention.qkv.site, routing)
-        norms = (attention.q_norm, attention.k_norm) if attention.config.qk_norm else ()
-        q, k, v = finish_rotated(qkv, dtype, batch.rotations[rotary_key(attention.config)], norms, eps)
+        rotation = batch.rotations[rotary_key(attention.config)]
+        q, k, v = finish_rotated(qkv, dtype, rotation, attention.head_norms, eps)
         attended = batch.attend(attention.index, q, k, v).flatten(1)
         output = multiply_segments(attended, attention.output.weight, attention.output.site, routing)
         x, residual = finish_add_norm(output, residual, layer.mlp_norm, eps, offset)

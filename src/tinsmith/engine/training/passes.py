@@ -3,7 +3,9 @@
 import asyncio
 import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -135,26 +137,30 @@ class Passes:
         budget = self._worker.tokens_per_pass
         if self._under_way and not self._worth_sending_early(budget):
             return
-        if not (self._gathering.is_waiting and self._worth_waiting(budget)):
+        if self._gathering.is_waiting and self._worth_waiting(budget):
+            fills_the_wait = self._gathering.will_wait_long and self._fit_a_graph()
+            if not fills_the_wait:
+                return
+        else:
             self._gathering.end()
-        elif not (self._gathering.will_wait_long and self._fit_a_graph()):
-            return
         works, segments = self._pack(budget)
         call = self._worker.call(Run(segments, works[0].backward), *(work.crash_record for work in works))
         call.answer.add_done_callback(lambda _: self._answered(call, works, segments))
         self._under_way += 1
         self._send_soon()
 
+    def _waiting_works(self) -> Iterator[Work]:
+        return chain.from_iterable(self._queues.values())
+
     def _worth_sending_early(self, budget: int) -> bool:
-        for queue in self._queues.values():
-            for work in queue:
-                budget -= work.tokens_left
-                if budget <= 0 or work.sent:
-                    return True
+        for work in self._waiting_works():
+            budget -= work.tokens_left
+            if budget <= 0 or work.sent:
+                return True
         return False
 
     def _worth_waiting(self, budget: int) -> bool:
-        sizes = [work.tokens_left for queue in self._queues.values() for work in queue]
+        sizes = [work.tokens_left for work in self._waiting_works()]
         return max(sizes) <= SMALL_REQUEST * budget and sum(sizes) < budget
 
     def _fit_a_graph(self) -> bool:
@@ -162,7 +168,7 @@ class Passes:
 
         A full model takes no graph, but would not share a micro-batch in a later pass either.
         """
-        works = [work for queue in self._queues.values() for work in queue]
+        works = list(self._waiting_works())
         limits = self._worker.graph_limits
         tokens = sum(work.tokens_left for work in works)
         datums = sum(len(work.order) - work.sent for work in works)
