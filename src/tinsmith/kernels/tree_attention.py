@@ -7,13 +7,15 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tinsmith.batching.forest import Forest
-from tinsmith.kernels import exact, upload, uses_triton
+from tinsmith.kernels import exact, long_prefixes_cudnn, upload, uses_triton
+from tinsmith.kernels.long_prefixes import find_long_prefixes
 from tinsmith.kernels.paged_attention_common import Spans
 from tinsmith.kernels.sinks import masked_attention
 from tinsmith.kernels.tree_blocks import key_tables, query_table, row_blocks
 
 if TYPE_CHECKING:
     from tinsmith.kernels.exact_attention_triton import Tiles
+    from tinsmith.kernels.tree_attention_triton import Tables
 
 
 class TreePacking:
@@ -21,25 +23,38 @@ class TreePacking:
 
     def __init__(self, forest: Forest, device: torch.device) -> None:
         self._forest = forest
-        self.stem = forest.stem
         self._device = device
-        self._by_window: dict[int | None, list[torch.Tensor]] = {}
+        self._tables: dict[int | None, Tables] = {}
+        self._visible_rows: dict[int | None, list[torch.Tensor]] = {}
+        """Both are by window."""
         self._exact_tiles: Tiles | None = None
         self.positions = upload(forest.positions.astype(np.int32), device)
         self.subtree_ends = upload(forest.subtree_ends.astype(np.int32), device)
         if uses_triton(device):
-            self.paths = upload(forest.paths.astype(np.int32), device)
-            self.query_blocks = upload(query_table(forest), device)
+            self._paths = upload(forest.paths.astype(np.int32), device)
         else:
             starts, stops = _query_blocks(forest)
             self.block_sizes = (stops - starts).tolist()
 
-    def keys(self, window: int | None) -> list[torch.Tensor]:
-        """For Triton, the two `KeyTables`. Otherwise, for each block of rows, the rows that any of them attends to."""
-        if window not in self._by_window:
-            tables = key_tables if uses_triton(self._device) else _visible_rows
-            self._by_window[window] = [upload(table, self._device) for table in tables(self._forest, window)]
-        return self._by_window[window]
+    def visible_rows(self, window: int | None) -> list[torch.Tensor]:
+        """For the reference: for each block of rows, the rows that any of them attends to."""
+        if window not in self._visible_rows:
+            self._visible_rows[window] = [upload(rows, self._device) for rows in _visible_rows(self._forest, window)]
+        return self._visible_rows[window]
+
+    def tables(self, window: int | None, q: torch.Tensor, k: torch.Tensor) -> "Tables":
+        """For Triton, with queries and keys like these."""
+        from tinsmith.kernels.tree_attention_triton import Tables
+
+        if window not in self._tables:
+            forest = self._forest
+            prefixes = find_long_prefixes(forest) if window is None and long_prefixes_cudnn.takes(q, k) else []
+            query_blocks = upload(query_table(forest, prefixes), self._device)
+            key_blocks, viewers = (upload(table, self._device) for table in key_tables(forest, window, prefixes))
+            by_cudnn = long_prefixes_cudnn.PrefixAttention(forest, prefixes, self._device) if prefixes else None
+            tensors = self._paths, query_blocks, self.positions, self.subtree_ends, key_blocks, viewers
+            self._tables[window] = Tables(*tensors, forest.stem, by_cudnn)
+        return self._tables[window]
 
     def exact_tiles(self, q: torch.Tensor, kv_heads: int) -> "Tiles":
         """For the exact mode's forward pass, to which a sequence's shared tokens are a cached prefix."""
@@ -62,15 +77,12 @@ def tree_attention(
 ) -> torch.Tensor:
     """What `packed_attention` gives each token if its sequences are laid out apart."""
     if uses_triton(q.device):
-        from tinsmith.kernels.tree_attention_triton import Tables, TreeAttention
+        from tinsmith.kernels.tree_attention_triton import TreeAttention
 
-        by_row = packing.positions, packing.subtree_ends
-        key_blocks, viewers = packing.keys(window)
-        tables = Tables(packing.paths, packing.query_blocks, *by_row, key_blocks, viewers, packing.stem)
         exact_tiles = packing.exact_tiles(q, k.shape[1]) if exact.ENABLED else None
-        return TreeAttention.apply(q, k, v, tables, window, sinks, exact_tiles)
+        return TreeAttention.apply(q, k, v, packing.tables(window, q, k), window, sinks, exact_tiles)
     outputs = []
-    for queries, key_rows in zip(q.split(packing.block_sizes), packing.keys(window), strict=True):
+    for queries, key_rows in zip(q.split(packing.block_sizes), packing.visible_rows(window), strict=True):
         # Each block gathers its own copy of the prompt's keys, which is too much to keep for the backward pass.
         arguments = queries, k, v, key_rows, packing, window, sinks
         outputs.append(checkpoint(_attend_block, *arguments, use_reentrant=False, preserve_rng_state=False))

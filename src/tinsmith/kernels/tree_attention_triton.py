@@ -1,6 +1,7 @@
 """Flash attention over sequences that share prefixes. It is `attention_triton` with a table from positions to rows.
 
 Queries take their keys in steps at fixed positions and in order, so a token's output does not depend on what is shared.
+The exception is a long prefix, which these kernels may leave to a `PrefixAttention`.
 No program reads past its own tree, and the backward pass uses no atomics. `lse` is each row's log-sum-exp, in base 2.
 The first `stem` rows have only keys and values. The queries, and all that is shaped like them, begin after those.
 """
@@ -31,6 +32,7 @@ from tinsmith.kernels.attention_triton import (
     key_launches,
 )
 from tinsmith.kernels.exact_attention_triton import Tiles, attend_in_batch
+from tinsmith.kernels.long_prefixes_cudnn import PrefixAttention
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
 
 GATHERING_FORWARD = TUNED_FORWARD._replace(usual=TUNED_FORWARD.usual | {"num_stages": 5})
@@ -38,7 +40,7 @@ GATHERING_FORWARD = TUNED_FORWARD._replace(usual=TUNED_FORWARD.usual | {"num_sta
 
 
 class Tables(NamedTuple):
-    """A `Forest` and its `tree_blocks` on the device, all int32, and the length of its stem."""
+    """A `Forest` and its `tree_blocks` on the device, all int32; the length of its stem; and what they leave out."""
 
     paths: torch.Tensor
     query_blocks: torch.Tensor
@@ -47,6 +49,7 @@ class Tables(NamedTuple):
     key_blocks: torch.Tensor
     viewers: torch.Tensor
     stem: int
+    prefixes: PrefixAttention | None
 
 
 class TreeAttention(torch.autograd.Function):
@@ -70,6 +73,8 @@ class TreeAttention(torch.autograd.Function):
             output = attend_in_batch(q, k, v, exact_tiles, window, sinks, lse)
         else:
             output = torch.empty_like(q)
+            if tables.prefixes is not None:
+                tables.prefixes.forward(q, k, v, output, lse)
             arguments = tables.query_blocks, q, k, v, lse, tables.stem, tables.paths, output
             _launch(_forward, GATHERING_FORWARD, heads, window, *arguments)
             if sinks is not None:
@@ -94,6 +99,8 @@ class TreeAttention(torch.autograd.Function):
         for_keys = tables.key_blocks, q, k, v, lse, tables.stem, tables.viewers, *by_row, grad, deltas
         for tuned, outputs in key_launches(q, grad_k, grad_v):
             _launch(_key_backward, tuned, k.shape[1], ctx.window, *for_keys, *outputs)
+        if tables.prefixes is not None:
+            tables.prefixes.backward((q, k, v), output, lse, grad, to=(grad_q, grad_k, grad_v))
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, : len(q)], deltas[:, : len(q)], sinks)
@@ -103,13 +110,13 @@ class TreeAttention(torch.autograd.Function):
 @triton.jit
 def _locate_queries(
     blocks: tl.tensor, HEADS: tl.constexpr, TILE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's head, its sequence's start in the paths and its length, and its tile's first position."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's head, and its entry of the `query_table`, with its tile's first position for the block's."""
     TILES_PER_BLOCK: tl.constexpr = BLOCK // TILE
     tile = tl.program_id(0) // HEADS
-    entry = blocks + tile // TILES_PER_BLOCK * 3
+    entry = blocks + tile // TILES_PER_BLOCK * 4
     first = tl.load(entry + 2) + tile % TILES_PER_BLOCK * TILE
-    return tl.program_id(0) % HEADS, tl.load(entry), tl.load(entry + 1), first
+    return tl.program_id(0) % HEADS, tl.load(entry), tl.load(entry + 1), first, tl.load(entry + 3)
 
 
 @triton.jit
@@ -120,7 +127,7 @@ def _rows_at(path: tl.tensor, positions: tl.tensor, length: tl.tensor) -> tl.ten
 
 @triton.jit(do_not_specialize=["stem"])
 def _forward(
-    blocks: tl.tensor,  # [blocks, 3], from `query_table`
+    blocks: tl.tensor,  # [blocks, 4], from `query_table`
     q: tl.tensor,  # [rows - stem, HEADS, DIM]
     k: tl.tensor,  # [rows, KV_HEADS, DIM]
     v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
@@ -138,8 +145,8 @@ def _forward(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """The output of one tile of queries, by an online softmax over their keys."""
-    head, start, length, first = _locate_queries(blocks, HEADS, TILE)
+    """The output of one tile of queries, by an online softmax. It is joined with what a long prefix has left."""
+    head, start, length, first, prefix = _locate_queries(blocks, HEADS, TILE)
     if first >= length:
         return
     path = paths + start
@@ -148,7 +155,9 @@ def _forward(
     kv_head = head // (HEADS // KV_HEADS)
     queries = tl.load(_pointers(q + head * DIM, rows, HEADS * DIM, DIM))
     row_max, row_sum, acc = start_softmax(WINDOW, TILE, DIM)
-    for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + TILE, length), STEP):
+    prefix_lse = tl.load(lse + head * lse_stride + rows, prefix > 0, -float("inf"))
+    row_max = tl.maximum(row_max, prefix_lse)
+    for column in range(tl.maximum(_first_key(first, WINDOW, STEP), prefix), tl.minimum(first + TILE, length), STEP):
         columns = column + tl.arange(0, STEP)
         key_rows = _rows_at(path, columns, length)
         keys = tl.load(_pointers(k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM))
@@ -157,14 +166,19 @@ def _forward(
         row_max, row_sum, acc = softmax_step(
             row_max, row_sum, acc, queries, keys, values, positions, columns, is_on_diagonal, SCALE, WINDOW
         )
+    outputs = _pointers(output + head * DIM, rows, HEADS * DIM, DIM)
+    if prefix > 0:  # Added before the loop, it would make each of the loop's products wait for the one before.
+        prefix_weight = tl.exp2(prefix_lse - row_max)
+        row_sum += prefix_weight
+        acc += tl.load(outputs) * prefix_weight[:, None]
     is_real = positions < length
-    tl.store(_pointers(output + head * DIM, rows, HEADS * DIM, DIM), acc / row_sum[:, None], is_real[:, None])
+    tl.store(outputs, acc / row_sum[:, None], is_real[:, None])
     tl.store(lse + head * lse_stride + rows, row_max + tl.log2(row_sum), is_real)
 
 
 @triton.jit(do_not_specialize=["stem"])
 def _query_backward(
-    blocks: tl.tensor,  # [blocks, 3], from `query_table`
+    blocks: tl.tensor,  # [blocks, 4], from `query_table`
     q: tl.tensor,  # [rows - stem, HEADS, DIM]
     k: tl.tensor,  # [rows, KV_HEADS, DIM]
     v: tl.tensor,  # [rows, KV_HEADS, DIM], its rows `v_stride` apart
@@ -186,7 +200,7 @@ def _query_backward(
     STEP: tl.constexpr,
 ) -> None:
     """The gradient of one tile of queries. Also leaves each row's `grad_output . output` in `deltas`, for the keys."""
-    head, start, length, first = _locate_queries(blocks, HEADS, TILE)
+    head, start, length, first, prefix = _locate_queries(blocks, HEADS, TILE)
     if first >= length:
         return
     path = paths + start
@@ -201,7 +215,7 @@ def _query_backward(
     tl.store(deltas + head * lse_stride + rows, delta, is_real)
     row_lse = tl.load(lse + head * lse_stride + rows)
     acc = tl.zeros((TILE, DIM), tl.float32)
-    for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + TILE, length), STEP):
+    for column in range(tl.maximum(_first_key(first, WINDOW, STEP), prefix), tl.minimum(first + TILE, length), STEP):
         columns = column + tl.arange(0, STEP)
         key_rows = _rows_at(path, columns, length)
         keys = tl.load(_pointers(k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM))
