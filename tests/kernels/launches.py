@@ -36,7 +36,7 @@ from tinsmith.kernels.sampling import draw
 from tinsmith.kernels.sampling_common import Draws
 from tinsmith.kernels.tree_attention import TreePacking
 from tinsmith.kernels.unpacking import PackedWeight, unpack
-from tinsmith.models.softmax import Softmax, TemperedSoftmax
+from tinsmith.models.softmax import FusedSoftmax, Softmax, TemperedSoftmax
 
 CPU = torch.device("cpu")
 TOKENS = 4
@@ -194,6 +194,12 @@ def softmax(model):
     targets = indices(TOKENS, 1).long()
     rows = torch.arange(TOKENS)
     Softmax(logits, targets, None).logit_gradients(rows, torch.zeros(TOKENS, 1))
+    weight = torch.empty(VOCAB, 1024, dtype=model.dtype)
+    site = Site(0, 1024, (VOCAB,))
+    if FusedSoftmax.takes(rows=4096, runs=1, weight=weight):
+        adapter = SimpleNamespace(matrix=model.zeros(site.end_row, 32), gradient=None, scale=1.0)
+        routing = Routing([(adapter, TOKENS)], CPU)
+        FusedSoftmax(model.zeros(TOKENS, 1024), weight, site, routing, targets, backward=True)
     tempered = TemperedSoftmax(logits, targets, None, torch.ones(TOKENS), with_entropy=True)
     tempered.logit_gradients(rows, torch.zeros(TOKENS, 2))
 

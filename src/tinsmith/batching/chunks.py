@@ -6,7 +6,7 @@ a shared prompt do. So a prompt's logits are computed once too.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,6 +33,13 @@ class Chunk:
     targets: np.ndarray
     """int64 [lines, K]. Narrower segments are padded with zeros."""
     overlaps: list[Overlap]
+
+    def with_first(self, is_first: np.ndarray) -> "Chunk":
+        """The same lines, with some of them moved to the front."""
+        order = np.argsort(~is_first, kind="stable")
+        places = np.argsort(order, kind="stable")
+        overlaps = [replace(overlap, lines=places[overlap.lines]) for overlap in self.overlaps]
+        return Chunk(self.rows[order], self.segments[order], self.targets[order], overlaps)
 
 
 def rows_by_segment(data: Sequence[Examples], rows: np.ndarray) -> list[np.ndarray]:

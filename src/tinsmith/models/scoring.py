@@ -13,7 +13,7 @@ from tinsmith.kernels import download, upload
 from tinsmith.kernels.lora import lora_backward, lora_forward
 from tinsmith.kernels.routing import LowRank, Routing, Site
 from tinsmith.losses import LOSSES, evaluate
-from tinsmith.models.softmax import Softmax, TemperedSoftmax, VocabularyShard
+from tinsmith.models.softmax import FusedSoftmax, Softmax, TemperedSoftmax, VocabularyShard
 from tinsmith.protocol.training import Examples
 
 Scored = tuple[LowRank | None, Examples]
@@ -28,7 +28,7 @@ class _LaunchedChunk:
     rows: torch.Tensor
     hidden: torch.Tensor
     low: torch.Tensor
-    softmax: Softmax | TemperedSoftmax
+    softmax: Softmax | TemperedSoftmax | FusedSoftmax
     wait_for_scores: Callable[[], list[np.ndarray]]
 
 
@@ -68,19 +68,41 @@ class OutputLayer:
         scores = [np.empty(examples.score_shape, np.float32) for examples in all_examples]
         launched: deque[_LaunchedChunk] = deque()
         for chunk in cut_chunks(all_examples, rows, self.chunk_rows):
-            launched.append(self._launch(hidden, segments, chunk))
+            launched.append(self._launch(hidden, segments, chunk, backward=grad is not None))
             if len(launched) > 1:
                 self._finish(launched.popleft(), segments, scores, known_gradients, grad)
         self._finish(launched.popleft(), segments, scores, known_gradients, grad)
         return scores
 
-    def _launch(self, all_hidden: torch.Tensor, segments: Sequence[Scored], chunk: Chunk) -> _LaunchedChunk:
+    def _launch(
+        self, all_hidden: torch.Tensor, segments: Sequence[Scored], chunk: Chunk, backward: bool
+    ) -> _LaunchedChunk:
         device = all_hidden.device
+        is_fused = self._fuses(segments, chunk)
+        if is_fused and backward:  # That takes the first lines, up to the last that has a gradient.
+            chunk = chunk.with_first(_is_weighted(segments, chunk))
         rows = upload(chunk.rows, device)
         hidden = all_hidden.index_select(0, rows)
-        logits, low = lora_forward(hidden, self.weight, self.site, _routing(segments, chunk.segments, device))
+        if not is_fused:
+            return self._launch_apart(segments, chunk, rows, hidden)
+        routing = _routing(segments, chunk.segments, device)
+        softmax = FusedSoftmax(hidden, self.weight, self.site, routing, upload(chunk.targets, device), backward)
+        return _LaunchedChunk(chunk, rows, hidden, softmax.low, softmax, download(softmax.scores))
+
+    def _launch_apart(
+        self, segments: Sequence[Scored], chunk: Chunk, rows: torch.Tensor, hidden: torch.Tensor
+    ) -> _LaunchedChunk:
+        """The product first, and then the softmax."""
+        logits, low = lora_forward(hidden, self.weight, self.site, _routing(segments, chunk.segments, hidden.device))
         softmax = self._softmax(logits, segments, chunk)
         return _LaunchedChunk(chunk, rows, hidden, low, softmax, download(softmax.scores))
+
+    def _fuses(self, segments: Sequence[Scored], chunk: Chunk) -> bool:
+        is_tempered = any(segments[overlap.segment][1].is_tempered for overlap in chunk.overlaps)
+        is_plain = chunk.targets.shape[1] == 1 and not is_tempered and self._shard() is None
+        adapters = {id(segments[overlap.segment][0]) for overlap in chunk.overlaps}
+        runs = 2 * len(adapters)  # Each has weighted lines, and others.
+        return is_plain and FusedSoftmax.takes(len(chunk.rows), runs, self.weight)
 
     def _finish(
         self,
@@ -91,8 +113,10 @@ class OutputLayer:
         grad: torch.Tensor | None,
     ) -> None:
         chunk = launched.chunk
-        device = launched.hidden.device
         (table,) = launched.wait_for_scores()
+        if isinstance(launched.softmax, FusedSoftmax) and not np.isfinite(table).all():
+            launched = self._launch_apart(segments, chunk, launched.rows, launched.hidden)
+            (table,) = launched.wait_for_scores()
         for overlap in chunk.overlaps:
             _, examples = segments[overlap.segment]
             scores[overlap.segment][overlap.tokens] = table[overlap.lines[:, None], examples.score_columns]
@@ -109,16 +133,32 @@ class OutputLayer:
             with np.errstate(all="ignore"):  # What is not finite is reported to its tenant, by the step.
                 gradients[overlap.lines[:, None], examples.score_columns] += gradient
 
-        # Prompts and other tokens without a gradient skip the backward pass here.
-        active = np.asarray(gradients.any(axis=1))
-        if not active.any():
-            return
-        lines = upload(np.flatnonzero(active), device)
-        grad_logits = launched.softmax.logit_gradients(lines, upload(gradients[active], device))
-        routing = _routing(segments, chunk.segments[active], device)
+        if gradients.any():
+            self._backward(launched, segments, gradients, grad)
+
+    def _backward(
+        self, launched: _LaunchedChunk, segments: Sequence[Scored], gradients: np.ndarray, grad: torch.Tensor
+    ) -> None:
+        """From the `gradients` of a chunk's scores. Prompts and other tokens without one skip this."""
+        device = grad.device
+        active = np.flatnonzero(gradients.any(axis=1))
+        factors = None
+        if isinstance(launched.softmax, FusedSoftmax):
+            active = np.arange(active[-1] + 1)
+            lines: slice | torch.Tensor = slice(len(active))
+            grad_logits, factors = launched.softmax.factored_gradients(upload(gradients[active], device))
+        else:
+            lines = upload(active, device)
+            grad_logits = launched.softmax.logit_gradients(lines, upload(gradients[active], device))
+        routing = _routing(segments, launched.chunk.segments[active], device)
         low = launched.low[lines, :, : routing.rank].contiguous()
         hidden = launched.hidden[lines]
+        if factors is not None:  # Each product takes them from its narrow side, so that no kernel rewrites the logits.
+            hidden.mul_(factors)
+            low.mul_(factors[:, None])
         grad_hidden = lora_backward(grad_logits, hidden, low, self.weight, self.site, routing)
+        if factors is not None:
+            grad_hidden.mul_(factors)
         grad.index_add_(0, launched.rows[lines], grad_hidden)
         if self.weight_gradient is not None:
             self.weight_gradient.add_(grad_logits.T @ hidden)
@@ -159,6 +199,16 @@ def _routing(segments: Sequence[Scored], owners: np.ndarray, device: torch.devic
     counts = np.diff(starts, append=len(owners)).tolist()
     adapters = [segments[owner][0] for owner in owners[starts]]
     return Routing(list(zip(adapters, counts, strict=True)), device)
+
+
+def _is_weighted(segments: Sequence[Scored], chunk: Chunk) -> np.ndarray:
+    """[lines]: which are likely to get a gradient. A wrong guess costs only time."""
+    is_weighted = np.zeros(len(chunk.rows), bool)
+    for overlap in chunk.overlaps:
+        inputs = segments[overlap.segment][1].inputs
+        weights = inputs["weights"] if "weights" in inputs else inputs["advantages"]
+        is_weighted[overlap.lines] |= weights[overlap.tokens, 0] != 0
+    return is_weighted
 
 
 def score_values(

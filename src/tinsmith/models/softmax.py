@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from tinsmith.kernels import exact, softmax, tempered_softmax
+from tinsmith.kernels import exact, softmax, tempered_softmax, uses_triton
+from tinsmith.kernels.routing import Routing, Site
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,59 @@ class Softmax:
         at_first_token = grad.where(targets == self._shard.tokens.start, 0).sum(dim=1)
         result[:, 0] = at_first_token - grad.sum(dim=1) * probabilities
         return result
+
+
+class FusedSoftmax:
+    """The plain softmax for one target in each row, computed with the output layer's product. No logits are stored.
+
+    Its `scores` [rows, 1] are NaN where the guess of a row's shift was too far off. That takes a logprob near -80, or
+    an adapter that lowers all the row's logits by about 20.
+    """
+
+    SHIFT = 30.0
+    """The guess is this much above the target's logit without the adapter."""
+    TOLERANCE = 50.0
+    """How far the guess may be from the log-sum-exp. Then no product of the backward pass leaves bfloat16's range."""
+
+    def __init__(
+        self,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        site: Site,
+        routing: Routing,
+        targets: torch.Tensor,
+        backward: bool,
+    ) -> None:
+        from tinsmith.kernels.output_layer_triton import shifted_logits
+
+        shifts = torch.linalg.vecdot(hidden, weight[targets[:, 0]]).float() + self.SHIFT
+        self._shifted = shifted_logits(hidden, weight, site, routing, targets, shifts, keep=backward)
+        self._targets = targets
+        self.low = self._shifted.low
+        normalizers = self._shifted.totals.log()
+        logprobs = (self._shifted.chosen - normalizers).clamp(max=0)
+        self.scores = logprobs.where(normalizers.abs() < self.TOLERANCE, torch.nan)[:, None]
+
+    @staticmethod
+    def takes(rows: int, runs: int, weight: torch.Tensor) -> bool:
+        if not uses_triton(weight.device):
+            return False
+        from tinsmith.kernels import output_layer_triton
+
+        return output_layer_triton.takes(rows, runs, weight)
+
+    def factored_gradients(self, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The gradient of the first rows' logits, as a matrix and a float32 factor for each row. Call it once.
+
+        `grad` is that of their scores.
+        """
+        assert self._shifted.exponentials is not None
+        rows = len(grad)
+        matrix = self._shifted.exponentials[:rows]
+        totals = self._shifted.totals[:rows, None]
+        at_targets = self.scores[:rows].expm1() * totals
+        matrix.scatter_(1, self._targets[:rows], at_targets.to(matrix.dtype))
+        return matrix, -grad / totals
 
 
 class TemperedSoftmax:
