@@ -92,8 +92,8 @@ def paged_attention(model):
     spans = Spans(np.array([0]), np.array([TOKENS]), np.zeros(1, np.int32), np.array([0]))
     with torch.no_grad():
         PrefillAttention(cache, spans)(0, *model.heads(), model.sinks())
-        for rows in (1, TOKENS):
-            new = (heads[:rows] for heads in model.heads())
+        for rows in 1, 64:
+            new = (heads[:1].expand(rows, -1, -1) for heads in model.heads())
             DecodeAttention(cache, indices(rows), indices(rows), indices(rows))(0, *new, model.sinks())
 
 

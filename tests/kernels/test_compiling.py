@@ -101,7 +101,7 @@ def test_bfloat16_keeps_the_tiles_that_were_tuned_on_an_h100(compiled, gpu):
         "attention_triton._query_backward": dict(TILE=64, STEP=32, num_warps=4, num_stages=4),
         "attention_triton._key_backward": dict(TILE=64, STEP=32, num_warps=4, num_stages=3),
         "paged_attention_triton._prefill": dict(ROWS=64, KEYS=64, num_warps=4, num_stages=prefill_stages),
-        "decode_attention_triton._decode": dict(KEYS=32, num_warps=1, num_stages=5),
+        "decode_attention_triton._decode": dict(KEYS=32, num_warps=1, num_stages=3),
         "lora_triton._shrink_kernel": dict(BYTES=512, num_warps=4, num_stages=4),
         "lora_triton._outer_kernel": dict(ROWS=64, COLUMNS=128, num_warps=4, num_stages=3),
     }.items():

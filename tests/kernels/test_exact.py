@@ -180,7 +180,8 @@ def test_decoding_attends_as_training_does(text, rows):
 
     slots = Spans(np.array([0]), np.array([text.length - 1]), text.pages, np.array([0])).new_slots(PAGE)
     text.cache.store(0, upload(slots, text.device), *text.qkv[:-1].split(text.split, dim=1)[1:])
-    positions = [0, text.cut, text.length - 1] if rows == "sharing" else [text.length - 1]
+    page_ends = [PAGE - 1, text.cut | PAGE - 1]  # A row owns the rest of its page.
+    positions = [*page_ends, text.length - 1] if rows == "sharing" else [text.length - 1]
     indices = (upload(np.int32(each), text.device) for each in (positions, text.pages, [0] * len(positions)))
     decode = DecodeAttention(text.cache, *indices)
     assert_same_bits(decode(0, *text.qkv[positions].split(text.split, dim=1), text.sinks), text.trained[positions])

@@ -58,12 +58,15 @@ class Case:
             expected.append(whole.transpose(0, 1)[start:])
         self.new, self.expected = torch.cat(new).split([heads, kv_heads, kv_heads], dim=1), torch.cat(expected)
 
-    def check(self, attend):
+    def check(self, attend, clears_pages=False):
+        """With `clears_pages`, the values after each new one in its page must have become zeros."""
         memory = self.cache.allocate()
         before = memory.clone()
         torch.testing.assert_close(attend(LAYER, *self.new, self.sinks).float(), self.expected, **self.tolerance)
         slots = upload(self.spans.new_slots(PAGE), memory.device)
         before[LAYER].flatten(2, 3)[:, :, slots] = torch.stack(self.new[1:]).transpose(1, 2)
+        for slot in slots.tolist() * clears_pages:
+            before[LAYER, 1, :, slot // PAGE, slot % PAGE + 1 :] = 0
         torch.testing.assert_close(memory, before, equal_nan=True, atol=0, rtol=0)
 
 
@@ -98,7 +101,30 @@ def test_decode(device, shape, window, monkeypatch):
 
     monkeypatch.setattr(decode_attention_triton, "DECODE_PROGRAMS", 3)
     case = Case([0, 16, 127, 128, 2400 if device.type == "cuda" else 200], [1] * 5, shape, window, device)
-    case.check(decode_attention(case.cache, case.spans))
+    case.check(decode_attention(case.cache, case.spans), clears_pages=window is None)
+
+
+@pytest.mark.parametrize("keys", [32, 64])
+@pytest.mark.parametrize("window", [None, 20])
+def test_decode_of_many_rows_in_steps_of_several_pages(device, window, keys, monkeypatch):
+    """The interpreter computes in float32, which otherwise takes a page at a time."""
+    from tinsmith.kernels import decode_attention_triton, decode_merge_triton
+
+    monkeypatch.setattr(decode_attention_triton, "MODEST_DECODE", dict(ROWS=16, KEYS=keys))
+    for module in decode_attention_triton, decode_merge_triton:
+        monkeypatch.setattr(module, "FEW_ROWS", 0)
+    case = Case([0, 15, 16, 40, 63, 150], [1] * 6, SHAPES[0], window, device)
+    case.check(decode_attention(case.cache, case.spans), clears_pages=window is None)
+
+
+@pytest.mark.parametrize("few_rows", [0, 1])
+def test_decode_of_more_blocks_than_are_merged_at_once(device, few_rows, monkeypatch):
+    from tinsmith.kernels import decode_merge_triton
+
+    monkeypatch.setattr(decode_merge_triton, "FEW_ROWS", few_rows)
+    monkeypatch.setattr(decode_merge_triton, "TOGETHER", dict(SPAN=4, AT_ONCE=1))
+    case = Case([1200], [1], SHAPES[1], None, device)
+    case.check(decode_attention(case.cache, case.spans), clears_pages=True)
 
 
 def decode_attention(cache, spans):

@@ -15,6 +15,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 HOPPER = tl.constexpr(9)
+CACHE_LINE_BITS = tl.constexpr(1024)
+PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; // $0")
 
 
 @cache
@@ -39,7 +41,13 @@ def launch_next() -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Start bringing the cache lines at these addresses into L2, as a kernel may do before `await_inputs`."""
+def prefetch_rows(starts: tl.tensor, size: tl.tensor, AT_ONCE: tl.constexpr) -> None:
+    """Start bringing `size` numbers from each of the `starts` [rows, 1] into L2, `AT_ONCE` cache lines at a time.
+
+    A kernel may do that before `await_inputs`.
+    """
     if cuda_capability_geq(HOPPER):
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+        LINE: tl.constexpr = CACHE_LINE_BITS // starts.dtype.element_ty.primitive_bitwidth
+        for done in range(0, size, AT_ONCE * LINE):
+            lines = starts + tl.minimum(done + tl.arange(0, AT_ONCE)[None, :] * LINE, size - 1)
+            tl.inline_asm_elementwise(PREFETCH, "=r,l", [lines], tl.int32, is_pure=False, pack=1)

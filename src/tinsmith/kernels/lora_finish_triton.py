@@ -21,6 +21,9 @@ TABLE_ROWS = tl.constexpr(SMALL_TILE)
 """The most rows in an entry of the routing's table."""
 NARROW_ROWS = 64
 """Up to here, the kernels need narrower tiles to occupy the GPU."""
+WIDEST_IN_LAYER = 1 << 15
+LOGIT_COLUMNS = 256
+"""The tile for a wider product, which is an output layer."""
 
 
 class LateNorm(NamedTuple):
@@ -68,8 +71,8 @@ def finish(terms: Terms, dtype: torch.dtype) -> Tensor:
     """The product, [rows, outputs]."""
     _, rows, outputs = terms.base.shape
     output = terms.base.new_empty(rows, outputs, dtype=dtype)
-    columns = _tile_columns(rows)
     widest = max(end - start for start, end in pairwise((0, *terms.ends)))
+    columns = LOGIT_COLUMNS if widest > WIDEST_IN_LAYER else _tile_columns(rows)
     grid = triton.cdiv(widest, columns), terms.slices.value, len(terms.table)
     _finish[grid](terms, rows, output, columns, **early_launch(output.device))
     return output
@@ -272,6 +275,7 @@ def _finish_rotated(
     DIM: tl.constexpr,
 ) -> None:
     """One head, whose halves are `first` and `second`."""
+    launch_next()
     HALF: tl.constexpr = DIM // 2
     entry = _read(terms, tl.program_id(1), output.dtype.element_ty)
     if entry.is_unused:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tinsmith.kernels.early_launch import await_inputs, early_launch, launch_next, prefetch
+from tinsmith.kernels.early_launch import await_inputs, early_launch, launch_next, prefetch_rows
 from tinsmith.kernels.lora_finish_triton import TABLE_ROWS, LateNorm, Terms, finish, terms_of
 from tinsmith.kernels.lora_split_plans import Plan, plan_for
 from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry
@@ -22,7 +22,6 @@ from tinsmith.kernels.streams import side_by_side
 from tinsmith.kernels.tiles import copies_in_bulk
 
 LOW_STEP = tl.constexpr(128)
-CACHE_LINE_BITS = tl.constexpr(1024)
 
 
 def split_linear(x: torch.Tensor, weight: torch.Tensor, site: Site, routing: Routing, plan: Plan) -> torch.Tensor:
@@ -120,14 +119,6 @@ def _multiply_in_bulk(
     return acc
 
 
-@triton.jit
-def _prefetch_rows(starts: tl.tensor, size: tl.tensor) -> None:
-    """The first `size` numbers from each of the `starts` [rows, 1]."""
-    LINE: tl.constexpr = CACHE_LINE_BITS // starts.dtype.element_ty.primitive_bitwidth
-    for done in range(0, size, 4 * LINE):
-        prefetch(starts + tl.minimum(done + tl.arange(0, 4)[None, :] * LINE, size - 1))
-
-
 @triton.jit(do_not_specialize=["row_count", "slices", "first_row", "shrinkers"])
 def _terms(
     table: tl.tensor,  # [tiles, FIELDS], which no kernel writes
@@ -185,7 +176,7 @@ def _terms(
         is_column = columns < outputs
         weight_rows = weight + begin + tl.minimum(columns, outputs - 1).to(tl.int64) * inputs
         if PREFETCH and row == 0:
-            _prefetch_rows(weight_rows, size)
+            prefetch_rows(weight_rows, size, 4)
         if x_tiles is None:
             base = _multiply(weight_rows, 1, is_column, x + rows * inputs, is_row, size, STEP, EARLY)
         else:

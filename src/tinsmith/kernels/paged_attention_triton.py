@@ -107,7 +107,7 @@ def head_memory(
 
 
 @triton.jit
-def _load_heads(starts: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def load_heads(starts: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """[heads, WIDTH] from where each starts, with zeros beyond DIM."""
     channels = tl.arange(0, WIDTH)[None, :]
     if DIM == WIDTH:
@@ -147,7 +147,7 @@ def _prefill(
     end = start + count
     steps = tl.minimum(tl.arange(0, ROWS), count - 1)
     rows = (tl.load(tile) + steps).to(tl.int64)
-    own_queries = _load_heads(queries + rows * query_row_stride + head * query_head_stride, DIM, WIDTH)
+    own_queries = load_heads(queries + rows * query_row_stride + head * query_head_stride, DIM, WIDTH)
     key_memory, value_memory = head_memory(address, queries, cache_pages, layer, head // GROUP, KV_HEADS, PAGE * DIM)
     pages += tl.load(tile + 3)
 
@@ -162,8 +162,8 @@ def _prefill(
         columns = first + tl.arange(0, KEYS)
         cached = tl.minimum(columns, end - 1)
         cells = (tl.load(pages + cached // PAGE).to(tl.int64) * PAGE + cached % PAGE) * DIM
-        keys = _load_heads(key_memory + cells, DIM, WIDTH)
-        values = _load_heads(value_memory + cells, DIM, WIDTH)
+        keys = load_heads(key_memory + cells, DIM, WIDTH)
+        values = load_heads(value_memory + cells, DIM, WIDTH)
         is_on_diagonal = first + KEYS > start
         row_max, row_sum, acc = softmax_step(
             row_max, row_sum, acc, own_queries, keys, values, start + steps, columns, is_on_diagonal, DIM**-0.5, WINDOW

@@ -10,7 +10,7 @@ from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.sampling_common import Draws
 
 CUT = {"SPAN": 8192, "num_warps": 16}
-WEIGH = {"BLOCKS": 8, "num_warps": 4}
+WEIGH = {"BLOCKS": 4, "num_warps": 1}
 
 BLOCK = tl.constexpr(sampling_common.BLOCK)
 COLDEST = tl.constexpr(sampling_common.COLDEST)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+Result = TypeVar("Result")
 
 
 def side_by_side(device: torch.device, *branches: Callable[[], Any]) -> list[Any]:
@@ -22,6 +24,24 @@ def side_by_side(device: torch.device, *branches: Callable[[], Any]) -> list[Any
     for side in sides:
         main.wait_stream(side)
     return results
+
+
+def in_background(device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
+    """Start some work, and return a function that gives its result. Only what follows that call waits for it."""
+    if device.type != "cuda":
+        result = work()
+        return lambda: result
+    main = torch.cuda.current_stream(device)
+    side = _side_stream(main, 0)
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        result = work()
+
+    def join() -> Result:
+        main.wait_stream(side)
+        return result
+
+    return join
 
 
 @cache

@@ -132,8 +132,10 @@ class DecodeSteps:
         self._inputs = Inputs(limits, device)
         self._last_drawn = torch.zeros(limits.max_sequences + 1, dtype=torch.int32, device=device)
         """By slot, so that a step can be launched before the host has read the one before."""
-        self._tokens = torch.zeros(rows, dtype=torch.int32, device=device)
-        self._logprobs = torch.zeros(rows, dtype=torch.float32, device=device)
+        self._results = torch.zeros(2, rows, dtype=torch.int32, device=device)
+        """The tokens and the bits of their logprobs, so that one copy downloads both."""
+        self._tokens = self._results[0]
+        self._logprobs = self._results[1].view(torch.float32)
         self._hidden = torch.zeros(rows, decoder.arch.hidden_size, dtype=decoder.dtype, device=device)
         self._routings: dict[tuple[int, int], FixedRouting] = {}
         """By padded size and the most runs that each takes."""
@@ -200,15 +202,15 @@ class DecodeSteps:
 
     def _report(self, batch: DecodeBatch, logits: Tensor | None) -> Callable[[], DecodeOutput]:
         rows = len(batch.slots)
-        results = [self._tokens[:rows], self._logprobs[:rows]]
+        results = [self._results]
         if batch.top_k_logprobs:
             assert logits is not None
             results += self._top_logprobs(logits[:rows], batch.top_k_logprobs)
         wait_for_results = download(*results)
 
         def wait() -> DecodeOutput:
-            tokens, logprobs, *top_k = wait_for_results()
-            return DecodeOutput(tokens, logprobs, TokenScores(*top_k) if top_k else None)
+            (tokens, logprobs), *top_k = wait_for_results()
+            return DecodeOutput(tokens[:rows], logprobs[:rows].view(np.float32), TokenScores(*top_k) if top_k else None)
 
         return wait
 
@@ -240,7 +242,11 @@ class DecodeSteps:
         recur = None
         if self._states is not None:
             recur = DecodeDeltaNet(self._states, columns["positions"], columns["states"])
-        work = partial(self._compute, rows, routing, attend, recur)
+
+        def work() -> None:
+            attend.begin_step(rows, self._decoder.arch.attentions[0].num_heads)
+            self._compute(rows, routing, attend, recur)
+
         if self._graphs is None:
             work()
             return
