@@ -1,6 +1,7 @@
 """What survives when the worker or the server dies, or a request or the disk fails."""
 
 import asyncio
+import errno
 import os
 import signal
 import sqlite3
@@ -19,6 +20,7 @@ from tinsmith.engine.supervisor import worker
 from tinsmith.engine.training import driver, recovery
 from tinsmith.engine.training.request_log import ORIGIN, RequestLog
 from tinsmith.errors import NotFoundError, UserError
+from tinsmith.protocol.commands import Delete
 from tinsmith.protocol.settings import WorkerSettings
 from tinsmith.store.errors import StoreError
 from tinsmith.store.journal import Journal
@@ -369,6 +371,38 @@ async def test_a_request_that_a_full_disk_refused_leaves_no_gap(rig):
     await rig.kill_server()
     assert not rig.engine.training.models[model].log.early
     assert await rig.weight(model) == 3
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+async def test_a_pass_runs_while_it_is_written_and_counts_only_if_that_works(rig, is_stored, monkeypatch):
+    model = await rig.model()
+    await rig.do(model, forward([2]))
+    step = await rig.submit(model, STEP, seq=3)
+    disk_answers = threading.Event()
+    apply = Journal._apply
+
+    def slow(journal, batch):
+        if batch.changes.get((f"{model}:2", "request")):
+            disk_answers.wait()
+            if not is_stored:
+                raise OSError(errno.ENOSPC, "No space left on device")
+        apply(journal, batch)
+
+    monkeypatch.setattr(Journal, "_apply", slow)
+    submitting = asyncio.create_task(rig.submit(model, forward([50]), seq=2))
+    try:
+        await eventually(lambda: rig.commands("Step"))
+        await rig.engine.runtime.worker.call(Delete("no model")).value()  # So the worker has answered both.
+        assert not submitting.done()
+        assert all(rig.engine.futures.is_pending(request) for request in (f"{model}:2", step))
+    finally:
+        disk_answers.set()
+    assert isinstance(await rig.outcome(await submitting), Scored if is_stored else Failure)
+    await rig.outcome(step)
+    weight = 3 + 50 * is_stored
+    assert await rig.weight(model) == weight
+    await rig.kill_server()
+    assert await rig.weight(model) == weight
 
 
 async def test_a_second_server_on_the_state_folder_is_refused(rig):

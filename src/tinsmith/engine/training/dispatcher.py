@@ -144,6 +144,8 @@ class Dispatcher:
 
     async def _finish_forward(self, job: Job, request: requests.Forward, work: Work) -> None:
         await work.ended.wait()
+        if job.written:
+            await job.written.wait()
         if work.failure and work.failed_in_shared_pass:  # Another request may be at fault, so this one is rerun alone.
             job.shareable = False
             self._attempt.abort()

@@ -12,9 +12,9 @@ class RequestState(Enum):
     """Where a training request is on its way from the client to its outcome."""
 
     RECEIVED = auto()
-    """It has its number, and is being checked and written to the journal."""
+    """It has its number, and is being checked and written to the journal. A pass goes on while it is written."""
     BLOCKED = auto()
-    """It is acknowledged, and an earlier number has not arrived."""
+    """It is in its log, and an earlier number has not arrived."""
     WAITING = auto()
     """All earlier numbers have arrived, and it waits for its turn."""
     RUNNING = auto()
@@ -69,6 +69,8 @@ class Job:
     """Whether the server's start found it in the journal."""
     ran: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once it has run to its end since the server's start, or is `DONE`."""
+    written: asyncio.Event | None = None
+    """For a pass that entered its log before the journal had it. Set once the journal does, and never if that fails."""
 
     def __post_init__(self) -> None:
         self._enter(self.state)

@@ -46,7 +46,7 @@ SERVER_BYTES = 8 << 30
 class Training:
     """The way in for training requests. It creates and frees models, and checks and journals what is asked of them.
 
-    A request is acknowledged once it is in its model's log. From there, the model's `Driver` sees that it runs.
+    A request is acknowledged once it is in the journal. From its model's log, the `Driver` sees that it runs.
     """
 
     def __init__(
@@ -283,10 +283,13 @@ class Training:
         """Put a request in the log. One that is invalid, or that the journal cannot take, uses up its number."""
         log = tenant.log
         job = log.job(seq, request)
+        writing = None
         try:
             checked = await self._check(tenant.owner, log.origin.spec, request)
             if isinstance(checked, requests.MakeSampler):
                 await self._publisher.admit(log, job, checked)
+            elif isinstance(checked, requests.Forward) and not self._journal.failure:
+                writing = self._journal.write({(job.id, REQUEST): checked})
             else:
                 await self._journal.write({(job.id, REQUEST): checked})
         except Exception as error:
@@ -302,8 +305,26 @@ class Training:
             job.size = requests.size_of(checked)
             self._publisher.promise(job)
             log.add(job)
+            if writing:
+                await self._await_writing(tenant, job, writing)
         finally:
             del log.arriving[seq]
+
+    async def _await_writing(self, tenant: Tenant, job: Job, writing: asyncio.Future[None]) -> None:
+        """A pass may start meanwhile, since its datums take long to write. If that fails, a rebuild undoes the pass."""
+        job.written = asyncio.Event()
+        try:
+            await writing
+        except Exception as error:
+            if job.state is RequestState.RUNNING and tenant.id in self.models:
+                self.models[tenant.id].rebuild()
+            tenant.record_failure(Failure.of(error))
+            tenant.log.fail(job, Failure.of(error))
+            await job.finished.wait()
+            if not isinstance(error, UserError):
+                raise
+        else:
+            job.written.set()
 
     async def _check(self, owner: str, spec: ModelSpec, request: Request | Rejected) -> Request:
         """The request in the form that is journalled and run. Raises `UserError` if this model cannot take it."""
