@@ -9,7 +9,9 @@ from tinsmith.backends.memory import MemoryPlan
 from tinsmith.backends.tenant import TenantState
 from tinsmith.batching.planner import share_prefixes
 from tinsmith.batching.slices import SegmentSlice, whole_slices
+from tinsmith.devices.collectives import world_size
 from tinsmith.devices.offload import DeviceCache
+from tinsmith.models.adapter import AdapterStream
 from tinsmith.protocol.settings import BackendConfig
 from tinsmith.protocol.training import Adam, Segment
 from tinsmith.weights.parameters import Part
@@ -35,7 +37,9 @@ class TenantTrainer:
         return self._on_device(model_id).read_part(part)
 
     def weights(self, model_id: str) -> Iterator[tuple[str, torch.Tensor]]:
-        return self._on_device(model_id).whole_tensors("weights")
+        tenant = self._on_device(model_id)
+        tensors = tenant.whole_tensors("weights")
+        return AdapterStream(tensors, tenant.adapter) if tenant.adapter and world_size() == 1 else tensors
 
     def step(self, model_id: str, adam: Adam, number: int) -> float:
         return self._on_device(model_id).step(adam, number)

@@ -1,7 +1,7 @@
 """A LoRA adapter as one matrix, so that it is stepped, copied and offloaded in one piece."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -131,11 +131,23 @@ class Adapter(Offloadable):
         """By default it has every layer."""
         super().__init__()
         self.layout = layout or AdapterLayout(arch, spec)
+        self._arch = arch
         self._spec = spec
         self.scale = spec.scale
         self.matrix = torch.zeros(self.layout.rows, padded_rank(spec.rank, device), device=device, dtype=dtype)
         self.gradient: torch.Tensor | None = None
         """In training, the float32 buffer that the backward pass adds to."""
+
+    def is_like(self, arch: ModelDescription, spec: ModelSpec, weight: torch.Tensor) -> bool:
+        """Whether it is what such a model would make for itself, with the device and the type of its `weight`."""
+        is_beside = self.matrix.device == weight.device and self.matrix.dtype == weight.dtype
+        return is_beside and self._arch == arch and self._spec == spec
+
+    def copy(self) -> "Adapter":
+        """The weights as they are now, on the same device."""
+        other = Adapter(self._arch, self._spec, self.matrix.device, self.matrix.dtype, self.layout)
+        other.matrix.copy_(self.matrix)
+        return other
 
     def write(self, tensors: Iterable[tuple[str, np.ndarray | torch.Tensor]]) -> None:
         self.layout.write(self.matrix, at_one_scale(self._spec, tensors))
@@ -145,3 +157,14 @@ class Adapter(Offloadable):
 
     def device_tensors(self) -> list[torch.Tensor]:
         return [self.matrix]
+
+
+@dataclass(frozen=True)
+class AdapterStream(Iterator[tuple[str, torch.Tensor]]):
+    """The named `tensors` of an adapter that one device holds whole. A reader beside it may copy it in one piece."""
+
+    tensors: Iterator[tuple[str, torch.Tensor]]
+    adapter: Adapter
+
+    def __next__(self) -> tuple[str, torch.Tensor]:
+        return next(self.tensors)

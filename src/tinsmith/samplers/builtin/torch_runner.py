@@ -17,7 +17,7 @@ from tinsmith.kernels.delta_net_common import StateCache, StateSpans
 from tinsmith.kernels.paged_attention import prefill_attention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.routing import SMALL_BATCH, Run
-from tinsmith.models.adapter import Adapter
+from tinsmith.models.adapter import Adapter, AdapterStream
 from tinsmith.models.decoder import Decoder, ImageEmbeddings
 from tinsmith.models.loading import allocate, write_weights
 from tinsmith.models.split_decoder import make_decoder
@@ -103,8 +103,7 @@ class TorchRunner:
             return snapshot
         # A sleeping cache comes first. An adapter in the midst of its memory would make the device map all of it anew.
         self._weights[BASE].steps.allocate()
-        adapter = Adapter(self._decoder.arch, spec, self._decoder.device, self._decoder.dtype)
-        adapter.write((name, self._decoder.shard.cut(name, tensor)) for name, tensor in tensors)
+        adapter = self._new_adapter(spec, tensors)
         self._adapters[snapshot] = adapter
         self._on_device.require([adapter])
         return BASE
@@ -163,6 +162,14 @@ class TorchRunner:
         self._cache.free()
         if self._states is not None:
             self._states.free()
+
+    def _new_adapter(self, spec: ModelSpec, tensors: Iterable[tuple[str, Any]]) -> Adapter:
+        decoder = self._decoder
+        if isinstance(tensors, AdapterStream) and tensors.adapter.is_like(decoder.arch, spec, decoder.embedding):
+            return tensors.adapter.copy()
+        adapter = Adapter(decoder.arch, spec, decoder.device, decoder.dtype)
+        adapter.write((name, decoder.shard.cut(name, tensor)) for name, tensor in tensors)
+        return adapter
 
     def _unallocated_bytes(self) -> int:
         return sum(cache.unallocated_bytes for cache in (self._cache, self._states) if cache is not None)
