@@ -8,8 +8,24 @@ import math
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+WIDEST_IN_REGISTERS = tl.constexpr(128)
+
+
+@triton.jit
+def in_registers(tile: tl.tensor) -> tl.tensor:
+    """The same values, for a loop that multiplies by them in each step.
+
+    On Hopper, a tile that was loaded is read from shared memory in each product. A product's result is not.
+    """
+    IS_HOPPER: tl.constexpr = cuda_capability_geq(9) and not cuda_capability_geq(10)
+    if IS_HOPPER and tile.dtype == tl.bfloat16 and tile.shape[1] <= WIDEST_IN_REGISTERS:
+        left = tl.zeros((tile.shape[0], 16), tile.dtype)
+        right = tl.zeros((16, tile.shape[1]), tile.dtype)
+        tile = tl.dot(left, right, tile.to(tl.float32)).to(tile.dtype)
+    return tile
 
 
 @triton.jit
@@ -80,15 +96,27 @@ def add_query_gradient(
 def add_key_gradients(
     acc_k: tl.tensor,  # [TILE, DIM]
     acc_v: tl.tensor,  # [TILE, DIM]
-    probs: tl.tensor,  # [TILE, STEP], with 0 where a query does not see a key
-    queries: tl.tensor,  # [STEP, DIM]
+    keys: tl.tensor,  # [TILE, DIM]
     values: tl.tensor,  # [TILE, DIM]
+    queries: tl.tensor,  # [STEP, DIM]
     grad_rows: tl.tensor,  # [STEP, DIM]
+    lse: tl.tensor,  # [STEP]
     delta: tl.tensor,  # [STEP]
+    visible: tl.tensor,  # [TILE, STEP]
+    SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The sums plus these queries' part of the keys' and the values' gradients. The keys' still lacks `SCALE`."""
+    scores = tl.dot(keys, tl.trans(queries), input_precision="ieee")
+    probs = tl.where(visible, tl.exp2(scores * (SCALE * LOG2_E) - lse[None, :]), 0.0)
     acc_v = tl.dot(probs.to(queries.dtype), grad_rows, acc_v, input_precision="ieee")
     grad_probs = tl.dot(values, tl.trans(grad_rows), input_precision="ieee")
     grad_scores = probs * (grad_probs - delta[None, :])
     acc_k = tl.dot(grad_scores.to(queries.dtype), queries, acc_k, input_precision="ieee")
     return acc_k, acc_v
+
+
+@triton.jit
+def within(rows: tl.tensor, firsts: tl.tensor, stops: tl.tensor) -> tl.tensor:
+    """[ranges, rows]: whether each row lies in each range. Without a sign, one comparison checks both ends."""
+    sizes = tl.maximum(stops - firsts, 0)
+    return (rows[None, :] - firsts[:, None]).to(tl.uint32) < sizes[:, None].to(tl.uint32)

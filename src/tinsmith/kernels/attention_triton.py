@@ -12,11 +12,12 @@ import triton.language as tl
 
 from tinsmith.kernels import attention_blocks
 from tinsmith.kernels.attention_steps_triton import (
-    LOG2_E,
     add_key_gradients,
     add_query_gradient,
+    in_registers,
     softmax_step,
     start_softmax,
+    within,
 )
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
 from tinsmith.kernels.tiles import HUGE_MEMORY, MEDIUM_MEMORY, has_memory
@@ -174,13 +175,15 @@ def _locate_tile(
 
 @triton.jit
 def _pointers(base: tl.tensor, rows: tl.tensor, stride: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return base + rows[:, None] * stride + tl.arange(0, DIM)[None, :]
+    return base + rows[:, None].to(tl.int64) * stride + tl.arange(0, DIM)[None, :]
 
 
 @triton.jit
-def _load_rows(base: tl.tensor, rows: tl.tensor, stride: tl.tensor, length: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """[rows, DIM], with zeros beyond the sequence's end."""
-    return tl.load(_pointers(base, rows, stride, DIM), rows[:, None] < length, 0.0)
+def _load_rows(
+    base: tl.tensor, first: tl.tensor, end: tl.tensor, stride: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    """[ROWS, DIM], from the `first` row on. Beyond the `end` the last row repeats, which is cheaper than a mask."""
+    return tl.load(_pointers(base, tl.minimum(first + tl.arange(0, ROWS), end - 1), stride, DIM))
 
 
 @triton.jit
@@ -219,12 +222,12 @@ def _forward(
     kv_head = head // (HEADS // KV_HEADS)
     k += (start * KV_HEADS + kv_head) * DIM
     v += start * v_stride + kv_head * DIM
-    queries = _load_rows(q + q_offset, rows, HEADS * DIM, length, DIM)
+    queries = _load_rows(q + q_offset, first, length, HEADS * DIM, TILE, DIM)
     row_max, row_sum, acc = start_softmax(WINDOW, TILE, DIM)
     for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + TILE, length), STEP):
         columns = column + tl.arange(0, STEP)
-        keys = _load_rows(k, columns, KV_HEADS * DIM, length, DIM)
-        values = _load_rows(v, columns, v_stride, length, DIM)
+        keys = _load_rows(k, column, length, KV_HEADS * DIM, STEP, DIM)
+        values = _load_rows(v, column, length, v_stride, STEP, DIM)
         is_on_diagonal = column + STEP > first
         row_max, row_sum, acc = softmax_step(
             row_max, row_sum, acc, queries, keys, values, rows, columns, is_on_diagonal, SCALE, WINDOW
@@ -263,18 +266,17 @@ def _query_backward(
     kv_head = head // (HEADS // KV_HEADS)
     k += (start * KV_HEADS + kv_head) * DIM
     v += start * v_stride + kv_head * DIM
-    queries = _load_rows(q + q_offset, rows, HEADS * DIM, length, DIM)
-    grad_rows = _load_rows(grad_output + q_offset, rows, HEADS * DIM, length, DIM)
-    grad_float = grad_rows.to(tl.float32)
-    output_float = _load_rows(output + q_offset, rows, HEADS * DIM, length, DIM).to(tl.float32)
-    delta = tl.sum(grad_float * output_float, 1)
+    queries = in_registers(_load_rows(q + q_offset, first, length, HEADS * DIM, TILE, DIM))
+    grad_rows = _load_rows(grad_output + q_offset, first, length, HEADS * DIM, TILE, DIM)
+    output_rows = _load_rows(output + q_offset, first, length, HEADS * DIM, TILE, DIM)
+    delta = tl.sum(grad_rows.to(tl.float32) * output_rows.to(tl.float32), 1)
     tl.store(deltas + head * lse_stride + start + rows, delta, rows < length)
     row_lse = tl.load(lse + head * lse_stride + start + rows, rows < length, 0.0)
     acc = tl.zeros((TILE, DIM), tl.float32)
     for column in range(_first_key(first, WINDOW, STEP), tl.minimum(first + TILE, length), STEP):
         columns = column + tl.arange(0, STEP)
-        keys = _load_rows(k, columns, KV_HEADS * DIM, length, DIM)
-        values = _load_rows(v, columns, v_stride, length, DIM)
+        keys = _load_rows(k, column, length, KV_HEADS * DIM, STEP, DIM)
+        values = _load_rows(v, column, length, v_stride, STEP, DIM)
         acc = add_query_gradient(acc, queries, keys, values, grad_rows, row_lse, delta, rows, columns, SCALE, WINDOW)
     tl.store(_pointers(grad_q + q_offset, rows, HEADS * DIM, DIM), acc * SCALE, rows[:, None] < length)
 
@@ -307,27 +309,24 @@ def _key_backward(
         return
     columns = first + tl.arange(0, TILE)
     k_offset = (start * KV_HEADS + kv_head) * DIM
-    keys = _load_rows(k + k_offset, columns, KV_HEADS * DIM, length, DIM)
-    values = _load_rows(v + start * v_stride + kv_head * DIM, columns, v_stride, length, DIM)
+    keys = in_registers(_load_rows(k + k_offset, first, length, KV_HEADS * DIM, TILE, DIM))
+    values = _load_rows(v + start * v_stride + kv_head * DIM, first, length, v_stride, TILE, DIM)
+    viewer_ends = tl.full((TILE,), length, tl.int32)
+    if WINDOW is not None:
+        viewer_ends = tl.minimum(viewer_ends, columns + WINDOW)
     acc_k = tl.zeros((TILE, DIM), tl.float32)
     acc_v = tl.zeros((TILE, DIM), tl.float32)
-    query_count = length - first
-    if WINDOW is not None:
-        query_count = tl.minimum(query_count, TILE + WINDOW - 1)
-    for step in range(tl.cdiv(query_count, STEP) * GROUP):
+    for step in range(tl.cdiv(tl.max(viewer_ends) - first, STEP) * GROUP):
         head = kv_head * GROUP + step % GROUP
-        rows = first + step // GROUP * STEP + tl.arange(0, STEP)
+        row = first + step // GROUP * STEP
+        rows = row + tl.arange(0, STEP)
         q_offset = (start * HEADS + head) * DIM
-        queries = _load_rows(q + q_offset, rows, HEADS * DIM, length, DIM)
-        grad_rows = _load_rows(grad_output + q_offset, rows, HEADS * DIM, length, DIM)
-        row_lse = tl.load(lse + head * lse_stride + start + rows, rows < length, 0.0)
-        delta = tl.load(deltas + head * lse_stride + start + rows, rows < length, 0.0)
-        scores = tl.dot(keys, tl.trans(queries), input_precision="ieee")
-        probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[None, :])
-        probs = tl.where(columns[:, None] <= rows[None, :], probs, 0.0)
-        if WINDOW is not None:
-            probs = tl.where(rows[None, :] - columns[:, None] < WINDOW, probs, 0.0)
-        acc_k, acc_v = add_key_gradients(acc_k, acc_v, probs, queries, values, grad_rows, delta)
+        queries = _load_rows(q + q_offset, row, length, HEADS * DIM, STEP, DIM)
+        grad_rows = _load_rows(grad_output + q_offset, row, length, HEADS * DIM, STEP, DIM)
+        row_lse = tl.load(lse + head * lse_stride + start + tl.minimum(rows, length - 1))
+        delta = tl.load(deltas + head * lse_stride + start + tl.minimum(rows, length - 1))
+        visible = within(rows, columns, viewer_ends)
+        acc_k, acc_v = add_key_gradients(acc_k, acc_v, keys, values, queries, grad_rows, row_lse, delta, visible, SCALE)
     is_real = columns[:, None] < length
     if grad_k is not None:
         tl.store(_pointers(grad_k + k_offset, columns, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)

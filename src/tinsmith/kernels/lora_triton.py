@@ -24,6 +24,7 @@ SHRINK = {
     tables.LARGE_TILE: dict(BYTES=256, num_warps=4, num_stages=3),
 }
 EXPAND = dict(COLUMNS=128, num_warps=4, num_stages=1)
+EXPAND_IN_STEPS = dict(COLUMNS=64, SEGMENT=256, num_warps=4, num_stages=3)
 OUTER = dict(ROWS=64, COLUMNS=128, num_warps=4, num_stages=3)
 
 
@@ -127,8 +128,14 @@ def _expand(
     else:
         width = max(site.outputs)
         slices = len(site.outputs)
-    grid = (-(-width // EXPAND["COLUMNS"]), slices, len(routing.tiles))
     arguments = _arguments(wide, low, site, shared)
+    if not add and routing.rank == tables.RANK_BLOCK and routing.tile_rows == tables.LARGE_TILE:
+        grid = (triton.cdiv(width, EXPAND_IN_STEPS["SEGMENT"]), slices, len(routing.tiles))
+        summed_slices = len(site.outputs) if shared else 1
+        settings = fit_pipeline(EXPAND_IN_STEPS, wide.device)
+        _expand_in_steps_kernel[grid](routing.tiles, *arguments, summed_slices, routing.tile_rows, **settings)
+        return
+    grid = (triton.cdiv(width, EXPAND["COLUMNS"]), slices, len(routing.tiles))
     _expand_kernel[grid](
         routing.tiles, *arguments, shared, routing.tile_rows, add, **EXPAND, **early_launch(wide.device)
     )
@@ -208,11 +215,12 @@ def _expand_kernel(
         band = band_of(entry + 3, wide.dtype.element_ty, first_row, rank)
         rows = (first + tl.arange(0, ROWS))[:, None]
         columns = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        pointers = wide + rows.to(tl.int64) * width + start + columns
+        wide += first.to(tl.int64) * width + start
+        cells = tl.arange(0, ROWS)[:, None] * width + columns
         mask = (rows < end) & (columns < size)
         acc = tl.zeros((ROWS, COLUMNS), tl.float32)
         if ADD:
-            acc = tl.load(pointers, mask, 0.0).to(tl.float32)
+            acc = tl.load(wide + cells, mask, 0.0).to(tl.float32)
         summed_slices = slices if SHARED else 1
         for step in range(summed_slices):
             for block in range(0, rank, RANK_BLOCK):
@@ -220,7 +228,48 @@ def _expand_kernel(
                 left = tl.load(low + (rows * slices + index + step) * low_rank + ranks[None, :], rows < end, 0.0)
                 right = tl.load(band + (start + step * size + columns) * rank + ranks[:, None], columns < size, 0.0)
                 acc = tl.dot(left, right, acc, input_precision="ieee")
-        tl.store(pointers, acc, mask)
+        tl.store(wide + cells, acc, mask)
+
+
+@triton.jit(do_not_specialize=["slices", "first_row"])
+def _expand_in_steps_kernel(
+    table: tl.tensor,  # [tiles, FIELDS]
+    wide: tl.tensor,  # out: [rows, width]
+    low: tl.tensor,  # [rows, slices, RANK_BLOCK]
+    width: tl.tensor,
+    slices: tl.tensor,
+    low_rank: tl.tensor,
+    first_row: tl.tensor,
+    end0: tl.tensor,
+    end1: tl.tensor,
+    end2: tl.tensor,
+    SUMMED_SLICES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+) -> None:
+    """The same for ranks of one block. A program keeps its `low`, and writes a segment with no wait for a load."""
+    index = tl.program_id(1)
+    entry = table + tl.program_id(2) * FIELDS
+    start, size = slice_of(index, end0, end1, end2)
+    first, end, rank = read_entry(entry)
+    band = band_of(entry + 3, wide.dtype.element_ty, first_row, rank)
+    rows = (first + tl.arange(0, ROWS))[:, None]
+    ranks = tl.arange(0, RANK_BLOCK)
+    lows = ()  # type: tuple
+    for step in tl.static_range(SUMMED_SLICES):
+        places = (rows * slices + index + step) * low_rank + ranks[None, :]
+        lows += (tl.load(low + places, (rows < end) & (rank > 0), 0.0),)
+    wide += first.to(tl.int64) * width + start
+    begin = tl.program_id(0) * SEGMENT
+    for column in range(begin, tl.minimum(begin + SEGMENT, size), COLUMNS):
+        columns = (column + tl.arange(0, COLUMNS))[None, :]
+        acc = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in tl.static_range(SUMMED_SLICES):
+            lines = band + (start + step * size + columns) * RANK_BLOCK
+            right = tl.load(lines + ranks[:, None], (columns < size) & (rank > 0), 0.0)
+            acc = tl.dot(lows[step], right, acc, input_precision="ieee")
+        tl.store(wide + tl.arange(0, ROWS)[:, None] * width + columns, acc, (rows < end) & (columns < size))
 
 
 @triton.jit(do_not_specialize=["slices", "first_row"])

@@ -12,12 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.kernels import exact, lora_triton
+from tinsmith.kernels.attention_steps_triton import LOG2_E
 from tinsmith.kernels.lora_backward_triton import add_terms
 from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, scale_of
 from tinsmith.kernels.routing import LARGE_TILE, Routing, Site
 from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory
 
-FORWARD = dict(COLUMNS=32, SEGMENT=512, STAGES=3, num_warps=4)
+FORWARD = dict(COLUMNS=64, SEGMENT=512, STAGES=3, num_warps=4)
+FLOAT32_FORWARD = FORWARD | dict(COLUMNS=32)
 BACKWARD = dict(ROWS=64, COLUMNS=64, STAGES=2, num_warps=4)
 FLOAT32_BACKWARD = dict(ROWS=16, COLUMNS=32, STAGES=1, num_warps=4)
 
@@ -45,12 +47,13 @@ class FusedMlp(torch.autograd.Function):
         lora_triton.shrink(x, low, gate_up, routing, shared=True)
         base = x @ gate_up_weight.T
 
-        segments = triton.cdiv(down.inputs, FORWARD["SEGMENT"])
+        settings = FLOAT32_FORWARD if x.dtype == torch.float32 else FORWARD
+        segments = triton.cdiv(down.inputs, settings["SEGMENT"])
         activated = x.new_empty(len(x), down.inputs)
         terms = x.new_empty(len(x), segments, routing.rank)
         ctx.sizes = down.inputs, gate_up.first_up_row, down.first_row
         grid = segments, len(routing.tiles)
-        _forward[grid](routing.tiles, base, low, activated, terms, *ctx.sizes, LARGE_TILE, **FORWARD)
+        _forward[grid](routing.tiles, base, low, activated, terms, *ctx.sizes, LARGE_TILE, **settings)
         down_low = add_terms(terms, [segments])
 
         ctx.save_for_backward(x, low, base, down_low)
@@ -79,6 +82,13 @@ class FusedMlp(torch.autograd.Function):
 def _load_narrow(matrix: tl.tensor, lines: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Some lines of a matrix that is `RANK_BLOCK` wide."""
     return tl.load(matrix + lines[:, None] * RANK_BLOCK + tl.arange(0, RANK_BLOCK)[None, :], mask[:, None], 0.0)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """As `tl.sigmoid`, whose exponential and division spend instructions on subnormal numbers."""
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
+    return root * root
 
 
 @triton.jit
@@ -122,7 +132,7 @@ def _forward(
         gates = base + rows[:, None] * 2 * width + columns[None, :]
         gate = _add_product(tl.load(gates, mask, 0.0), gate_low, _load_narrow(b, columns, in_band))
         up = _add_product(tl.load(gates + width, mask, 0.0), up_low, _load_narrow(b, width + columns, in_band))
-        result = (gate * tl.sigmoid(gate) * up).to(base.dtype.element_ty)
+        result = (gate * _sigmoid(gate) * up).to(base.dtype.element_ty)
         tl.store(activated + rows[:, None] * width + columns[None, :], result, mask)
         term = tl.dot(result, _load_narrow(a, columns, in_band), term, input_precision="ieee")
     terms += (rows[:, None] * tl.num_programs(0) + tl.program_id(0)) * RANK_BLOCK + tl.arange(0, RANK_BLOCK)[None, :]
@@ -173,10 +183,11 @@ def _backward(
         up = _add_product(tl.load(base + (2 * row + 1) * width + gates, mask, 0.0), up_b, up_low)
         upstream = _add_product(tl.load(grad_activated + row * width + cells, mask, 0.0), down_a, grad_low)
 
-        sigmoid = tl.sigmoid(gate)
-        result = (gate * sigmoid * up).to(dtype)
-        grad_gate = (upstream * up * sigmoid * (1 + gate * (1 - sigmoid))).to(dtype)
-        grad_up = (upstream * gate * sigmoid).to(dtype)
+        sigmoid = _sigmoid(gate)
+        silu = gate * sigmoid
+        result = (silu * up).to(dtype)
+        grad_gate = (upstream * up * (sigmoid + silu - silu * sigmoid)).to(dtype)
+        grad_up = (upstream * silu).to(dtype)
         tl.store(grad + 2 * row * width + gates, grad_gate, mask)
         tl.store(grad + (2 * row + 1) * width + gates, grad_up, mask)
         grad_gate_b = tl.dot(grad_gate, gate_low, grad_gate_b, input_precision="ieee")

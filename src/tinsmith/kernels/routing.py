@@ -112,11 +112,15 @@ class Routing:
 
     def _table(self, height: int) -> np.ndarray:
         """An entry for every `height` rows of each run: their first row, their end row, then the adapter's fields."""
-        table = []
+        parts = [np.empty((0, FIELDS), np.int64)]
         for adapter, rows in self.runs:
-            fields = _adapter_fields(adapter)
-            table += [(row, min(row + height, rows.stop), *fields) for row in range(rows.start, rows.stop, height)]
-        return np.array(table, np.int64).reshape(-1, FIELDS)
+            firsts = np.arange(rows.start, rows.stop, height)
+            part = np.empty((len(firsts), FIELDS), np.int64)
+            part[:, 0] = firsts
+            part[:, 1] = np.minimum(firsts + height, rows.stop)
+            part[:, 2:] = _adapter_fields(adapter)
+            parts.append(part)
+        return np.concatenate(parts)
 
 
 class FixedRouting(Routing):

@@ -13,11 +13,12 @@ import triton
 import triton.language as tl
 
 from tinsmith.kernels.attention_steps_triton import (
-    LOG2_E,
     add_key_gradients,
     add_query_gradient,
+    in_registers,
     softmax_step,
     start_softmax,
+    within,
 )
 from tinsmith.kernels.attention_triton import (
     BLOCK,
@@ -36,6 +37,7 @@ from tinsmith.kernels.long_prefixes_cudnn import PrefixAttention
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
 
 GATHERING_FORWARD = TUNED_FORWARD._replace(usual=TUNED_FORWARD.usual | {"num_stages": 5})
+GATHERING_QUERIES = TUNED_QUERIES._replace(usual=TUNED_QUERIES.usual | {"num_stages": 5})
 """Looking up the rows takes half of the stages, so only this many let a step's loads overlap the step before."""
 
 
@@ -94,7 +96,7 @@ class TreeAttention(torch.autograd.Function):
         grad_k = torch.empty_like(k)
         grad_v = torch.empty_like(k)
         for_queries = tables.query_blocks, q, k, v, lse, tables.stem, tables.paths, output, grad, deltas, grad_q
-        _launch(_query_backward, TUNED_QUERIES, q.shape[1], ctx.window, *for_queries)
+        _launch(_query_backward, GATHERING_QUERIES, q.shape[1], ctx.window, *for_queries)
         by_row = tables.positions, tables.subtree_ends
         for_keys = tables.key_blocks, q, k, v, lse, tables.stem, tables.viewers, *by_row, grad, deltas
         for tuned, outputs in key_launches(q, grad_k, grad_v):
@@ -122,7 +124,7 @@ def _locate_queries(
 @triton.jit
 def _rows_at(path: tl.tensor, positions: tl.tensor, length: tl.tensor) -> tl.tensor:
     """The rows of a sequence's tokens. Beyond its end, its last row repeats, which causality hides."""
-    return tl.load(path + tl.minimum(positions, length - 1)).to(tl.int64)
+    return tl.load(path + tl.minimum(positions, length - 1))
 
 
 @triton.jit(do_not_specialize=["stem"])
@@ -208,7 +210,7 @@ def _query_backward(
     is_real = positions < length
     rows = _rows_at(path, positions, length) - stem
     kv_head = head // (HEADS // KV_HEADS)
-    queries = tl.load(_pointers(q + head * DIM, rows, HEADS * DIM, DIM))
+    queries = in_registers(tl.load(_pointers(q + head * DIM, rows, HEADS * DIM, DIM)))
     grad_rows = tl.load(_pointers(grad_output + head * DIM, rows, HEADS * DIM, DIM))
     output_rows = tl.load(_pointers(output + head * DIM, rows, HEADS * DIM, DIM))
     delta = tl.sum(grad_rows.to(tl.float32) * output_rows.to(tl.float32), 1)
@@ -262,35 +264,32 @@ def _key_backward(
     if first >= end:
         return
     columns = first + tl.arange(0, TILE)
-    key_rows = columns.to(tl.int64)
-    keys = _load_rows(k + kv_head * DIM, key_rows, KV_HEADS * DIM, end, DIM)
-    values = _load_rows(v + kv_head * DIM, key_rows, v_stride, end, DIM)
-    last_viewers = tl.load(subtree_ends + columns, columns < end, 0) - 1
+    keys = in_registers(_load_rows(k + kv_head * DIM, first, end, KV_HEADS * DIM, TILE, DIM))
+    values = _load_rows(v + kv_head * DIM, first, end, v_stride, TILE, DIM)
+    viewer_ends = tl.load(subtree_ends + columns, columns < end, 0)
     key_positions = tl.load(positions + columns, columns < end, 0)
     acc_k = tl.zeros((TILE, DIM), tl.float32)
     acc_v = tl.zeros((TILE, DIM), tl.float32)
-    steps = tl.arange(0, STEP)
     for stretch in range(tl.load(entry + 2), tl.load(entry + 3)):
         start = tl.maximum(tl.load(viewers + 2 * stretch), first)
-        stop = tl.load(viewers + 2 * stretch + 1)
+        stop = tl.minimum(tl.load(viewers + 2 * stretch + 1), tl.max(viewer_ends))
         for step in range(tl.cdiv(stop - start, STEP) * GROUP):
             head = kv_head * GROUP + step % GROUP
             row = start + step // GROUP * STEP
-            rows = row + steps
-            offset = ((row - stem).to(tl.int64) * HEADS + head) * DIM
-            queries = _load_rows(q + offset, steps, HEADS * DIM, stop - row, DIM)
-            grad_rows = _load_rows(grad_output + offset, steps, HEADS * DIM, stop - row, DIM)
-            row_lse = tl.load(lse + head * lse_stride + rows - stem, rows < stop, 0.0)
-            delta = tl.load(deltas + head * lse_stride + rows - stem, rows < stop, 0.0)
-            scores = tl.dot(keys, tl.trans(queries), input_precision="ieee")
-            probs = tl.exp2(scores * (SCALE * LOG2_E) - row_lse[None, :])
-            probs = tl.where((columns[:, None] <= rows[None, :]) & (rows[None, :] <= last_viewers[:, None]), probs, 0.0)
+            rows = row + tl.arange(0, STEP)
+            real_rows = tl.minimum(rows, stop - 1)
+            queries = _load_rows(q + head * DIM, row - stem, stop - stem, HEADS * DIM, STEP, DIM)
+            grad_rows = _load_rows(grad_output + head * DIM, row - stem, stop - stem, HEADS * DIM, STEP, DIM)
+            row_lse = tl.load(lse + (head * lse_stride - stem) + real_rows)
+            delta = tl.load(deltas + (head * lse_stride - stem) + real_rows)
+            visible = within(rows, columns, tl.minimum(viewer_ends, stop))
             if WINDOW is not None:
-                query_positions = tl.load(positions + rows, rows < stop, 0)
-                probs = tl.where(query_positions[None, :] - key_positions[:, None] < WINDOW, probs, 0.0)
-            acc_k, acc_v = add_key_gradients(acc_k, acc_v, probs, queries, values, grad_rows, delta)
+                visible &= tl.load(positions + real_rows)[None, :] - key_positions[:, None] < WINDOW
+            acc_k, acc_v = add_key_gradients(
+                acc_k, acc_v, keys, values, queries, grad_rows, row_lse, delta, visible, SCALE
+            )
     is_real = columns[:, None] < end
     if grad_k is not None:
-        tl.store(_pointers(grad_k + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)
+        tl.store(_pointers(grad_k + kv_head * DIM, columns, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)
     if grad_v is not None:
-        tl.store(_pointers(grad_v + kv_head * DIM, key_rows, KV_HEADS * DIM, DIM), acc_v, is_real)
+        tl.store(_pointers(grad_v + kv_head * DIM, columns, KV_HEADS * DIM, DIM), acc_v, is_real)
