@@ -31,6 +31,7 @@ from tinsmith.kernels.mlp import lora_mlp
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.paged_attention_triton import PrefillAttention
 from tinsmith.kernels.products_triton import ordered_linear
+from tinsmith.kernels.rotated_attention import PackedAttend
 from tinsmith.kernels.routing import SMALL_BATCH, FixedRouting, Routing, Site
 from tinsmith.kernels.sampling import draw
 from tinsmith.kernels.sampling_common import Draws
@@ -84,6 +85,14 @@ def attention(model):
 def tree_attention(model):
     packing = TreePacking(Forest(np.array([TOKENS - 1] * 2), np.array([0, TOKENS - 2])), CPU)
     backward(packed_attention(*model.heads(), packing, model.window, model.sinks()))
+
+
+def attention_with_rotation(model):
+    norms = (model.zeros(model.head_dim), model.zeros(model.head_dim))
+    for packing in Packing(np.array([TOKENS]), CPU), TreePacking(Forest(np.array([TOKENS]), np.array([0])), CPU):
+        qkv = torch.cat(model.heads(), dim=1).flatten(1)
+        rotating = KV_HEADS, torch.zeros(TOKENS, model.head_dim), norms, 1e-6
+        backward(PackedAttend(packing, [model.window]).with_rotation(0, qkv, *rotating, model.sinks()))
 
 
 def paged_attention(model):
@@ -231,6 +240,7 @@ def unpacking(model):
 LAUNCHES = [
     attention,
     tree_attention,
+    attention_with_rotation,
     paged_attention,
     mlp,
     lora,

@@ -17,7 +17,7 @@ from tinsmith.kernels.long_prefixes import LongPrefix, find_long_prefixes
 from tinsmith.kernels.tree_attention import TreePacking
 from tinsmith.kernels.tree_blocks import key_tables, query_table
 
-SMALL_SIZES = dict(SHORTEST=32, LENGTH_STEP=32, CHUNK_ROWS=(48, 16))
+SMALL_SIZES = dict(SHORTEST=32, LENGTH_STEP=32, ROW_STEP=16, MOST_ROWS=48)
 TWO_TASKS = Forest(lengths=np.array([100, 105, 90, 96, 20]), shared=np.array([0, 70, 35, 66, 0]))
 """At the small sizes, each task has a long prefix of 64 tokens, and the two have 35 rows in common."""
 
@@ -58,7 +58,7 @@ def calls(monkeypatch):
 def test_long_tasks_have_a_prefix_each():
     found = find_long_prefixes(tasks_on_a_system_prompt(system=3000, task=1000, reply=1280))
     assert [(prefix.length, prefix.start) for prefix in found] == [(3840, 3840 + 11240 * task) for task in range(4)]
-    assert found[0].chunks() == [slice(3840, 12032), slice(12032, 14080)]
+    assert found[0].chunks() == [slice(3840, 3840 + 10240)]
 
 
 def test_short_tasks_share_the_system_prompt():

@@ -11,6 +11,14 @@ import triton
 import triton.language as tl
 
 from tinsmith.kernels import attention_blocks
+from tinsmith.kernels.attention_gradients_triton import (
+    NOWHERE,
+    Destination,
+    Destinations,
+    Rotating,
+    destinations,
+    store_gradient,
+)
 from tinsmith.kernels.attention_steps_triton import (
     add_key_gradients,
     add_query_gradient,
@@ -65,7 +73,10 @@ class Attention(torch.autograd.Function):
         blocks: torch.Tensor,
         window: int | None = None,
         sinks: torch.Tensor | None = None,
+        qkv: torch.Tensor | None = None,
+        rotating: Rotating | None = None,
     ) -> torch.Tensor:
+        """Given the `qkv` that `q`, `k` and `v` were made from, the backward pass gives its gradient for theirs."""
         q, k, v = _kernel_inputs(q, k, v)
         tokens, heads, _ = q.shape
         output = torch.empty_like(q)
@@ -73,27 +84,28 @@ class Attention(torch.autograd.Function):
         _launch(_forward, TUNED_FORWARD, heads, window, blocks, q, k, v, lse, output)
         if sinks is not None:
             add_sinks(output, lse[:, :tokens], sinks)
-        ctx.save_for_backward(blocks, q, k, v, lse, output, sinks)
+        ctx.save_for_backward(blocks, q, k, v, lse, output, sinks, qkv)
         ctx.window = window
+        ctx.rotating = rotating
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        blocks, q, k, v, lse, output, sinks = ctx.saved_tensors
+        blocks, q, k, v, lse, output, sinks, qkv = ctx.saved_tensors
         tokens, heads, _ = q.shape
         kv_heads = k.shape[1]
         grad = grad.contiguous()
         deltas = torch.empty_like(lse)
-        grad_q = torch.empty_like(q)
-        grad_k = torch.empty_like(k)
-        grad_v = torch.empty_like(k)
-        _launch(_query_backward, TUNED_QUERIES, heads, ctx.window, blocks, q, k, v, lse, output, grad, deltas, grad_q)
-        for tuned, outputs in key_launches(q, grad_k, grad_v):
+        to = destinations(q, k, qkv, ctx.rotating)
+        for_queries = blocks, q, k, v, lse, output, grad, deltas, to.queries
+        _launch(_query_backward, TUNED_QUERIES, heads, ctx.window, *for_queries)
+        for tuned, outputs in key_launches(q, to):
             _launch(_key_backward, tuned, kv_heads, ctx.window, blocks, q, k, v, lse, grad, deltas, *outputs)
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, :tokens], deltas[:, :tokens], sinks)
-        return grad_q, grad_k, grad_v, None, None, grad_sinks
+        grad_q, grad_k, grad_v, grad_qkv = to.gradients
+        return grad_q, grad_k, grad_v, None, None, grad_sinks, grad_qkv, None
 
 
 def _kernel_inputs(
@@ -123,13 +135,11 @@ def tile_settings(tuned: Tuned, q: torch.Tensor) -> dict[str, int]:
     return tuned.usual
 
 
-def key_launches(
-    q: torch.Tensor, grad_k: torch.Tensor, grad_v: torch.Tensor
-) -> list[tuple[Tuned, list[torch.Tensor | None]]]:
+def key_launches(q: torch.Tensor, to: Destinations) -> list[tuple[Tuned, list[Destination]]]:
     """A large tile of wide heads has registers for only one of the two gradients, so each then gets a launch."""
     if tile_settings(TUNED_KEYS, q) is TUNED_KEYS.wide:
-        return [(TUNED_KEYS, [grad_k, None]), (TUNED_VALUES, [None, grad_v])]
-    return [(TUNED_KEYS, [grad_k, grad_v])]
+        return [(TUNED_KEYS, [to.keys, NOWHERE]), (TUNED_VALUES, [NOWHERE, to.values])]
+    return [(TUNED_KEYS, [to.keys, to.values])]
 
 
 def _launch(
@@ -142,7 +152,7 @@ def _launch(
     k: torch.Tensor,
     v: torch.Tensor,
     lse: torch.Tensor,
-    *others: torch.Tensor | int | None,
+    *others: torch.Tensor | Destination | int | None,
 ) -> None:
     """Run one program for each of `grid_heads` heads and each tile of each block."""
     _, heads, dim = q.shape
@@ -246,7 +256,7 @@ def _query_backward(
     output: tl.tensor,  # [tokens, HEADS, DIM]
     grad_output: tl.tensor,  # [tokens, HEADS, DIM]
     deltas: tl.tensor,  # out: [HEADS, lse_stride]
-    grad_q: tl.tensor,  # out: [tokens, HEADS, DIM]
+    grad_q: Destination,
     v_stride: tl.tensor,
     lse_stride: tl.tensor,
     HEADS: tl.constexpr,
@@ -278,7 +288,7 @@ def _query_backward(
         keys = _load_rows(k, column, length, KV_HEADS * DIM, STEP, DIM)
         values = _load_rows(v, column, length, v_stride, STEP, DIM)
         acc = add_query_gradient(acc, queries, keys, values, grad_rows, row_lse, delta, rows, columns, SCALE, WINDOW)
-    tl.store(_pointers(grad_q + q_offset, rows, HEADS * DIM, DIM), acc * SCALE, rows[:, None] < length)
+    store_gradient(grad_q, acc * SCALE, start + rows, head, rows < length)
 
 
 @triton.jit
@@ -290,8 +300,8 @@ def _key_backward(
     lse: tl.tensor,  # [HEADS, lse_stride]
     grad_output: tl.tensor,  # [tokens, HEADS, DIM]
     deltas: tl.tensor,  # [HEADS, lse_stride]
-    grad_k: tl.tensor,  # out: [tokens, KV_HEADS, DIM], or None, which compiles its part of the work away
-    grad_v: tl.tensor,  # out: likewise
+    grad_k: Destination,
+    grad_v: Destination,
     v_stride: tl.tensor,
     lse_stride: tl.tensor,
     HEADS: tl.constexpr,
@@ -327,8 +337,5 @@ def _key_backward(
         delta = tl.load(deltas + head * lse_stride + start + tl.minimum(rows, length - 1))
         visible = within(rows, columns, viewer_ends)
         acc_k, acc_v = add_key_gradients(acc_k, acc_v, keys, values, queries, grad_rows, row_lse, delta, visible, SCALE)
-    is_real = columns[:, None] < length
-    if grad_k is not None:
-        tl.store(_pointers(grad_k + k_offset, columns, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)
-    if grad_v is not None:
-        tl.store(_pointers(grad_v + k_offset, columns, KV_HEADS * DIM, DIM), acc_v, is_real)
+    store_gradient(grad_v, acc_v, start + columns, kv_head, columns < length)
+    store_gradient(grad_k, acc_k * SCALE, start + columns, kv_head, columns < length)

@@ -34,7 +34,8 @@ MODEST_DECODE = dict(ROWS=16, KEYS=16, num_warps=2, num_stages=2)
 """For float32, and for a GPU with less shared memory."""
 DECODE_PROGRAMS = 4096
 """At most this many programs run. Each takes one task after another."""
-PREFETCHERS = 240
+PREFETCHERS = 120
+"""So many tasks bring their first keys into L2 while the queries are still computed. That slows a step of few rows."""
 
 
 class DecodeAttention:

@@ -14,8 +14,9 @@ SHORTEST = 1024
 """A shorter prefix gains too little."""
 LENGTH_STEP = 256
 LENGTHS_PER_DOUBLING = 8
-CHUNK_ROWS = (8192, 2048)
-"""The numbers of rows that one call may take, each a multiple of the next."""
+ROW_STEP = 2048
+MOST_ROWS = 16384
+"""One call takes a *chunk* of the rows after a prefix: a multiple of `ROW_STEP`, up to this many."""
 
 
 class LongPrefix(NamedTuple):
@@ -34,13 +35,7 @@ class LongPrefix(NamedTuple):
 
     def chunks(self) -> list[slice]:
         """Its rows, in the fewest calls."""
-        chunks = []
-        start = self.start
-        for size in CHUNK_ROWS:
-            while start + size <= self.stop:
-                chunks.append(slice(start, start + size))
-                start += size
-        return chunks
+        return [slice(start, min(start + MOST_ROWS, self.stop)) for start in range(self.start, self.stop, MOST_ROWS)]
 
 
 def find_long_prefixes(forest: Forest) -> list[LongPrefix]:
@@ -72,6 +67,6 @@ def _prefixes_of_length(forest: Forest, length: int) -> list[LongPrefix]:
     sharers = forest.offsets[:-1][forest.known >= length]
     last_rows = np.unique(forest.paths[sharers + length - 1])
     starts = np.maximum(last_rows + 1, forest.stem)
-    counts = (forest.subtree_ends[last_rows] - starts) // CHUNK_ROWS[-1] * CHUNK_ROWS[-1]
+    counts = (forest.subtree_ends[last_rows] - starts) // ROW_STEP * ROW_STEP
     table = np.stack([last_rows, starts, starts + counts], axis=1)
     return [LongPrefix(length, *rows) for rows in table.tolist()]

@@ -19,7 +19,7 @@ from tinsmith.kernels.routing import SMALL_TILE, Site
 
 TABLE_ROWS = tl.constexpr(SMALL_TILE)
 """The most rows in an entry of the routing's table."""
-NARROW_ROWS = 64
+NARROW_ROWS = 256
 """Up to here, the kernels need narrower tiles to occupy the GPU."""
 WIDEST_IN_LAYER = 1 << 15
 LOGIT_COLUMNS = 256

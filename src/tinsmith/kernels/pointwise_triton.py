@@ -185,6 +185,25 @@ def _load_either(is_query: tl.tensor, q_pointers: tl.tensor, is_key: tl.tensor, 
 
 
 @triton.jit
+def rotate_backward(first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """From the gradients of some heads' halves after the rotation to those before it."""
+    return first * cos + second * sin, second * cos - first * sin
+
+
+@triton.jit
+def head_norm_backward(
+    first: tl.tensor, second: tl.tensor, inputs: tl.tensor, mask: tl.tensor, eps: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The same for the division by their root mean square. `inputs` points to their first halves before it."""
+    HALF: tl.constexpr = first.shape[1]
+    x_first = load_float(inputs, mask)
+    x_second = load_float(inputs + HALF, mask)
+    scale = inverse_rms(x_first * x_first + x_second * x_second, 2 * HALF, eps)
+    projection = tl.sum(first * x_first + second * x_second, 1, keep_dims=True) * scale * scale / (2 * HALF)
+    return scale * (first - x_first * projection), scale * (second - x_second * projection)
+
+
+@triton.jit
 def _split_rotate_backward(
     qkv: tl.tensor,  # [tokens, HEADS + 2 * KV_HEADS, DIM]
     rotation: tl.tensor,  # [tokens, DIM]
@@ -216,17 +235,11 @@ def _split_rotate_backward(
     rotated_second = _load_either(is_query, grad_q + q_offsets + HALF, is_key, grad_k + k_offsets + HALF)
     cos = tl.load(rotation + token * DIM + channels)
     sin = tl.load(rotation + token * DIM + HALF + channels)
-    first = rotated_first * cos + rotated_second * sin
-    second = rotated_second * cos - rotated_first * sin
+    first, second = rotate_backward(rotated_first, rotated_second, cos, sin)
     if NORM:
         first *= norm_weights(is_query, q_norm, k_norm, channels)
         second *= norm_weights(is_query, q_norm, k_norm, channels + HALF)
-        x_first = load_float(qkv + offsets, mask)
-        x_second = load_float(qkv + offsets + HALF, mask)
-        scale = inverse_rms(x_first * x_first + x_second * x_second, DIM, EPS)
-        projection = tl.sum(first * x_first + second * x_second, 1, keep_dims=True) * scale * scale / DIM
-        first = scale * (first - x_first * projection)
-        second = scale * (second - x_second * projection)
+        first, second = head_norm_backward(first, second, qkv + offsets, mask, EPS)
     tl.store(grad + offsets, first, mask)
     tl.store(grad + offsets + HALF, second, mask)
     tl.store(grad + offsets + KV_HEADS * DIM, tl.load(grad_v + k_offsets, is_key), is_key)

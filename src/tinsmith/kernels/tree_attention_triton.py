@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tinsmith.kernels.attention_gradients_triton import Destination, Rotating, destinations, store_gradient
 from tinsmith.kernels.attention_steps_triton import (
     add_key_gradients,
     add_query_gradient,
@@ -67,7 +68,10 @@ class TreeAttention(torch.autograd.Function):
         window: int | None = None,
         sinks: torch.Tensor | None = None,
         exact_tiles: Tiles | None = None,
+        qkv: torch.Tensor | None = None,
+        rotating: Rotating | None = None,
     ) -> torch.Tensor:
+        """The last two are as for `Attention`. They go with no stem, and with no long prefixes."""
         q, k, v = _kernel_inputs(q, k, v)
         rows, heads, _ = q.shape
         lse = _empty_lse(q)
@@ -81,32 +85,32 @@ class TreeAttention(torch.autograd.Function):
             _launch(_forward, GATHERING_FORWARD, heads, window, *arguments)
             if sinks is not None:
                 add_sinks(output, lse[:, :rows], sinks)
-        ctx.save_for_backward(q, k, v, lse, output, sinks)
+        ctx.save_for_backward(q, k, v, lse, output, sinks, qkv)
+        ctx.rotating = rotating
         ctx.tables = tables
         ctx.window = window
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        q, k, v, lse, output, sinks = ctx.saved_tensors
+        q, k, v, lse, output, sinks, qkv = ctx.saved_tensors
         tables = ctx.tables
         grad = grad.contiguous()
         deltas = torch.empty_like(lse)
-        grad_q = torch.empty_like(q)
-        grad_k = torch.empty_like(k)
-        grad_v = torch.empty_like(k)
-        for_queries = tables.query_blocks, q, k, v, lse, tables.stem, tables.paths, output, grad, deltas, grad_q
+        to = destinations(q, k, qkv, ctx.rotating)
+        for_queries = tables.query_blocks, q, k, v, lse, tables.stem, tables.paths, output, grad, deltas, to.queries
         _launch(_query_backward, GATHERING_QUERIES, q.shape[1], ctx.window, *for_queries)
         by_row = tables.positions, tables.subtree_ends
         for_keys = tables.key_blocks, q, k, v, lse, tables.stem, tables.viewers, *by_row, grad, deltas
-        for tuned, outputs in key_launches(q, grad_k, grad_v):
+        for tuned, outputs in key_launches(q, to):
             _launch(_key_backward, tuned, k.shape[1], ctx.window, *for_keys, *outputs)
+        grad_q, grad_k, grad_v, grad_qkv = to.gradients
         if tables.prefixes is not None:
             tables.prefixes.backward((q, k, v), output, lse, grad, to=(grad_q, grad_k, grad_v))
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, : len(q)], deltas[:, : len(q)], sinks)
-        return grad_q, grad_k, grad_v, None, None, grad_sinks, None
+        return grad_q, grad_k, grad_v, None, None, grad_sinks, None, grad_qkv, None
 
 
 @triton.jit
@@ -190,7 +194,7 @@ def _query_backward(
     output: tl.tensor,  # [rows - stem, HEADS, DIM]
     grad_output: tl.tensor,  # [rows - stem, HEADS, DIM]
     deltas: tl.tensor,  # out: [HEADS, lse_stride]
-    grad_q: tl.tensor,  # out: [rows - stem, HEADS, DIM]
+    grad_q: Destination,  # [rows - stem, HEADS, DIM]
     v_stride: tl.tensor,
     lse_stride: tl.tensor,
     HEADS: tl.constexpr,
@@ -225,7 +229,7 @@ def _query_backward(
         acc = add_query_gradient(
             acc, queries, keys, values, grad_rows, row_lse, delta, positions, columns, SCALE, WINDOW
         )
-    tl.store(_pointers(grad_q + head * DIM, rows, HEADS * DIM, DIM), acc * SCALE, is_real[:, None])
+    store_gradient(grad_q, acc * SCALE, rows, head, is_real)
 
 
 @triton.jit(do_not_specialize=["stem"])
@@ -241,8 +245,8 @@ def _key_backward(
     subtree_ends: tl.tensor,  # [rows]
     grad_output: tl.tensor,  # [rows - stem, HEADS, DIM]
     deltas: tl.tensor,  # [HEADS, lse_stride]
-    grad_k: tl.tensor,  # out: [rows, KV_HEADS, DIM], or None
-    grad_v: tl.tensor,  # out: likewise
+    grad_k: Destination,  # [rows, KV_HEADS, DIM]
+    grad_v: Destination,  # likewise
     v_stride: tl.tensor,
     lse_stride: tl.tensor,
     HEADS: tl.constexpr,
@@ -288,8 +292,5 @@ def _key_backward(
             acc_k, acc_v = add_key_gradients(
                 acc_k, acc_v, keys, values, queries, grad_rows, row_lse, delta, visible, SCALE
             )
-    is_real = columns[:, None] < end
-    if grad_k is not None:
-        tl.store(_pointers(grad_k + kv_head * DIM, columns, KV_HEADS * DIM, DIM), acc_k * SCALE, is_real)
-    if grad_v is not None:
-        tl.store(_pointers(grad_v + kv_head * DIM, columns, KV_HEADS * DIM, DIM), acc_v, is_real)
+    store_gradient(grad_v, acc_v, columns, kv_head, columns < end)
+    store_gradient(grad_k, acc_k * SCALE, columns, kv_head, columns < end)

@@ -18,6 +18,7 @@ from tinsmith.kernels.experts import expert_linear
 from tinsmith.kernels.lora import lora_linear
 from tinsmith.kernels.mlp import lora_mlp
 from tinsmith.kernels.pointwise import delta_rates, gated_norm, sigmoid_gate, split_rotate, split_rotate_gated, swiglu
+from tinsmith.kernels.rotated_attention import PackedAttend
 from tinsmith.kernels.routing import FixedRouting, Routing, Site
 from tinsmith.kernels.streams import side_by_side
 from tinsmith.kernels.unpacking import PackedWeight
@@ -161,6 +162,9 @@ class Attention(Block):
             both = self.q_norm, self.k_norm
             q, k, v, gate = split_rotate_gated(qkv, config.num_kv_heads, rotation, both, self.eps, self.norm_offset)
             attended = sigmoid_gate(batch.attend(self.index, q, k, v, *sinks), gate)
+        elif isinstance(batch.attend, PackedAttend):
+            rotating = config.num_kv_heads, rotation, self.head_norms, self.eps
+            attended = batch.attend.with_rotation(self.index, qkv, *rotating, *sinks)
         else:
             q, k, v = split_rotate(qkv, config.num_kv_heads, rotation, self.head_norms, self.eps)
             attended = batch.attend(self.index, q, k, v, *sinks)

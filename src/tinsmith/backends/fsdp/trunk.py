@@ -9,9 +9,10 @@ import torch
 from tinsmith.batching.packed import PackedBatch
 from tinsmith.families.description import ModelDescription
 from tinsmith.kernels import refill, upload
-from tinsmith.kernels.attention import FixedPacking, Packing, pack_for_attention, packed_attention
+from tinsmith.kernels.attention import Attend, FixedPacking, Packing, pack_for_attention
 from tinsmith.kernels.delta_net import AnyDeltaPacking, pack_for_delta_nets, packed_delta_net
 from tinsmith.kernels.delta_net_common import DeltaInputs
+from tinsmith.kernels.rotated_attention import PackedAttend
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
 from tinsmith.kernels.tree_attention import TreePacking
 from tinsmith.models.blocks import PLAIN_EXPERTS, ExpertContext
@@ -41,10 +42,9 @@ class Mixers:
     packing: Packing | TreePacking
     delta_packing: AnyDeltaPacking | None = None
 
-    def attend(
-        self, index: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        return packed_attention(q, k, v, self.packing, self.arch.attentions[index].window, sinks)
+    @property
+    def attend(self) -> Attend:
+        return PackedAttend(self.packing, [attention.window for attention in self.arch.attentions])
 
     def recur(self, index: int, inputs: DeltaInputs) -> torch.Tensor:
         assert self.delta_packing is not None

@@ -1,0 +1,60 @@
+"""A packed batch's attention together with the norms and the rotation before it, so that their gradients are fused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tinsmith.kernels import exact, uses_triton
+from tinsmith.kernels.attention import Packing, packed_attention
+from tinsmith.kernels.pointwise import split_rotate
+from tinsmith.kernels.tree_attention import TreePacking
+
+
+@dataclass(frozen=True)
+class PackedAttend:
+    """The `Attend` of a batch that has all its own keys, and whose keys nothing else reads."""
+
+    packing: Packing | TreePacking
+    windows: Sequence[int | None]
+    """For each attention block."""
+
+    def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, /) -> Tensor:
+        return packed_attention(q, k, v, self.packing, self.windows[index], sinks)
+
+    def with_rotation(
+        self,
+        index: int,
+        qkv: Tensor,
+        kv_heads: int,
+        rotation: Tensor,
+        norms: tuple[Tensor, ...],
+        eps: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """The same, on what `split_rotate` makes of these arguments."""
+        if not self._fuses(index, qkv, kv_heads, rotation.shape[1], norms):
+            return self(index, *split_rotate(qkv, kv_heads, rotation, norms, eps), sinks)
+        from tinsmith.kernels.attention_gradients_triton import Rotating
+        from tinsmith.kernels.attention_triton import Attention
+        from tinsmith.kernels.tree_attention_triton import TreeAttention
+
+        q, k, v = split_rotate(qkv.detach(), kv_heads, rotation, norms, eps)
+        packing = self.packing
+        window = self.windows[index]
+        source = qkv.contiguous(), Rotating(rotation, norms, eps)
+        if isinstance(packing, Packing):
+            return Attention.apply(q, k, v, packing.blocks, window, sinks, *source)
+        exact_tiles = packing.exact_tiles(q, kv_heads) if exact.ENABLED else None
+        return TreeAttention.apply(q, k, v, packing.tables(window, q, k), window, sinks, exact_tiles, *source)
+
+    def _fuses(self, index: int, qkv: Tensor, kv_heads: int, dim: int, norms: tuple[Tensor, ...]) -> bool:
+        """Not with trained norms, nor if cuDNN adds to the gradients after the kernels that would finish them."""
+        if not uses_triton(qkv.device) or any(weight.requires_grad for weight in norms):
+            return False
+        if isinstance(self.packing, Packing):
+            return True
+        heads = qkv.unflatten(1, (-1, dim))
+        return (
+            self.packing.tables(self.windows[index], heads[:, : -2 * kv_heads], heads[:, -kv_heads:]).prefixes is None
+        )
