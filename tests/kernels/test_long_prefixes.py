@@ -126,7 +126,7 @@ def test_nan_stays_inside_its_tree(calls):
     qkv[:67] = torch.nan
     output = packed_attention(*qkv.requires_grad_().split(1, dim=1), TreePacking(forest, qkv.device))
     (grad,) = torch.autograd.grad(output, qkv, output.detach())
-    assert len(calls) == 8
+    assert calls == [(32, 32)] * 4
     for result in (output, grad):
         assert result.isnan().flatten(1).any(dim=1).tolist() == [True] * 67 + [False] * 67
 
