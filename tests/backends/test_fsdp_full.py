@@ -22,10 +22,10 @@ from tests.support.models import tiny_model
 from tests.support.tenants import backend_for
 from tests.support.worker import Worker
 from tinsmith.backends import fsdp
-from tinsmith.backends.fsdp import trunk
 from tinsmith.devices import device
 from tinsmith.errors import UserError
 from tinsmith.families import read_description
+from tinsmith.kernels import rotated_attention
 from tinsmith.protocol.commands import Call, Create, Done, Failed, Run
 from tinsmith.protocol.training import Segment
 from tinsmith.weights.checkpoint import write_checkpoint
@@ -130,7 +130,7 @@ def test_the_sampler_sleeps_only_while_a_pass_needs_its_memory(monkeypatch, fold
 
 
 def test_a_backward_pass_that_runs_out_of_memory_counts_once(monkeypatch, folder):
-    backend, attention, failures = backend_for(folder), trunk.packed_attention, []
+    backend, attention, failures = backend_for(folder), rotated_attention.packed_attention, []
     add_full_model(backend, folder)
 
     def fail(grad):
@@ -143,7 +143,7 @@ def test_a_backward_pass_that_runs_out_of_memory_counts_once(monkeypatch, folder
         output.register_hook(fail)
         return output
 
-    monkeypatch.setattr(trunk, "packed_attention", failing)
+    monkeypatch.setattr(rotated_attention, "packed_attention", failing)
     expected = expected_pass(folder, FULL)
     backend.trainer.run([Segment("full", expected.examples)], True)
     assert failures
