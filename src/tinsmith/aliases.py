@@ -94,7 +94,7 @@ engine.worker: Suspicion -> engine.supervisor.isolation: CrashRecord
 
 kernels.attention: positions_in -> batching.packed
 kernels.attention: BLOCK -> kernels.attention_blocks
-kernels.attention_triton: LOG2_E -> kernels.attention_steps_triton
+kernels.attention_triton: LOG2_E -> kernels.pointwise_triton
 kernels.paged_attention_triton: DECODE DECODE_PROGRAMS DecodeAttention -> kernels.decode_attention_triton
 kernels.paged_attention_triton: MAX_SPLITS -> retired.tables
 kernels.paged_attention: KVCache Spans -> kernels.paged_attention_common

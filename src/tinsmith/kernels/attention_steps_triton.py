@@ -4,13 +4,12 @@
 `lse` is each row's log-sum-exp of its scores, in base 2, and `delta` is its `grad_output . output`.
 """
 
-import math
-
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-LOG2_E = tl.constexpr(math.log2(math.e))
+from tinsmith.kernels.pointwise_triton import LOG2_E
+
 WIDEST_IN_REGISTERS = tl.constexpr(128)
 
 

@@ -5,15 +5,13 @@ A *line* is one head of one query. A line's running softmax is its *peak* (the l
 Keys that a line cannot see change nothing.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
 from tinsmith.kernels import key_blocks
+from tinsmith.kernels.pointwise_triton import LOG2_E
 
 PER_DOUBLING = tl.constexpr(key_blocks.PER_DOUBLING)
-LOG2_E = tl.constexpr(math.log2(math.e))
 NO_PEAK = tl.constexpr(-1e30)
 """The largest score of no keys. It is finite, as -inf minus -inf is NaN."""
 SAME_ROUNDING = {"enable_fp_fusion": False}

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.kernels import exact, lora_triton
-from tinsmith.kernels.attention_steps_triton import LOG2_E
 from tinsmith.kernels.lora_backward_triton import add_terms
 from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, scale_of
+from tinsmith.kernels.pointwise_triton import LOG2_E
 from tinsmith.kernels.routing import LARGE_TILE, Routing, Site
 from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory
 

@@ -4,7 +4,6 @@ A softmax is usually shifted by each row's largest logit, which is known only wh
 a guess, so that each tile can be exponentiated at once. Float32 and bfloat16 have the range to absorb a rough one.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tinsmith.kernels import exact, lora_triton
+from tinsmith.kernels.pointwise_triton import LOG2_E
 from tinsmith.kernels.routing import RANK_BLOCK, Routing, Site
 from tinsmith.kernels.tiles import BULK_ALIGNMENT, HUGE_MEMORY, copies_in_bulk, has_memory
 
@@ -25,7 +25,6 @@ WIDEST = 2048
 """With a larger hidden size, cuBLAS's faster product gains what its further kernels lose."""
 FEWEST_ROWS = 512
 """For each run, in the mean. A run is a launch of its own, which reads all the weights."""
-LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class ShiftedLogits(NamedTuple):

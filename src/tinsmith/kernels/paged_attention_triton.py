@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.kernels import upload
-from tinsmith.kernels.attention_steps_triton import LOG2_E, softmax_step, start_softmax
+from tinsmith.kernels.attention_steps_triton import softmax_step, start_softmax
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
+from tinsmith.kernels.pointwise_triton import LOG2_E
 from tinsmith.kernels.tiles import LARGE_MEMORY, MEDIUM_MEMORY, has_memory
 
 PREFILL = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}

@@ -1,5 +1,6 @@
 """Fused norms, rotations and activations: float32 inside, one trip through memory, and one program for each token."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ import triton.language as tl
 
 from tinsmith.kernels.early_launch import await_inputs, early_launch, launch_next
 
+LOG2_E = tl.constexpr(math.log2(math.e))
+"""`tl.exp2` of a product with this takes fewer instructions than `tl.exp`."""
 SWIGLU_BLOCK = 1024
 HEAD_BLOCK = 16
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tinsmith.kernels import sampling_common
 from tinsmith.kernels.early_launch import await_inputs, early_launch
+from tinsmith.kernels.pointwise_triton import LOG2_E
 from tinsmith.kernels.sampling_common import Draws
 
 CUT = {"SPAN": 8192, "num_warps": 16}
@@ -177,7 +178,7 @@ def _weigh_blocks(
     columns = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = _load(logits, columns, VOCAB)
     peaks = tl.maximum(tl.max(values, axis=1), -1e38)
-    mass = tl.exp((values - peaks[:, None]) * _inverse(tl.load(temperatures + row)))
+    mass = tl.exp2((values - peaks[:, None]) * (_inverse(tl.load(temperatures + row)) * LOG2_E))
     kept = tl.where(values < tl.load(cuts + row), 0.0, mass)
     summary += row * 3 * COUNT + blocks
     tl.store(summary, peaks, mask=blocks < COUNT)
