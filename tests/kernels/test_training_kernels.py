@@ -226,8 +226,11 @@ class Matrices:
 
 
 @pytest.mark.parametrize("outputs", [(160, 32, 32), (509,)])
-@pytest.mark.parametrize(("counts", "fixed"), [((19, 3, 1, 5), False), ((19, 3, 1, 5), True), ((9, 3, 1030, 5), False)])
-def test_lora(check, device, outputs, counts, fixed, monkeypatch):
+@pytest.mark.parametrize(
+    ("counts", "fixed", "widest"),
+    [((19, 3, 1, 5), False, 64), ((19, 3, 1, 5), True, 64), ((9, 3, 1030, 5), False, 64), ((9, 3, 1030, 5), False, 32)],
+)
+def test_lora(check, device, outputs, counts, fixed, widest, monkeypatch):
     from tinsmith.kernels import lora_backward_triton
 
     monkeypatch.setattr(lora_backward_triton, "NARROWEST", 0 if len(outputs) > 1 else 1000)
@@ -247,7 +250,7 @@ def test_lora(check, device, outputs, counts, fixed, monkeypatch):
         (grad,) = torch.autograd.grad(output, x, output.detach())
         return output.detach(), grad, first.gradient, second.gradient
 
-    matrices = [torch.randn(site.end_row + 3, rank) / 8 for rank in (32, 64)]
+    matrices = [torch.randn(site.end_row + 3, rank) / 8 for rank in (32, widest)]
     check(function, torch.randn(sum(counts), 80), torch.randn(sum(outputs), 80) / 8, *matrices)
 
 
