@@ -6,6 +6,7 @@ import os
 import signal
 import sqlite3
 import threading
+import time
 
 import pytest
 
@@ -15,7 +16,7 @@ from tests.support.models import tiny_model
 from tinsmith.engine import Engine
 from tinsmith.engine.errors import BusyError
 from tinsmith.engine.outcomes import Failure, Sampled, Saved, Scored
-from tinsmith.engine.requests import Load, Rejected, SaveCheckpoint
+from tinsmith.engine.requests import Forward, Load, MakeSampler, Rejected, SaveCheckpoint
 from tinsmith.engine.supervisor import worker
 from tinsmith.engine.training import driver, recovery
 from tinsmith.engine.training.request_log import ORIGIN, RequestLog
@@ -378,6 +379,7 @@ async def test_a_pass_runs_while_it_is_written_and_counts_only_if_that_works(rig
     model = await rig.model()
     await rig.do(model, forward([2]))
     step = await rig.submit(model, STEP, seq=3)
+    sampler = await rig.submit(model, MakeSampler(next(rig.numbers), False), seq=4)
     disk_answers = threading.Event()
     apply = Journal._apply
 
@@ -394,15 +396,34 @@ async def test_a_pass_runs_while_it_is_written_and_counts_only_if_that_works(rig
         await eventually(lambda: rig.commands("Step"))
         await rig.engine.runtime.worker.call(Delete("no model")).value()  # So the worker has answered both.
         assert not submitting.done()
-        assert all(rig.engine.futures.is_pending(request) for request in (f"{model}:2", step))
+        assert all(rig.engine.futures.is_pending(request) for request in (f"{model}:2", step, sampler))
     finally:
         disk_answers.set()
     assert isinstance(await rig.outcome(await submitting), Scored if is_stored else Failure)
-    await rig.outcome(step)
     weight = 3 + 50 * is_stored
+    assert await rig.sampler_weight((await rig.outcome(sampler)).sampler_id) == weight
     assert await rig.weight(model) == weight
     await rig.kill_server()
     assert await rig.weight(model) == weight
+
+
+async def test_only_the_first_pass_that_a_nearly_full_disk_refuses_is_undone_by_a_replay(rig, monkeypatch):
+    model = await rig.model()
+    await rig.do(model, forward([2]), STEP)
+    apply = Journal._apply
+
+    def takes_no_large_pass(journal, batch):
+        if any(isinstance(value, Forward) and len(value.examples.tokens) > 1 for value in batch.changes.values()):
+            time.sleep(0.05)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        apply(journal, batch)
+
+    monkeypatch.setattr(Journal, "_apply", takes_no_large_pass)
+    for _ in range(3):
+        assert isinstance(await rig.do(model, forward([5, 5])), Failure)
+        await rig.sampler(model)
+    assert await rig.weight(model) == 3
+    assert len(rig.commands("Step")) == 2
 
 
 async def test_a_second_server_on_the_state_folder_is_refused(rig):

@@ -66,6 +66,11 @@ def test_short_tasks_share_the_system_prompt():
     assert found == [LongPrefix(length=4608, last_row=4607, start=4608, stop=4608 + 4096)]
 
 
+def test_only_the_start_of_a_huge_prompt_is_taken():
+    [found] = find_long_prefixes(tasks_on_a_system_prompt(system=100_000, task=0, reply=100, tasks=1))
+    assert found.length == long_prefixes.LONGEST
+
+
 @pytest.mark.parametrize(("prompt", "reply"), [(1023, 4000), (1024, 255)])
 def test_a_short_prompt_or_few_rows_have_none(prompt, reply):
     assert not find_long_prefixes(tasks_on_a_system_prompt(system=0, task=prompt, reply=reply))

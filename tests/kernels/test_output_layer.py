@@ -107,6 +107,45 @@ def test_scores_and_gradients(device, apart, ranks, loss):
     assert not apart
 
 
+def test_datums_that_share_lines_in_several_chunks(device, apart, monkeypatch):
+    """Two datums have 40 rows in common, on which their weights differ, and the same targets in 39 of them."""
+    case = Case(device, [32, 32], tokens=60)
+    (adapter, first), (_, second) = case.segments
+    second.targets[:39] = first.targets[:39]
+    second.inputs["weights"][5:10] = 1
+    second.inputs["weights"][30:35] = 0
+    rows = np.concatenate([np.arange(60), np.arange(40), 60 + np.arange(20)])
+
+    def results():
+        adapter.gradient.zero_()
+        grad = torch.zeros_like(case.hidden)
+        scores = OutputLayer(case.weight, case.site, 50).score(
+            case.hidden, [(adapter, first), (adapter, second)], grad, rows
+        )
+        return torch.from_numpy(np.concatenate(scores)), grad.float(), adapter.gradient.clone()
+
+    fused = results()
+    monkeypatch.setattr(output_layer_triton, "takes", lambda rows, runs, weight: False)
+    for got, wanted in zip(fused, results(), strict=True):
+        case.assert_close(got, wanted)
+    assert apart == [41, 40]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1e-9, 1e6])
+def test_bfloat16_has_the_range_for_the_furthest_guess(apart, size):
+    """Some rows' target has a logprob near -73, and the weights are tiny or huge."""
+    case = Case(torch.device("cuda"), [32])
+    case.hidden[:, 0] = 1
+    case.hidden[:, 1:] /= 4
+    case.weight[7, 0] = -68
+    examples = case.segments[0][1]
+    examples.targets[40:50] = 7
+    examples.inputs["weights"][:] *= size
+    case.check()
+    assert not apart
+
+
 def test_a_forward_pass_keeps_nothing(device, apart, monkeypatch):
     kept = []
     compute = output_layer_triton.shifted_logits

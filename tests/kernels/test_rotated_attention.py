@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.kernels.test_long_prefixes import TWO_TASKS, calls  # noqa: F401
 from tests.kernels.test_trees import SHORT, assert_close, with_gradients
@@ -26,7 +27,7 @@ def apart(monkeypatch):
     return made
 
 
-def check(forest, device, norms="frozen", window=None, has_sinks=False):
+def check(forest, device, norms="frozen", window=None, has_sinks=False, recomputes=False):
     on_gpu = device.type == "cuda"
     heads, kv_heads, dim = (16, 8, 128) if on_gpu else (2, 1, 16)
     generator = torch.Generator().manual_seed(0)
@@ -43,7 +44,9 @@ def check(forest, device, norms="frozen", window=None, has_sinks=False):
             leaf.requires_grad_()
         packing = TreePacking(forest, device) if forest.shared.any() else Packing(forest.lengths, device)
         rotating = kv_heads, rotation, tuple(weights) if norms else (), 1e-6
-        output = PackedAttend(packing, [window]).with_rotation(0, own_qkv, *rotating, sinks if has_sinks else None)
+        attend = PackedAttend(packing, [window]).with_rotation
+        arguments = 0, own_qkv, *rotating, sinks if has_sinks else None
+        output = checkpoint(attend, *arguments, use_reentrant=False) if recomputes else attend(*arguments)
         return with_gradients(output, leaves)
 
     ours = results(torch.bfloat16 if on_gpu else torch.float32)
@@ -56,6 +59,12 @@ def check(forest, device, norms="frozen", window=None, has_sinks=False):
 @pytest.mark.parametrize(("norms", "window", "has_sinks"), [("frozen", None, False), (None, 34, True)])
 def test_the_gradient_is_fused(device, apart, forest, norms, window, has_sinks):
     check(forest, device, norms, window, has_sinks)
+    assert not apart
+
+
+@pytest.mark.parametrize("forest", [APART, TWO_TASKS], ids=["apart", "tree"])
+def test_in_a_layer_that_is_recomputed(device, apart, forest):
+    check(forest, device, recomputes=True)
     assert not apart
 
 

@@ -6,7 +6,8 @@ and lookups for each key are avoided where they can be.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -54,13 +55,26 @@ class DecodeAttention:
         self._last_layer = len(cache.windows)
         self._await_tasks: Callable[[], Tasks] | None = None
 
-    def begin_step(self, rows: int, heads: int) -> None:
-        """List the step's tasks beside the work that comes before its first attention, which otherwise does that."""
+    @contextmanager
+    def step(self, rows: int, heads: int) -> Iterator[None]:
+        """List a step's tasks beside the work that comes before its first attention, which otherwise does that."""
+        self._start_listing(rows, heads)
+        try:
+            yield
+        finally:
+            self._finish_listing()  # After an error, the capture of a CUDA graph could not end without this.
+
+    def _start_listing(self, rows: int, heads: int) -> None:
         cache = self._cache
         queries = torch.empty(rows, heads, cache.head_dim, dtype=cache.dtype, device=cache.device)
         rows_each = _settings(queries, cache.kv_heads)["ROWS"] // (heads // cache.kv_heads)
         listing = partial(list_tasks, self._indices, rows, self._blocks, cache.page_size, rows_each)
         self._await_tasks = in_background(cache.device, listing)
+
+    def _finish_listing(self) -> None:
+        if self._await_tasks is not None:
+            self._tasks = self._await_tasks()
+            self._await_tasks = None
 
     def __call__(
         self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
@@ -68,13 +82,11 @@ class DecodeAttention:
         cache = self._cache
         rows, heads, head_dim = queries.shape
         if layer <= self._last_layer and self._await_tasks is None:
-            self.begin_step(rows, heads)
+            self._start_listing(rows, heads)
         self._last_layer = layer
-        options = early_launch(cache.device)
-        if self._await_tasks is not None:
-            self._tasks = self._await_tasks()
-            self._await_tasks = None
-            options = {}  # A kernel that is launched early reads its tasks without waiting.
+        # A kernel that is launched early reads its tasks without waiting, so the first of a step is not.
+        options = early_launch(cache.device) if self._await_tasks is None else {}
+        self._finish_listing()
 
         parts = queries.new_empty(rows, heads, self._blocks, head_dim, dtype=torch.float32)
         weights = queries.new_empty(rows, heads, self._blocks, 2, dtype=torch.float32)

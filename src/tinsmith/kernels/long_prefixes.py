@@ -12,6 +12,8 @@ from tinsmith.batching.forest import Forest
 
 SHORTEST = 1024
 """A shorter prefix gains too little."""
+LONGEST = 32768
+"""A prefix is copied, with its gradients, into memory that no plan counts: up to 0.7 GB for 8 heads of 128."""
 LENGTH_STEP = 256
 LENGTHS_PER_DOUBLING = 8
 ROW_STEP = 2048
@@ -41,7 +43,7 @@ class LongPrefix(NamedTuple):
 def find_long_prefixes(forest: Forest) -> list[LongPrefix]:
     """Those that cover the most pairs, with no row after two of them. They are in the order of their rows."""
     chosen: list[LongPrefix] = []
-    for length in reversed(_lengths_up_to(forest.known.max())):
+    for length in reversed(_lengths_up_to(min(forest.known.max(), LONGEST))):
         for prefix in _prefixes_of_length(forest, length):
             subtree = range(prefix.last_row, forest.subtree_ends[prefix.last_row])
             longer = [other for other in chosen if other.last_row in subtree]

@@ -44,6 +44,7 @@ class Mixers:
 
     @property
     def attend(self) -> Attend:
+        """A subclass that reads or adds keys replaces this by a method, which the layers do not fuse with."""
         return PackedAttend(self.packing, [attention.window for attention in self.arch.attentions])
 
     def recur(self, index: int, inputs: DeltaInputs) -> torch.Tensor:

@@ -89,6 +89,8 @@ class Training:
         """The models whose logs cannot be read, with the cause."""
         self._unloads: dict[str, str] = {}
         """By model, the request that has unloaded it."""
+        self._passes_fit = True
+        """Whether the journal took the last pass. If not, the next one waits for it, as each undoing is a replay."""
         self.models: dict[str, Driver] = {}
 
     async def recover(self) -> None:
@@ -288,10 +290,11 @@ class Training:
             checked = await self._check(tenant.owner, log.origin.spec, request)
             if isinstance(checked, requests.MakeSampler):
                 await self._publisher.admit(log, job, checked)
-            elif isinstance(checked, requests.Forward) and not self._journal.failure:
+            elif isinstance(checked, requests.Forward) and self._passes_fit:
                 writing = self._journal.write({(job.id, REQUEST): checked})
             else:
                 await self._journal.write({(job.id, REQUEST): checked})
+                self._passes_fit |= isinstance(checked, requests.Forward)
         except Exception as error:
             job.size = 0
             log.add(job)
@@ -316,6 +319,7 @@ class Training:
         try:
             await writing
         except Exception as error:
+            self._passes_fit = False
             if job.state is RequestState.RUNNING and tenant.id in self.models:
                 self.models[tenant.id].rebuild()
             tenant.record_failure(Failure.of(error))

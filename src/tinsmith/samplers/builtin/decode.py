@@ -244,8 +244,8 @@ class DecodeSteps:
             recur = DecodeDeltaNet(self._states, columns["positions"], columns["states"])
 
         def work() -> None:
-            attend.begin_step(rows, self._decoder.arch.attentions[0].num_heads)
-            self._compute(rows, routing, attend, recur)
+            with attend.step(rows, self._decoder.arch.attentions[0].num_heads):
+                self._compute(rows, routing, attend, recur)
 
         if self._graphs is None:
             work()
