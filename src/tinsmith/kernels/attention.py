@@ -1,6 +1,6 @@
 """Causal attention over sequences packed end to end, with grouped key and value heads."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from tinsmith.kernels.attention_blocks import BLOCK, block_table
 from tinsmith.kernels.grouping import group_by_length
 from tinsmith.kernels.sinks import masked_attention
 from tinsmith.kernels.tree_attention import TreePacking, tree_attention
+
+if TYPE_CHECKING:
+    from tinsmith.kernels.attention_gradients_triton import Rotating
 
 HEAD_DIMS = (16, 32, 64, 128, 256)
 """The head sizes that the Triton kernels take."""
@@ -77,12 +80,10 @@ def packed_attention(
 
     With a sliding `window`, a token attends to that many tokens, itself included.
     """
+    if uses_triton(q.device):
+        return triton_attention(q, k, v, packing, window, sinks)
     if isinstance(packing, TreePacking):
         return tree_attention(q, k, v, packing, window, sinks)
-    if uses_triton(q.device):
-        from tinsmith.kernels.attention_triton import Attention
-
-        return Attention.apply(q, k, v, packing.blocks, window, sinks)
     outputs = []
     for rows in packing.groups:
         queries = _padded_batch(q, rows)
@@ -96,6 +97,26 @@ def packed_attention(
             output = _windowed_attention(queries, keys, values, reach, sinks)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, packing.order)
+
+
+def triton_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    packing: Packing | TreePacking,
+    window: int | None,
+    sinks: torch.Tensor | None,
+    qkv: torch.Tensor | None = None,
+    rotating: "Rotating | None" = None,
+) -> torch.Tensor:
+    """`packed_attention` by the kernels for this kind of packing. The last two arguments are those of `Attention`."""
+    from tinsmith.kernels.attention_triton import Attention
+    from tinsmith.kernels.tree_attention_triton import TreeAttention
+
+    if isinstance(packing, Packing):
+        return Attention.apply(q, k, v, packing.blocks, window, sinks, qkv, rotating)
+    exact_tiles = packing.exact_tiles(q, k.shape[1]) if exact.ENABLED else None
+    return TreeAttention.apply(q, k, v, packing.tables(window, q, k), window, sinks, exact_tiles, qkv, rotating)
 
 
 def _padded_batch(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

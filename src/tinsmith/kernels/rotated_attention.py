@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tinsmith.kernels import exact, uses_triton
-from tinsmith.kernels.attention import Packing, packed_attention
+from tinsmith.kernels import uses_triton
+from tinsmith.kernels.attention import Packing, packed_attention, triton_attention
 from tinsmith.kernels.pointwise import split_rotate
 from tinsmith.kernels.tree_attention import TreePacking
 
@@ -36,17 +36,10 @@ class PackedAttend:
         if not self._fuses(index, qkv, kv_heads, rotation.shape[1], norms):
             return self(index, *split_rotate(qkv, kv_heads, rotation, norms, eps), sinks)
         from tinsmith.kernels.attention_gradients_triton import Rotating
-        from tinsmith.kernels.attention_triton import Attention
-        from tinsmith.kernels.tree_attention_triton import TreeAttention
 
         q, k, v = split_rotate(qkv.detach(), kv_heads, rotation, norms, eps)
-        packing = self.packing
-        window = self.windows[index]
-        source = qkv.contiguous(), Rotating(rotation, norms, eps)
-        if isinstance(packing, Packing):
-            return Attention.apply(q, k, v, packing.blocks, window, sinks, *source)
-        exact_tiles = packing.exact_tiles(q, kv_heads) if exact.ENABLED else None
-        return TreeAttention.apply(q, k, v, packing.tables(window, q, k), window, sinks, exact_tiles, *source)
+        rotating = Rotating(rotation, norms, eps)
+        return triton_attention(q, k, v, self.packing, self.windows[index], sinks, qkv.contiguous(), rotating)
 
     def _fuses(self, index: int, qkv: Tensor, kv_heads: int, dim: int, norms: tuple[Tensor, ...]) -> bool:
         """Not with trained norms, nor if cuDNN adds to the gradients after the kernels that would finish them."""
@@ -55,6 +48,5 @@ class PackedAttend:
         if isinstance(self.packing, Packing):
             return True
         heads = qkv.unflatten(1, (-1, dim))
-        return (
-            self.packing.tables(self.windows[index], heads[:, : -2 * kv_heads], heads[:, -kv_heads:]).prefixes is None
-        )
+        tables = self.packing.tables(self.windows[index], heads[:, : -2 * kv_heads], heads[:, -kv_heads:])
+        return tables.prefixes is None

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tinsmith.batching.forest import Forest
-from tinsmith.kernels import exact, long_prefixes_cudnn, upload, uses_triton
+from tinsmith.kernels import long_prefixes_cudnn, upload, uses_triton
 from tinsmith.kernels.long_prefixes import find_long_prefixes
 from tinsmith.kernels.paged_attention_common import Spans
 from tinsmith.kernels.sinks import masked_attention
@@ -75,12 +75,7 @@ def tree_attention(
     window: int | None = None,
     sinks: torch.Tensor | None = None,  # [heads]
 ) -> torch.Tensor:
-    """What `packed_attention` gives each token if its sequences are laid out apart."""
-    if uses_triton(q.device):
-        from tinsmith.kernels.tree_attention_triton import TreeAttention
-
-        exact_tiles = packing.exact_tiles(q, k.shape[1]) if exact.ENABLED else None
-        return TreeAttention.apply(q, k, v, packing.tables(window, q, k), window, sinks, exact_tiles)
+    """In plain torch: what `packed_attention` gives each token if its sequences are laid out apart."""
     outputs = []
     for queries, key_rows in zip(q.split(packing.block_sizes), packing.visible_rows(window), strict=True):
         # Each block gathers its own copy of the prompt's keys, which is too much to keep for the backward pass.
