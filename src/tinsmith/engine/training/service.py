@@ -298,11 +298,7 @@ class Training:
         except Exception as error:
             job.size = 0
             log.add(job)
-            job.move_to(RequestState.FAILING)
-            tenant.record_failure(Failure.of(error))
-            await log.conclude(job, Failure.of(error))
-            if not isinstance(error, UserError):
-                raise
+            await _refuse(tenant, job, error)
         else:
             job.request = checked
             job.size = requests.size_of(checked)
@@ -322,11 +318,7 @@ class Training:
             self._passes_fit = False
             if job.state is RequestState.RUNNING and tenant.id in self.models:
                 self.models[tenant.id].rebuild()
-            tenant.record_failure(Failure.of(error))
-            tenant.log.fail(job, Failure.of(error))
-            await job.finished.wait()
-            if not isinstance(error, UserError):
-                raise
+            await _refuse(tenant, job, error)
         else:
             job.written.set()
 
@@ -422,3 +414,13 @@ class Training:
         for driver in self.models.values():
             driver.stop()
         self.models.clear()
+
+
+async def _refuse(tenant: Tenant, job: Job, error: Exception) -> None:
+    """Fail a request that could not be admitted. An error that is not for the user is then raised again."""
+    failure = Failure.of(error)
+    tenant.record_failure(failure)
+    tenant.log.fail(job, failure)
+    await job.finished.wait()
+    if not isinstance(error, UserError):
+        raise error
