@@ -250,11 +250,39 @@ def test_requests_with_a_prefix_in_common_decode_as_neighbours_in_whatever_order
     assert [np.count_nonzero(np.diff(pages[:, depth])) + 1 for depth in (0, 1)] == [2, 3]
 
 
-def test_the_next_turn_of_a_conversation_finds_the_reply_cached():
+@pytest.mark.parametrize("reply", [1, 2, 10, 11, 12, 13])
+def test_the_next_turn_of_a_conversation_finds_the_reply_cached(reply):
     sampler, _ = toy()
-    [first] = finish(sampler, [job(max_tokens=12)])
-    prompt = np.concatenate([job().prompt, first.completions[0].tokens, job().prompt])
-    assert finish(sampler, [SampleJob(None, prompt, 1, 0)])[0].cached_tokens == 20
+    [first] = finish(sampler, [job(max_tokens=reply)])
+    history = np.concatenate([job().prompt, first.completions[0].tokens])
+    turn = SampleJob(None, np.concatenate([history, job().prompt]), 5, 0)
+    [second] = finish(sampler, [turn])
+    assert second.cached_tokens == len(history) - 1
+    assert plain(second) == plain(finish(toy()[0], [turn])[0])
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("steps_later", [0, 1, 6])
+def test_a_prompt_that_is_being_answered_needs_no_prefill(steps_later, overlap):
+    """It ends within a page, which the first reply goes on to fill."""
+    sampler, runner = toy(overlap=overlap)
+    sampler.submit(100, job(length=19, max_tokens=20))
+    for _ in range(1 + steps_later):
+        sampler.step()
+    again = job(length=19, seed=1)
+    sampler.submit(101, again)
+    results = {}
+    while sampler.busy:
+        results.update(sampler.step())
+    assert runner.prefilled == results[101].cached_tokens == 18
+    assert plain(results[101]) == plain(finish(toy()[0], [again])[0])
+
+
+def test_a_page_that_was_cached_as_partial_is_cached_again_when_it_is_full():
+    sampler, _ = toy()
+    [first] = finish(sampler, [job(length=7, max_tokens=9)])
+    parted = np.concatenate([job(length=7).prompt, first.completions[0].tokens[:6], [0, 1, 0]]).astype(np.int32)
+    assert finish(sampler, [SampleJob(None, parted, 1, 0)])[0].cached_tokens == 12
 
 
 def pages_in_use(sampler):
@@ -302,7 +330,7 @@ def test_the_next_turn_needs_only_the_last_window_of_a_reply(window, overlap):
         history = np.concatenate([job().prompt, first.completions[0].tokens])
         turn = SampleJob(None, np.concatenate([history, job().prompt]), 3, 0)
         [second] = finish(sampler, [turn])
-        assert second.cached_tokens == (len(history) - 1) // 4 * 4
+        assert second.cached_tokens == len(history) - 1
         assert plain(second) == plain(finish(roomy(), [turn])[0])
 
 

@@ -80,7 +80,7 @@ def test_a_sleeping_cache_gets_its_memory_back_before_a_snapshot_takes_any(decod
 def test_every_prompt_score_is_right_in_chunks_and_after_a_cache_hit(decoder, monkeypatch):
     monkeypatch.setattr(scoring, "CHUNK_LOGITS", 3 * VOCAB)
     sampler, adapters = make_sampler(decoder, prefill_tokens=7)
-    for first, cached in [(1, 0), (1, 0), (16, 12), (17, 16), (39, 36), (40, 36)]:
+    for first, cached in [(1, 0), (1, 0), (16, 12), (17, 16), (39, 36), (40, 39)]:
         targets = np.random.default_rng(first).integers(-1, 3, (len(PROMPT) - first, 2), np.int32)
         job = SampleJob("a", PROMPT, 1, 0, temperature=0.7, scoring=PromptScoring(first, 3, targets, 4))
         [result] = finish(sampler, [job])

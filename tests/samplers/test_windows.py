@@ -63,7 +63,7 @@ def test_a_second_turn_is_cached(folder):
     [result] = finish(sampler, [first])
     second = make_job("lora", [*first.prompt, *result.completions[0].tokens, 7, 8, 9], 20, num_samples=2)
     [result] = finish(sampler, [second])
-    assert result.cached_tokens == 60
+    assert result.cached_tokens == 21 + 41 - 1
     check(folder, [second], [result])
 
 

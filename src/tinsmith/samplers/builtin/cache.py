@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from tinsmith.protocol.images import Image
-from tinsmith.samplers.builtin.pages import PagePool
+from tinsmith.samplers.builtin.pages import Key, PagePool, prefix_keys
 from tinsmith.samplers.builtin.runner import PrefillChunk, RouteRunner, Runner
 
 UNREAD_PAGE = 0
@@ -21,7 +21,9 @@ class Prefix:
     length: int
     """In tokens."""
     pages: list[int]
-    """Its last pages: those that the tokens after it will read."""
+    """Its last full pages: those that the tokens after it will read."""
+    partial_page: int | None = field(default=None, kw_only=True)
+    """The page in which it ends, if it does not fill that."""
     images: tuple[Image, ...] = field(kw_only=True)
     """Those of the whole context."""
 
@@ -38,6 +40,8 @@ class Reservation:
     first_held: int
     """The pages before this index have left the window, and are no longer held."""
     images: tuple[Image, ...]
+    partial_key: Key | None = None
+    """That of the whole context, if it ends within a page that its prefill computes."""
 
 
 class SequenceCache:
@@ -77,9 +81,14 @@ class SequenceCache:
         """The longest start of `tokens` from which computing can go on."""
         if self._window_pages is None:
             pages = self._pool.find(snapshot, tokens, images)
-            return Prefix(snapshot, len(pages) * self._page_size, pages, images=images)
+            full_pages = len(pages)
+        else:
+            full_pages, pages = self._match_window(snapshot, tokens, images)
+        length, partial_page = self._pool.find_partial(snapshot, tokens, full_pages * self._page_size, images)
+        return Prefix(snapshot, length, pages, partial_page=partial_page, images=images)
 
-        # Only the pages in the window matter, so a prefix is good even if its start has been evicted.
+    def _match_window(self, snapshot: int, tokens: np.ndarray, images: tuple[Image, ...]) -> tuple[int, list[int]]:
+        """How many full pages a prefix has, and those in its window. It is good even if its start has been evicted."""
         found = self._pool.find_each(snapshot, tokens, images)
         best_end = 0
         last_gap = -1
@@ -89,8 +98,7 @@ class SequenceCache:
             elif last_gap < self._first_needed(index + 1):
                 best_end = index + 1
         in_window = found[self._first_needed(best_end) : best_end]
-        pages = [page for page in in_window if page is not None]
-        return Prefix(snapshot, best_end * self._page_size, pages, images=images)
+        return best_end, [page for page in in_window if page is not None]
 
     def reserve(self, prefix: Prefix, length: int, headroom: int) -> Reservation | None:
         """Room for a context of `length` tokens that starts with `prefix`.
@@ -104,6 +112,8 @@ class SequenceCache:
         self._pool.hold(prefix.pages)
         first_held = prefix_pages - len(prefix.pages)
         pages = [UNREAD_PAGE] * first_held + prefix.pages + self._pool.take(missing)
+        if prefix.partial_page is not None:
+            self._runner.copy_pages([prefix.partial_page], [pages[prefix_pages]])
         return Reservation(prefix.snapshot, length, pages, first_held, prefix.images)
 
     def plan_chunk(self, reservation: Reservation, tokens: np.ndarray, start: int, end: int) -> PrefillChunk | None:
@@ -114,6 +124,8 @@ class SequenceCache:
         images = reservation.images
         # Cached before it is computed, so that equal prompts which arrive together are computed once.
         self._pool.remember(reservation.snapshot, tokens[:end], reservation.pages, reservation.first_held, images)
+        if end == reservation.length:
+            reservation.partial_key = self._partial_key(reservation.snapshot, tokens, images)
         pages = np.array(reservation.pages[: self._pool.pages_for(end)], np.int32)
         return PrefillChunk(reservation.snapshot, tokens[start:end], start, pages, images=images)
 
@@ -149,6 +161,8 @@ class SequenceCache:
 
     def move(self, reservation: Reservation, slot: int) -> None:
         """Hand a filled reservation itself to a slot. That is the end of the reservation."""
+        if reservation.partial_key is not None:  # Only now, as another context would copy it before its own prefill.
+            self._pool.cache(reservation.partial_key, reservation.pages[-1], is_partial=True)
         self._assign(slot, reservation.pages, reservation.first_held)
 
     def finish_forks(self) -> None:
@@ -201,11 +215,20 @@ class SequenceCache:
         pages = self._pages[slot, : self._page_counts[slot]].tolist()
         first_held = int(self._first_held[slot])
         self._pool.remember(snapshot, context[:-1], pages, first_held, images)
+        if key := self._partial_key(snapshot, context[:-1], images):
+            self._pool.cache(key, pages[(len(context) - 1) // self._page_size], is_partial=True)
         self._pool.release(pages[first_held:])
 
     def forget(self, snapshot: int | None = None) -> None:
         """Empty the prefix cache of one snapshot, or of all."""
         self._pool.forget(snapshot)
+
+    def _partial_key(self, snapshot: int, tokens: np.ndarray, images: tuple[Image, ...]) -> Key | None:
+        """The key for the last page of some tokens, if they do not fill it."""
+        if len(tokens) % self._page_size == 0:
+            return None
+        [key] = prefix_keys(snapshot, tokens, [len(tokens)], images)
+        return key
 
     def _first_needed(self, page_index: int) -> int:
         """The index of the earliest page that a token in this page of a sequence may read."""

@@ -21,8 +21,6 @@ class HybridPrefix(Prefix):
 
     state: int | None = None
     """`None` for the empty prefix."""
-    partial_page: int | None = None
-    """The page in which it ends, if it does not fill that."""
     known_length: int = 0
     """How many tokens an earlier context had in common with this one, as far as the pages tell."""
 
@@ -87,7 +85,8 @@ class HybridCache(SequenceCache):
             partial_page = self._pool.look_up(key) if rest else None
             if state is not None and (partial_page is not None or not rest):
                 own_pages = pages[:full_pages]
-                return HybridPrefix(snapshot, length, own_pages, state, partial_page, known_length, images=images)
+                prefix = HybridPrefix(snapshot, length, own_pages, state, known_length, images=images)
+                return replace(prefix, partial_page=partial_page)
         return HybridPrefix(snapshot, 0, [], known_length=known_length, images=images)
 
     def reserve(self, prefix: Prefix, length: int, headroom: int) -> Reservation | None:
@@ -99,8 +98,6 @@ class HybridCache(SequenceCache):
         reservation = super().reserve(prefix, length, headroom)
         if reservation is None:
             return None
-        if prefix.partial_page is not None:
-            self._runner.copy_pages([prefix.partial_page], [reservation.pages[len(prefix.pages)]])
         self._states.hold(saved)
         [own] = self._states.take(1)
         self._contexts[reservation] = ContextStates(own, prefix.state, self._save_points(prefix, length))
@@ -177,6 +174,9 @@ class HybridCache(SequenceCache):
     def forget(self, snapshot: int | None = None) -> None:
         super().forget(snapshot)
         self._states.forget(snapshot)
+
+    def _partial_key(self, snapshot: int, tokens: np.ndarray, images: tuple[Image, ...]) -> None:
+        """A partial page is of use only with a state, which `release_slot` caches it with."""
 
     def _save_points(self, prefix: HybridPrefix, length: int) -> list[int]:
         last = (length - REWRITTEN_TOKENS) // self._page_size * self._page_size

@@ -15,7 +15,7 @@ IMAGE_MARK = np.int32(-1).tobytes()
 
 
 class PagePool:
-    """The allocator of the KV cache's pages, which counts each page's holders and finds full pages by their tokens.
+    """The allocator of the KV cache's pages, which counts each page's holders and finds pages by their tokens.
 
     A page is *held* by one or more sequences, *idle* or *free*. An idle page has no holder, but is still in the prefix
     cache. Idle pages are evicted when no page is free, the one that has been idle longest first.
@@ -30,6 +30,8 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[Key, int] = {}
         self._key_of: dict[int, Key] = {}
+        self._partial: set[int] = set()
+        """The cached pages whose prefix ends within them. Their holder may fill them further."""
 
     @property
     def available(self) -> int:
@@ -75,6 +77,17 @@ class PagePool:
         """For each page that `tokens` fill, the cached page, or `None`. Unlike `find`, it goes on after a gap."""
         return [self._page_of.get(key) for key in self._keys(snapshot, tokens, images)]
 
+    def find_partial(
+        self, snapshot: int, tokens: np.ndarray, start: int, images: Sequence[Image] = ()
+    ) -> tuple[int, int | None]:
+        """How far a cached page takes `tokens` beyond the page boundary `start`, if not to the next; and that page."""
+        lengths = range(start + 1, min(len(tokens) + 1, start + self.page_size))
+        found: tuple[int, int | None] = start, None
+        for length, key in zip(lengths, prefix_keys(snapshot, tokens, lengths, images), strict=True):
+            if key in self._page_of:
+                found = length, self._page_of[key]
+        return found
+
     def count_idle(self, pages: Sequence[int]) -> int:
         """By how much holding these pages would lower `available`."""
         return sum(page in self._idle for page in pages)
@@ -85,7 +98,7 @@ class PagePool:
         """Cache those of a sequence's `pages` that `tokens` fill. The caller holds those from index `first_held` on."""
         filled = min(len(pages), len(tokens) // self.page_size)
         # Most of a later turn's pages are cached already, and a key for each would take longer than a decode step.
-        new = [index for index in range(first_held, filled) if pages[index] not in self._key_of]
+        new = [index for index in range(first_held, filled) if not self._is_cached_full(pages[index])]
         lengths = [(index + 1) * self.page_size for index in new]
         for index, key in zip(new, prefix_keys(snapshot, tokens, lengths, images), strict=True):
             self.cache(key, pages[index])
@@ -93,11 +106,16 @@ class PagePool:
     def look_up(self, key: Key) -> int | None:
         return self._page_of.get(key)
 
-    def cache(self, key: Key, page: int) -> None:
-        """Let `look_up` find a held page, unless it has one for this key already."""
-        if key not in self._page_of:
-            self._page_of[key] = page
-            self._key_of[page] = key
+    def cache(self, key: Key, page: int, is_partial: bool = False) -> None:
+        """Let `look_up` find a held page, unless it has one for this key already. A partial page loses its old key."""
+        if key in self._page_of:
+            return
+        if page in self._partial:
+            self._uncache(page)
+        self._page_of[key] = page
+        self._key_of[page] = key
+        if is_partial:
+            self._partial.add(page)
 
     def forget(self, snapshot: int | None = None) -> None:
         """Empty the prefix cache of one snapshot, or of all."""
@@ -105,8 +123,12 @@ class PagePool:
         for page in pages:
             self._uncache(page)
 
+    def _is_cached_full(self, page: int) -> bool:
+        return page in self._key_of and page not in self._partial
+
     def _uncache(self, page: int) -> None:
         del self._page_of[self._key_of.pop(page)]
+        self._partial.discard(page)
         if page in self._idle:
             del self._idle[page]
             self._free.append(page)
