@@ -29,6 +29,8 @@ MEMORY_BYTES = 3 * 2**29
 """The most that the child may take. The largest requests that make sense need about two thirds of it."""
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 """Each thread's buffers would count toward that."""
+REUSED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
+"""Otherwise glibc gives a usual request's memory back to the system, and the next one waits for its pages."""
 
 
 class CodecProcess:
@@ -58,13 +60,13 @@ class CodecProcess:
             self._child = None
 
     def _start(self) -> subprocess.Popen[bytes]:
-        self._socket, theirs = socket.socketpair()
+        self._socket, theirs = channel.socket_pair()
         with theirs:
             return subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno()), str(MEMORY_BYTES)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | ONE_THREAD,
+                env=os.environ | ONE_THREAD | REUSED_MEMORY,
                 process_group=0,  # Ctrl-C must leave it to the server, which drains first.
             )
 

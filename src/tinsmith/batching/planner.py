@@ -136,7 +136,7 @@ def _groups(slices: Sequence[SegmentSlice], budget: Budget) -> Iterator[list[Seg
     roots = [index for index, part in enumerate(slices) if not part.shared]
     for first, end in itertools.pairwise([*roots, len(slices)]):
         group = slices[first:end]
-        if len(group) == 1:
+        if len(group) == 1 or (count_tokens(group) <= budget.tokens and budget.datums is None):
             yield list(group)
         else:
             yield from (_standalone(group[start:stop]) for start, stop in tree_of(group).runs(budget))

@@ -4,6 +4,7 @@ Nothing here is stored, and no client's bytes are ever unpickled.
 """
 
 import asyncio
+import contextlib
 import pickle
 import socket
 import struct
@@ -18,6 +19,17 @@ SMALL_BYTES = 1 << 16
 """A smaller array stays inside the pickle, which saves system calls."""
 _UNZEROED_BYTES = 1 << 22
 """Zeroing a larger buffer would hold up the process's other threads."""
+_SEND_BYTES = 1 << 22
+"""With a smaller socket buffer, sender and receiver take turns many times for one pass."""
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """The two ends of a channel between a process and its child."""
+    pair = socket.socketpair()
+    for end in pair:
+        with contextlib.suppress(OSError):  # Past their limit, the BSDs refuse and Linux grants less.
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BYTES)
+    return pair
 
 
 def frame(message: object) -> list[bytes | memoryview]:

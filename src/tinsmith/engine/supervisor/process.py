@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -23,7 +22,7 @@ class WorkerProcess:
     """The worker and all its ranks, in a process group of their own."""
 
     def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
+        self._socket, theirs = channel.socket_pair()
         with theirs:
             command = [*COMMAND, str(theirs.fileno())]
             self._child = subprocess.Popen(
