@@ -119,8 +119,11 @@ class PagePool:
 
     def forget(self, snapshot: int | None = None) -> None:
         """Empty the prefix cache of one snapshot, or of all."""
-        pages = [page for page, (owner, _) in self._key_of.items() if snapshot is None or owner == snapshot]
-        for page in pages:
+        if snapshot is None:  # A pass waits for this, so it takes no Python for each page.
+            self._free += self._idle
+            for table in self._idle, self._page_of, self._key_of, self._partial:
+                table.clear()
+        for page in [page for page, (owner, _) in self._key_of.items() if owner == snapshot]:
             self._uncache(page)
 
     def _is_cached_full(self, page: int) -> bool:
