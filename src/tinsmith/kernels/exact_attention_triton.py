@@ -22,7 +22,7 @@ from tinsmith.kernels.key_blocks_triton import (
     starts_block,
 )
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
-from tinsmith.kernels.paged_attention_triton import WIDEST_TUNED, head_memory
+from tinsmith.kernels.paged_attention_triton import WIDEST_TUNED, head_memory, store
 from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory
 
 TUNED = dict(ROWS=64, KEYS=32, num_warps=4, num_stages=5)
@@ -86,7 +86,7 @@ class ExactPrefill:
         self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
     ) -> Tensor:
         cache = self._cache
-        cache.store(layer, self._slots, keys, values)
+        store(cache, layer, self._slots, keys, values)
         if self._tiles is None:
             self._tiles = cut_tiles(self._spans, queries, cache.kv_heads)
         cached = None, None, 0, cache.address, cache.pages, layer

@@ -23,6 +23,7 @@ WIDE_PREFILL = PREFILL | {"KEYS": 32}
 SMALL_PREFILL = {"ROWS": 32, "KEYS": 32, "num_warps": 4, "num_stages": 1}
 SMALL_WIDE_PREFILL = SMALL_PREFILL | {"ROWS": 16, "KEYS": 16}
 """For a GPU with too little shared memory for the others."""
+STORED_ROWS = 16
 
 
 class PrefillAttention:
@@ -50,7 +51,7 @@ class PrefillAttention:
     ) -> Tensor:
         cache = self._cache
         heads = queries.shape[1]
-        cache.store(layer, self._slots, keys, values)
+        store(cache, layer, self._slots, keys, values)
         output = queries.new_empty(queries.shape)
         _prefill[(len(self._tiles) * heads,)](
             queries,
@@ -67,6 +68,15 @@ class PrefillAttention:
             **self._settings,
         )
         return output
+
+
+def store(cache: KVCache, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    """As `KVCache.store`, in one kernel."""
+    cache.allocate()
+    new = keys, *keys.stride()[:2], values, *values.stride()[:2]
+    sizes = cache.kv_heads, cache.head_dim, triton.next_power_of_2(cache.head_dim), cache.page_size
+    grid = triton.cdiv(len(slots), STORED_ROWS), cache.kv_heads
+    _store[grid](*new, slots, len(slots), cache.address, cache.pages, layer, *sizes, STORED_ROWS)
 
 
 def _prefill_settings(cache: KVCache) -> dict[str, int]:
@@ -116,6 +126,38 @@ def load_heads(starts: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.
     else:
         heads = tl.load(starts[:, None] + channels, channels < DIM, 0.0)
     return heads
+
+
+@triton.jit(do_not_specialize=["row_count", "cache_pages", "layer"])
+def _store(
+    keys: tl.tensor,  # [row_count, KV_HEADS, DIM]
+    key_row_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    values: tl.tensor,  # [row_count, KV_HEADS, DIM]
+    value_row_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    slots: tl.tensor,  # int64 [row_count]
+    row_count: tl.tensor,
+    address: tl.tensor,  # [1]: where the cache's memory is
+    cache_pages: tl.tensor,
+    layer: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """One head of some rows."""
+    head = tl.program_id(1)
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    channels = tl.arange(0, WIDTH)[None, :]
+    mask = (rows < row_count) & (channels < DIM)
+    cells = tl.load(slots + rows, rows < row_count) * DIM + channels
+    key = tl.load(keys + rows * key_row_stride + head * key_head_stride + channels, mask)
+    value = tl.load(values + rows * value_row_stride + head * value_head_stride + channels, mask)
+    key_memory, value_memory = head_memory(address, keys, cache_pages, layer, head, KV_HEADS, PAGE * DIM)
+    tl.store(key_memory + cells, key, mask)
+    tl.store(value_memory + cells, value, mask)
 
 
 @triton.jit(do_not_specialize=["cache_pages", "layer"])

@@ -18,7 +18,7 @@ from tinsmith.samplers.builtin.graphs import Graphs
 from tinsmith.samplers.builtin.routes import RouteCache
 from tinsmith.samplers.builtin.runner import Limits
 
-GRAPH_ROWS = (128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
+GRAPH_ROWS = (128, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096, 6144, 8192)
 MOST_GRAPH_NUMBERS = 1 << 27
 """In one block's activations. The graphs keep that memory, and a larger prefill hides its launches anyway."""
 GRAPH_RUNS = 8
