@@ -10,9 +10,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tinsmith.kernels import exact, lora_triton
+from tinsmith.kernels.early_launch import HOPPER
 from tinsmith.kernels.pointwise_triton import LOG2_E
 from tinsmith.kernels.routing import RANK_BLOCK, Routing, Site
 from tinsmith.kernels.tiles import BULK_ALIGNMENT, HUGE_MEMORY, copies_in_bulk, has_memory
@@ -25,6 +27,7 @@ WIDEST = 2048
 """With a larger hidden size, cuBLAS's faster product gains what its further kernels lose."""
 FEWEST_ROWS = 512
 """For each run, in the mean. A run is a launch of its own, which reads all the weights."""
+TO_UPPER_HALF = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
 
 
 class ShiftedLogits(NamedTuple):
@@ -42,8 +45,13 @@ class ShiftedLogits(NamedTuple):
 
 def takes(rows: int, runs: int, weight: Tensor) -> bool:
     """Whether this kernel is the way for rows that make so many runs. It does not round as a decode step does."""
+    return rows >= runs * FEWEST_ROWS and not exact.ENABLED and suits(weight)
+
+
+def suits(weight: Tensor) -> bool:
+    """Whether an output layer is narrow, and its GPU can copy tiles of it and of its logits in bulk."""
     vocabulary, inputs = weight.shape
-    if exact.ENABLED or weight.dtype != torch.bfloat16 or inputs > WIDEST or rows < runs * FEWEST_ROWS:
+    if weight.dtype != torch.bfloat16 or inputs > WIDEST:
         return False
     logits_are_aligned = vocabulary * weight.itemsize % BULK_ALIGNMENT == 0
     return logits_are_aligned and copies_in_bulk(weight) and has_memory(weight.device, HUGE_MEMORY)
@@ -77,6 +85,16 @@ def shifted_logits(
         grid = triton.cdiv(run.stop - run.start, ROWS), column_tiles
         _exponentiate[grid](*tensors, run.start, run.stop, rows, rank, inputs, vocabulary, **LAUNCH)
     return ShiftedLogits(chosen, sums.sum(dim=0), exponentials, low)
+
+
+@triton.jit
+def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Float32 values, rounded as if stored in this type. A plain conversion competes with the exponentials' unit."""
+    if cuda_capability_geq(HOPPER) and dtype == tl.bfloat16:
+        values = tl.inline_asm_elementwise(TO_UPPER_HALF, "=r,r", [values], tl.float32, is_pure=True, pack=1)
+    else:
+        values = values.to(dtype).to(tl.float32)
+    return values
 
 
 @triton.jit(do_not_specialize=["start", "stop", "row_count"])
@@ -114,7 +132,7 @@ def _exponentiate(
     if low is not None:
         for done in tl.range(0, rank, low.block_shape[1], num_stages=1):
             acc = tl.dot(low.load([row, done]), b.load([column, done]).T, acc, input_precision="ieee")
-    logits = acc.to(weight.dtype).to(tl.float32)
+    logits = rounded(acc, weight.dtype)
 
     has_target = (target >= column) & (target < column + COLUMNS)
     if tl.max(has_target.to(tl.int32)) > 0:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tinsmith.kernels import uses_triton
-from tinsmith.kernels.sampling_common import BLOCK, Draws, inverse_temperature
+from tinsmith.kernels.sampling_common import BLOCK, Draws, Masses, inverse_temperature
 from tinsmith.kernels.softmax import log_normalizers
 from tinsmith.protocol.randomness import mix
 
@@ -20,12 +20,15 @@ TOP_BLOCK = 128
 """The size of the blocks in which `top_logits` searches."""
 
 
-def draw(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-    """An int32 token for each row, and its float32 logprob after temperature and before truncation."""
+def draw(logits: Tensor, draws: Draws, masses: Masses | None = None) -> tuple[Tensor, Tensor]:
+    """An int32 token for each row, and its float32 logprob after temperature and before truncation.
+
+    The logits' `masses` save a GPU its pass over them.
+    """
     if uses_triton(logits.device):
         from tinsmith.kernels import sampling_triton
 
-        return sampling_triton.draw(logits, draws)
+        return sampling_triton.draw(logits, draws, masses)
     return reference_draw(logits, draws)
 
 

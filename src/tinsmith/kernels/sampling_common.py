@@ -23,6 +23,15 @@ class Draws(NamedTuple):
     top_p: Tensor
 
 
+class Masses(NamedTuple):
+    """All that a draw without truncation needs of the logits, until it has picked a block."""
+
+    table: Tensor
+    """float32 [rows, 2, tiles]: each tile's largest logit, then its mass after temperature, relative to that logit."""
+    tile: int
+    """How many logits make a tile. It divides `BLOCK`."""
+
+
 def inverse_temperature(temperature: Tensor) -> Tensor:
     """What multiplies the logits for reported logprobs, which at temperature 0 are the raw model's."""
     return torch.where(temperature == 0, 1.0, 1 / temperature.clamp(COLDEST, 1 / COLDEST))

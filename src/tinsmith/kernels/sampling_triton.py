@@ -8,7 +8,7 @@ from torch import Tensor
 from tinsmith.kernels import sampling_common
 from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.pointwise_triton import LOG2_E
-from tinsmith.kernels.sampling_common import Draws
+from tinsmith.kernels.sampling_common import Draws, Masses
 
 CUT = {"SPAN": 8192, "num_warps": 16}
 WEIGH = {"BLOCKS": 4, "num_warps": 1}
@@ -17,37 +17,37 @@ BLOCK = tl.constexpr(sampling_common.BLOCK)
 COLDEST = tl.constexpr(sampling_common.COLDEST)
 
 
-def draw(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-    """Three kernels: find each row's cut for top-k and top-p, weigh the blocks, and pick a block and a token in it."""
+def draw(logits: Tensor, draws: Draws, masses: Masses | None = None) -> tuple[Tensor, Tensor]:
+    """One kernel weighs the blocks, unless their `masses` are given. Another picks a block, and a token in it."""
     rows, vocab = logits.shape
-    stride = logits.stride(0)
-    blocks = triton.cdiv(vocab, sampling_common.BLOCK)
-    bits = 16 if logits.dtype == torch.bfloat16 else 32
-    cuts = logits.new_empty(rows, dtype=torch.float32)
+    masses = masses or _weigh(logits, draws.temperature)
     logprobs = logits.new_empty(rows, dtype=torch.float32)
-    summary = logits.new_empty((rows, 3, blocks), dtype=torch.float32)
     tokens = logits.new_empty(rows, dtype=torch.int32)
-
-    _find_cuts[(rows,)](logits, stride, draws.temperature, draws.top_k, draws.top_p, cuts, vocab, bits, **CUT)
-    grid = (rows, triton.cdiv(blocks, WEIGH["BLOCKS"]))
-    _weigh_blocks[grid](
-        logits, stride, draws.temperature, cuts, summary, vocab, blocks, **WEIGH, **early_launch(logits.device)
-    )
     _pick[(rows,)](
         logits,
-        stride,
-        draws.temperature,
-        draws.keys,
-        cuts,
-        summary,
+        logits.stride(0),
+        *draws,
+        masses.table,
         tokens,
         logprobs,
         VOCAB=vocab,
-        COUNT=blocks,
-        BLOCKS=triton.next_power_of_2(blocks),
+        TILE=masses.tile,
+        BLOCKS=triton.next_power_of_2(triton.cdiv(vocab, sampling_common.BLOCK)),
+        BITS=16 if logits.dtype == torch.bfloat16 else 32,
+        **CUT,
         **early_launch(logits.device),
     )
     return tokens, logprobs
+
+
+def _weigh(logits: Tensor, temperature: Tensor) -> Masses:
+    rows, vocab = logits.shape
+    blocks = triton.cdiv(vocab, sampling_common.BLOCK)
+    table = logits.new_empty((rows, 2, blocks), dtype=torch.float32)
+    grid = rows, triton.cdiv(blocks, WEIGH["BLOCKS"])
+    options = WEIGH | early_launch(logits.device)
+    _weigh_blocks[grid](logits, logits.stride(0), temperature, table, vocab, blocks, **options)
+    return Masses(table, sampling_common.BLOCK)
 
 
 @triton.jit
@@ -127,36 +127,55 @@ def _highest_cut(
 
 
 @triton.jit
-def _find_cuts(
-    logits: tl.tensor,  # [rows, VOCAB]
-    stride: tl.tensor,  # between rows of logits
-    temperatures: tl.tensor,  # [rows]
-    top_ks: tl.tensor,  # [rows]
-    top_ps: tl.tensor,  # [rows]
-    cuts: tl.tensor,  # out: [rows]
+def _find_cut(
+    logits: tl.tensor,  # [VOCAB]: one row
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
     VOCAB: tl.constexpr,
     BITS: tl.constexpr,
     SPAN: tl.constexpr,
-) -> None:
-    """The smallest logit that one row keeps, or -inf if it keeps all."""
-    row = tl.program_id(0)
-    logits += row.to(tl.int64) * stride
-    temperature = tl.load(temperatures + row)
-    top_k = tl.load(top_ks + row)
-    top_p = tl.load(top_ps + row)
+) -> tl.tensor:
+    """The smallest logit that a row keeps, or -inf if it keeps all."""
     cut = tl.full([], float("-inf"), tl.float32)
-    if (temperature > 0) & (top_k > 0) & (top_k < VOCAB):
+    if (top_k > 0) & (top_k < VOCAB):
         cut = _highest_cut(logits, top_k.to(tl.float32), 0.0, 0.0, False, VOCAB, BITS, SPAN)
-    if (temperature > 0) & (top_p < 1):
-        peaks = tl.full([SPAN], float("-inf"), tl.float32)
-        for first in range(0, VOCAB, SPAN):
-            peaks = tl.maximum(peaks, _load(logits, first + tl.arange(0, SPAN), VOCAB))
-        peak = tl.max(peaks, axis=0)
-        scale = _inverse(temperature)
+    if top_p < 1:
         # The likeliest token has mass 1, and always stays.
         wanted = tl.maximum(top_p * _measure(logits, cut, peak, scale, True, VOCAB, SPAN), 0.5)
         cut = tl.maximum(cut, _highest_cut(logits, wanted, peak, scale, True, VOCAB, BITS, SPAN))
-    tl.store(cuts + row, cut)
+    return cut
+
+
+@triton.jit
+def _kept_masses(
+    logits: tl.tensor,  # [VOCAB]: one row
+    cut: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    """[BLOCKS]: the mass of each block's logits from `cut` up."""
+    STEP: tl.constexpr = min(BLOCK, SPAN // BLOCKS)
+    columns = tl.arange(0, BLOCKS)[:, None] * BLOCK + tl.arange(0, STEP)[None, :]
+    sums = tl.zeros([BLOCKS, STEP], tl.float32)
+    for done in range(0, BLOCK, STEP):
+        values = _load(logits, done + columns, VOCAB)
+        sums += tl.where(values >= cut, tl.exp((values - peak) * scale), 0.0)
+    return tl.sum(sums, axis=1)
+
+
+@triton.jit
+def weigh_tiles(
+    values: tl.tensor,  # float32 [tiles, logits in each]
+    temperature: tl.tensor,  # a scalar, or [tiles, 1]
+) -> tuple[tl.tensor, tl.tensor]:
+    """Their two entries in `Masses`."""
+    peaks = tl.maximum(tl.max(values, axis=1), -1e38)
+    return peaks, tl.sum(tl.exp2((values - peaks[:, None]) * (_inverse(temperature) * LOG2_E)), axis=1)
 
 
 @triton.jit
@@ -164,64 +183,73 @@ def _weigh_blocks(
     logits: tl.tensor,  # [rows, VOCAB]
     stride: tl.tensor,  # between rows of logits
     temperatures: tl.tensor,  # [rows]
-    cuts: tl.tensor,  # [rows]
-    summary: tl.tensor,  # out: [rows, 3, COUNT]
+    table: tl.tensor,  # out: [rows, 2, COUNT]
     VOCAB: tl.constexpr,
     COUNT: tl.constexpr,  # blocks in a row
     BLOCKS: tl.constexpr,  # blocks for one program
 ) -> None:
-    """Each block's largest logit and, relative to that, its whole mass and the mass that the cut keeps."""
+    """The `Masses` of some of one row's blocks."""
     await_inputs()
     row = tl.program_id(0)
     blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     logits += row.to(tl.int64) * stride
-    columns = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    values = _load(logits, columns, VOCAB)
-    peaks = tl.maximum(tl.max(values, axis=1), -1e38)
-    mass = tl.exp2((values - peaks[:, None]) * (_inverse(tl.load(temperatures + row)) * LOG2_E))
-    kept = tl.where(values < tl.load(cuts + row), 0.0, mass)
-    summary += row * 3 * COUNT + blocks
-    tl.store(summary, peaks, mask=blocks < COUNT)
-    tl.store(summary + COUNT, tl.sum(mass, axis=1), mask=blocks < COUNT)
-    tl.store(summary + 2 * COUNT, tl.sum(kept, axis=1), mask=blocks < COUNT)
+    values = _load(logits, blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], VOCAB)
+    peaks, masses = weigh_tiles(values, tl.load(temperatures + row))
+    table += row * 2 * COUNT + blocks
+    tl.store(table, peaks, mask=blocks < COUNT)
+    tl.store(table + COUNT, masses, mask=blocks < COUNT)
 
 
 @triton.jit
 def _pick(
     logits: tl.tensor,  # [rows, VOCAB]
     stride: tl.tensor,  # between rows of logits
-    temperatures: tl.tensor,  # [rows]
-    keys: tl.tensor,  # [rows]
-    cuts: tl.tensor,  # [rows]
-    summary: tl.tensor,  # [rows, 3, COUNT]
+    keys: tl.tensor,  # These four are the `Draws`.
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    table: tl.tensor,  # [rows, 2, tiles], of the `Masses`
     tokens: tl.tensor,  # out: [rows]
     logprobs: tl.tensor,  # out: [rows]
     VOCAB: tl.constexpr,
-    COUNT: tl.constexpr,  # blocks in a row
-    BLOCKS: tl.constexpr,  # COUNT, rounded up to a power of two
+    TILE: tl.constexpr,
+    BLOCKS: tl.constexpr,  # blocks in a row, rounded up to a power of two
+    BITS: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
-    """Draw one row's block from the summary, and then a token of that block."""
+    """Draw one row's block by its mass, and then a token of that block."""
+    TILES: tl.constexpr = (VOCAB + TILE - 1) // TILE
+    COUNT: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
     await_inputs()
     row = tl.program_id(0)
-    blocks = tl.arange(0, BLOCKS)
     logits += row.to(tl.int64) * stride
-    temperature = tl.load(temperatures + row)
     key = tl.load(keys + row)
-    summary += row * 3 * COUNT + blocks
-    peaks = tl.load(summary, mask=blocks < COUNT, other=float("-inf"))
-    mass = tl.load(summary + COUNT, mask=blocks < COUNT, other=0.0)
-    kept = tl.load(summary + 2 * COUNT, mask=blocks < COUNT, other=0.0)
-    peak = tl.max(peaks, axis=0)
+    temperature = tl.load(temperatures + row)
+    top_k = tl.load(top_ks + row)
+    top_p = tl.load(top_ps + row)
     scale = _inverse(temperature)
-    log_total = tl.log(tl.sum(mass * tl.exp((peaks - peak) * scale), axis=0))
 
-    noisy_blocks = (peaks - peak) * scale + tl.log(kept) + _gumbel(key, blocks)
+    blocks = tl.arange(0, BLOCKS)
+    tiles = blocks[:, None] * (BLOCK // TILE) + tl.arange(0, BLOCK // TILE)[None, :]
+    table += row * 2 * TILES + tiles
+    tile_peaks = tl.load(table, mask=tiles < TILES, other=float("-inf"))
+    tile_masses = tl.load(table + TILES, mask=tiles < TILES, other=0.0)
+    peaks = tl.max(tile_peaks, axis=1)
+    peak = tl.max(peaks, axis=0)
+    masses = tl.sum(tile_masses * tl.exp((tile_peaks - peak) * scale), axis=1)
+    log_total = tl.log(tl.sum(masses, axis=0))
+
+    cut = tl.full([], float("-inf"), tl.float32)
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1)):
+        cut = _find_cut(logits, top_k, top_p, peak, scale, VOCAB, BITS, SPAN)
+        masses = _kept_masses(logits, cut, peak, scale, VOCAB, BLOCKS, SPAN)
+    noisy_blocks = tl.log(masses) + _gumbel(key, blocks)
     first = tl.argmax(tl.where(temperature == 0, peaks, noisy_blocks), axis=0) * BLOCK
 
     columns = first + tl.arange(0, BLOCK)
     values = _load(logits, columns, VOCAB)
-    noisy = (values - peak) * scale + _gumbel(key, COUNT + columns)
-    noisy = tl.where(values < tl.load(cuts + row), float("-inf"), noisy)
+    noisy = (values - peak) * scale + _gumbel(key, columns + COUNT)
+    noisy = tl.where(values < cut, float("-inf"), noisy)
     offset = tl.argmax(tl.where(temperature == 0, values, noisy), axis=0)
     token = tl.minimum(first + offset, VOCAB - 1)
     tl.store(tokens + row, token)

@@ -15,19 +15,21 @@ from tinsmith.kernels.paged_attention import ReferenceAttention
 from tinsmith.kernels.paged_attention_common import KVCache, Spans
 from tinsmith.kernels.routing import FixedRouting, Routing, Run
 from tinsmith.kernels.sampling import as_in_training, draw, top_logits
-from tinsmith.kernels.sampling_common import Draws, inverse_temperature
+from tinsmith.kernels.sampling_common import Draws, Masses, inverse_temperature
 from tinsmith.models.blocks import Attend, Recur
 from tinsmith.models.decoder import Decoder
 from tinsmith.protocol.sampling import TokenScores
 from tinsmith.samplers.builtin.graphs import Graphs
 from tinsmith.samplers.builtin.redraw import redraw
 from tinsmith.samplers.builtin.routes import RouteCache
-from tinsmith.samplers.builtin.runner import DecodeBatch, DecodeOutput, FinishLaunch, Limits, LogitEdits
+from tinsmith.samplers.builtin.runner import LAST_DRAWN, DecodeBatch, DecodeOutput, FinishLaunch, Limits, LogitEdits
 
 FEW_RUNS = 3
 """Routing tables come in two sizes, as each unused entry costs a little in every LoRA kernel."""
-WORDS = ("slots", "tokens", "positions", "page_starts", "top_k", "states", "rotary_positions")
-"""The int32 columns of `Inputs`."""
+LONGS = ("keys", "slots")
+"""The int64 columns of `Inputs`."""
+WORDS = ("tokens", "positions", "page_starts", "top_k", "states", "rotary_positions")
+"""Its int32 columns."""
 FLOATS = ("temperature", "top_p")
 """Its float32 columns."""
 
@@ -43,14 +45,14 @@ def bucket_of(rows: int) -> int:
 class Inputs:
     """A `DecodeBatch` on the device, in one int32 buffer that is filled by one copy.
 
-    The buffer starts with a header: the int64 keys, and a column for each of `WORDS` and `FLOATS`. The page lists
+    The buffer starts with a header, which has a column for each of `LONGS`, `WORDS` and `FLOATS`. The page lists
     follow. The first of those is for the rows of padding, and has only the spare page.
     """
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self._page_size = limits.page_size
         self._rows = max(16, bucket_of(limits.max_sequences))
-        self._header_size = (2 + len(WORDS) + len(FLOATS)) * self._rows
+        self._header_size = (2 * len(LONGS) + len(WORDS) + len(FLOATS)) * self._rows
         most_pages = limits.max_sequences * math.ceil(limits.max_tokens / limits.page_size)
         self._buffer = torch.zeros(self._header_size + 1 + most_pages, dtype=torch.int32, device=device)
         self.columns = self._columns_of(self._buffer)
@@ -96,8 +98,8 @@ class Inputs:
     def _columns_of(self, buffer: Tensor) -> dict[str, Tensor]:
         """Views of a buffer's header, each in its own type."""
         table = buffer[: self._header_size].view(-1, self._rows)
-        keys, words, floats = table.split([2, len(WORDS), len(FLOATS)])
-        columns = {"keys": keys.view(-1).view(torch.int64)}
+        longs, words, floats = table.split([2 * len(LONGS), len(WORDS), len(FLOATS)])
+        columns = dict(zip(LONGS, longs.view(torch.int64).view(len(LONGS), -1), strict=True))
         columns.update(zip(WORDS, words, strict=True))
         columns.update(zip(FLOATS, floats.view(torch.float32), strict=True))
         return columns
@@ -171,7 +173,7 @@ class DecodeSteps:
                 tokens, logprobs = redraw(logits[rows], draws, edits)
                 if exact.ENABLED:
                     logprobs = as_in_training(logits[rows], tokens, draws.temperature, logprobs)
-                self._last_drawn[columns["slots"][rows].long()] = tokens
+                self._last_drawn[columns["slots"][rows]] = tokens
                 self._tokens[rows] = tokens
                 self._logprobs[rows] = logprobs
             return self._report(batch, logits)
@@ -183,13 +185,15 @@ class DecodeSteps:
         rows = len(batch.slots)
         self.allocate()
         self._inputs.upload(batch)
+        if (batch.tokens != LAST_DRAWN).any():
+            self._take_given_tokens(rows)
         logits = None
         if uses_triton(self._decoder.device):
             padded_rows = bucket_of(rows)
             routing = self._routing(padded_rows, runs)
             self._run_padded(padded_rows, routing)
             if keep_logits:  # Computed again, since keeping every graph's logits would take gigabytes.
-                logits = self._decoder.logits(self._hidden[:padded_rows], routing)
+                logits, _ = self._logits(self._hidden[:padded_rows], routing)
         else:
             page_starts = batch.pages.shape[1] * np.arange(rows)
             spans = Spans(batch.positions, np.ones(rows, np.int64), batch.pages.ravel(), page_starts)
@@ -199,6 +203,12 @@ class DecodeSteps:
             attend = ReferenceAttention(self._cache, spans)
             logits = self._compute(rows, Routing(runs, self._decoder.device), attend, recur)
         return logits
+
+    def _take_given_tokens(self, rows: int) -> None:
+        """A sequence's first step goes on from a token that the host gives. That counts as its last drawn one."""
+        slots = self._inputs.columns["slots"][:rows]
+        given = self._inputs.columns["tokens"][:rows]
+        self._last_drawn[slots] = torch.where(given == LAST_DRAWN, self._last_drawn[slots], given)
 
     def _report(self, batch: DecodeBatch, logits: Tensor | None) -> Callable[[], DecodeOutput]:
         rows = len(batch.slots)
@@ -257,23 +267,33 @@ class DecodeSteps:
     def _compute(self, rows: int, routing: Routing, attend: Attend, recur: Recur | None = None) -> Tensor:
         """Run the model on the first `rows` of the inputs, and draw into the output buffers. Returns the logits."""
         inputs = {name: column[:rows] for name, column in self._inputs.columns.items()}
-        slots = inputs["slots"].long()
-        tokens = torch.where(inputs["tokens"] < 0, self._last_drawn[slots], inputs["tokens"])
+        tokens = self._last_drawn[inputs["slots"]]
         forward = partial(self._decoder.hidden, tokens, inputs["rotary_positions"], routing, attend, recur)
         if self._routes is None:
             hidden = forward()
         else:
             with self._routes.recording(self._inputs.cache_slots(rows)) as experts:
                 hidden = forward(experts=experts)
-        logits = self._decoder.logits(hidden, routing)
-        drawn, logprobs = draw(logits, Draws(inputs["keys"], inputs["temperature"], inputs["top_k"], inputs["top_p"]))
+        logits, masses = self._logits(hidden, routing)
+        drawn, logprobs = draw(logits, Draws(*(inputs[name] for name in Draws._fields)), masses)
         if exact.ENABLED:
             logprobs = as_in_training(logits, drawn, inputs["temperature"], logprobs)
-        self._last_drawn.index_copy_(0, slots, drawn)
+        self._last_drawn.index_copy_(0, inputs["slots"], drawn)
         self._tokens[:rows] = drawn
         self._logprobs[:rows] = logprobs
         self._hidden[:rows] = hidden
         return logits
+
+    def _logits(self, hidden: Tensor, routing: Routing) -> tuple[Tensor, Masses | None]:
+        """With their masses, if one kernel gives both."""
+        decoder = self._decoder
+        if uses_triton(decoder.device) and decoder.shard.size == 1:
+            from tinsmith.kernels.step_logits_triton import takes, weighed_logits
+
+            if takes(len(hidden), decoder.unembedding, routing):
+                temperature = self._inputs.columns["temperature"]
+                return weighed_logits(hidden, decoder.unembedding, decoder.unembedding_site, routing, temperature)
+        return decoder.logits(hidden, routing), None
 
     def _top_logprobs(self, logits: Tensor, count: int) -> list[Tensor]:
         """The ids and logprobs of each row's likeliest tokens."""

@@ -13,6 +13,8 @@ from tinsmith.weights.parameters import ModelSpec
 
 BASE = 0
 """The handle of the base model. Each published snapshot gets a handle that is never used again."""
+LAST_DRAWN = -1
+"""As a step's input: the token that the step before drew, which the runner still has on its device."""
 EDITED_ROWS = 32
 """The most rows in one `LogitEdits`, which bounds the memory that applying it takes."""
 FORBIDDEN_LOGIT = -1e30
@@ -102,7 +104,7 @@ class DecodeBatch:
     slots: np.ndarray
     """Each row's slot in the running batch, below `Limits.max_sequences`. A sequence keeps it from step to step."""
     tokens: np.ndarray
-    """The input, where -1 stands for the token that was last drawn for the row's slot."""
+    """The input, where `LAST_DRAWN` stands for the token that was last drawn for the row's slot."""
     positions: np.ndarray
     pages: np.ndarray
     """int32 [rows, width]. Past a row's position, pages and their contents are stale and may hold NaN."""

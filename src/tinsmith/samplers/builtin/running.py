@@ -7,12 +7,10 @@ import numpy as np
 from tinsmith.protocol.randomness import mix
 from tinsmith.samplers.builtin.cache import SequenceCache
 from tinsmith.samplers.builtin.jobs import Sequence
-from tinsmith.samplers.builtin.runner import DecodeBatch, Limits
+from tinsmith.samplers.builtin.runner import LAST_DRAWN, DecodeBatch, Limits
 
 STOP_COLUMNS = 8
 """How many of a sequence's stop tokens are checked in NumPy. With more, each of its tokens is checked in Python."""
-LAST_DRAWN = -1
-"""As a step's input: the token that the step before drew, which the runner still has on its device."""
 NO_TOKEN = -1
 LARGEST_INT32 = 2**31 - 1
 SHARED_STEP_MASKS = 64
