@@ -78,7 +78,7 @@ def test_trained_norms_get_their_gradients(device):
     check(APART, device, norms="trained")
 
 
-def test_long_prefixes_are_not_fused(apart, calls):  # noqa: F811
+def test_with_long_prefixes(apart, calls):  # noqa: F811
     check(TWO_TASKS, torch.device("cpu"))
     assert calls
-    assert len(apart) == 1
+    assert not apart

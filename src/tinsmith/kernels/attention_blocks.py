@@ -9,12 +9,21 @@ BLOCK = 128
 
 
 def block_table(lengths: np.ndarray) -> np.ndarray:
-    """int32 [blocks, 3]: the first row and the length of each block's sequence, and the block's index in it.
-
-    Late blocks have most keys to attend to. They come first, so that the GPU does not end on its longest jobs.
-    """
+    """int32 [blocks, 3]: the first row and the length of each block's sequence, and the block's index in it."""
     counts = -(-lengths // BLOCK)
     starts = np.cumsum(lengths) - lengths
     indices = positions_in(counts)
     table = np.stack([starts.repeat(counts), lengths.repeat(counts), indices], axis=1)
-    return table[np.argsort(-indices, kind="stable")].astype(np.int32)
+    return table[launch_order(indices, sequences=table[:, 0])].astype(np.int32)
+
+
+def launch_order(work: np.ndarray, sequences: np.ndarray) -> np.ndarray:
+    """The order in which to compute blocks, given how much `work` each is, and an id of its sequence.
+
+    The GPU should not end on its longest jobs. A sequence's blocks stay together, as they read the same tokens, which
+    are then in L2.
+    """
+    ids, numbers = np.unique(sequences, return_inverse=True)
+    most_work = np.zeros(len(ids), work.dtype)
+    np.maximum.at(most_work, numbers, work)
+    return np.lexsort((-work, numbers, -most_work[numbers]))

@@ -11,6 +11,7 @@ from triton.language.target_info import cuda_capability_geq
 from tinsmith.kernels.pointwise_triton import LOG2_E
 
 WIDEST_IN_REGISTERS = tl.constexpr(128)
+MOST_THREADS = tl.constexpr(256)
 
 
 @triton.jit
@@ -25,6 +26,21 @@ def in_registers(tile: tl.tensor) -> tl.tensor:
         right = tl.zeros((16, tile.shape[1]), tile.dtype)
         tile = tl.dot(left, right, tile.to(tl.float32)).to(tile.dtype)
     return tile
+
+
+@triton.jit
+def load_by_row(numbers: tl.tensor, first: tl.tensor, end: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    """[STEP]: a number for each row from the `first` on. Beyond the `end`, the last repeats.
+
+    Triton has each thread fetch all that it uses of a vector that is shorter than there are threads. So this loads
+    several copies, which the threads fetch together, and keeps one.
+    """
+    copies = tl.load(numbers + tl.minimum(first + tl.arange(0, MOST_THREADS) % STEP, end - 1))
+    for _ in tl.static_range(4):
+        if copies.shape[0] > STEP:
+            copies = copies.reshape(2, copies.shape[0] // 2).T.split()[0]
+    tl.static_assert(copies.shape[0] == STEP)
+    return copies
 
 
 @triton.jit

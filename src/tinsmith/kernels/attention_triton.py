@@ -23,12 +23,14 @@ from tinsmith.kernels.attention_steps_triton import (
     add_key_gradients,
     add_query_gradient,
     in_registers,
+    load_by_row,
     softmax_step,
     start_softmax,
     within,
 )
+from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
-from tinsmith.kernels.tiles import HUGE_MEMORY, MEDIUM_MEMORY, has_memory
+from tinsmith.kernels.tiles import HUGE_MEMORY, MEDIUM_MEMORY, has_memory, is_hopper
 
 BLOCK = tl.constexpr(attention_blocks.BLOCK)
 
@@ -42,10 +44,12 @@ class Tuned(NamedTuple):
     usual: dict[str, int]
     wide: dict[str, int]
     """For heads beyond `WIDEST_TUNED`."""
+    registers: int | None = None
+    """The most that a thread may take with the `usual` settings, on Hopper."""
 
 
 FORWARD = dict(TILE=64, STEP=64, num_warps=4, num_stages=3)
-QUERY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=4)
+QUERY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=3)
 KEY_BACKWARD = dict(TILE=64, STEP=32, num_warps=4, num_stages=3)
 FLOAT32 = dict(TILE=32, STEP=32, num_warps=4, num_stages=1)
 WIDEST_TUNED = 128
@@ -56,7 +60,9 @@ SMALL = dict(TILE=32, STEP=16, num_warps=4, num_stages=1)
 SMALL_WIDE = dict(TILE=8, STEP=16, num_warps=4, num_stages=1)
 """For a GPU with little shared memory, in either type: a T4 multiplies bfloat16 as float32."""
 TUNED_FORWARD = Tuned(FORWARD, wide=dict(TILE=128, STEP=64, num_warps=8, num_stages=2))
-TUNED_QUERIES = Tuned(QUERY_BACKWARD, wide=dict(TILE=128, STEP=32, num_warps=8, num_stages=2))
+THREE_PROGRAMS = 168
+"""With so many registers for each thread, a multiprocessor holds three programs of four warps."""
+TUNED_QUERIES = Tuned(QUERY_BACKWARD, dict(TILE=128, STEP=32, num_warps=8, num_stages=2), THREE_PROGRAMS)
 TUNED_KEYS = Tuned(KEY_BACKWARD, wide=dict(TILE=128, STEP=32, num_warps=8, num_stages=2))
 TUNED_VALUES = Tuned(KEY_BACKWARD, wide=dict(TILE=128, STEP=32, num_warps=8, num_stages=3))
 
@@ -157,9 +163,12 @@ def _launch(
     """Run one program for each of `grid_heads` heads and each tile of each block."""
     _, heads, dim = q.shape
     settings = tile_settings(tuned, q)
+    if tuned.registers and settings is tuned.usual and is_hopper(q.device):
+        settings = settings | {"maxnreg": tuned.registers}
     tiles = attention_blocks.BLOCK // settings["TILE"] * len(blocks)
     constants = dict(HEADS=heads, KV_HEADS=k.shape[1], DIM=dim, SCALE=dim**-0.5, WINDOW=window)
-    kernel[(grid_heads * tiles,)](blocks, q, k, v, lse, *others, v.stride(0), lse.stride(0), **constants, **settings)
+    options = constants | settings | early_launch(q.device)
+    kernel[(grid_heads * tiles,)](blocks, q, k, v, lse, *others, v.stride(0), lse.stride(0), **options)
 
 
 @triton.jit
@@ -224,6 +233,7 @@ def _forward(
     STEP: tl.constexpr,
 ) -> None:
     """The output of one tile of queries, by an online softmax over their keys."""
+    await_inputs()
     head, start, length, first = _locate_tile(blocks, HEADS, TILE, False)
     if first >= length:
         return
@@ -268,6 +278,7 @@ def _query_backward(
     STEP: tl.constexpr,
 ) -> None:
     """The gradient of one tile of queries. Also leaves each row's `grad_output . output` in `deltas`, for the keys."""
+    await_inputs()
     head, start, length, first = _locate_tile(blocks, HEADS, TILE, False)
     if first >= length:
         return
@@ -313,6 +324,7 @@ def _key_backward(
     STEP: tl.constexpr,
 ) -> None:
     """The gradients of one tile of keys and values, summed over the queries that see them in each head of the group."""
+    await_inputs()
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, start, length, first = _locate_tile(blocks, KV_HEADS, TILE, True)
     if first >= length:
@@ -333,8 +345,8 @@ def _key_backward(
         q_offset = (start * HEADS + head) * DIM
         queries = _load_rows(q + q_offset, row, length, HEADS * DIM, STEP, DIM)
         grad_rows = _load_rows(grad_output + q_offset, row, length, HEADS * DIM, STEP, DIM)
-        row_lse = tl.load(lse + head * lse_stride + start + tl.minimum(rows, length - 1))
-        delta = tl.load(deltas + head * lse_stride + start + tl.minimum(rows, length - 1))
+        row_lse = load_by_row(lse + head * lse_stride + start, row, length, STEP)
+        delta = load_by_row(deltas + head * lse_stride + start, row, length, STEP)
         visible = within(rows, columns, viewer_ends)
         acc_k, acc_v = add_key_gradients(acc_k, acc_v, keys, values, queries, grad_rows, row_lse, delta, visible, SCALE)
     store_gradient(grad_v, acc_v, start + columns, kv_head, columns < length)

@@ -6,6 +6,7 @@ it, as torch's own context parallelism does. Those take [1, heads, tokens, head_
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from torch import Tensor
 from tinsmith.batching.forest import Forest
 from tinsmith.kernels import upload
 from tinsmith.kernels.long_prefixes import LongPrefix
+
+if TYPE_CHECKING:
+    from tinsmith.kernels.long_prefixes_triton import PrefixSums
 
 LN_2 = math.log(2)
 HOPPER = 9
@@ -39,16 +43,15 @@ class PrefixAttention:
     def __init__(self, forest: Forest, prefixes: Sequence[LongPrefix], device: torch.device) -> None:
         path_ends = forest.own_tokens[[prefix.last_row for prefix in prefixes]] + 1
         paths = [forest.paths[end - prefix.length : end] for prefix, end in zip(prefixes, path_ends, strict=True)]
-        key_rows, places = np.unique(np.concatenate(paths), return_inverse=True)
-        lengths = [prefix.length for prefix in prefixes]
+        key_rows = np.unique(np.concatenate(paths))
+        places = np.full(len(forest.positions), -1, np.int32)
+        places[key_rows] = np.arange(len(key_rows))
         self._prefixes = prefixes
         self._stem = forest.stem
-        self._paths = upload(np.concatenate(paths), device).split(lengths)
+        self._paths = [upload(path, device) for path in paths]
         """Each prefix's rows."""
-        self._key_rows = upload(key_rows, device)
-        """The rows that lie in any prefix, each once."""
-        self._places = upload(places, device).split(lengths)
-        """Where each prefix's rows are among those."""
+        self._key_count = len(key_rows)
+        self._places = upload(places, device)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor) -> None:
         """Write the `output` and `lse` that the rows after a long prefix would have if they saw nothing else."""
@@ -58,30 +61,31 @@ class PrefixAttention:
             torch.div(own_lse.view(len(lse), -1), LN_2, out=lse[:, rows])
 
     def backward(
-        self, inputs: Sequence[Tensor], output: Tensor, lse: Tensor, grad: Tensor, to: Sequence[Tensor]
-    ) -> None:
-        """Add `to` the gradients of the `inputs` q, k and v. `output` and `lse` are those of the whole attention."""
-        q, k, v = inputs
-        grad_q, grad_k, grad_v = to
-        # A system prompt's gradient has a term from every chunk, which are too many to add up in bfloat16.
-        key_sums, value_sums = k.new_zeros(2, len(self._key_rows), *k.shape[1:], dtype=torch.float32)
-        for rows, keys, values, places in self._chunks(k, v):
+        self, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, grad: Tensor
+    ) -> tuple[Tensor, "PrefixSums"]:
+        """The prefixes' part of the gradients. That of the queries is written only in the rows after a prefix.
+
+        `output` and `lse` are those of the whole attention.
+        """
+        from tinsmith.kernels.long_prefixes_triton import add_to_sums, empty_sums
+
+        grad_q = torch.empty_like(q)
+        sums = empty_sums(self._places, self._key_count, k)
+        for rows, keys, values, path in self._chunks(k, v):
             own_grad, queries, own_output = (_by_head(x[rows]) for x in (grad, q, output))
             own_lse = (lse[:, rows] * LN_2).view(1, len(lse), -1, 1)
             of_queries, of_keys, of_values = _attend_backward(own_grad, queries, keys, values, own_output, own_lse)
-            grad_q[rows].add_(_by_token(of_queries))
-            key_sums.index_add_(0, places, _by_token(of_keys).float())
-            value_sums.index_add_(0, places, _by_token(of_values).float())
-        grad_k.index_add_(0, self._key_rows, key_sums.to(k.dtype))
-        grad_v.index_add_(0, self._key_rows, value_sums.to(v.dtype))
+            _by_head(grad_q[rows]).copy_(of_queries)
+            add_to_sums(sums, path, _by_token(of_keys), _by_token(of_values))
+        return grad_q, sums
 
     def _chunks(self, k: Tensor, v: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-        """For each call: its rows of the queries, its keys and values, and their places."""
-        for prefix, path, places in zip(self._prefixes, self._paths, self._places, strict=True):
+        """For each call: its rows of the queries, its keys and values, and their rows."""
+        for prefix, path in zip(self._prefixes, self._paths, strict=True):
             keys = _by_head(k[path])
             values = _by_head(v[path])
             for rows in prefix.chunks():
-                yield slice(rows.start - self._stem, rows.stop - self._stem), keys, values, places
+                yield slice(rows.start - self._stem, rows.stop - self._stem), keys, values, path
 
 
 def _by_head(x: Tensor) -> Tensor:

@@ -32,21 +32,11 @@ class PackedAttend:
         eps: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """The same, on what `split_rotate` makes of these arguments."""
-        if not self._fuses(index, qkv, kv_heads, rotation.shape[1], norms):
+        """The same, on what `split_rotate` makes of these arguments. Trained norms are not fused."""
+        if not uses_triton(qkv.device) or any(weight.requires_grad for weight in norms):
             return self(index, *split_rotate(qkv, kv_heads, rotation, norms, eps), sinks)
         from tinsmith.kernels.attention_gradients_triton import Rotating
 
         q, k, v = split_rotate(qkv.detach(), kv_heads, rotation, norms, eps)
         rotating = Rotating(rotation, norms, eps)
         return triton_attention(q, k, v, self.packing, self.windows[index], sinks, qkv.contiguous(), rotating)
-
-    def _fuses(self, index: int, qkv: Tensor, kv_heads: int, dim: int, norms: tuple[Tensor, ...]) -> bool:
-        """Not with trained norms, nor if cuDNN adds to the gradients after the kernels that would finish them."""
-        if not uses_triton(qkv.device) or any(weight.requires_grad for weight in norms):
-            return False
-        if isinstance(self.packing, Packing):
-            return True
-        heads = qkv.unflatten(1, (-1, dim))
-        tables = self.packing.tables(self.windows[index], heads[:, : -2 * kv_heads], heads[:, -kv_heads:])
-        return tables.prefixes is None

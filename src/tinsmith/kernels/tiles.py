@@ -50,6 +50,12 @@ def has_memory(device: torch.device, nbytes: int) -> bool:
     return shared_memory(device) >= nbytes
 
 
+@cache
+def is_hopper(device: torch.device) -> bool:
+    """Whether it is of the H100's generation."""
+    return cuda_capability_geq(HOPPER.value) and not cuda_capability_geq(HOPPER.value + 1)
+
+
 def copies_in_bulk(matrix: torch.Tensor) -> bool:
     """Whether the GPU can copy this matrix's tiles by itself, given a tensor descriptor. That came with Hopper."""
     is_aligned = matrix.data_ptr() % BULK_ALIGNMENT == 0 and matrix.stride(0) * matrix.itemsize % BULK_ALIGNMENT == 0

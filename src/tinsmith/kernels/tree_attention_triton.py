@@ -17,6 +17,7 @@ from tinsmith.kernels.attention_steps_triton import (
     add_key_gradients,
     add_query_gradient,
     in_registers,
+    load_by_row,
     softmax_step,
     start_softmax,
     within,
@@ -33,8 +34,10 @@ from tinsmith.kernels.attention_triton import (
     _pointers,
     key_launches,
 )
+from tinsmith.kernels.early_launch import await_inputs
 from tinsmith.kernels.exact_attention_triton import Tiles, attend_in_batch
 from tinsmith.kernels.long_prefixes_cudnn import PrefixAttention
+from tinsmith.kernels.long_prefixes_triton import PrefixSums, load_sums
 from tinsmith.kernels.sinks import add_sinks, sink_gradients
 
 GATHERING_FORWARD = TUNED_FORWARD._replace(usual=TUNED_FORWARD.usual | {"num_stages": 5})
@@ -71,7 +74,7 @@ class TreeAttention(torch.autograd.Function):
         qkv: torch.Tensor | None = None,
         rotating: Rotating | None = None,
     ) -> torch.Tensor:
-        """The last two are as for `Attention`. They go with no stem, and with no long prefixes."""
+        """The last two are as for `Attention`. They go with no stem."""
         q, k, v = _kernel_inputs(q, k, v)
         rows, heads, _ = q.shape
         lse = _empty_lse(q)
@@ -98,15 +101,18 @@ class TreeAttention(torch.autograd.Function):
         grad = grad.contiguous()
         deltas = torch.empty_like(lse)
         to = destinations(q, k, qkv, ctx.rotating)
-        for_queries = tables.query_blocks, q, k, v, lse, tables.stem, tables.paths, output, grad, deltas, to.queries
+        prefix_grad_q = q  # No block reads it, and one kernel serves both cases.
+        sums: PrefixSums | tuple[None, None, None] = None, None, None
+        if tables.prefixes is not None:
+            prefix_grad_q, sums = tables.prefixes.backward(q, k, v, output, lse, grad)
+        by_position = tables.query_blocks, q, k, v, lse, tables.stem, tables.paths
+        for_queries = *by_position, output, grad, prefix_grad_q, deltas, to.queries
         _launch(_query_backward, GATHERING_QUERIES, q.shape[1], ctx.window, *for_queries)
         by_row = tables.positions, tables.subtree_ends
-        for_keys = tables.key_blocks, q, k, v, lse, tables.stem, tables.viewers, *by_row, grad, deltas
+        for_keys = tables.key_blocks, q, k, v, lse, tables.stem, tables.viewers, *by_row, grad, deltas, *sums
         for tuned, outputs in key_launches(q, to):
             _launch(_key_backward, tuned, k.shape[1], ctx.window, *for_keys, *outputs)
         grad_q, grad_k, grad_v, grad_qkv = to.gradients
-        if tables.prefixes is not None:
-            tables.prefixes.backward((q, k, v), output, lse, grad, to=(grad_q, grad_k, grad_v))
         grad_sinks = None
         if sinks is not None and sinks.requires_grad:
             grad_sinks = sink_gradients(lse[:, : len(q)], deltas[:, : len(q)], sinks)
@@ -152,6 +158,7 @@ def _forward(
     STEP: tl.constexpr,
 ) -> None:
     """The output of one tile of queries, by an online softmax. It is joined with what a long prefix has left."""
+    await_inputs()
     head, start, length, first, prefix = _locate_queries(blocks, HEADS, TILE)
     if first >= length:
         return
@@ -193,6 +200,7 @@ def _query_backward(
     paths: tl.tensor,  # [tokens]
     output: tl.tensor,  # [rows - stem, HEADS, DIM]
     grad_output: tl.tensor,  # [rows - stem, HEADS, DIM]
+    prefix_grad_q: tl.tensor,  # [rows - stem, HEADS, DIM]: a long prefix's part of `grad_q`
     deltas: tl.tensor,  # out: [HEADS, lse_stride]
     grad_q: Destination,  # [rows - stem, HEADS, DIM]
     v_stride: tl.tensor,
@@ -206,6 +214,7 @@ def _query_backward(
     STEP: tl.constexpr,
 ) -> None:
     """The gradient of one tile of queries. Also leaves each row's `grad_output . output` in `deltas`, for the keys."""
+    await_inputs()
     head, start, length, first, prefix = _locate_queries(blocks, HEADS, TILE)
     if first >= length:
         return
@@ -229,7 +238,10 @@ def _query_backward(
         acc = add_query_gradient(
             acc, queries, keys, values, grad_rows, row_lse, delta, positions, columns, SCALE, WINDOW
         )
-    store_gradient(grad_q, acc * SCALE, rows, head, is_real)
+    acc *= SCALE
+    if prefix > 0:
+        acc += tl.load(_pointers(prefix_grad_q + head * DIM, rows, HEADS * DIM, DIM))
+    store_gradient(grad_q, acc, rows, head, is_real)
 
 
 @triton.jit(do_not_specialize=["stem"])
@@ -245,6 +257,9 @@ def _key_backward(
     subtree_ends: tl.tensor,  # [rows]
     grad_output: tl.tensor,  # [rows - stem, HEADS, DIM]
     deltas: tl.tensor,  # [HEADS, lse_stride]
+    prefix_places: tl.tensor,  # These three are the `PrefixSums`, or None.
+    key_sums: tl.tensor,
+    value_sums: tl.tensor,
     grad_k: Destination,  # [rows, KV_HEADS, DIM]
     grad_v: Destination,  # likewise
     v_stride: tl.tensor,
@@ -258,6 +273,7 @@ def _key_backward(
     STEP: tl.constexpr,
 ) -> None:
     """The gradients of one tile of keys and values, summed over their descendants in each head of the group."""
+    await_inputs()
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TILES_PER_BLOCK: tl.constexpr = BLOCK // TILE
     kv_head = tl.program_id(0) % KV_HEADS
@@ -281,16 +297,21 @@ def _key_backward(
             head = kv_head * GROUP + step % GROUP
             row = start + step // GROUP * STEP
             rows = row + tl.arange(0, STEP)
-            real_rows = tl.minimum(rows, stop - 1)
             queries = _load_rows(q + head * DIM, row - stem, stop - stem, HEADS * DIM, STEP, DIM)
             grad_rows = _load_rows(grad_output + head * DIM, row - stem, stop - stem, HEADS * DIM, STEP, DIM)
-            row_lse = tl.load(lse + (head * lse_stride - stem) + real_rows)
-            delta = tl.load(deltas + (head * lse_stride - stem) + real_rows)
+            row_lse = load_by_row(lse + (head * lse_stride - stem), row, stop, STEP)
+            delta = load_by_row(deltas + (head * lse_stride - stem), row, stop, STEP)
             visible = within(rows, columns, tl.minimum(viewer_ends, stop))
             if WINDOW is not None:
-                visible &= tl.load(positions + real_rows)[None, :] - key_positions[:, None] < WINDOW
+                visible &= load_by_row(positions, row, stop, STEP)[None, :] - key_positions[:, None] < WINDOW
             acc_k, acc_v = add_key_gradients(
                 acc_k, acc_v, keys, values, queries, grad_rows, row_lse, delta, visible, SCALE
             )
+    if prefix_places is not None:
+        places = tl.load(prefix_places + columns, columns < end, -1)
+        acc_v += load_sums(value_sums, places, kv_head, KV_HEADS, DIM)
     store_gradient(grad_v, acc_v, columns, kv_head, columns < end)
-    store_gradient(grad_k, acc_k * SCALE, columns, kv_head, columns < end)
+    acc_k *= SCALE
+    if prefix_places is not None:
+        acc_k += load_sums(key_sums, places, kv_head, KV_HEADS, DIM)
+    store_gradient(grad_k, acc_k, columns, kv_head, columns < end)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tinsmith.batching.forest import Forest
 from tinsmith.batching.packed import positions_in
-from tinsmith.kernels.attention_blocks import BLOCK
+from tinsmith.kernels.attention_blocks import BLOCK, launch_order
 from tinsmith.kernels.long_prefixes import LongPrefix
 
 
@@ -53,7 +53,7 @@ def query_table(forest: Forest, prefixes: Sequence[LongPrefix]) -> np.ndarray:
     """int32 [blocks, 4], for each block of a sequence's own tokens.
 
     The fields are the sequence's start in `forest.paths`, the position at which the block's run of rows ends, the
-    block's first position, and the length of its long prefix. The blocks with most keys to attend to come first.
+    block's first position, and the length of its long prefix.
     """
     bounds = np.union1d(forest.row_offsets, _cuts(forest, prefixes))
     bounds = bounds[bounds >= forest.stem]
@@ -66,11 +66,11 @@ def query_table(forest: Forest, prefixes: Sequence[LongPrefix]) -> np.ndarray:
     table = runs.repeat(counts, axis=0)
     table[:, 2] += positions_in(counts) * BLOCK
     earlier_keys = table[:, 2] - table[:, 3]
-    return table[np.argsort(-earlier_keys, kind="stable")].astype(np.int32)
+    return table[launch_order(earlier_keys, sequences=table[:, 0])].astype(np.int32)
 
 
 def key_tables(forest: Forest, window: int | None, prefixes: Sequence[LongPrefix]) -> KeyTables:
-    """The blocks with most viewers come first, so that the GPU does not end on its longest jobs."""
+    """A block may span several sequences of a tree."""
     starts, stops = row_blocks(forest, prefixes)
     numbers = np.arange(len(starts))
     subtree_ends = np.maximum.reduceat(forest.subtree_ends, starts)
@@ -91,5 +91,5 @@ def key_tables(forest: Forest, window: int | None, prefixes: Sequence[LongPrefix
     stretches = np.maximum(stretches, forest.stem)  # Its rows have no queries.
     entries = np.searchsorted(viewed[begins_stretch], np.arange(len(starts) + 1))
     blocks = np.stack([starts, stops, entries[:-1], entries[1:]], axis=1)
-    most_viewed_first = np.argsort(-np.bincount(viewed), kind="stable")
-    return KeyTables(blocks[most_viewed_first].astype(np.int32), stretches.astype(np.int32))
+    order = launch_order(np.bincount(viewed), sequences=forest.row_offsets.searchsorted(starts, "right"))
+    return KeyTables(blocks[order].astype(np.int32), stretches.astype(np.int32))
