@@ -12,8 +12,10 @@ from tinsmith.batching.stems import Room
 from tinsmith.devices.collectives import largest, smallest
 from tinsmith.devices.device import free_bytes, in_gib
 from tinsmith.errors import UserError
+from tinsmith.families.blocks import MlpConfig
 from tinsmith.families.description import ModelDescription
 from tinsmith.kernels.routing import padded_rank
+from tinsmith.models.scoring import LOGIT_CHUNKS
 from tinsmith.samplers.builtin.sizing import USUAL_RANK, usual_snapshot_bytes
 from tinsmith.weights.parameters import count_adapter_weights, count_weights
 
@@ -29,8 +31,6 @@ HOST_SHARE = 0.5
 MAX_TOKENS = {"cuda": 32768, "cpu": 1024}
 MAX_LOGIT_BYTES = {"cuda": 1536 << 20, "cpu": 48 << 20}
 """Nothing gets faster beyond these, while other tenants wait longer."""
-LOGIT_CHUNKS = 3
-"""The logits of two chunks exist at once, and the gradient of one."""
 STATE_BYTES = 16
 """For each weight: its master copy, two moments and its gradient, all in float32."""
 SAVED_GRADIENT_BYTES = 4
@@ -128,6 +128,11 @@ class MemoryPlan:
             self, activation_tokens=kept, micro_batch_tokens=tokens, recomputed_tokens=recomputed, cache_bytes=0
         )
 
+    def holding(self, tokens: int) -> "MemoryPlan":
+        """The plan for a pass that is known to fit as one micro-batch."""
+        kept = max(self.activation_tokens, tokens)
+        return replace(self, activation_tokens=kept, micro_batch_tokens=max(self.micro_batch_tokens, tokens))
+
     def needs_cache(self, claimed: int, longest_datum: int) -> bool:
         """Whether the sampler must give up its KV cache for a pass."""
         return self._is_cramped(claimed) or longest_datum > self._tokens_held(claimed)
@@ -158,6 +163,13 @@ def recomputation_gain(arch: ModelDescription, layers: int) -> float:
     """How many times as many tokens fit if `layers` layers keep only their two inputs, and two more are at work."""
     widths = _layer_widths(arch)
     return max(1.0, layers * min(widths) / (layers * 2 * arch.hidden_size + 2 * max(widths)))
+
+
+def fused_mlp_gain(arch: ModelDescription, fused_mlps: int) -> float:
+    """How many times as many tokens fit if so many of the dense MLPs do not keep SwiGLU's result."""
+    widths = [layer.mlp.intermediate_size for layer in arch.layers if isinstance(layer.mlp, MlpConfig)]
+    kept = sum(_layer_widths(arch))
+    return kept / (kept - sum(sorted(widths)[:fused_mlps]))
 
 
 def room_for(arch: ModelDescription, device: torch.device, kept_tokens: int) -> Room:

@@ -1,11 +1,21 @@
 """A SwiGLU MLP with plain weights and no biases, plus each row's own adapter. On a GPU, its middle is fused."""
 
+import torch
 from torch import Tensor
 
 from tinsmith.kernels import uses_triton
 from tinsmith.kernels.lora import lora_linear, takes_split_kernels
 from tinsmith.kernels.pointwise import swiglu
 from tinsmith.kernels.routing import Routing, Site
+
+
+def is_fused(device: torch.device, rank: int) -> bool:
+    """Whether a large batch takes the fused kernels, which keep less for the backward pass. `rank` is its routing's."""
+    if not uses_triton(device):
+        return False
+    from tinsmith.kernels import mlp_triton
+
+    return mlp_triton.takes_rank(device, rank)
 
 
 def lora_mlp(x: Tensor, weights: tuple[Tensor, Tensor], sites: tuple[Site, Site], routing: Routing) -> Tensor:

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.kernels import exact, lora_triton
+from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.lora_backward_triton import add_terms
 from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, scale_of
 from tinsmith.kernels.pointwise_triton import LOG2_E
@@ -29,8 +30,12 @@ def takes(x: Tensor, routing: Routing) -> bool:
 
     A CUDA graph is made for any rank up to `max_lora_rank`, so by default none takes them.
     """
-    is_usual = routing.rank == RANK_BLOCK.value and routing.tile_rows == LARGE_TILE
-    return is_usual and not exact.ENABLED and has_memory(x.device, LARGE_MEMORY)
+    return routing.tile_rows == LARGE_TILE and takes_rank(x.device, routing.rank)
+
+
+def takes_rank(device: torch.device, rank: int) -> bool:
+    """The same for any large batch whose widest adapter is kept at this rank."""
+    return rank == RANK_BLOCK.value and not exact.ENABLED and has_memory(device, LARGE_MEMORY)
 
 
 class FusedMlp(torch.autograd.Function):
@@ -47,7 +52,7 @@ class FusedMlp(torch.autograd.Function):
         lora_triton.shrink(x, low, gate_up, routing, shared=True)
         base = x @ gate_up_weight.T
 
-        settings = FLOAT32_FORWARD if x.dtype == torch.float32 else FORWARD
+        settings = (FLOAT32_FORWARD if x.dtype == torch.float32 else FORWARD) | early_launch(x.device)
         segments = triton.cdiv(down.inputs, settings["SEGMENT"])
         activated = x.new_empty(len(x), down.inputs)
         terms = x.new_empty(len(x), segments, routing.rank)
@@ -68,7 +73,7 @@ class FusedMlp(torch.autograd.Function):
         grad_down_low = lora_triton.backward_through_b(grad_output, down_low, down, routing)
         grad_activated = grad_output @ down_weight
 
-        settings = FLOAT32_BACKWARD if x.dtype == torch.float32 else BACKWARD
+        settings = (FLOAT32_BACKWARD if x.dtype == torch.float32 else BACKWARD) | early_launch(x.device)
         grad = torch.empty_like(base)
         grid = triton.cdiv(down.inputs, settings["COLUMNS"]), len(routing.spans)
         _backward[grid](routing.spans, base, low, grad_activated, grad_down_low, grad, *ctx.sizes, **settings)
@@ -113,6 +118,7 @@ def _forward(
     STAGES: tl.constexpr,
 ) -> None:
     """One segment of the columns, for one tile of rows. It leaves one term of down's low-rank activations."""
+    await_inputs()
     entry = table + tl.program_id(1) * FIELDS
     first, end, rank = read_entry(entry)
     if first == end:
@@ -155,6 +161,7 @@ def _backward(
     STAGES: tl.constexpr,
 ) -> None:
     """Some columns of one span. Tiles are [COLUMNS, ROWS], so that the sums over rows take them from registers."""
+    await_inputs()
     dtype: tl.constexpr = base.dtype.element_ty
     entry = table + tl.program_id(1) * FIELDS
     first, end, rank = read_entry(entry)

@@ -212,9 +212,13 @@ class Mlp(Block):
     def __init__(self, arch: ModelDescription, index: int) -> None:
         super().__init__(arch.layers[index].mlp, sites_of(arch).layers[index])
 
+    @property
+    def is_plain(self) -> bool:
+        return self.gate_up.is_plain and self.down.is_plain
+
     def forward(self, x: torch.Tensor, batch: ForwardContext) -> torch.Tensor:
         gate_up = self.gate_up
         down = self.down
-        if gate_up.is_plain and down.is_plain:
+        if self.is_plain:
             return lora_mlp(x, (gate_up.weight, down.weight), (gate_up.site, down.site), batch.routing)
         return down(swiglu(gate_up(x, batch.routing)), batch.routing)

@@ -18,6 +18,10 @@ from tinsmith.protocol.training import Examples
 
 Scored = tuple[LowRank | None, Examples]
 """Some tokens of a batch, and their adapter."""
+LOGIT_CHUNKS = 3
+"""The logits of two chunks exist at once, and the gradient of one."""
+FUSED_LOGIT_CHUNKS = 2
+"""A fused softmax turns its own into the gradient. So its chunks can be larger, and the host has fewer to launch."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class OutputLayer:
             known_gradients = [evaluate(examples, scores)[1] for examples, scores in first_pass]
         scores = [np.empty(examples.score_shape, np.float32) for examples in all_examples]
         launched: deque[_LaunchedChunk] = deque()
-        for chunk in cut_chunks(all_examples, rows, self.chunk_rows):
+        for chunk in cut_chunks(all_examples, rows, self._chunk_size(segments)):
             launched.append(self._launch(hidden, segments, chunk, backward=grad is not None))
             if len(launched) > 1:
                 self._finish(launched.popleft(), segments, scores, known_gradients, grad)
@@ -78,7 +82,7 @@ class OutputLayer:
         self, all_hidden: torch.Tensor, segments: Sequence[Scored], chunk: Chunk, backward: bool
     ) -> _LaunchedChunk:
         device = all_hidden.device
-        is_fused = self._fuses(segments, chunk)
+        is_fused = self._fuses([segments[overlap.segment] for overlap in chunk.overlaps], len(chunk.rows))
         if is_fused and backward:  # That takes the first lines, up to the last that has a gradient.
             chunk = chunk.with_first(_is_weighted(segments, chunk))
         rows = upload(chunk.rows, device)
@@ -97,12 +101,17 @@ class OutputLayer:
         softmax = self._softmax(logits, segments, chunk)
         return _LaunchedChunk(chunk, rows, hidden, low, softmax, download(softmax.scores))
 
-    def _fuses(self, segments: Sequence[Scored], chunk: Chunk) -> bool:
-        is_tempered = any(segments[overlap.segment][1].is_tempered for overlap in chunk.overlaps)
-        is_plain = chunk.targets.shape[1] == 1 and not is_tempered and self._shard() is None
-        adapters = {id(segments[overlap.segment][0]) for overlap in chunk.overlaps}
-        runs = 2 * len(adapters)  # Each has weighted lines, and others.
-        return is_plain and FusedSoftmax.takes(len(chunk.rows), runs, self.weight)
+    def _chunk_size(self, segments: Sequence[Scored]) -> int:
+        """Larger if every chunk of over the usual size will be fused."""
+        if self._fuses(segments, self.chunk_rows):
+            return self.chunk_rows * LOGIT_CHUNKS // FUSED_LOGIT_CHUNKS
+        return self.chunk_rows
+
+    def _fuses(self, segments: Sequence[Scored], lines: int) -> bool:
+        """For a chunk with so many lines of these segments."""
+        is_plain = all(examples.targets.shape[1] == 1 and not examples.is_tempered for _, examples in segments)
+        runs = 2 * len({id(adapter) for adapter, _ in segments})  # Each has weighted lines, and others.
+        return is_plain and self._shard() is None and FusedSoftmax.takes(lines, runs, self.weight)
 
     def _finish(
         self,

@@ -15,7 +15,7 @@ from tinsmith.backends.fsdp.layout import Layout
 from tinsmith.backends.fsdp.memory import full_model_bytes
 from tinsmith.backends.fsdp.micro_batches import MicroBatchRunner
 from tinsmith.backends.fsdp.trunk import GraphedTrunk
-from tinsmith.backends.memory import MemoryPlan, recomputation_gain, room_for
+from tinsmith.backends.memory import MOST_BORROWED_TOKENS, MemoryPlan, fused_mlp_gain, recomputation_gain, room_for
 from tinsmith.backends.tenant import TenantState, TrainedAdapter
 from tinsmith.backends.tenant_trainer import TenantTrainer
 from tinsmith.batching.packed import PackedBatch
@@ -25,6 +25,8 @@ from tinsmith.batching.stems import cut_at_stem
 from tinsmith.errors import UserError
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels import exact
+from tinsmith.kernels.mlp import is_fused
+from tinsmith.models.blocks import Mlp
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.expert_exchange import ExpertExchange
 from tinsmith.models.loading import map_base
@@ -170,7 +172,7 @@ class TorchTrainer(TenantTrainer):
     def _full_models(self) -> list[FullModel]:
         return [tenant for tenant in self._tenants.values() if isinstance(tenant, FullModel)]
 
-    def _adapters(self, batch: MicroBatch) -> list[TrainedAdapter]:
+    def _adapters(self, batch: Sequence[SegmentSlice]) -> list[TrainedAdapter]:
         tenants = dict.fromkeys(self._tenants[part.model_id] for part in batch)
         return [tenant for tenant in tenants if isinstance(tenant, TrainedAdapter)]
 
@@ -188,13 +190,24 @@ class TorchTrainer(TenantTrainer):
     @contextlib.contextmanager
     def _borrowing_for(self, slices: Sequence[SegmentSlice]) -> Iterator[None]:
         usual = self._plan
-        if self._sampler_is_idle() and not self._claims and charge_for(slices) > usual.micro_batch_tokens:
+        tokens = charge_for(slices)
+        if self._sampler_is_idle() and not self._claims and tokens > usual.micro_batch_tokens:
             self._release_memory()
             self._plan = usual.with_cache_borrowed(self._recomputation_gain)
+            if tokens <= self._plan.activation_tokens * self._fusing_gain(slices) and tokens <= MOST_BORROWED_TOKENS:
+                self._plan = self._plan.holding(tokens)
         try:
             yield
         finally:
             self._plan = usual
+
+    def _fusing_gain(self, slices: Sequence[SegmentSlice]) -> float:
+        """How many times as many tokens fit as the plan says, which is made for adapters of any rank."""
+        ranks = {tenant.adapter.matrix.shape[1] for tenant in self._adapters(slices) if tenant.adapter}
+        if not all(is_fused(self._device, rank) for rank in ranks):
+            return 1
+        plain_mlps = sum(isinstance(layer.mlp, Mlp) and layer.mlp.is_plain for layer in self._decoder.layers)
+        return fused_mlp_gain(self._decoder.arch, plain_mlps)
 
     def _make_room(self, segments: Sequence[Segment]) -> None:
         """Have the sampler give up its KV cache, if this pass needs that memory."""

@@ -20,6 +20,8 @@ MOST_SHARED_TARGETS = 64
 """The output layer pads all of a pass's targets to the widest, so a request with more for each token does not share."""
 MOST_SORTED_DATUMS = 2048
 """Finding the prefixes of more would hold up the event loop, so a larger request is cut as it came."""
+OVERSIZE = 1.25
+"""A group within this factor of a pass's tokens is sent whole. The trainer may have room for it, and else cuts it."""
 SMALL_REQUEST = 1 / 8
 """Of a pass's tokens. A larger request keeps the device busy by itself, and waits for no other."""
 
@@ -252,8 +254,9 @@ def _next_datums(waiting: PrefixTree, budget: int, room: int) -> tuple[int, int]
     ends = waiting.group_ends(whole_pass)
     if room < budget:
         count = waiting.longest_run(0, ends, Budget(room))
-    else:  # A datum longer than the budget goes by itself.
-        count = max(1, waiting.longest_run(0, ends, whole_pass))
+    else:  # A datum that is longer than the budget goes by itself, and so may a group.
+        first_group = int(waiting.group_ends(Budget(int(OVERSIZE * budget)))[0])
+        count = max(first_group, waiting.longest_run(0, ends, whole_pass))
     return count, waiting.charge(0, count)
 
 
