@@ -15,7 +15,7 @@ from tinsmith.families.blocks import KVState
 from tinsmith.families.delta_net import DeltaNetConfig
 from tinsmith.families.experts import ClampedSwiGlu
 from tinsmith.families.quantization import BLOCKS, Quantization
-from tinsmith.kernels import pointwise
+from tinsmith.kernels import pointwise, step_logits_triton
 from tinsmith.kernels.attention import Packing, packed_attention
 from tinsmith.kernels.convolution import convolve
 from tinsmith.kernels.decode_attention_triton import DecodeAttention
@@ -24,6 +24,7 @@ from tinsmith.kernels.delta_net_triton import DecodeDeltaNet, delta_rule_in_orde
 from tinsmith.kernels.exact_attention_triton import attend_in_batch, cut_tiles
 from tinsmith.kernels.expert_routing import route_pairs
 from tinsmith.kernels.experts import sort_pairs, sum_over_pairs, weighted_activation
+from tinsmith.kernels.long_prefixes_triton import add_to_sums, empty_sums
 from tinsmith.kernels.lora import lora_linear, takes_split_kernels
 from tinsmith.kernels.lora_finish_triton import finish_add_norm, finish_rotated
 from tinsmith.kernels.lora_split_triton import multiply_segments
@@ -36,6 +37,7 @@ from tinsmith.kernels.routing import SMALL_BATCH, FixedRouting, Routing, Site
 from tinsmith.kernels.sampling import draw
 from tinsmith.kernels.sampling_common import Draws
 from tinsmith.kernels.tree_attention import TreePacking
+from tinsmith.kernels.tree_attention_triton import TreeAttention
 from tinsmith.kernels.unpacking import PackedWeight, unpack
 from tinsmith.models.softmax import FusedSoftmax, Softmax, TemperedSoftmax
 
@@ -87,6 +89,16 @@ def tree_attention(model):
     backward(packed_attention(*model.heads(), packing, model.window, model.sinks()))
 
 
+def attention_after_a_long_prefix(model):
+    """The prefix's own part is not computed, as that takes cuDNN."""
+    q, k, v = model.heads()
+    sums = empty_sums(indices(TOKENS), TOKENS, k)
+    add_to_sums(sums, indices(TOKENS).long(), k, v)
+    prefixes = SimpleNamespace(forward=lambda *_: None, backward=lambda *_: (q.contiguous(), sums))
+    tables = TreePacking(Forest(np.array([TOKENS]), np.array([0])), CPU).tables(None, q, k)
+    backward(TreeAttention.apply(q, k, v, tables._replace(prefixes=prefixes)))
+
+
 def attention_with_rotation(model):
     norms = (model.zeros(model.head_dim), model.zeros(model.head_dim))
     for packing in Packing(np.array([TOKENS]), CPU), TreePacking(Forest(np.array([TOKENS]), np.array([0])), CPU):
@@ -117,6 +129,12 @@ def lora(model):
             backward(lora_linear(model.zeros(rows, 64).requires_grad_(), weight, site, Routing([(adapter, rows)], CPU)))
         lora_linear(model.zeros(TOKENS, 64).requires_grad_(), weight, site, in_graph)
         lora_linear(model.zeros(TOKENS, 64), weight, site, in_graph)
+
+
+def lora_in_the_product(model):
+    site = Site(0, 256, (256, 128, 128))
+    routing = Routing([(SimpleNamespace(matrix=model.zeros(site.end_row, 32), gradient=None, scale=1.0), 2048)], CPU)
+    lora_linear(model.zeros(2048, 256), model.zeros(512, 256), site, routing)
 
 
 def lora_in_decoding(model):
@@ -216,6 +234,13 @@ def softmax(model):
 def sampling(model):
     draws = Draws(indices(TOKENS).long(), torch.ones(TOKENS), indices(TOKENS), torch.ones(TOKENS))
     draw(model.zeros(TOKENS, VOCAB), draws)
+    weight = torch.empty(VOCAB, 1024, dtype=model.dtype)
+    for rows in 32, 128:
+        routing = FixedRouting(rows, 1, 32, CPU)
+        if step_logits_triton.takes(rows, weight, routing):
+            operands = model.zeros(rows, 1024), weight, Site(0, 1024, (VOCAB,)), routing, torch.ones(rows)
+            logits, masses = step_logits_triton.weighed_logits(*operands)
+            draw(logits, draws, masses)
 
 
 def delta_net(model):
@@ -240,10 +265,12 @@ def unpacking(model):
 LAUNCHES = [
     attention,
     tree_attention,
+    attention_after_a_long_prefix,
     attention_with_rotation,
     paged_attention,
     mlp,
     lora,
+    lora_in_the_product,
     lora_in_decoding,
     fused_layers,
     between_products,

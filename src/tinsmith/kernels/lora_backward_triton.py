@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, scale_of, slice_ends, slice_of
 from tinsmith.kernels.routing import SMALL_BATCH, Routing, Site
 from tinsmith.kernels.tiles import LARGE_MEMORY, has_memory
@@ -28,7 +29,7 @@ def takes(grad: torch.Tensor) -> bool:
 def through_b(grad: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing) -> torch.Tensor:
     """Add to the gradient of each B, and return that of `low`."""
     rows, slices, low_rank = low.shape
-    settings = FLOAT32 if grad.dtype == torch.float32 else TUNED
+    settings = (FLOAT32 if grad.dtype == torch.float32 else TUNED) | early_launch(grad.device)
     counts = [triton.cdiv(width, settings["COLUMNS"]) for width in site.outputs]
     terms = low.new_empty(rows, sum(counts), low_rank)
     sizes = slices, low_rank, *slice_ends(counts)
@@ -43,7 +44,8 @@ def add_terms(terms: torch.Tensor, counts: list[int]) -> torch.Tensor:
     rows, _, rank = terms.shape
     sums = terms.new_empty(rows, len(counts), rank)
     grid = (triton.cdiv(rows, ADD_TERMS["ROWS"]), len(counts), rank // RANK_BLOCK.value)
-    _add_terms[grid](terms, sums, len(counts), rank, *slice_ends(counts), rows, **ADD_TERMS)
+    settings = ADD_TERMS | early_launch(sums.device)
+    _add_terms[grid](terms, sums, len(counts), rank, *slice_ends(counts), rows, **settings)
     return sums
 
 
@@ -66,6 +68,7 @@ def _through_b(
     COLUMNS: tl.constexpr,
 ) -> None:
     """For some columns of one span: B's gradient += grad.T @ low, and term = scale * grad @ B"""
+    await_inputs()
     term = tl.program_id(0)
     index = (term >= terms0).to(tl.int32) + (term >= terms1).to(tl.int32)
     first_term, _ = slice_of(index, terms0, terms1, terms2)
@@ -105,6 +108,7 @@ def _add_terms(
     TERMS: tl.constexpr,
 ) -> None:
     """What lies beyond a row's own rank was never written. Nor is its sum ever read."""
+    await_inputs()
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     index = tl.program_id(1)
     ranks = (tl.program_id(2) * RANK_BLOCK + tl.arange(0, RANK_BLOCK))[None, :]

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tinsmith.kernels import exact, lora_backward_triton
+from tinsmith.kernels import exact, lora_backward_triton, lora_widened_triton
 from tinsmith.kernels import routing as tables
 from tinsmith.kernels.early_launch import await_inputs, early_launch
 from tinsmith.kernels.lora_tables_triton import FIELDS, RANK_BLOCK, band_of, read_entry, scale_of, slice_ends, slice_of
@@ -39,6 +39,8 @@ def forward(x: torch.Tensor, weight: torch.Tensor, low: torch.Tensor, site: Site
         output = linear(x, weight)
         add_adapters(output, x, low, site, routing, routing)
         return output
+    if adapter := lora_widened_triton.sole_adapter(x, len(weight), routing):
+        return lora_widened_triton.forward(x, weight, low, site, adapter)
     shrink(x, low, site, routing, shared=True)
     return forward_from_low(x, weight, low, site, routing)
 
@@ -132,7 +134,7 @@ def _expand(
     if not add and routing.rank == tables.RANK_BLOCK and routing.tile_rows == tables.LARGE_TILE:
         grid = (triton.cdiv(width, EXPAND_IN_STEPS["SEGMENT"]), slices, len(routing.tiles))
         summed_slices = len(site.outputs) if shared else 1
-        settings = fit_pipeline(EXPAND_IN_STEPS, wide.device)
+        settings = fit_pipeline(EXPAND_IN_STEPS, wide.device) | early_launch(wide.device)
         _expand_in_steps_kernel[grid](routing.tiles, *arguments, summed_slices, routing.tile_rows, **settings)
         return
     grid = (triton.cdiv(width, EXPAND["COLUMNS"]), slices, len(routing.tiles))
@@ -145,7 +147,8 @@ def _outer(wide: torch.Tensor, low: torch.Tensor, site: Site, routing: Routing, 
     width = site.inputs if shared else max(site.outputs)
     grid = (len(site.outputs), -(-width // OUTER["COLUMNS"]), len(routing.spans))
     arguments = _arguments(wide, low, site, shared)
-    _outer_kernel[grid](routing.spans, *arguments, shared, **fit_pipeline(OUTER, wide.device))
+    settings = fit_pipeline(OUTER, wide.device) | early_launch(wide.device)
+    _outer_kernel[grid](routing.spans, *arguments, shared, **settings)
 
 
 @triton.jit(do_not_specialize=["slices", "first_row"])
@@ -249,6 +252,7 @@ def _expand_in_steps_kernel(
     SEGMENT: tl.constexpr,
 ) -> None:
     """The same for ranks of one block. A program keeps its `low`, and writes a segment with no wait for a load."""
+    await_inputs()
     index = tl.program_id(1)
     entry = table + tl.program_id(2) * FIELDS
     start, size = slice_of(index, end0, end1, end2)
@@ -289,6 +293,7 @@ def _outer_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """the band's gradient += wide.T @ low"""
+    await_inputs()
     index = tl.program_id(0)
     entry = table + tl.program_id(2) * FIELDS
     start, size = slice_of(index, end0, end1, end2)

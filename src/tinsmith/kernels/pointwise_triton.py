@@ -49,7 +49,8 @@ class AddNorm(torch.autograd.Function):
         grad = torch.empty_like(total)
         grad_normed = grad_normed.contiguous()
         grad_total = grad_total.contiguous()
-        _add_norm_backward[(len(grad),)](grad_normed, grad_total, total, weight, grad, **ctx.settings)
+        settings = ctx.settings | early_launch(grad.device)
+        _add_norm_backward[(len(grad),)](grad_normed, grad_total, total, weight, grad, **settings)
         return grad, grad, None, None, None
 
 
@@ -88,6 +89,7 @@ def _add_norm_backward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     mask = columns < WIDTH
