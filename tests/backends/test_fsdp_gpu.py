@@ -48,7 +48,12 @@ SIZES = {
     "gpt-oss": dict(swiglu_limit=7.0),  # As published. Older transformers takes no other.
 }
 LARGE_BATCH = [700, 129, 1500, 64]
-BATCHES = {"graph": ([31, 1, 200], (8, 48)), "eager": (LARGE_BATCH, (8, 48)), "fused": (LARGE_BATCH, (8, 32))}
+BATCHES = {
+    "graph": ([31, 1, 200], (8, 48)),
+    "eager": (LARGE_BATCH, (8, 48)),
+    "fused": (LARGE_BATCH, (8, 32)),
+    "widened": (4 * LARGE_BATCH, (32,)),
+}
 """The lengths of the datums, and the tenants' ranks. Only ranks of up to 32 take the fused MLP."""
 PROMPT_TOKENS = 300
 REPLY_TOKENS = 150
@@ -75,7 +80,7 @@ def reference(folder, spec, weights, examples, dtype):
 
 
 def trained_together(folder, trainer, lengths, ranks):
-    """For each of two tenants in one pass: what the reference needs, then its own logprobs and gradients."""
+    """For each of the tenants in one pass: what the reference needs, then its own logprobs and gradients."""
     tenants = [add_tenant(trainer, folder, rank, lengths) for rank in ranks]
     scores = trainer.run([segment for *_, segment in tenants], backward=True)
     for (spec, weights, segment), own in zip(tenants, scores, strict=True):
@@ -83,12 +88,13 @@ def trained_together(folder, trainer, lengths, ranks):
         trainer.delete(segment.model_id)
 
 
-def sampled(folder, backend):
+def sampled(folder, backend, replies):
     """What the reference needs for a group of replies, and the logprobs with which they were drawn."""
     spec, weights, segment = add_tenant(backend.trainer, folder, 8, [PROMPT_TOKENS])
     backend.sampler.publish("snapshot", spec, backend.trainer.weights(segment.model_id))
+    backend.trainer.delete(segment.model_id)
     prompt = segment.examples.tokens
-    (result,) = finish(backend.sampler, [SampleJob("snapshot", prompt, REPLY_TOKENS, seed=0, num_samples=8)])
+    (result,) = finish(backend.sampler, [SampleJob("snapshot", prompt, REPLY_TOKENS, seed=0, num_samples=replies)])
     examples = as_datums([np.append(prompt, reply.tokens) for reply in result.completions])
     return (folder, spec, weights, examples), np.concatenate([reply.logprobs for reply in result.completions])
 
@@ -106,10 +112,11 @@ def test_bfloat16_is_within_twice_transformers_error(variant):
             for i, name in enumerate(["logprobs", "gradients"]):
                 ratios[f"{path} {case[1].rank} {name}"] = distance(own[i], exact[i]) / distance(theirs[i], exact[i])
 
-    case, own = sampled(folder, backend)
-    is_reply = positions_in(case[-1].lengths) >= PROMPT_TOKENS - 1
-    exact, theirs = (reference(*case, dtype)[0][is_reply, 0] for dtype in (torch.float32, torch.bfloat16))
-    ratios["sampled logprobs"] = distance(own, exact) / distance(theirs, exact)
+    for replies in 8, 32:  # Each takes other kernels.
+        case, own = sampled(folder, backend, replies)
+        is_reply = positions_in(case[-1].lengths) >= PROMPT_TOKENS - 1
+        exact, theirs = (reference(*case, dtype)[0][is_reply, 0] for dtype in (torch.float32, torch.bfloat16))
+        ratios[f"{replies} sampled logprobs"] = distance(own, exact) / distance(theirs, exact)
     print(f"{variant}, error over transformers' own:", ", ".join(f"{key} {ratio:.2f}" for key, ratio in ratios.items()))
     assert all(ratio <= 2 for ratio in ratios.values()), ratios
 

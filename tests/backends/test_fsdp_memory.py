@@ -1,6 +1,8 @@
 """What the trainer does when the device is full."""
 
 import weakref
+from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -93,8 +95,25 @@ def test_a_large_pass_borrows_the_cache_of_a_sampler_only_if_that_is_idle(monkey
     assert distance(gradients, expected_gradients) < 1e-5
     assert sampler.gauges()["sequences_preempted"] == 0
     (after,) = finish(sampler, [job])
-    assert after.cached_tokens == (32 if busy else 0)
+    assert after.cached_tokens == (39 if busy else 0)
     assert after.completions[0].tokens.tolist() == before.completions[0].tokens.tolist()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tokens", "is_whole"), [((8,), 1040, True), ((8,), 1400, False), ((8, 9), 1040, False)]
+)
+def test_a_pass_stays_whole_if_the_fused_mlp_leaves_room_for_it(monkeypatch, ranks, tokens, is_whole):
+    """The plan holds 1,000 tokens. Only the rank 8 counts as fused here."""
+    monkeypatch.setattr(FsdpBuilder, "_is_launch_bound", lambda builder: True)
+    monkeypatch.setattr("tinsmith.backends.fsdp.trainer.is_fused", lambda device, rank: rank == 8)
+    folder = tiny_model("qwen3")
+    trainer = backend_for(folder).trainer
+    trainer._plan = replace(trainer._plan, activation_tokens=1000, micro_batch_tokens=1000, cache_bytes=0)
+    segments = [add_tenant(trainer, folder, rank, [tokens // 4 // len(ranks)] * 4)[2] for rank in ranks]
+    runs = Mock(wraps=trainer._runner.run)
+    monkeypatch.setattr(trainer._runner, "run", runs)
+    trainer.run(segments, backward=True)
+    assert [recomputes for _, (_, _, recomputes), _ in runs.mock_calls] == [False] * (1 if is_whole else 2)
 
 
 def test_a_graph_keeps_no_deleted_adapter_in_memory():

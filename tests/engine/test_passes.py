@@ -52,6 +52,12 @@ async def test_a_group_with_a_long_prompt_fits_one_pass():
     assert await passes_for(request, shares_prefixes=False) == [[("a", 1)]] * 32
 
 
+@pytest.mark.parametrize(("replies", "sizes"), [(16, [16]), (17, [12, 5])])
+async def test_a_group_that_is_a_little_too_large_goes_whole(replies, sizes):
+    """Its prompt is too short to stretch the pass."""
+    assert await passes_for(("a", group(0, prompt=100, replies=replies))) == [[("a", size)] for size in sizes]
+
+
 async def test_passes_end_between_groups_even_if_those_came_shuffled():
     datums = [datum for seed in range(5) for datum in group(seed, prompt=100, replies=4)]
     shuffled = [datums[index] for index in np.random.default_rng(0).permutation(20)]

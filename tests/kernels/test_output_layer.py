@@ -1,5 +1,6 @@
 """The output layer with its softmax in one kernel, against autograd in float64."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -119,7 +120,7 @@ def test_datums_that_share_lines_in_several_chunks(device, apart, monkeypatch):
     def results():
         adapter.gradient.zero_()
         grad = torch.zeros_like(case.hidden)
-        scores = OutputLayer(case.weight, case.site, 50).score(
+        scores = OutputLayer(case.weight, case.site, 41).score(
             case.hidden, [(adapter, first), (adapter, second)], grad, rows
         )
         return torch.from_numpy(np.concatenate(scores)), grad.float(), adapter.gradient.clone()
@@ -156,6 +157,19 @@ def test_a_forward_pass_keeps_nothing(device, apart, monkeypatch):
     [(scores, _, _)], _ = case.run(backward=False)
     np.testing.assert_allclose(scores, case.expected(0)[0], atol=4 * case.tolerance)
     assert [shifted.exponentials for shifted in kept] == [None]
+
+
+@pytest.mark.parametrize(("temperature", "sizes"), [(1, [75] * 2), (0.5, [50] * 3)])
+def test_only_fused_chunks_are_larger(device, apart, temperature, sizes, monkeypatch):
+    made = []
+    launch = OutputLayer._launch
+    monkeypatch.setattr(OutputLayer, "_launch", lambda *a, **k: made.append(len(a[3].rows)) or launch(*a, **k))
+    case = Case(device, [32])
+    [(adapter, examples)] = case.segments
+    OutputLayer(case.weight, case.site, 50).score(
+        case.hidden, [(adapter, replace(examples, temperature=temperature))], None
+    )
+    assert made == sizes
 
 
 def test_prompts_skip_the_backward_pass(device, apart, monkeypatch):

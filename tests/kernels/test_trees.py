@@ -12,6 +12,7 @@ from tinsmith import kernels
 from tinsmith.batching.forest import Forest
 from tinsmith.kernels import attention_triton, exact
 from tinsmith.kernels.attention import Packing, packed_attention
+from tinsmith.kernels.attention_blocks import block_table
 from tinsmith.kernels.delta_net import DeltaPacking, DeltaTreePacking, packed_delta_net, tree_delta_net
 from tinsmith.kernels.tree_attention import TreePacking
 
@@ -169,3 +170,8 @@ def test_a_delta_net_goes_on_from_a_stem(device):
 def test_delta_nets_in_the_published_shape(dtype, tolerance):
     check_delta_net(PUBLISHED, torch.device("cuda"), dtype, tolerance)
     check_delta_net_after_a_stem(PUBLISHED, torch.device("cuda"), dtype, tolerance)
+
+
+def test_the_longest_sequence_is_launched_first_and_its_blocks_stay_together():
+    table = block_table(np.array([130, 300, 5, 129]))
+    assert table[:, 1:].tolist() == [[300, 2], [300, 1], [300, 0], [130, 1], [130, 0], [129, 1], [129, 0], [5, 0]]

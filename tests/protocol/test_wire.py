@@ -64,6 +64,15 @@ def test_what_the_sdk_sends_is_packed_and_comes_back_in_its_shapes(layouts, seed
         )
 
 
+@pytest.mark.parametrize(("datum", "position"), [(0, 2), (1, 0), (2, 3)])
+def test_a_number_that_is_not_finite_is_named_with_its_datum_and_position(datum, position):
+    weights = [np.ones((length, 2), np.float32) for length in (3, 1, 4)]
+    weights[datum][position, 1] = np.inf
+    data = [plain(len(own), target_tokens=np.ones(own.shape, np.int64), weights=own) for own in weights]
+    with pytest.raises(UserError, match=rf"^Datum {datum}: weights has inf at position {position}; every value must"):
+        passes.read_pass(bodies.parse_pass(encoded(data)), ARCH)
+
+
 def test_the_seeds_are_valid():
     assert all(map(decode, SEEDS))
 
