@@ -66,6 +66,13 @@ def test_broken_logits_give_a_valid_token_and_a_logprob_that_tells(device, setti
         assert not logprobs.isfinite().any()
 
 
+def test_a_top_k_beyond_the_finite_logits_keeps_them_all(device):
+    logits, draws = random_logits(1), draws_of([(1, VOCAB - 5, 1)])
+    logits[0, :10], logits[0, 1100] = -torch.inf, 40
+    tokens, _ = draw(logits.to(device), Draws(*(column.to(device) for column in draws)))
+    assert tokens.tolist() == [1100]
+
+
 @pytest.mark.parametrize("count", [1, 4, 20])
 def test_top_logits_are_those_of_topk(count):
     logits = random_logits(5)

@@ -158,13 +158,13 @@ def _kept_masses(
     BLOCKS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """[BLOCKS]: the mass of each block's logits from `cut` up."""
+    """[BLOCKS]: the mass of each block's logits from `cut` up. A cut of NaN keeps all."""
     STEP: tl.constexpr = min(BLOCK, SPAN // BLOCKS)
     columns = tl.arange(0, BLOCKS)[:, None] * BLOCK + tl.arange(0, STEP)[None, :]
     sums = tl.zeros([BLOCKS, STEP], tl.float32)
     for done in range(0, BLOCK, STEP):
         values = _load(logits, done + columns, VOCAB)
-        sums += tl.where(values >= cut, tl.exp((values - peak) * scale), 0.0)
+        sums += tl.where(values < cut, 0.0, tl.exp((values - peak) * scale))
     return tl.sum(sums, axis=1)
 
 
