@@ -93,9 +93,9 @@ def apart(monkeypatch):
     sizes = []
     launch = OutputLayer._launch_apart
 
-    def recorded(layer, segments, chunk, *tensors):
+    def recorded(layer, hidden, segments, chunk):
         sizes.append(len(chunk.rows))
-        return launch(layer, segments, chunk, *tensors)
+        return launch(layer, hidden, segments, chunk)
 
     monkeypatch.setattr(output_layer_triton, "takes", lambda rows, runs, weight: True)
     monkeypatch.setattr(OutputLayer, "_launch_apart", recorded)
@@ -192,7 +192,7 @@ def test_extreme_logits(apart, offset, logprob, is_apart, monkeypatch):
     case.weight[7, 0] += logprob
     case.segments[0][1].targets[40:50] = 7
     case.check()
-    assert apart == [150] * is_apart
+    assert apart == [75, 75] * is_apart
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
@@ -205,7 +205,7 @@ def test_an_adapter_that_lowers_all_logits(apart, monkeypatch):
     matrix[:HIDDEN, 0] = torch.eye(HIDDEN)[0]
     matrix[HIDDEN:, 0] = -70
     case.check()
-    assert apart == [150]
+    assert apart == [75, 75]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

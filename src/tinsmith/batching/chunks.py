@@ -41,6 +41,20 @@ class Chunk:
         overlaps = [replace(overlap, lines=places[overlap.lines]) for overlap in self.overlaps]
         return Chunk(self.rows[order], self.segments[order], self.targets[order], overlaps)
 
+    def halves(self) -> list["Chunk"]:
+        """Of a chunk whose lines are in the order in which it was cut."""
+        middle = len(self.rows) // 2
+        return [self._part(0, middle), self._part(middle, len(self.rows))] if middle else [self]
+
+    def _part(self, start: int, stop: int) -> "Chunk":
+        overlaps = []
+        for overlap in self.overlaps:
+            first, end = overlap.lines.searchsorted([start, stop]).tolist()
+            if first < end:
+                tokens = slice(overlap.tokens.start + first, overlap.tokens.start + end)
+                overlaps.append(Overlap(overlap.segment, tokens, overlap.lines[first:end] - start))
+        return Chunk(self.rows[start:stop], self.segments[start:stop], self.targets[start:stop], overlaps)
+
 
 def rows_by_segment(data: Sequence[Examples], rows: np.ndarray) -> list[np.ndarray]:
     """Split the rows of all the tokens of the `data`."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -28,12 +29,24 @@ FUSED_LOGIT_CHUNKS = 2
 class _LaunchedChunk:
     """A chunk whose forward pass has been launched, with what its backward pass needs."""
 
+    as_cut: Chunk
     chunk: Chunk
+    """The same lines, in the order in which they are computed."""
     rows: torch.Tensor
     hidden: torch.Tensor
     low: torch.Tensor
     softmax: Softmax | TemperedSoftmax | FusedSoftmax
     wait_for_scores: Callable[[], list[np.ndarray]]
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        """Its lines' scores, once the device has them."""
+        (table,) = self.wait_for_scores()
+        return table
+
+    def has_failed(self) -> bool:
+        """Whether a fused softmax has left a line without a score."""
+        return isinstance(self.softmax, FusedSoftmax) and not np.isfinite(self.table).all()
 
 
 @dataclass(frozen=True)
@@ -70,36 +83,44 @@ class OutputLayer:
             first_pass = zip(all_examples, self.score(hidden, segments, None, rows), strict=True)
             known_gradients = [evaluate(examples, scores)[1] for examples, scores in first_pass]
         scores = [np.empty(examples.score_shape, np.float32) for examples in all_examples]
+        finish = partial(self._finish, segments=segments, scores=scores, known_gradients=known_gradients, grad=grad)
         launched: deque[_LaunchedChunk] = deque()
+
+        def finish_oldest() -> None:
+            if launched[0].has_failed():  # Apart, it needs a gradient beside its logits, and so goes in halves.
+                for half in launched.popleft().as_cut.halves():
+                    finish(self._launch_apart(hidden, segments, half))
+            else:
+                finish(launched.popleft())
+
         for chunk in cut_chunks(all_examples, rows, self._chunk_size(segments)):
             launched.append(self._launch(hidden, segments, chunk, backward=grad is not None))
             if len(launched) > 1:
-                self._finish(launched.popleft(), segments, scores, known_gradients, grad)
-        self._finish(launched.popleft(), segments, scores, known_gradients, grad)
+                finish_oldest()
+        finish_oldest()
         return scores
 
     def _launch(
-        self, all_hidden: torch.Tensor, segments: Sequence[Scored], chunk: Chunk, backward: bool
+        self, all_hidden: torch.Tensor, segments: Sequence[Scored], as_cut: Chunk, backward: bool
     ) -> _LaunchedChunk:
+        if not self._fuses([segments[overlap.segment] for overlap in as_cut.overlaps], len(as_cut.rows)):
+            return self._launch_apart(all_hidden, segments, as_cut)
+        # A fused backward pass takes the first lines, up to the last that has a gradient.
+        chunk = as_cut.with_first(_is_weighted(segments, as_cut)) if backward else as_cut
         device = all_hidden.device
-        is_fused = self._fuses([segments[overlap.segment] for overlap in chunk.overlaps], len(chunk.rows))
-        if is_fused and backward:  # That takes the first lines, up to the last that has a gradient.
-            chunk = chunk.with_first(_is_weighted(segments, chunk))
         rows = upload(chunk.rows, device)
         hidden = all_hidden.index_select(0, rows)
-        if not is_fused:
-            return self._launch_apart(segments, chunk, rows, hidden)
         routing = _routing(segments, chunk.segments, device)
         softmax = FusedSoftmax(hidden, self.weight, self.site, routing, upload(chunk.targets, device), backward)
-        return _LaunchedChunk(chunk, rows, hidden, softmax.low, softmax, download(softmax.scores))
+        return _LaunchedChunk(as_cut, chunk, rows, hidden, softmax.low, softmax, download(softmax.scores))
 
-    def _launch_apart(
-        self, segments: Sequence[Scored], chunk: Chunk, rows: torch.Tensor, hidden: torch.Tensor
-    ) -> _LaunchedChunk:
+    def _launch_apart(self, all_hidden: torch.Tensor, segments: Sequence[Scored], chunk: Chunk) -> _LaunchedChunk:
         """The product first, and then the softmax."""
+        rows = upload(chunk.rows, all_hidden.device)
+        hidden = all_hidden.index_select(0, rows)
         logits, low = lora_forward(hidden, self.weight, self.site, _routing(segments, chunk.segments, hidden.device))
         softmax = self._softmax(logits, segments, chunk)
-        return _LaunchedChunk(chunk, rows, hidden, low, softmax, download(softmax.scores))
+        return _LaunchedChunk(chunk, chunk, rows, hidden, low, softmax, download(softmax.scores))
 
     def _chunk_size(self, segments: Sequence[Scored]) -> int:
         """Larger if every chunk of over the usual size will be fused."""
@@ -122,10 +143,7 @@ class OutputLayer:
         grad: torch.Tensor | None,
     ) -> None:
         chunk = launched.chunk
-        (table,) = launched.wait_for_scores()
-        if isinstance(launched.softmax, FusedSoftmax) and not np.isfinite(table).all():
-            launched = self._launch_apart(segments, chunk, launched.rows, launched.hidden)
-            (table,) = launched.wait_for_scores()
+        table = launched.table
         for overlap in chunk.overlaps:
             _, examples = segments[overlap.segment]
             scores[overlap.segment][overlap.tokens] = table[overlap.lines[:, None], examples.score_columns]
