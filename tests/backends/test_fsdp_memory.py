@@ -107,7 +107,9 @@ def test_a_pass_stays_whole_if_the_fused_mlp_leaves_room_for_it(monkeypatch, ran
     monkeypatch.setattr(FsdpBuilder, "_is_launch_bound", lambda builder: True)
     monkeypatch.setattr("tinsmith.backends.fsdp.trainer.is_fused", lambda device, rank: rank == 8)
     folder = tiny_model("qwen3")
-    trainer = backend_for(folder).trainer
+    backend = backend_for(folder)
+    trainer = backend.trainer
+    assert backend.capabilities.tokens_per_group == trainer.borrowing_tokens([1]) > 0
     trainer._plan = replace(trainer._plan, activation_tokens=1000, micro_batch_tokens=1000, cache_bytes=0)
     segments = [add_tenant(trainer, folder, rank, [tokens // 4 // len(ranks)] * 4)[2] for rank in ranks]
     runs = Mock(wraps=trainer._runner.run)

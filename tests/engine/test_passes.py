@@ -19,6 +19,7 @@ pytestmark = pytest.mark.anyio
 
 class EchoWorker:
     tokens_per_pass = 600
+    tokens_per_group = 750
     graph_limits = GraphLimits()
 
     def __init__(self, shares_prefixes=True):

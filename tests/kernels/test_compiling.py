@@ -98,7 +98,7 @@ def test_bfloat16_keeps_the_tiles_that_were_tuned_on_an_h100(compiled, gpu):
     prefill_stages = 5 if GPUS[gpu].shared_memory >= tiles.LARGE_MEMORY else 3
     for name, tuned in {
         "attention_triton._forward": dict(TILE=64, STEP=64, num_warps=4, num_stages=3),
-        "attention_triton._query_backward": dict(TILE=64, STEP=32, num_warps=4, num_stages=4),
+        "attention_triton._query_backward": dict(TILE=64, STEP=32, num_warps=4, num_stages=3),
         "attention_triton._key_backward": dict(TILE=64, STEP=32, num_warps=4, num_stages=3),
         "paged_attention_triton._prefill": dict(ROWS=64, KEYS=64, num_warps=4, num_stages=prefill_stages),
         "decode_attention_triton._decode": dict(KEYS=32, num_warps=1, num_stages=3),

@@ -129,7 +129,7 @@ class MemoryPlan:
         )
 
     def holding(self, tokens: int) -> "MemoryPlan":
-        """The plan for a pass that is known to fit as one micro-batch."""
+        """The plan for a pass that is to be one micro-batch."""
         kept = max(self.activation_tokens, tokens)
         return replace(self, activation_tokens=kept, micro_batch_tokens=max(self.micro_batch_tokens, tokens))
 
@@ -168,7 +168,7 @@ def recomputation_gain(arch: ModelDescription, layers: int) -> float:
 def fused_mlp_gain(arch: ModelDescription, fused_mlps: int) -> float:
     """How many times as many tokens fit if so many of the dense MLPs do not keep SwiGLU's result."""
     widths = [layer.mlp.intermediate_size for layer in arch.layers if isinstance(layer.mlp, MlpConfig)]
-    kept = sum(_layer_widths(arch))
+    kept = sum(_layer_widths(arch)) + max(_layer_widths(arch))
     return kept / (kept - sum(sorted(widths)[:fused_mlps]))
 
 

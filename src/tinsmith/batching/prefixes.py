@@ -47,6 +47,12 @@ class PrefixTree:
         """What each datum counts against a budget, if the one before it is in the same batch."""
         return charged_tokens(self.lengths, self.shared)
 
+    @property
+    def first_group(self) -> int:
+        """How many datums the largest group has that begins with the first."""
+        _, stop = _subgroups(self.shared, 0, len(self), depth=0)[0]
+        return stop
+
     def charge(self, start: int, stop: int) -> int:
         """What a run of datums counts as a batch of its own."""
         return int(self.lengths[start] + self.charges[start + 1 : stop].sum())

@@ -12,6 +12,7 @@ from tinsmith.kernels.pointwise_triton import LOG2_E
 
 WIDEST_IN_REGISTERS = tl.constexpr(128)
 MOST_THREADS = tl.constexpr(256)
+"""In a program of these kernels."""
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 A task is one of the `key_blocks`, for some neighbouring rows that have the same pages in it.
 A prompt seldom ends where a block does. So the start of the block in which rows fork can be moved up to that fork.
 The block before it, which they read together, then has all that they share.
+In the exact mode and with a window, no block moves.
 """
 
 from typing import NamedTuple
@@ -127,6 +128,7 @@ def _list_tasks(
         shared_in_next = _shared_until(positions, pages, page_starts, rows, has_next, end, next_end, PAGE)
         own_begin = _moved_start(shared_until, begin, end, FORK_STEP)
         own_end = _moved_start(shared_in_next, end, next_end, FORK_STEP)
+        # A task has one end for all its rows, and they must share all up to there.
         joins_next &= (own_end <= shared_in_next) & (own_end == _of_neighbour(own_end, 1, end))
     joins_previous = _of_neighbour(joins_next.to(tl.int32), -1, 0) > 0
 

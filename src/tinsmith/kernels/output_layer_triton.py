@@ -28,6 +28,7 @@ WIDEST = 2048
 FEWEST_ROWS = 512
 """For each run, in the mean. A run is a launch of its own, which reads all the weights."""
 TO_UPPER_HALF = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
+"""Puts a bfloat16 into a register's upper half, where it reads as a float32."""
 
 
 class ShiftedLogits(NamedTuple):

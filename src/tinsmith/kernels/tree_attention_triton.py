@@ -101,7 +101,7 @@ class TreeAttention(torch.autograd.Function):
         grad = grad.contiguous()
         deltas = torch.empty_like(lse)
         to = destinations(q, k, qkv, ctx.rotating)
-        prefix_grad_q = q  # No block reads it, and one kernel serves both cases.
+        prefix_grad_q = q  # A placeholder that no block reads, so that one kernel serves both cases.
         sums: PrefixSums | tuple[None, None, None] = None, None, None
         if tables.prefixes is not None:
             prefix_grad_q, sums = tables.prefixes.backward(q, k, v, output, lse, grad)

@@ -70,7 +70,7 @@ def query_table(forest: Forest, prefixes: Sequence[LongPrefix]) -> np.ndarray:
 
 
 def key_tables(forest: Forest, window: int | None, prefixes: Sequence[LongPrefix]) -> KeyTables:
-    """A block may span several sequences of a tree."""
+    """For the blocks of `row_blocks`, in the order in which they are launched."""
     starts, stops = row_blocks(forest, prefixes)
     numbers = np.arange(len(starts))
     subtree_ends = np.maximum.reduceat(forest.subtree_ends, starts)

@@ -160,6 +160,8 @@ class Capabilities:
     shares_prefixes: bool = False
     """Whether a prefix that a model's datums have in common counts only once against `tokens_per_pass`."""
     graph_limits: GraphLimits = GraphLimits()
+    tokens_per_group: int = 0
+    """Datums that share a prefix may have a pass of up to this size, even if that is above `tokens_per_pass`."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from tinsmith.devices.device import describe, open_device, require_room
 from tinsmith.families.vision import VisionConfig
 from tinsmith.kernels import exact
 from tinsmith.kernels.experts import can_capture_experts
+from tinsmith.kernels.routing import padded_rank
 from tinsmith.models.decoder import BLOCKS, Decoder
 from tinsmith.models.loading import write_base
 from tinsmith.models.sharding import TensorShard, require_divisible
@@ -59,7 +60,8 @@ def build(settings: WorkerSettings, folder: Path, ranks: Ranks) -> Backend:
     backend = assemble(builder, settings, shares_prefixes=settings.config.share_prefixes is not False)
     if settings.exact:
         require_exact(backend, builder.arch)
-    return replace(backend, capabilities=replace(backend.capabilities, graph_limits=builder.graph_limits()))
+    limits = replace(backend.capabilities, graph_limits=builder.graph_limits(), tokens_per_group=builder.group_tokens)
+    return replace(backend, capabilities=limits)
 
 
 class FsdpBuilder:
@@ -97,6 +99,8 @@ class FsdpBuilder:
         self._plan = self._plan_memory()
         self._sampler: Sampler | None = None
         self._graphs: list[GraphedTrunk] = []
+        self.group_tokens = 0
+        """The `Capabilities.tokens_per_group` of the trainer that was built."""
 
     def build_sampler(self) -> tuple[Sampler, int]:
         assert self._sampling_decoder is not None
@@ -119,6 +123,7 @@ class FsdpBuilder:
             sampler = self._sampler
             if sampler is not None and self._is_launch_bound():
                 trainer.borrow_cache_when(lambda: not sampler.busy)
+                self.group_tokens = trainer.borrowing_tokens([padded_rank(1, self._device)])
         data_ranks = self._ranks.size // self._shard.size
         tokens_per_pass = trainer.micro_batch_tokens * data_ranks
         if self._device.type == "cuda":

@@ -26,6 +26,7 @@ from tinsmith.errors import UserError
 from tinsmith.families.tensors import VALUE_HEAD
 from tinsmith.kernels import exact
 from tinsmith.kernels.mlp import is_fused
+from tinsmith.kernels.routing import padded_rank
 from tinsmith.models.blocks import Mlp
 from tinsmith.models.decoder import Decoder
 from tinsmith.models.expert_exchange import ExpertExchange
@@ -116,6 +117,17 @@ class TorchTrainer(TenantTrainer):
         self._sampler_is_idle = sampler_is_idle
         self.micro_batch_tokens = self._plan.with_cache_borrowed(self._recomputation_gain).micro_batch_tokens
 
+    def borrowing_tokens(self, ranks: Sequence[int]) -> int:
+        """The most tokens whose activations fit with the cache borrowed, for adapters that are kept at these ranks.
+
+        That may be more than the plan says, which is made for any rank.
+        """
+        tokens = self._plan.with_cache_borrowed(self._recomputation_gain).activation_tokens
+        if all(is_fused(self._device, rank) for rank in ranks):
+            plain_mlps = sum(isinstance(layer.mlp, Mlp) and layer.mlp.is_plain for layer in self._decoder.layers)
+            tokens = int(tokens * fused_mlp_gain(self._decoder.arch, plain_mlps))
+        return min(tokens, MOST_BORROWED_TOKENS)
+
     def gauges(self) -> dict[str, float]:
         return super().gauges() | self._runner.replay.gauges()
 
@@ -193,21 +205,13 @@ class TorchTrainer(TenantTrainer):
         tokens = charge_for(slices)
         if self._sampler_is_idle() and not self._claims and tokens > usual.micro_batch_tokens:
             self._release_memory()
-            self._plan = usual.with_cache_borrowed(self._recomputation_gain)
-            if tokens <= self._plan.activation_tokens * self._fusing_gain(slices) and tokens <= MOST_BORROWED_TOKENS:
-                self._plan = self._plan.holding(tokens)
+            ranks = [padded_rank(tenant.spec.rank, self._device) for tenant in self._adapters(slices)]
+            borrowed = usual.with_cache_borrowed(self._recomputation_gain)
+            self._plan = borrowed.holding(tokens) if tokens <= self.borrowing_tokens(ranks) else borrowed
         try:
             yield
         finally:
             self._plan = usual
-
-    def _fusing_gain(self, slices: Sequence[SegmentSlice]) -> float:
-        """How many times as many tokens fit as the plan says, which is made for adapters of any rank."""
-        ranks = {tenant.adapter.matrix.shape[1] for tenant in self._adapters(slices) if tenant.adapter}
-        if not all(is_fused(self._device, rank) for rank in ranks):
-            return 1
-        plain_mlps = sum(isinstance(layer.mlp, Mlp) and layer.mlp.is_plain for layer in self._decoder.layers)
-        return fused_mlp_gain(self._decoder.arch, plain_mlps)
 
     def _make_room(self, segments: Sequence[Segment]) -> None:
         """Have the sampler give up its KV cache, if this pass needs that memory."""

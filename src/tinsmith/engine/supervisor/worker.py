@@ -152,6 +152,11 @@ class Worker:
         return min(self.capabilities.tokens_per_pass, self._most_tokens)
 
     @property
+    def tokens_per_group(self) -> int:
+        assert self.capabilities
+        return min(self.capabilities.tokens_per_group, self._most_tokens)
+
+    @property
     def shares_prefixes(self) -> bool:
         """Whether a shared prefix counts once in a pass. After a lack of memory, every token counts."""
         assert self.capabilities

@@ -20,8 +20,6 @@ MOST_SHARED_TARGETS = 64
 """The output layer pads all of a pass's targets to the widest, so a request with more for each token does not share."""
 MOST_SORTED_DATUMS = 2048
 """Finding the prefixes of more would hold up the event loop, so a larger request is cut as it came."""
-OVERSIZE = 1.25
-"""A group within this factor of a pass's tokens is sent whole. The trainer may have room for it, and else cuts it."""
 SMALL_REQUEST = 1 / 8
 """Of a pass's tokens. A larger request keeps the device busy by itself, and waits for no other."""
 
@@ -181,12 +179,13 @@ class Passes:
         works: list[Work] = []
         segments: list[Segment] = []
         room = budget
+        group_tokens = self._worker.tokens_per_group
         for model_id, queue in list(self._queues.items()):
             if room <= 0:
                 break
             if works and not _can_share(works[0], queue[0]):
                 continue
-            count, charge = _next_datums(self._waiting_datums(queue, budget), budget, room)
+            count, charge = _next_datums(self._waiting_datums(queue, budget), budget, room, group_tokens)
             if not count:
                 continue
             room -= charge
@@ -248,15 +247,19 @@ class Passes:
         work.ended.set()
 
 
-def _next_datums(waiting: PrefixTree, budget: int, room: int) -> tuple[int, int]:
-    """How many datums go into a pass that has `room` tokens of its `budget` left, and what they count as."""
+def _next_datums(waiting: PrefixTree, budget: int, room: int, group_tokens: int) -> tuple[int, int]:
+    """How many datums go into a pass that has `room` tokens of its `budget` left, and what they count as.
+
+    A group of up to `group_tokens` may go by itself beyond the budget. So may a datum of any length.
+    """
     whole_pass = Budget(budget, STRETCH * budget)
     ends = waiting.group_ends(whole_pass)
     if room < budget:
         count = waiting.longest_run(0, ends, Budget(room))
-    else:  # A datum that is longer than the budget goes by itself, and so may a group.
-        first_group = int(waiting.group_ends(Budget(int(OVERSIZE * budget)))[0])
-        count = max(first_group, waiting.longest_run(0, ends, whole_pass))
+    else:
+        count = max(1, waiting.longest_run(0, ends, whole_pass))
+        if count < waiting.first_group and waiting.charge(0, waiting.first_group) <= group_tokens:
+            count = waiting.first_group
     return count, waiting.charge(0, count)
 
 

@@ -161,7 +161,8 @@ class SequenceCache:
 
     def move(self, reservation: Reservation, slot: int) -> None:
         """Hand a filled reservation itself to a slot. That is the end of the reservation."""
-        if reservation.partial_key is not None:  # Only now, as another context would copy it before its own prefill.
+        if reservation.partial_key is not None:
+            # Not earlier: another context could copy the page before the prefill has written it.
             self._pool.cache(reservation.partial_key, reservation.pages[-1], is_partial=True)
         self._assign(slot, reservation.pages, reservation.first_held)
 

@@ -80,7 +80,10 @@ class PagePool:
     def find_partial(
         self, snapshot: int, tokens: np.ndarray, start: int, images: Sequence[Image] = ()
     ) -> tuple[int, int | None]:
-        """How far a cached page takes `tokens` beyond the page boundary `start`, if not to the next; and that page."""
+        """The length of the longest cached prefix that ends within the page from `start` on, and its last page.
+
+        If there is none, they are `start` and `None`.
+        """
         lengths = range(start + 1, min(len(tokens) + 1, start + self.page_size))
         found: tuple[int, int | None] = start, None
         for length, key in zip(lengths, prefix_keys(snapshot, tokens, lengths, images), strict=True):
