@@ -23,6 +23,7 @@ class Case:
         self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         self.tolerance = 2e-2 if device.type == "cuda" else 2e-5
         self.device = device
+        self.chunk_rows = 4096
         self.rng = np.random.default_rng(0)
         self.site = Site(0, HIDDEN, (vocabulary,))
         self.weight = self.normal(vocabulary, HIDDEN) / 4
@@ -51,7 +52,7 @@ class Case:
         """For each segment: its scores, and the gradients of its hidden states and its adapter. Then the weight's."""
         weight_gradient = torch.zeros_like(self.weight, dtype=torch.float32)
         grad = torch.zeros_like(self.hidden)
-        layer = OutputLayer(self.weight, self.site, 4096, weight_gradient)
+        layer = OutputLayer(self.weight, self.site, self.chunk_rows, weight_gradient)
         scores = layer.score(self.hidden, self.segments, grad if backward else None)
         by_segment = zip(scores, grad.chunk(len(scores)), self.segments, strict=True)
         results = [(own, own_grad, adapter and adapter.gradient) for own, own_grad, (adapter, _) in by_segment]
@@ -193,6 +194,20 @@ def test_extreme_logits(apart, offset, logprob, is_apart, monkeypatch):
     case.segments[0][1].targets[40:50] = 7
     case.check()
     assert apart == [75, 75] * is_apart
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_only_the_chunk_with_an_extreme_logit_is_computed_again(apart, monkeypatch):
+    monkeypatch.setattr("tinsmith.kernels.TRITON_DEVICES", {"cpu"})
+    case = Case(torch.device("cpu"), [0])
+    case.chunk_rows = 40
+    case.hidden[:, 0] = 1
+    case.weight[7, 0] = -120
+    targets = case.segments[0][1].targets
+    targets[targets == 7] = 8
+    targets[70] = 7
+    case.check()
+    assert apart == [25, 25]
 
 
 @pytest.mark.filterwarnings("ignore:overflow")

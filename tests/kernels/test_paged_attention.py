@@ -198,6 +198,13 @@ def test_a_block_starts_where_its_rows_fork(device, window, keys, fork, monkeypa
     assert sorted(listed_tasks(attention, fields=5)) == wanted
 
 
+@pytest.mark.parametrize("second_task", [[1, 1], [0, 0, 0]], ids=["other pages", "more pages"])
+def test_groups_on_one_system_prompt_keep_their_own_forks(device, second_task):
+    """The system prompt fills the first block, and each task has two rows."""
+    paths = [[0] * 8 + task for task in ([0, 0], second_task) for _ in range(2)]
+    check_against_the_reference(forking_rows(paths, tails=2), device)
+
+
 @given(st.lists(st.lists(st.sampled_from([0, 0, 0, 0, 1]), max_size=9), min_size=2, max_size=6), st.integers(0, 15))
 @settings(max_examples=25)
 def test_rows_that_fork_anywhere_see_each_key_once(paths, tail):
