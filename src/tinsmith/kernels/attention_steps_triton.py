@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from tinsmith.kernels.early_launch import HOPPER
 from tinsmith.kernels.pointwise_triton import LOG2_E
 
 WIDEST_IN_REGISTERS = tl.constexpr(128)
@@ -21,7 +22,7 @@ def in_registers(tile: tl.tensor) -> tl.tensor:
 
     On Hopper, a tile that was loaded is read from shared memory in each product. A product's result is not.
     """
-    IS_HOPPER: tl.constexpr = cuda_capability_geq(9) and not cuda_capability_geq(10)
+    IS_HOPPER: tl.constexpr = cuda_capability_geq(HOPPER) and not cuda_capability_geq(HOPPER + 1)
     if IS_HOPPER and tile.dtype == tl.bfloat16 and tile.shape[1] <= WIDEST_IN_REGISTERS:
         left = tl.zeros((tile.shape[0], 16), tile.dtype)
         right = tl.zeros((16, tile.shape[1]), tile.dtype)

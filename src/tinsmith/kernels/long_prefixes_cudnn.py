@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from tinsmith.kernels.long_prefixes_triton import PrefixSums
 
 LN_2 = math.log(2)
-HOPPER = 9
 
 
 def takes(q: Tensor, k: Tensor) -> bool:
     """Whether cuDNN is the way for such queries and keys. It is known to be faster only on Hopper."""
-    if not q.is_cuda or not torch.version.cuda or torch.cuda.get_device_capability(q.device)[0] != HOPPER:
+    from tinsmith.kernels.tiles import is_hopper
+
+    if not q.is_cuda or not is_hopper(q.device):
         return False
     # Torch says no to some sizes only if they need a gradient.
     queries, keys = (_by_head(x).detach().requires_grad_() for x in (q, k))
