@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.kernels.launches import LAUNCHES
+from tests.kernels.races import overwritten_operands
 from tinsmith import kernels
 from tinsmith.kernels import tiles
 from tinsmith.kernels.early_launch import early_launch
@@ -45,6 +46,7 @@ class Compiled:
     """The launch's keyword arguments."""
     shared_memory: int
     tensor_memory_columns: int
+    overwritten_operands: list[str]
 
 
 def compile_for(gpu_name, model):
@@ -52,14 +54,16 @@ def compile_for(gpu_name, model):
     launched = []
 
     def compile_only(kernel, *args, grid, warmup, **settings):
-        metadata = TRITONS_OWN_RUN(kernel, *args, grid=grid, warmup=True, **settings).metadata
+        code = TRITONS_OWN_RUN(kernel, *args, grid=grid, warmup=True, **settings)
         name = f"{kernel.__module__.removeprefix('tinsmith.kernels.')}.{kernel.__name__}"
         plain_settings = {key: value for key, value in settings.items() if isinstance(value, int)}
-        launched.append(Compiled(name, plain_settings, metadata.shared, getattr(metadata, "tmem_size", None) or 0))
+        memory = code.metadata.shared, getattr(code.metadata, "tmem_size", None) or 0
+        launched.append(Compiled(name, plain_settings, *memory, overwritten_operands(code.asm["ttgir"])))
 
     triton.JITFunction.run = compile_only
     triton.runtime.driver.set_active(stand_in_driver(gpu_name))
     tiles.shared_memory.cache_clear()
+    tiles.is_hopper.cache_clear()
     early_launch.cache_clear()
     kernels.TRITON_DEVICES.add("cpu")
     for launch in LAUNCHES:

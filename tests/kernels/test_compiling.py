@@ -80,10 +80,12 @@ def test_every_kernel_is_covered(compiled):
 
 @pytest.mark.parametrize(("gpu", "model"), list(cases()))
 def test_every_kernel_compiles_and_fits(compiled, gpu, model):
+    launched = compiled(gpu, model)
+    assert not [kernel for kernel in launched if kernel.overwritten_operands], "See tests/kernels/races.py."
     limit = GPUS[gpu].shared_memory
     too_large = [
         kernel
-        for kernel in compiled(gpu, model)
+        for kernel in launched
         if kernel.shared_memory > limit or kernel.tensor_memory_columns > TENSOR_MEMORY_COLUMNS
     ]
     assert not too_large, (

@@ -109,10 +109,11 @@ def _widen_input(
     for first in range(0, INPUTS, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
         mask = is_row & (columns[None, :] < INPUTS)
-        tile = tl.load(x + rows * INPUTS + columns[None, :], mask, 0.0)
+        cells = x + rows * INPUTS + columns[None, :]
         a = tl.load(all_a + columns[:, None] * RANK_BLOCK, is_low & (columns[:, None] < INPUTS), 0.0)
-        acc = tl.dot(tile, a, acc, input_precision="ieee")
-        tl.store(widened + columns[None, :], tile, mask)
+        acc = tl.dot(tl.load(cells, mask, 0.0), a, acc, input_precision="ieee")
+        # A load of its own. Triton would let the next steps overwrite a shared one while the product still reads it.
+        tl.store(widened + columns[None, :], tl.load(cells, mask, eviction_policy="evict_first"), mask)
     acc *= scale
     tl.store(widened + INPUTS + places, acc, is_row)
     tl.store(low + rows * LOW_WIDTH + places, acc, is_row & is_low)
