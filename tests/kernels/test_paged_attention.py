@@ -5,8 +5,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tinsmith.families.blocks import KVState
 from tinsmith.kernels import key_blocks, paged_attention, upload
@@ -147,35 +145,13 @@ def test_rows_that_share_pages_read_them_in_one_task(device, window, monkeypatch
     positions = np.array([32, 40, 47, 16, 31, 33, 20])
     counts = np.array([len(pages) for pages in page_lists])
     spans = Spans(positions, np.ones_like(counts), np.concatenate(page_lists), np.cumsum(counts) - counts)
-    attention = check_against_the_reference(spans, device, window)
-    shared = [(0, 0, 4), (0, 4, 2), (1, 0, 3)]  # The block, the first row and the number of rows, of which 4 fit.
-    alone = [(0, 6, 1), *((1, row, 1) for row in (3, 4, 5, 6)), *((2, row, 1) for row in (0, 1, 2, 5))]
-    assert sorted(listed_tasks(attention)) == sorted(shared + alone)
-
-
-def listed_tasks(attention, fields=3):
-    table, (first, end) = attention._tasks
-    return [tuple(task[:fields]) for task in table[first:end].tolist()]
-
-
-def forking_rows(paths, tails):
-    """Rows whose pages are named by a path in a tree, and which have a page of their own with so many tokens."""
-    names = [[*(tuple(path[: depth + 1]) for depth in range(len(path))), row] for row, path in enumerate(paths)]
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(name for own in names for name in own))}
-    counts = np.array([len(own) for own in names])
-    pages = np.array([numbers[name] for own in names for name in own])
-    return Spans((counts - 1) * PAGE + tails, np.ones_like(counts), pages, np.cumsum(counts) - counts)
-
-
-def check_against_the_reference(spans, device, window=None):
     arch = SimpleNamespace(attentions=[SimpleNamespace(state=KVState(1, 16, window))])
     generator = torch.Generator().manual_seed(0)
-    pages = int(spans.pages.max()) + 1
-    memory = torch.randn(1, 2, 1, pages, PAGE, 16, generator=generator)
-    new = torch.randn(len(spans.starts), 6, 16, generator=generator)
+    memory = torch.randn(1, 2, 1, 11, PAGE, 16, generator=generator)
+    new = torch.randn(len(positions), 6, 16, generator=generator)
 
     def attend(kind, device):
-        cache = KVCache(arch, pages, PAGE, device, torch.float32)
+        cache = KVCache(arch, 11, PAGE, device, torch.float32)
         cache.allocate().copy_(memory)
         attention = kind(cache, spans)
         return attention, attention(0, *new.to(device).split([4, 1, 1], dim=1)).cpu()
@@ -183,35 +159,14 @@ def check_against_the_reference(spans, device, window=None):
     attention, got = attend(decode_attention, device)
     _, wanted = attend(ReferenceAttention, torch.device("cpu"))
     torch.testing.assert_close(got, wanted, atol=1e-5, rtol=0)
-    return attention
+    shared = [(0, 0, 4), (0, 4, 2), (1, 0, 3)]  # The block, the first row and the number of rows, of which 4 fit.
+    alone = [(0, 6, 1), *((1, row, 1) for row in (3, 4, 5, 6)), *((2, row, 1) for row in (0, 1, 2, 5))]
+    assert sorted(listed_tasks(attention)) == sorted(shared + alone)
 
 
-@pytest.mark.parametrize(("window", "keys", "fork"), [(None, 16, 176), (None, 32, 160), (30, 16, 128)])
-def test_a_block_starts_where_its_rows_fork(device, window, keys, fork, monkeypatch):
-    """Three rows have a prompt of 11 pages. The fourth has only its first two."""
-    from tinsmith.kernels import decode_attention_triton
-
-    monkeypatch.setattr(decode_attention_triton, "MODEST_DECODE", dict(ROWS=16, KEYS=keys))
-    spans = forking_rows([[0] * 11, [0] * 11 + [1], [0] * 11, [0] * 2 + [1] * 7], tails=[0, 3, 15, 1])
-    attention = check_against_the_reference(spans, device, window)
-    wanted = [(0, 0, 3, 0, fork), (0, 3, 1, 0, 128), *((1, row, 1, fork, 256) for row in range(3)), (1, 3, 1, 128, 256)]
-    assert sorted(listed_tasks(attention, fields=5)) == wanted
-
-
-@pytest.mark.parametrize("second_task", [[1, 1], [0, 0, 0]], ids=["other pages", "more pages"])
-def test_groups_on_one_system_prompt_keep_their_own_forks(device, second_task):
-    """The system prompt fills the first block, and each task has two rows."""
-    paths = [[0] * 8 + task for task in ([0, 0], second_task) for _ in range(2)]
-    check_against_the_reference(forking_rows(paths, tails=2), device)
-
-
-@given(st.lists(st.lists(st.sampled_from([0, 0, 0, 0, 1]), max_size=9), min_size=2, max_size=6), st.integers(0, 15))
-@settings(max_examples=25)
-def test_rows_that_fork_anywhere_see_each_key_once(paths, tail):
-    """Blocks have four pages here."""
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(key_blocks, "SHORTEST", 4 * PAGE)
-        check_against_the_reference(forking_rows(sorted(paths), tail), torch.device("cpu"))
+def listed_tasks(attention):
+    table, (first, end) = attention._tasks
+    return [tuple(task) for task in table[first:end].tolist()]
 
 
 def test_long_tasks_come_first(device, monkeypatch):

@@ -20,7 +20,7 @@ from tinsmith.kernels.decode_merge_triton import merge_blocks
 from tinsmith.kernels.decode_tasks_triton import TASK_FIELDS, Tasks, list_tasks
 from tinsmith.kernels.early_launch import await_inputs, early_launch, prefetch_rows
 from tinsmith.kernels.exact_attention_triton import TUNED, settings_for
-from tinsmith.kernels.key_blocks_triton import SAME_ROUNDING, before_any_key, fold_keys, oldest_key
+from tinsmith.kernels.key_blocks_triton import SAME_ROUNDING, before_any_key, block_start, fold_keys, oldest_key
 from tinsmith.kernels.paged_attention_common import KVCache
 from tinsmith.kernels.paged_attention_triton import WIDEST_TUNED, geometry, head_memory, load_heads
 from tinsmith.kernels.streams import in_background
@@ -67,11 +67,8 @@ class DecodeAttention:
     def _start_listing(self, rows: int, heads: int) -> None:
         cache = self._cache
         queries = torch.empty(rows, heads, cache.head_dim, dtype=cache.dtype, device=cache.device)
-        settings = _settings(queries, cache.kv_heads)
-        rows_each = settings["ROWS"] // (heads // cache.kv_heads)
-        # The exact mode's sums, and the blocks that a window hides, go by the fixed positions.
-        fork_step = None if exact.ENABLED or any(cache.windows) else settings["KEYS"]
-        listing = partial(list_tasks, self._indices, rows, self._blocks, cache.page_size, rows_each, fork_step)
+        rows_each = _settings(queries, cache.kv_heads)["ROWS"] // (heads // cache.kv_heads)
+        listing = partial(list_tasks, self._indices, rows, self._blocks, cache.page_size, rows_each)
         self._await_tasks = in_background(cache.device, listing)
 
     def _finish_listing(self) -> None:
@@ -214,8 +211,8 @@ def _decode(
         key_memory, value_memory = head_memory(address, queries, cache_pages, layer, kv_head, KV_HEADS, PAGE * DIM)
         own_pages = pages + tl.load(page_starts + first_row)
         position = tl.load(positions + first_row)
-        begin = tl.load(task + 3)
-        end = tl.load(task + 4)
+        begin = block_start(block, SHORTEST)
+        end = block_start(block + 1, SHORTEST)
         if WINDOW is not None:
             oldest = oldest_key(tl.load(positions + rows, is_real, position), WINDOW)
             begin = tl.maximum(begin, tl.min(oldest))

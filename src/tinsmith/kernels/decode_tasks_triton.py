@@ -1,9 +1,6 @@
 """Cutting a decode step's attention into *tasks*, on the device, once for all its layers.
 
 A task is one of the `key_blocks`, for some neighbouring rows that have the same pages in it.
-A prompt seldom ends where a block does. So the start of the block in which rows fork can be moved up to that fork.
-The block before it, which they read together, then has all that they share.
-In the exact mode and with a window, no block moves.
 """
 
 from typing import NamedTuple
@@ -16,8 +13,8 @@ from torch import Tensor
 from tinsmith.kernels import key_blocks
 from tinsmith.kernels.key_blocks_triton import block_start
 
-TASK_FIELDS = tl.constexpr(5)
-"""A task's block, its first row, its number of rows, and the positions at which its block begins and ends."""
+TASK_FIELDS = tl.constexpr(3)
+"""A task's block, its first row, and its number of rows."""
 LISTED_ROWS = 512
 """How many rows one program lists the tasks of."""
 
@@ -30,29 +27,18 @@ class Tasks(NamedTuple):
     """Its first and its end entry."""
 
 
-def list_tasks(
-    indices: tuple[Tensor, Tensor, Tensor],
-    rows: int,
-    blocks: int,
-    page_size: int,
-    rows_each: int,
-    fork_step: int | None,
-) -> Tasks:
-    """The `indices` are the positions, pages and page starts. No row has more than so many `blocks`.
-
-    A block's start is moved only to a multiple of `fork_step`, or with `None` not at all.
-    """
+def list_tasks(indices: tuple[Tensor, Tensor, Tensor], rows: int, blocks: int, page_size: int, rows_each: int) -> Tasks:
+    """The `indices` are the positions, pages and page starts. No row has more than so many `blocks`."""
     most = rows * blocks
     table = torch.empty(2 * most, TASK_FIELDS.value, dtype=torch.int32, device=indices[0].device)
     tasks = Tasks(table, table.new_full((2,), most))
     sizes = dict(PAGE=page_size, SHORTEST=key_blocks.SHORTEST, ROWS_EACH=rows_each, ROWS=LISTED_ROWS)
-    grid = blocks, triton.cdiv(rows, LISTED_ROWS)
-    _list_tasks[grid](*tasks, *indices, rows, **sizes, FORK_STEP=fork_step, num_warps=8)
+    _list_tasks[blocks, triton.cdiv(rows, LISTED_ROWS)](*tasks, *indices, rows, **sizes, num_warps=8)
     return tasks
 
 
 @triton.jit
-def _shared_until(
+def _share_block(
     positions: tl.tensor,
     pages: tl.tensor,
     page_starts: tl.tensor,
@@ -62,32 +48,16 @@ def _shared_until(
     end: tl.tensor,
     PAGE: tl.constexpr,
 ) -> tl.tensor:
-    """How far into a block each row and the next have the same pages, which both have filled. It is a position."""
-    filled = tl.minimum(tl.load(positions + rows, is_pair, 0), tl.load(positions + rows + 1, is_pair, 0))
-    until = tl.minimum(filled, end)
-    own = pages + tl.load(page_starts + rows, is_pair, 0)[:, None]
-    other = pages + tl.load(page_starts + rows + 1, is_pair, 0)[:, None]
+    """Whether each row and the next have the same pages in a block, which both have filled."""
+    shares = (tl.load(positions + rows, is_pair, 0) >= end) & (tl.load(positions + rows + 1, is_pair, 0) >= end)
+    own = pages + tl.load(page_starts + rows, shares, 0)[:, None]
+    other = pages + tl.load(page_starts + rows + 1, shares, 0)[:, None]
     for first in range(begin // PAGE, tl.cdiv(end, PAGE), 8):
         places = first + tl.arange(0, 8)[None, :]
-        mask = places * PAGE < until[:, None]
+        mask = shares[:, None] & (places * PAGE < end)
         differs = tl.load(own + places, mask, 0) != tl.load(other + places, mask, 0)
-        until = tl.minimum(until, tl.min(tl.where(differs, places * PAGE, end), 1))
-    return tl.maximum(until, begin)
-
-
-@triton.jit
-def _of_neighbour(values: tl.tensor, DISTANCE: tl.constexpr, otherwise: tl.tensor) -> tl.tensor:
-    """For each row, the value of the row at this distance, if there is one."""
-    others = tl.arange(0, values.shape[0]) + DISTANCE
-    exists = (others >= 0) & (others < values.shape[0])
-    return tl.where(exists, tl.gather(values, tl.where(exists, others, 0), 0), otherwise)
-
-
-@triton.jit
-def _moved_start(shared_until: tl.tensor, begin: tl.tensor, end: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
-    """Where a block starts for each row: at the fork, if the row parts from both its neighbours within the block."""
-    fork = tl.maximum(shared_until, _of_neighbour(shared_until, -1, begin))
-    return tl.where((fork < end) & (begin > 0), tl.maximum(fork // STEP * STEP, begin), begin)
+        shares &= tl.max(differs.to(tl.int32), 1) == 0
+    return shares
 
 
 @triton.jit
@@ -107,7 +77,6 @@ def _list_tasks(
     SHORTEST: tl.constexpr,
     ROWS_EACH: tl.constexpr,  # the most rows in a task
     ROWS: tl.constexpr,
-    FORK_STEP: tl.constexpr,  # or None
 ) -> None:
     """The tasks of one block, for ROWS rows."""
     block = tl.program_id(0)
@@ -118,19 +87,10 @@ def _list_tasks(
     has_block = tl.load(positions + rows, rows < row_count, -1) >= begin
     if tl.max(has_block.to(tl.int32)) == 0:
         return
+    has_previous = (numbers > 0) & (rows < row_count)
     has_next = (numbers < ROWS - 1) & (rows + 1 < row_count)
-    shared_until = _shared_until(positions, pages, page_starts, rows, has_next, begin, end, PAGE)
-    joins_next = shared_until == end
-    own_begin = begin
-    own_end = end
-    if FORK_STEP is not None:
-        next_end = block_start(block + 2, SHORTEST)
-        shared_in_next = _shared_until(positions, pages, page_starts, rows, has_next, end, next_end, PAGE)
-        own_begin = _moved_start(shared_until, begin, end, FORK_STEP)
-        own_end = _moved_start(shared_in_next, end, next_end, FORK_STEP)
-        # A task has one end for all its rows, and they must share all up to there.
-        joins_next &= (own_end <= shared_in_next) & (own_end == _of_neighbour(own_end, 1, end))
-    joins_previous = _of_neighbour(joins_next.to(tl.int32), -1, 0) > 0
+    joins_previous = _share_block(positions, pages, page_starts, rows - 1, has_previous, begin, end, PAGE)
+    joins_next = _share_block(positions, pages, page_starts, rows, has_next, begin, end, PAGE)
 
     # Each task is written by its last row.
     first_sharer = tl.associative_scan(tl.where(joins_previous, 0, rows), 0, _larger)
@@ -145,5 +105,3 @@ def _list_tasks(
     tl.store(task, block, is_last)
     tl.store(task + 1, rows + 1 - count, is_last)
     tl.store(task + 2, count, is_last)
-    tl.store(task + 3, own_begin, is_last)
-    tl.store(task + 4, own_end, is_last)

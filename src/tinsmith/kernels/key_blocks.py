@@ -1,4 +1,4 @@
-"""A sequence's keys are cut into *blocks* at fixed positions. `decode_tasks_triton` says when one moves.
+"""A sequence's keys are cut into *blocks* at fixed positions, whatever the batch.
 
 Decoding gives each block to a program of its own, and then merges the blocks in order. The exact mode's training and
 prefill go through the same blocks in one program, and so get the same bits.
