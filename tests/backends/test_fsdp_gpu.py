@@ -1,6 +1,7 @@
 """The whole GPU path (Triton kernels, CUDA graphs, bfloat16) against transformers + PEFT on the same device."""
 
 import gc
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support.tenants import add_tenant, backend_for, distance, flat
 from tinsmith.batching.packed import positions_in
 from tinsmith.protocol.sampling import SampleJob
 from tinsmith.protocol.training import Adam, Segment
+from tinsmith.weights.parameters import ModelSpec, Part
 
 pytestmark = pytest.mark.gpu
 
@@ -170,3 +172,13 @@ def test_full_weights_train_survive_offloading_and_are_sampled(variant, dtype, t
         exact = Reference(folder, tools.FULL, dict(trainer.read("full", "weights")))
         logprobs = exact.logprobs(np.concatenate([job.prompt, reply.tokens[:-1]]))[len(job.prompt) - 1 :]
         assert distance(reply.logprobs, logprobs[np.arange(len(logprobs)), reply.tokens]) < tolerance / 10
+
+
+def test_saving_an_adapter_pins_no_further_memory():
+    folder = tiny_model("qwen3", **WIDE)
+    trainer = backend_for(folder).trainer
+    trainer.create("model", ModelSpec(rank=100))
+    pinned = torch.cuda.host_memory_stats()["num_host_alloc"]
+    copies = [dict(trainer.read("model", part)) for part in get_args(Part)]
+    assert all(copies)
+    assert torch.cuda.host_memory_stats()["num_host_alloc"] == pinned > 0

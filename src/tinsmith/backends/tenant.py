@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 from tinsmith.backends.gather import LocalShard, all_gather_tensors
 from tinsmith.backends.optimizer import adamw_step, squared_norm
 from tinsmith.devices.collectives import neighbours, sum_together, world_rank, world_size
-from tinsmith.devices.offload import Offloadable
+from tinsmith.devices.offload import Offloadable, pin_ahead
 from tinsmith.devices.tensors import as_tensor
 from tinsmith.models.adapter import Adapter, AdapterLayout
 from tinsmith.models.sharding import Region, TensorShard
@@ -224,6 +224,8 @@ class TrainedAdapter(TenantState):
         super().__init__(spec, self.adapter.layout.names, ranks)
         self.adapter.gradient = self.parts["gradients"]["matrix"]
         self._ratios = spec.relative_scales
+        if device.type == "cuda" and world_size() == 1:  # A recovery checkpoint would stall in the midst of a run.
+            pin_ahead(self.adapter.gradient.nbytes, count=len(self.parts))
 
     def compute_buffers(self) -> Buffers:
         return {"matrix": self.adapter.matrix}

@@ -3,8 +3,22 @@
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
+from functools import cache
 
 import torch
+
+MOST_PINNED_AHEAD = 1 << 30
+
+
+@cache
+def pin_ahead(nbytes: int, count: int) -> None:
+    """Leave so many buffers in torch's cache of pinned host memory, once, unless they are too large together.
+
+    Pinning takes about half a millisecond for each megabyte, in which the worker neither trains nor samples.
+    """
+    if count * nbytes <= MOST_PINNED_AHEAD:
+        buffers = [torch.empty(nbytes, dtype=torch.uint8, pin_memory=True) for _ in range(count)]
+        buffers.clear()
 
 
 class HostCopy:
