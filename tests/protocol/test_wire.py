@@ -20,8 +20,8 @@ from tinsmith.protocol.wire import bodies, fields, limits, messages, passes, res
 SEEDS = list(seeds())
 
 
-def encoded(data):
-    request = types.ForwardBackwardRequest(types.ForwardBackwardInput(data, "cross_entropy"), "model", 1)
+def encoded(data, loss="cross_entropy"):
+    request = types.ForwardBackwardRequest(types.ForwardBackwardInput(data, loss), "model", 1)
     return forward_backward_request_to_proto(request).SerializeToString()
 
 
@@ -71,6 +71,16 @@ def test_a_number_that_is_not_finite_is_named_with_its_datum_and_position(datum,
     data = [plain(len(own), target_tokens=np.ones(own.shape, np.int64), weights=own) for own in weights]
     with pytest.raises(UserError, match=rf"^Datum {datum}: weights has inf at position {position}; every value must"):
         passes.read_pass(bodies.parse_pass(encoded(data)), ARCH)
+
+
+def test_nan_stands_for_old_values_that_are_left_out_and_is_refused_where_a_client_sends_it():
+    ones = np.ones(2, np.float32)
+    data = [plain(returns=ones), plain(returns=ones, values=ones)]
+    examples = passes.read_pass(bodies.parse_pass(encoded(data, "value")), ARCH).examples
+    np.testing.assert_array_equal(examples.inputs["values"][:, 0], [np.nan, np.nan, 1, 1])
+    data.append(plain(returns=ones, values=ones * np.nan))
+    with pytest.raises(UserError, match=r"^Datum 2: values has nan at position 0"):
+        passes.read_pass(bodies.parse_pass(encoded(data, "value")), ARCH)
 
 
 def test_the_seeds_are_valid():

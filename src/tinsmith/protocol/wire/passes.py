@@ -67,7 +67,7 @@ class JsonPassRequest(Request):
 
 
 def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
-    """Raises a `UserError` that names a datum and its field that are at fault."""
+    """Raises a `UserError` that names the first datum and field at fault."""
     if request.loss_fn not in LOSSES:
         raise UserError(f"The loss '{brief(request.loss_fn)}' is unknown; Tinsmith has {', '.join(LOSSES)}.")
     if request.head_losses:
@@ -98,8 +98,6 @@ def read_pass(request: messages.Message, arch: ModelDescription) -> Pass:
     for name in inputs[0]:
         packed[name] = _pack([arrays[name] for arrays in inputs], 1 if name == ENTROPY_WEIGHTS else width)
     targets = packed.pop(TARGETS)
-    for name, values in packed.items():
-        _require_finite(name, values, lengths)
     examples = Examples(
         lengths=np.array(lengths, np.int32),
         tokens=np.concatenate(tokens),
@@ -234,27 +232,18 @@ def _read_inputs(
 
 
 def _read_floats(tensor: messages.Message, length: int, max_width: int) -> np.ndarray:
-    return read_tensor(tensor, length, max_width).astype(np.float32, copy=False)
-
-
-def _require_finite(name: str, values: np.ndarray, lengths: Sequence[int]) -> None:
-    """Of one input of all the datums, laid end to end."""
-    is_finite = np.isfinite(values)
-    if is_finite.all():
-        return
-    row, column = np.unravel_index(is_finite.argmin(), values.shape)
-    index = int(np.cumsum(lengths).searchsorted(row, "right"))
-    position = row - sum(lengths[:index])
-    with naming(f"Datum {index}: {name}"):
-        raise UserError(f"has {values[row, column]} at position {position}; every value must be finite")
+    values = read_tensor(tensor, length, max_width).astype(np.float32, copy=False)
+    if not np.isfinite(values).all():
+        where = np.argwhere(~np.isfinite(values))[0]
+        raise UserError(f"has {values[tuple(where)]} at position {where[0]}; every value must be finite")
+    return values
 
 
 def _default_entropy_weights(inputs: Mapping[str, np.ndarray]) -> np.ndarray:
     """Clients give the tokens of a prompt no weight, or else no logprob and no advantage."""
     if "weights" in inputs:
         weights = inputs["weights"]
-        with np.errstate(all="ignore"):  # What is not finite is refused later.
-            return weights.reshape(len(weights), -1).sum(axis=1)
+        return weights.reshape(len(weights), -1).sum(axis=1)
     return ((inputs["logprobs"] != 0) | (inputs["advantages"] != 0)).astype(np.float32)
 
 
